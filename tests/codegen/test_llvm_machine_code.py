@@ -105,3 +105,22 @@ def test_code_for_a_feature_that_the_host_lacks_does_not_run():
     kernel = tensorir.build(tensorir.parse(ELEMENTWISE.format("A[i]")), f"llvm -mattr=+{lacking}")
     with pytest.raises(KernelError, match=f"cannot run here: it may use .*{lacking}"):
         kernel(np.zeros(4096, "f"), np.zeros(4096, "f"))
+
+
+@pytest.mark.parametrize("width", [17, 33, 129])
+@pytest.mark.parametrize(
+    ("wide", "narrow"), [("int32", "int8"), ("int32", "int16"), ("int64", "int32")]
+)
+def test_a_narrowing_store_of_one_lane_writes_only_that_lane(width, wide, narrow):
+    text = f"""
+@T.prim_func
+def main(A: T.Buffer(({width},), "{wide}"), B: T.Buffer(({width},), "{narrow}")):
+    for j in T.vectorized(16):
+        if j < 1:
+            B[{width - 1} + j] = T.Cast("{narrow}", A[{width - 1} + j])
+"""
+    size = np.dtype(narrow).itemsize
+    code = assembly(text, "llvm -mtriple=x86_64-linux-gnu -mcpu=x86-64-v4")
+    (store,) = re.findall(rf"\t(\w+)\t.*, {(width - 1) * size}\(%\w+\)$", code, re.MULTILINE)
+    widths = {1: ("movb", "vpextrb"), 2: ("movw", "vpextrw"), 4: ("movl", "vmovd", "vmovss")}
+    assert store in widths[size]

@@ -13,6 +13,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from tensorir.codegen.llvm.masked_stores import without_truncating_stores
 from tensorir.errors import BuildError
 from tensorir.runtime import Library, support_source
 from tensorir.target import Target
@@ -71,6 +72,18 @@ def _optimized(text: str, target: Target) -> Iterator[tuple[llvm.ModuleRef, llvm
         yield module, machine
 
 
+@contextmanager
+def _for_back_end(module: llvm.ModuleRef, target: Target) -> Iterator[llvm.ModuleRef]:
+    """An optimised module, without the patterns that the back end miscompiles."""
+    names = (function.name for function in module.functions)
+    if "avx512f" in target.features and any(".masked.store." in name for name in names):
+        text = without_truncating_stores(str(module))
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as rewritten:
+            yield rewritten
+    else:
+        yield module
+
+
 def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.slp_vectorization = True
@@ -88,13 +101,13 @@ def optimized_ir(text: str, target: Target) -> str:
 
 
 def assembly(text: str, target: Target) -> str:
-    with _optimized(text, target) as (module, machine):
-        return str(machine.emit_assembly(module))
+    with _optimized(text, target) as (module, machine), _for_back_end(module, target) as final:
+        return str(machine.emit_assembly(final))
 
 
 def object_code(text: str, target: Target) -> bytes:
-    with _optimized(text, target) as (module, machine):
-        return bytes(machine.emit_object(module))
+    with _optimized(text, target) as (module, machine), _for_back_end(module, target) as final:
+        return bytes(machine.emit_object(final))
 
 
 def joined_object_code(texts: Sequence[str], target: Target, exports: Mapping[str, str]) -> bytes:
@@ -119,7 +132,8 @@ def joined_object_code(texts: Sequence[str], target: Target, exports: Mapping[st
         for name, exported in exports.items():
             symbols[name].name = exported
         _optimize(module, machine)
-        return bytes(machine.emit_object(module))
+        with _for_back_end(module, target) as final:
+            return bytes(machine.emit_object(final))
 
 
 def address_of(name: str) -> int:
