@@ -27,11 +27,11 @@ from pathlib import Path
 from scipy.stats import spearmanr
 
 import tensorir
+from tensorir.auto.auto_schedule import make_space
 from tensorir.auto.database import Database
-from tensorir.auto.entry import make_space
 from tensorir.auto.tuning.cost_model import CostModel
-from tensorir.auto.tuning.entry import Tuner
 from tensorir.auto.tuning.search import RandomSearch, Search
+from tensorir.auto.tuning.tune import Tuner
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from workloads import WORKLOADS

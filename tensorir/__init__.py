@@ -3,13 +3,12 @@
 What needs lark or LLVM loads on first use, so that a program that needs neither does not pay.
 """
 
-# ruff: noqa: E402
-import time
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-_IMPORTED_AT = time.time_ns()  # The cache is not used if the source has changed since.
+from tensorir.version import __version__ as __version__  # First: it notes the time.
 
+# isort: split
 from tensorir.errors import (
     ArgumentError,
     BuildError,
@@ -19,6 +18,7 @@ from tensorir.errors import (
     TensorIRError,
 )
 from tensorir.interpreter import interpret
+from tensorir.intrin import TensorIntrin
 from tensorir.ir import (
     IRModule,
     PrimFunc,
@@ -28,18 +28,15 @@ from tensorir.ir import (
 )
 from tensorir.schedule import IndexMap, Schedule, Trace
 from tensorir.target import Target
-from tensorir.tensor_intrin import TensorIntrin
 
 if TYPE_CHECKING:
-    from tensorir.auto.entry import auto_schedule
-    from tensorir.auto.tuning.entry import tune
+    from tensorir.auto.auto_schedule import auto_schedule
     from tensorir.auto.tuning.history import TuningHistory
-    from tensorir.checking import assert_equivalent, check, verify_intrinsic
-    from tensorir.driver import build, lower
-    from tensorir.runtime.loading import load_module
+    from tensorir.auto.tuning.tune import tune
+    from tensorir.driver.build import build, lower
+    from tensorir.driver.load import load_module
     from tensorir.script import load, parse
-
-__version__ = "0.1.0"
+    from tensorir.tools.check import assert_equivalent, check, verify_intrinsic
 
 __all__ = [
     "ArgumentError",
@@ -73,12 +70,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "auto.entry": ("auto_schedule",),
-    "auto.tuning.entry": ("tune",),
+    "auto.auto_schedule": ("auto_schedule",),
+    "auto.tuning.tune": ("tune",),
     "auto.tuning.history": ("TuningHistory",),
-    "checking": ("assert_equivalent", "check", "verify_intrinsic"),
-    "driver": ("build", "lower"),
-    "runtime.loading": ("load_module",),
+    "tools.check": ("assert_equivalent", "check", "verify_intrinsic"),
+    "driver.build": ("build", "lower"),
+    "driver.load": ("load_module",),
     "script": ("load", "parse"),
 }
 
@@ -91,6 +88,14 @@ def __getattr__(name: str) -> object:
             value = globals()[name] = getattr(import_module(f"tensorir.{home}"), name)
             return value
     raise AttributeError(f"module 'tensorir' has no attribute {name!r}")
+
+
+def _write_report(*arguments: Any) -> None:
+    import_module("tensorir.tools.report").write_report(*arguments)
+
+
+# A report builds and times programs, which the schedule package is too low a layer to do.
+Schedule._write_report = staticmethod(_write_report)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,6 @@
 import sys
 
-from tensorir.cli import main
+from tensorir.tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -2,7 +2,7 @@
 
 from tensorir.auto.accelerator import Parts, Product, Stage
 from tensorir.schedule import BlockRV, LoopRV
-from tensorir.simulating import Simulation
+from tensorir.simulate.accelerator import Simulation
 from tensorir.target.accelerator import Accelerator, ComputeUnit, CopyEngine, Memory
 
 __all__ = [

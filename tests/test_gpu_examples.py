@@ -16,7 +16,7 @@ from support.gpu import (
 )
 
 import tensorir
-from tensorir.runtime.gpu.emulator import Emulator
+from tensorir.simulate.cuda import Emulator
 
 PORTABLE = "vector_add", "blocked_gemm", "softmax"
 EXAMPLES = *PORTABLE, "tensor_core_gemm", "tensor_core_conv"
@@ -81,7 +81,7 @@ def test_the_pipelined_product_has_the_fast_instructions(on_tensor_cores, arch):
 
 @needs_pycuda
 def test_pycuda_compiles_what_is_emitted(on_tensor_cores):
-    from tensorir.runtime.gpu.cuda.with_pycuda import compile_source
+    from tensorir.runtime.cuda.with_pycuda import compile_source
 
     assert (
         "mma.sync"

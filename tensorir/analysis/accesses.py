@@ -6,7 +6,6 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorir import arith
-from tensorir.analysis.pointers import claimed_mask, escaping_pointers
 from tensorir.analysis.reductions import accumulation, selection, through_lets
 from tensorir.analysis.sites import (
     BODY,
@@ -39,6 +38,7 @@ from tensorir.ir import (
     While,
     calls,
 )
+from tensorir.ir.pointers import claimed_mask, escaping_pointers
 from tensorir.ir.traverse import own_exprs, subexprs
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tensorir.analysis.accesses import Access
+from tensorir.analysis.allocation import possible_homes
 from tensorir.analysis.coverage import carried_over
 from tensorir.analysis.dependences import Conflict, carried_by, conflicting_pairs
 from tensorir.analysis.sites import Memory
-from tensorir.analysis.storage import possible_homes
 from tensorir.ir import For, Var
 
 CONCURRENT = frozenset({"parallel", "vectorized", "thread_binding"})

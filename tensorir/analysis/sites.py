@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tensorir import arith
-from tensorir.analysis.pointers import pointer_targets
 from tensorir.arith import Facts, Guard, Poly
 from tensorir.ir import (
     HANDLE,
@@ -29,6 +28,7 @@ from tensorir.ir import (
     Var,
     While,
 )
+from tensorir.ir.pointers import pointer_targets
 from tensorir.ir.traverse import body_exprs, substmts
 
 EVERY_BLOCK = range(2**62)  # as a set of ids

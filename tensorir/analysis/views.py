@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from tensorir import arith
 from tensorir.analysis.dependences import strides_of
-from tensorir.analysis.pointers import escaping_pointers, pointer_targets
 from tensorir.arith import Facts, Poly
 from tensorir.ir import Bind, Body, Buffer, DeclBuffer, Var
+from tensorir.ir.pointers import escaping_pointers, pointer_targets
 from tensorir.ir.traverse import body_exprs, substmts
 
 

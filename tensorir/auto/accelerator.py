@@ -11,13 +11,13 @@ from functools import lru_cache, partial
 from tensorir import arith
 from tensorir.auto import sketch as sketching
 from tensorir.auto.choices import log
-from tensorir.auto.matching import ROLES, A, B, C, Contraction, MicroKernel, Role, candidates
-from tensorir.auto.model import ceildiv
-from tensorir.auto.nest import Axis, estimate, volume
-from tensorir.auto.rules import grouping, inlining
-from tensorir.auto.rules.contraction import is_plain, split_groups
-from tensorir.auto.rules.reindexing import Reindexer
+from tensorir.auto.cost.model import ceildiv
+from tensorir.auto.cpu.contraction import is_plain, split_groups
 from tensorir.auto.sketch import Sketch
+from tensorir.auto.stages import grouping, inlining
+from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, MicroKernel, Role, candidates
+from tensorir.auto.stages.nest import Axis, estimate, volume
+from tensorir.auto.stages.reindexing import Reindexer
 from tensorir.errors import BuildError, ScheduleError, TensorIRError
 from tensorir.ir import Block, Body, PrimFunc
 from tensorir.ir.traverse import used_buffers
@@ -43,7 +43,7 @@ def schedule_stages(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
         _offer(sketch, stage)
         for block in filter(None, (*stage.feeders, stage.epilogue)):
             if block.id in sketch.program.paths:
-                _offer(sketch, sketching.Stage(block, names[block]))
+                _offer(sketch, sketching.AnchorStage(block, names[block]))
 
 
 def _from_zero(sketch: Sketch, block: BlockRV) -> BlockRV | None:
@@ -54,12 +54,12 @@ def _from_zero(sketch: Sketch, block: BlockRV) -> BlockRV | None:
         return None
     outer, _ = sketch.sch.split(sketch.loops(block, nest)[nest.reducing[0]], [1, None])
     part = sketch.sch.rfactor(outer, 0)
-    if nest.block.init and Stage(sketch, sketching.Stage(part, "")).product() is None:
+    if nest.block.init and Stage(sketch, sketching.AnchorStage(part, "")).product() is None:
         raise ScheduleError("no intrinsic would compute it")
     return part
 
 
-def _offer(sketch: Sketch, found: sketching.Stage) -> None:
+def _offer(sketch: Sketch, found: sketching.AnchorStage) -> None:
     """A block that no rule takes stays as it is. If it cannot run so, the reasons are wanted."""
     target, nest = sketch.machine.target, sketch.nest(found.block)
     assert target.accelerator is not None
@@ -85,7 +85,7 @@ class Stage:
     """A block that a rule is to schedule. The maps that only it reads, and the one that alone reads
     it, are offered afterwards unless a `Product` has taken them in."""
 
-    def __init__(self, sketch: Sketch, found: sketching.Stage) -> None:
+    def __init__(self, sketch: Sketch, found: sketching.AnchorStage) -> None:
         self._sketch, self._found = sketch, found
         self._untouched, self._refusals = set(sketch.func.body[0].bodies[-1]), list[str]()
         self.block = found.block

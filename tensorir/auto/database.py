@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 
 from tensorir.errors import KernelError, TensorIRError
 from tensorir.runtime import num_threads
-from tensorir.runtime.gpu.kernel import device_name
+from tensorir.runtime.gpu_kernel import device_name
 from tensorir.target import Target
 from tensorir.target.host import host
 

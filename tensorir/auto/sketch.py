@@ -9,14 +9,14 @@ from typing import NamedTuple, TypeVar
 
 from tensorir import arith
 from tensorir.auto.choices import Choices, log
-from tensorir.auto.machine import Machine
-from tensorir.auto.nest import Axis, Nest, estimate
+from tensorir.auto.cost.machine import Machine
+from tensorir.auto.stages.nest import Axis, Nest, estimate
 from tensorir.errors import ScheduleError
+from tensorir.intrin import TensorIntrin
 from tensorir.ir import For, IntImm, PrimFunc
 from tensorir.schedule import Schedule
 from tensorir.schedule.handles import BlockRV, LoopRV
 from tensorir.schedule.program import Program
-from tensorir.tensor_intrin import TensorIntrin
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _LEAST_PARALLEL_WORK = 16_000  # In instructions. Less is done before another th
 TASKS_PER_CORE = 8  # With this many, a core that falls behind holds up little.
 
 
-class Stage(NamedTuple):
+class AnchorStage(NamedTuple):
     """A block that is worth loops of its own, with the blocks that are to run in them."""
 
     block: BlockRV

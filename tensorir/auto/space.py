@@ -8,9 +8,10 @@ from functools import partial
 
 from tensorir.auto import accelerator, gpu
 from tensorir.auto.choices import Choices
-from tensorir.auto.machine import Machine
-from tensorir.auto.rules import grouping, inlining, order
+from tensorir.auto.cost.machine import Machine
+from tensorir.auto.cpu import order
 from tensorir.auto.sketch import Sketch
+from tensorir.auto.stages import grouping, inlining
 from tensorir.ir import Block
 from tensorir.ir.collector import collector_paused
 from tensorir.schedule import Schedule

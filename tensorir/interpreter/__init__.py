@@ -4,6 +4,6 @@ It shares nothing with the simplifier or the passes, so that it can judge them. 
 into a Python closure once, and the closures run the loops in the written order.
 """
 
-from tensorir.interpreter.program import can_interpret, interpret
+from tensorir.interpreter.functions import can_interpret, interpret
 
 __all__ = ["can_interpret", "interpret"]

@@ -1,11 +1,11 @@
 """Calling compiled code. Nothing here imports LLVM."""
 
-from tensorir.runtime.abi import Library, support_source
-from tensorir.runtime.function import CompiledFunction, is_brief
-from tensorir.runtime.kernel import Kernel, refusing
-from tensorir.runtime.signature import Signature
-from tensorir.runtime.threads import ThreadPool, num_threads
-from tensorir.runtime.timing import Timing
+from tensorir.runtime.call.kernel import Kernel, refusing
+from tensorir.runtime.call.signature import Signature
+from tensorir.runtime.call.timing import Timing
+from tensorir.runtime.cpu.abi import Library, support_source
+from tensorir.runtime.cpu.function import CompiledFunction, is_brief
+from tensorir.runtime.cpu.thread_pool import ThreadPool, num_threads
 
 __all__ = [
     "CompiledFunction",

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, NoReturn, TypeVar
 
+from tensorir.analysis.access_cache import recalled_accesses
 from tensorir.analysis.accesses import Access, by_memory
-from tensorir.analysis.recall import recalled_accesses
 from tensorir.analysis.sites import Memory, Site, site_of
 from tensorir.errors import ScheduleError
 from tensorir.ir import Block, Body, Buffer, Expr, For, PrimFunc, Stmt, Var, printer

@@ -18,23 +18,23 @@ from tensorir.schedule.arguments import BufferKey
 from tensorir.schedule.handles import BlockRV, ExprRV, LoopRV
 from tensorir.schedule.index_map import IndexMap
 from tensorir.schedule.primitives import (
-    blocking,
-    caching,
-    dilation,
-    factoring,
-    folding,
-    inlining,
-    layout,
-    marks,
-    merging,
-    placement,
+    annotate,
+    blockize,
+    cache_read_write,
+    compute_at,
+    decompose_dilation,
+    decompose_reduction,
+    inline,
+    merge,
     queries,
-    reduction,
-    reindexing,
-    rolling,
+    reindex,
+    reverse_inline,
+    rfactor,
+    rolling_buffer,
     sampling,
     storage,
-    tensorization,
+    tensorize,
+    transform_layout,
 )
 from tensorir.schedule.primitives import loops as loops_
 from tensorir.schedule.primitives import padding as padding_
@@ -110,36 +110,36 @@ class Schedule(ScheduleState):
 
     def merge(self, *loops: LoopRV) -> LoopRV:
         """Loops of separate nests, and the loops around them, into one that runs all the bodies."""
-        return self._step(merging.merge, loops=loops)
+        return self._step(merge.merge, loops=loops)
 
     def loop_partition(
         self, loop: LoopRV, factors: Sequence[Integer | None], preserve_unit_iters: bool = True
     ) -> list[LoopRV]:
         """One loop into consecutive loops of these lengths, and one more for any that is left."""
         return self._step(
-            merging.loop_partition,
+            merge.loop_partition,
             loop=loop,
             factors=factors,
             preserve_unit_iters=preserve_unit_iters,
         )
 
     def parallel(self, loop: LoopRV) -> None:
-        self._step(marks.parallel, loop=loop)
+        self._step(annotate.parallel, loop=loop)
 
     def vectorize(self, loop: LoopRV) -> None:
-        self._step(marks.vectorize, loop=loop)
+        self._step(annotate.vectorize, loop=loop)
 
     def unroll(self, loop: LoopRV) -> None:
-        self._step(marks.unroll, loop=loop)
+        self._step(annotate.unroll, loop=loop)
 
     def bind(self, loop: LoopRV, thread_axis: str) -> None:
-        self._step(marks.bind, loop=loop, thread_axis=thread_axis)
+        self._step(annotate.bind, loop=loop, thread_axis=thread_axis)
 
     def annotate(self, block_or_loop: BlockRef | LoopRV, ann_key: str, ann_val: object) -> None:
-        self._step(marks.annotate, block_or_loop=block_or_loop, ann_key=ann_key, ann_val=ann_val)
+        self._step(annotate.annotate, block_or_loop=block_or_loop, ann_key=ann_key, ann_val=ann_val)
 
     def unannotate(self, block_or_loop: BlockRef | LoopRV, ann_key: str) -> None:
-        self._step(marks.unannotate, block_or_loop=block_or_loop, ann_key=ann_key)
+        self._step(annotate.unannotate, block_or_loop=block_or_loop, ann_key=ann_key)
 
     # Moving blocks
 
@@ -148,7 +148,7 @@ class Schedule(ScheduleState):
     ) -> None:
         """Move a producer into its consumers' loop, to compute what each iteration reads."""
         self._step(
-            placement.compute_at,
+            compute_at.compute_at,
             block=block,
             loop=loop,
             preserve_unit_loops=preserve_unit_loops,
@@ -160,7 +160,7 @@ class Schedule(ScheduleState):
     ) -> None:
         """Move a consumer into its producer's loop, to use what each iteration writes."""
         self._step(
-            placement.reverse_compute_at,
+            compute_at.reverse_compute_at,
             block=block,
             loop=loop,
             preserve_unit_loops=preserve_unit_loops,
@@ -169,11 +169,11 @@ class Schedule(ScheduleState):
 
     def compute_inline(self, block: BlockRef) -> None:
         """Compute a block's output where it is read, and drop the block and its buffer."""
-        self._step(inlining.compute_inline, block=block)
+        self._step(inline.compute_inline, block=block)
 
     def reverse_compute_inline(self, block: BlockRef) -> None:
         """Do a block's work where its input is stored, and drop the block and that buffer."""
-        self._step(folding.reverse_compute_inline, block=block)
+        self._step(reverse_inline.reverse_compute_inline, block=block)
 
     # Caches
 
@@ -186,7 +186,7 @@ class Schedule(ScheduleState):
     ) -> BlockRV:
         """Read one of a block's inputs from a copy. Returns the block that copies."""
         return self._step(
-            caching.cache_read,
+            cache_read_write.cache_read,
             block=block,
             read_buffer_index=read_buffer_index,
             storage_scope=storage_scope,
@@ -202,7 +202,7 @@ class Schedule(ScheduleState):
     ) -> BlockRV:
         """Write one of a block's outputs to a cache. Returns the block that copies it back."""
         return self._step(
-            caching.cache_write,
+            cache_read_write.cache_write,
             block=block,
             write_buffer_index=write_buffer_index,
             storage_scope=storage_scope,
@@ -214,7 +214,7 @@ class Schedule(ScheduleState):
     ) -> list[BlockRV]:
         """Update a buffer in a cache. Returns the blocks that copy it in and out."""
         return self._step(
-            caching.cache_inplace,
+            cache_read_write.cache_inplace,
             block=block,
             read_buffer_index=read_buffer_index,
             storage_scope=storage_scope,
@@ -225,7 +225,7 @@ class Schedule(ScheduleState):
     ) -> BlockRV:
         """`cache_read`, with the copy made in each iteration of a loop."""
         return self._step(
-            caching.read_at,
+            cache_read_write.read_at,
             loop=loop,
             block=block,
             read_buffer_index=read_buffer_index,
@@ -237,7 +237,7 @@ class Schedule(ScheduleState):
     ) -> BlockRV:
         """`cache_write`, with the copy made in each iteration of a loop."""
         return self._step(
-            caching.write_at,
+            cache_read_write.write_at,
             loop=loop,
             block=block,
             write_buffer_index=write_buffer_index,
@@ -246,14 +246,14 @@ class Schedule(ScheduleState):
 
     def reindex(self, block: BlockRef, buffer: BufferKey | Buffer) -> BlockRV:
         """Cache an operand in a buffer that the block indexes by plain iterators."""
-        return self._step(reindexing.reindex, block=block, buffer=buffer)
+        return self._step(reindex.reindex, block=block, buffer=buffer)
 
     def reindex_cache_read(
         self, block: BlockRef, read_buffer_index: int, storage_scope: str, index_map: MapLike
     ) -> BlockRV:
         """Cache an input at the indices that a map gives for the block's iterators."""
         return self._step(
-            reindexing.reindex_cache_read,
+            reindex.reindex_cache_read,
             block=block,
             read_buffer_index=read_buffer_index,
             storage_scope=storage_scope,
@@ -265,7 +265,7 @@ class Schedule(ScheduleState):
     ) -> BlockRV:
         """Cache an output at the indices that a map gives for the block's iterators."""
         return self._step(
-            reindexing.reindex_cache_write,
+            reindex.reindex_cache_write,
             block=block,
             write_buffer_index=write_buffer_index,
             storage_scope=storage_scope,
@@ -277,22 +277,24 @@ class Schedule(ScheduleState):
     ) -> list[BlockRV]:
         """Tabulate the indices that divide and that occur at least `cse_thresh` times."""
         return self._step(
-            reindexing.cache_index, block=block, storage_scope=storage_scope, cse_thresh=cse_thresh
+            reindex.cache_index, block=block, storage_scope=storage_scope, cse_thresh=cse_thresh
         )
 
     def rolling_buffer(self, block: BlockRef, write_buffer_index: int) -> None:
         """Keep what overlapping tiles share in a circular buffer, and compute it once."""
-        self._step(rolling.rolling_buffer, block=block, write_buffer_index=write_buffer_index)
+        self._step(
+            rolling_buffer.rolling_buffer, block=block, write_buffer_index=write_buffer_index
+        )
 
     # Reductions
 
     def decompose_reduction(self, block: BlockRef, loop: LoopRV) -> BlockRV:
         """Make a block's init a block of its own, just before a loop. Returns that block."""
-        return self._step(reduction.decompose_reduction, block=block, loop=loop)
+        return self._step(decompose_reduction.decompose_reduction, block=block, loop=loop)
 
     def rfactor(self, loop: LoopRV, factor_axis: int) -> BlockRV:
         """Give each iteration of a reduction loop a partial result. Returns their block."""
-        return self._step(factoring.rfactor, loop=loop, factor_axis=factor_axis)
+        return self._step(rfactor.rfactor, loop=loop, factor_axis=factor_axis)
 
     # Layout and storage
 
@@ -317,7 +319,7 @@ class Schedule(ScheduleState):
                 except TypeError as error:
                     raise ScheduleError(f"pad_value must take the new indices: {error}") from None
         self._step(
-            layout.transform_layout,
+            transform_layout.transform_layout,
             block=block,
             buffer=buffer,
             index_map=index_map,
@@ -328,13 +330,13 @@ class Schedule(ScheduleState):
     def transform_block_layout(self, block: BlockRef, index_map: MapLike) -> None:
         """Give a block new iterators, which a map gives for the old ones, and a loop for each."""
         self._step(
-            layout.transform_block_layout,
+            transform_layout.transform_block_layout,
             block=block,
             index_map=self._over_iterators("transform_block_layout", block, index_map),
         )
 
     def reorder_block_iter_var(self, block: BlockRef, new_order: Sequence[int]) -> None:
-        self._step(layout.reorder_block_iter_var, block=block, new_order=new_order)
+        self._step(transform_layout.reorder_block_iter_var, block=block, new_order=new_order)
 
     def pad_einsum(self, block: BlockRef, padding: Sequence[Integer]) -> None:
         """Round each iterator's extent up to a multiple, on padded copies of the operands."""
@@ -346,7 +348,7 @@ class Schedule(ScheduleState):
 
     def decompose_dilation(self, block: BlockRef) -> list[BlockRV]:
         """Skip the zeros between the pixels of a transposed convolution. Returns the new blocks."""
-        return self._step(dilation.decompose_dilation, block=block)
+        return self._step(decompose_dilation.decompose_dilation, block=block)
 
     def can_decompose_padding(self, block: BlockRef, loop: LoopRV) -> bool:
         self._convert("block", "Block", block), self._convert("loop", "For", loop)
@@ -402,14 +404,14 @@ class Schedule(ScheduleState):
         self, target: LoopRV | Sequence[BlockRef], preserve_unit_iters: bool = True
     ) -> BlockRV:
         """Wrap a loop, or neighbouring blocks, in a new block, and return it."""
-        return self._step(blocking.blockize, target=target, preserve_unit_iters=preserve_unit_iters)
+        return self._step(blockize.blockize, target=target, preserve_unit_iters=preserve_unit_iters)
 
     def tensorize(
         self, block_or_loop: BlockRef | LoopRV, tensor_intrin: str, preserve_unit_iters: bool = True
     ) -> None:
         """Replace a tile that matches an intrinsic's description with its implementation."""
         self._step(
-            tensorization.tensorize,
+            tensorize.tensorize,
             block_or_loop=block_or_loop,
             tensor_intrin=tensor_intrin,
             preserve_unit_iters=preserve_unit_iters,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tensorir import arith
-from tensorir.analysis.signatures import Regions, infer_regions, whole
+from tensorir.arith.block_regions import Regions, infer_regions, whole
 from tensorir.ir import Binary, Block, Buffer, BufferRegion, Load, Range
 from tensorir.ir.traverse import subexprs
 

@@ -10,8 +10,7 @@ import random
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from importlib import import_module
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -45,7 +44,7 @@ class _Version:
             version = version.previous
 
 
-class Stage(NamedTuple):
+class Snapshot(NamedTuple):
     """A program that a schedule has held, with the step that made it and the lookups before."""
 
     name: str
@@ -55,6 +54,9 @@ class Stage(NamedTuple):
 
 class ScheduleState:
     """All of a `Schedule` but its primitives."""
+
+    _write_report: ClassVar[Callable[..., None]]
+    """Set by the `tensorir` package."""
 
     def __init__(
         self,
@@ -135,17 +137,16 @@ class ScheduleState:
         With `timing`, each step's program is built for `target` and timed on random arguments.
         `sizes` gives values to symbolic sizes and scalar parameters, by name.
         """
-        reporting = import_module("tensorir.reporting")  # It builds, so it is in a layer above.
-        reporting.write_report(path, self._stages(), self.func_working_on, timing, target, sizes)
+        self._write_report(path, self._snapshots(), self.func_working_on, timing, target, sizes)
 
-    def _stages(self) -> list[Stage]:
+    def _snapshots(self) -> list[Snapshot]:
         first, *later = reversed([*self._version.history()])
-        stages, steps = [Stage("as written", (), first.mod)], []
+        stages, steps = [Snapshot("as written", (), first.mod)], []
         for version in later:
             assert version.step is not None
             steps.append(version.step)
             if version.mod is not stages[-1].mod:
-                stages.append(Stage(version.step.name, tuple(steps), version.mod))
+                stages.append(Snapshot(version.step.name, tuple(steps), version.mod))
                 steps = []
         return stages
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tensorir.analysis.signatures import infer_regions
+from tensorir.arith.block_regions import infer_regions
 from tensorir.errors import ScriptError
 from tensorir.ir import (
     TRUE,

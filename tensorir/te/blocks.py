@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorir.analysis.scoping import stray_name
-from tensorir.analysis.signatures import with_signature
+from tensorir.arith.block_regions import with_signature
 from tensorir.errors import TensorIRError
 from tensorir.ir import (
     ONE,

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 
+from tensorir.driver.build import build as build_program
 from tensorir.errors import ScheduleError, TensorIRError
 from tensorir.ir import IRModule, PrimFunc
+from tensorir.runtime import Kernel
 from tensorir.schedule import BlockRV, Schedule
 from tensorir.target import TargetSpec
 from tensorir.te.blocks import checked_arguments, function_of
 from tensorir.te.stages import Loops, Stage, StageSchedule
 from tensorir.te.tensors import Tensor
 from tensorir.te.values import Variable, require_name
-
-if TYPE_CHECKING:
-    from tensorir.runtime import Kernel
 
 
 def lower(
@@ -66,9 +64,7 @@ def build(
     name: str = "main",
 ) -> Kernel:
     """`lower`, and then `tensorir.build`."""
-    from tensorir import driver  # It loads LLVM, which describing a computation does not need.
-
-    return driver.build(lower(sch, args, name), target)
+    return build_program(lower(sch, args, name), target)
 
 
 @contextmanager

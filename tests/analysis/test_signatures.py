@@ -4,7 +4,7 @@ import pytest
 
 import tensorir
 from tensorir import ir
-from tensorir.analysis.signatures import infer_regions
+from tensorir.arith.block_regions import infer_regions
 from tensorir.ir.traverse import substmts
 
 PROGRAM = """

@@ -14,7 +14,7 @@ from workloads import WORKLOADS
 
 import tensorir
 from tensorir import auto_schedule
-from tensorir.auto.machine import Machine
+from tensorir.auto.cost.machine import Machine
 from tensorir.auto.space import Space
 
 SIZES = {"m": 37, "n": 19, "p": 45, "b": 2}

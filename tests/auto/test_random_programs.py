@@ -9,7 +9,7 @@ from support.fuzz import random_program
 
 import tensorir
 from tensorir.auto.choices import Choices
-from tensorir.auto.machine import Machine
+from tensorir.auto.cost.machine import Machine
 from tensorir.auto.space import Space
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorir
-from tensorir.trials import embedded
+from tensorir.testing.compare import embedded
 
 from .contractions import operands, tensorized
 

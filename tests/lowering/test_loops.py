@@ -8,7 +8,7 @@ import tensorir
 from tensorir import BuildError, Target
 from tensorir.ir import For
 from tensorir.ir.traverse import substmts
-from tensorir.lowering.pipeline import stages
+from tensorir.lowering.cpu.passes import stages
 
 PAIR = 'A: T.Buffer((37,), "int32"), B: T.Buffer((37,), "int32")'
 ANY = 'A: T.Buffer(("n",), "int32"), B: T.Buffer(("n",), "int32")'

@@ -86,7 +86,7 @@ def test_a_function_answers_to_its_global_symbol():
 
 @pytest.mark.parametrize("target", ["llvm", "cuda"])
 def test_explain_is_about_the_function_that_a_call_runs(target):
-    from tensorir.explaining import explain
+    from tensorir.driver.explain import explain
 
     loop = 'T.thread_binding(1, "blockIdx.x")' if target == "cuda" else "range(1)"
     mod = tensorir.parse(TWO.replace("        A[0] =", f"        for i in {loop}: A[0] ="))

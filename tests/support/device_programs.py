@@ -8,9 +8,10 @@ from functools import cache
 
 import tensorir
 from tensorir import ir
+from tensorir.artifact.device_program import BoundsCheck, Check, DeviceProgram, HostFunction, Launch
 from tensorir.ir.traverse import substmts
-from tensorir.runtime.gpu.kernel import GpuKernel
-from tensorir.runtime.gpu.program import BoundsCheck, Check, DeviceProgram, HostFunction, Launch
+from tensorir.runtime.gpu_kernel import GpuKernel
+from tensorir.simulate import open_emulator
 from tensorir.target import Target
 
 SCALAR_TYPES = (
@@ -193,4 +194,4 @@ def gpu_kernel(target, edit=lambda source: source):
     target = Target(target)
     source = edit(_DIALECTS[target.kind] + _KERNELS)
     program = DeviceProgram(target, source, _functions(), "main", _CHECKS)
-    return GpuKernel(program, lambda function, read, written: function == "main")
+    return GpuKernel(program, lambda function, read, written: function == "main", open_emulator)

@@ -22,11 +22,11 @@ from support.arguments import random_arguments
 from support.checks import assert_arguments_equal, results
 from tensorir import KernelError
 from tensorir.analysis.threads import unbound
+from tensorir.artifact.device_program import Launch
 from tensorir.ir import IntImm, as_module
-from tensorir.runtime.gpu.cuda import toolkit
-from tensorir.runtime.gpu.emulator import Emulator
-from tensorir.runtime.gpu.kernel import device_name
-from tensorir.runtime.gpu.program import Launch
+from tensorir.runtime.cuda import toolkit
+from tensorir.runtime.gpu_kernel import device_name
+from tensorir.simulate.cuda import Emulator
 
 
 def compiler():
@@ -80,7 +80,7 @@ def emulate(source, kernel, *args, grid=(1,), block=(32,), shared=0):
 
 def nvrtc_ptx(source):
     """What NVRTC makes of the text, which it has also assembled for sm_80."""
-    from tensorir.runtime.gpu.cuda.with_nvrtc import compile_source
+    from tensorir.runtime.cuda.with_nvrtc import compile_source
 
     return compile_source(source, "sm_80").ptx
 
@@ -95,7 +95,7 @@ def oclgrind_log(code, *options):
     environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "PYOPENCL_NO_CACHE": "1"}
     # An empty log would otherwise not tell a sound kernel from one that ran on another device.
     guard = """
-from tensorir.runtime.gpu.kernel import device_name
+from tensorir.runtime.gpu_kernel import device_name
 assert "Oclgrind" in device_name("opencl"), device_name("opencl")
 """
     with tempfile.TemporaryDirectory() as folder:

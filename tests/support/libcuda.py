@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from support.gpu import compiler
-from tensorir.runtime.gpu.cuda.driver import chosen_driver
+from tensorir.runtime.cuda.driver import chosen_driver
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _FIRST_CONTEXT = 0xC000

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from tensorir import arith
 from tensorir.analysis.threads import WARP_SIZE
 from tensorir.arith import Poly
-from tensorir.auto.nest import Nest
 from tensorir.auto.sketch import Sketch
+from tensorir.auto.stages.nest import Nest
 from tensorir.ir import IntImm, Var
 from tensorir.schedule.handles import BlockRV, LoopRV
 

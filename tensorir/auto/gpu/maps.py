@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tensorir.auto.gpu import binding
 from tensorir.auto.gpu.binding import MULTIPROCESSORS, WARP
-from tensorir.auto.nest import Axis, Nest, Operand, volume
-from tensorir.auto.sketch import Sketch, Stage
+from tensorir.auto.sketch import AnchorStage, Sketch
+from tensorir.auto.stages.nest import Axis, Nest, Operand, volume
 from tensorir.errors import ScheduleError
 from tensorir.schedule.handles import BlockRV, LoopRV
 
@@ -38,7 +38,7 @@ def spatial_loop(sketch: Sketch, block: BlockRV) -> LoopRV:
     return binding.fused(sketch, outer)
 
 
-def elementwise(sketch: Sketch, stage: Stage) -> bool:
+def elementwise(sketch: Sketch, stage: AnchorStage) -> bool:
     sch, nest = sketch.sch, sketch.nest(stage.block)
     loop = spatial_loop(sketch, stage.block)
     lanes = 1 if nest.reducing else binding.vector_lanes(sketch, stage.block, loop)
@@ -53,7 +53,7 @@ def elementwise(sketch: Sketch, stage: Stage) -> bool:
     return True
 
 
-def _sum_in_a_register(sketch: Sketch, stage: Stage, nest: Nest) -> None:
+def _sum_in_a_register(sketch: Sketch, stage: AnchorStage, nest: Nest) -> None:
     sch = sketch.sch
     _, thread, *terms = sch.get_loops(stage.block)
     if stage.epilogue is not None:
@@ -67,7 +67,7 @@ def _sum_in_a_register(sketch: Sketch, stage: Stage, nest: Nest) -> None:
         sch.unroll(loop)
 
 
-def transposed(sketch: Sketch, stage: Stage) -> bool:
+def transposed(sketch: Sketch, stage: AnchorStage) -> bool:
     """Through a square in shared memory, so that both the loads and the stores are coalesced."""
     sch, nest = sketch.sch, sketch.nest(stage.block)
     column = contiguous_axis(nest.outputs[0], nest.spatial)

@@ -7,10 +7,10 @@ from functools import partial
 
 from tensorir.analysis import threads
 from tensorir.auto.gpu import binding, maps, products, reductions
-from tensorir.auto.matching import is_product
-from tensorir.auto.nest import Nest, volume
-from tensorir.auto.rules import grouping, inlining
-from tensorir.auto.sketch import Sketch, Stage
+from tensorir.auto.sketch import AnchorStage, Sketch
+from tensorir.auto.stages import grouping, inlining
+from tensorir.auto.stages.matching import is_product
+from tensorir.auto.stages.nest import Nest, volume
 from tensorir.errors import ScheduleError
 from tensorir.ir import Block, For, While
 from tensorir.ir.traverse import substmts
@@ -59,7 +59,7 @@ def _inline(sketch: Sketch, block: BlockRV) -> bool:
     return block.id not in sketch.program.paths
 
 
-def _over_rows(sketch: Sketch, stages: Sequence[Stage]) -> int:
+def _over_rows(sketch: Sketch, stages: Sequence[AnchorStage]) -> int:
     """How many of the first stages became one kernel."""
     for count, stage in enumerate(stages[: _LONGEST_CHAIN + 1]):
         nest = sketch.nest(stage.block)
@@ -79,10 +79,10 @@ def _is_flat(nest: Nest) -> bool:
     return nest.is_scalar and bool(nest.outputs) and not has_loops and not is_scattered
 
 
-def _alone(sketch: Sketch, stage: Stage) -> None:
+def _alone(sketch: Sketch, stage: AnchorStage) -> None:
     nest = sketch.nest(stage.block)
 
-    def first_of(*rules: Callable[[Sketch, Stage], bool]) -> bool:
+    def first_of(*rules: Callable[[Sketch, AnchorStage], bool]) -> bool:
         return any(sketch.attempt(partial(rule, sketch, stage)) for rule in rules)
 
     if not _is_flat(nest):
@@ -99,33 +99,33 @@ def _alone(sketch: Sketch, stage: Stage) -> None:
         first_of(maps.transposed, maps.elementwise)
         return
     if part := sketch.attempt(partial(reductions.in_parts, sketch, stage)):
-        _reduce(sketch, Stage(part, f"{stage.name}/parts"))
+        _reduce(sketch, AnchorStage(part, f"{stage.name}/parts"))
     _reduce(sketch, stage)
 
 
-def _product(sketch: Sketch, stage: Stage) -> bool:
+def _product(sketch: Sketch, stage: AnchorStage) -> bool:
     on_tensor_cores = partial(products.schedule, sketch, stage, use_tensor_cores=True)
     return sketch.attempt(on_tensor_cores) or products.schedule(sketch, stage, False)
 
 
-def _product_in_parts(sketch: Sketch, stage: Stage) -> bool:
+def _product_in_parts(sketch: Sketch, stage: AnchorStage) -> bool:
     return _product(sketch, products.in_parts(sketch, stage))
 
 
-def _reduce(sketch: Sketch, stage: Stage) -> None:
+def _reduce(sketch: Sketch, stage: AnchorStage) -> None:
     is_shared = reductions.is_worth_sharing(sketch.nest(stage.block))
     for rule in [reductions.across_threads] * is_shared + [maps.elementwise]:
         if sketch.attempt(partial(rule, sketch, stage)):
             return
     if stage.epilogue is not None:
-        _reduce(sketch, Stage(stage.block, f"{stage.name}/alone"))
+        _reduce(sketch, AnchorStage(stage.block, f"{stage.name}/alone"))
         _separately(sketch, f"{stage.name}/after", [stage.epilogue])
 
 
 def _separately(sketch: Sketch, name: str, blocks: Sequence[BlockRV]) -> None:
     for position, block in enumerate(blocks):
         if block.id in sketch.program.paths:
-            _alone(sketch, Stage(block, f"{name}/{position}"))
+            _alone(sketch, AnchorStage(block, f"{name}/{position}"))
 
 
 def _bind_the_rest(sketch: Sketch) -> None:
@@ -141,7 +141,7 @@ def _bind_the_rest(sketch: Sketch) -> None:
             and sketch.is_open(block)
             and sketch.nest(block).is_whole
         ):
-            _alone(sketch, Stage(block, f"rest/{position}"))
+            _alone(sketch, AnchorStage(block, f"rest/{position}"))
         if not _is_launched(sketch, block):
             loops = sch.get_loops(block)
             free = [loop for loop in loops if _is_parallel(sketch, loop)]

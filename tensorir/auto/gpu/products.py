@@ -17,15 +17,25 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tensorir.analysis.threads import LANE
+from tensorir.auto.cpu.contraction import is_plain, split_groups
 from tensorir.auto.gpu import binding, tensor_cores, tilings
 from tensorir.auto.gpu.binding import MULTIPROCESSORS, WARP, WORD_BYTES
 from tensorir.auto.gpu.tensor_cores import Family
 from tensorir.auto.gpu.tilings import Tiling
-from tensorir.auto.matching import ROLES, A, B, C, Contraction, Digit, MicroKernel, Role, candidates
-from tensorir.auto.nest import Axis, volume
-from tensorir.auto.rules.contraction import is_plain, split_groups
-from tensorir.auto.rules.reindexing import Reindexer
-from tensorir.auto.sketch import Sketch, Stage
+from tensorir.auto.sketch import AnchorStage, Sketch
+from tensorir.auto.stages.matching import (
+    ROLES,
+    A,
+    B,
+    C,
+    Contraction,
+    Digit,
+    MicroKernel,
+    Role,
+    candidates,
+)
+from tensorir.auto.stages.nest import Axis, volume
+from tensorir.auto.stages.reindexing import Reindexer
 from tensorir.errors import ScheduleError
 from tensorir.ir import IntImm
 from tensorir.lowering.gpu.software_pipeline import ASYNC_STAGES, STAGE
@@ -36,7 +46,7 @@ _UNROLLED_STEPS = 8
 _LEAST_SIDE = 4  # A product that is narrower reuses too little to be worth its tiles.
 
 
-def schedule(sketch: Sketch, stage: Stage, use_tensor_cores: bool) -> bool:
+def schedule(sketch: Sketch, stage: AnchorStage, use_tensor_cores: bool) -> bool:
     if not is_plain(sketch.nest(stage.block)):
         raise ScheduleError("it is no contraction in loops of its own")
     split_groups(sketch, stage.block)
@@ -54,7 +64,7 @@ def schedule(sketch: Sketch, stage: Stage, use_tensor_cores: bool) -> bool:
     return True
 
 
-def in_parts(sketch: Sketch, stage: Stage) -> Stage:
+def in_parts(sketch: Sketch, stage: AnchorStage) -> AnchorStage:
     """A product from zero into a temporary, whose sum is a kernel of its own. That frees it of an
     init such as a bias, and with few results and many terms it gives more blocks a part to do."""
     nest = sketch.nest(stage.block)
@@ -68,7 +78,7 @@ def in_parts(sketch: Sketch, stage: Stage) -> Stage:
     if parts < 8 and (starts_plainly or volume(nest.reducing) < 64):
         raise ScheduleError("one kernel is enough")
     outer, _ = sketch.sch.split(sketch.loops(stage.block, nest)[longest], [parts, None])
-    return Stage(sketch.sch.rfactor(outer, 0), f"{stage.name}/parts", stage.feeders)
+    return AnchorStage(sketch.sch.rfactor(outer, 0), f"{stage.name}/parts", stage.feeders)
 
 
 def _fusable(axes: Sequence[Axis]) -> list[Axis]:
@@ -78,7 +88,11 @@ def _fusable(axes: Sequence[Axis]) -> list[Axis]:
 
 class _Product(Reindexer):
     def __init__(
-        self, sketch: Sketch, stage: Stage, block: Contraction, fused: Mapping[Role, Sequence[Axis]]
+        self,
+        sketch: Sketch,
+        stage: AnchorStage,
+        block: Contraction,
+        fused: Mapping[Role, Sequence[Axis]],
     ) -> None:
         inside = {axis for axes in fused.values() for axis in axes}
         super().__init__(

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from tensorir.auto.gpu import binding, maps
 from tensorir.auto.gpu.binding import MULTIPROCESSORS, WARP
-from tensorir.auto.nest import Nest, volume
-from tensorir.auto.sketch import Sketch, Stage
+from tensorir.auto.sketch import AnchorStage, Sketch
+from tensorir.auto.stages.nest import Nest, volume
 from tensorir.errors import ScheduleError
 from tensorir.schedule.handles import BlockRV, LoopRV
 
@@ -33,7 +33,7 @@ def is_worth_sharing(nest: Nest) -> bool:
     return terms >= WARP and (runs_along_rows(nest) or volume(nest.spatial) < _ENOUGH_THREADS // 2)
 
 
-def in_parts(sketch: Sketch, stage: Stage) -> BlockRV:
+def in_parts(sketch: Sketch, stage: AnchorStage) -> BlockRV:
     """With too few results to go round the multiprocessors, first reduce parts of the terms."""
     nest = sketch.nest(stage.block)
     longest = max(nest.reducing, key=lambda axis: axis.size)
@@ -47,7 +47,7 @@ def in_parts(sketch: Sketch, stage: Stage) -> BlockRV:
     return sketch.sch.rfactor(parts, 0)
 
 
-def across_threads(sketch: Sketch, stage: Stage) -> bool:
+def across_threads(sketch: Sketch, stage: AnchorStage) -> bool:
     sch, nest = sketch.sch, sketch.nest(stage.block)
     rows = maps.spatial_loop(sketch, stage.block)
     if runs_along_rows(nest):
@@ -67,7 +67,7 @@ def across_threads(sketch: Sketch, stage: Stage) -> bool:
     return True
 
 
-def over_rows(sketch: Sketch, stages: Sequence[Stage], last: Stage) -> bool:
+def over_rows(sketch: Sketch, stages: Sequence[AnchorStage], last: AnchorStage) -> bool:
     """Reductions of rows and the map that uses them, as in a softmax, with each row read once
     from memory and then from the cache."""
     sch, first, final = sketch.sch, sketch.nest(stages[0].block), sketch.nest(last.block)

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tensorir.analysis.threads import FRAGMENT_SCOPES
-from tensorir.auto.matching import ROLES, A, B, C, Contraction, MicroKernel, Role, candidates
+from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, MicroKernel, Role, candidates
+from tensorir.intrin import TensorIntrin
 from tensorir.ir import Block, Buffer, Load, Store
 from tensorir.ir.traverse import substmts
 from tensorir.lowering.gpu.fragments import ORDERS
 from tensorir.lowering.gpu.swizzle import PERMUTED
-from tensorir.tensor_intrin import TensorIntrin
 
 
 class Family(NamedTuple):

@@ -12,7 +12,7 @@ from tensorir.errors import ArgumentError
 from tensorir.interpreter.scalars import numpy_type
 from tensorir.ir import Buffer, DType, PrimFunc, Var
 from tensorir.ir.traverse import variables
-from tensorir.runtime.signature import evaluate
+from tensorir.runtime.call.signature import evaluate
 
 Array = NDArray[Any]
 

@@ -23,11 +23,11 @@ from tensorir.auto.tuning.arguments import Array, Expectation
 from tensorir.auto.tuning.features import features_of
 from tensorir.auto.tuning.genes import Following, Request
 from tensorir.auto.tuning.shipping import Shipment
-from tensorir.driver import build
+from tensorir.driver.build import build
 from tensorir.errors import KernelError, ScheduleError, TensorIRError
 from tensorir.ir import VOID, structural_hash
 from tensorir.runtime import Kernel
-from tensorir.runtime.gpu.kernel import device_name
+from tensorir.runtime.gpu_kernel import device_name
 from tensorir.schedule import Trace
 from tensorir.script import parse
 

@@ -14,7 +14,7 @@ from tensorir.analysis.accesses import Access, accesses_of
 from tensorir.analysis.threads import level_of
 from tensorir.arith import Poly
 from tensorir.arith.poly import Atom
-from tensorir.auto.machine import Machine
+from tensorir.auto.cost.machine import Machine
 from tensorir.ir import TRUE, Binary, Block, Buffer, Call, Expr, For, IntImm, PrimFunc, Select, Var
 from tensorir.ir.stmt import Stmt
 from tensorir.ir.traverse import own_exprs, subexprs

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from tensorir.auto.database import Record
 from tensorir.auto.tuning.bench import Candidate
-from tensorir.auto.tuning.crew import Crew, Job, Worker
 from tensorir.auto.tuning.process import Reply
+from tensorir.auto.tuning.workers import Job, Worker, WorkerPool
 from tensorir.errors import TensorIRError
 
 _FINALISTS = 4
@@ -26,20 +26,20 @@ def finalists(records: Sequence[Record], model: Record | None) -> list[Record]:
 
 
 def contest(
-    crew: Crew, candidates: Sequence[Candidate], timeout: float
+    pool: WorkerPool, candidates: Sequence[Candidate], timeout: float
 ) -> list[tuple[Record, list[float]]]:
     """The times of those that still build and are right, all taken in one process."""
 
     def do(worker: Worker, method: str, args: Sequence[object], limit: float) -> Reply:
         replies: list[Reply] = []
         jobs = {worker: Job(method, args, limit, replies.append)}
-        crew.run(lambda idle: jobs.pop(idle, None))
+        pool.run(lambda idle: jobs.pop(idle, None))
         return replies[0]
 
     for _ in range(_ATTEMPTS):
-        crew.muster()
+        pool.muster()
         programs = {candidate.record.program for candidate in candidates}
-        worker = max(crew.workers, key=lambda worker: len(worker.built & programs))
+        worker = max(pool.workers, key=lambda worker: len(worker.built & programs))
         built = []
         for candidate in candidates:
             reply = do(worker, "build", [candidate], timeout)

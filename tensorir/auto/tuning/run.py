@@ -18,10 +18,10 @@ from tensorir.auto.database import Database, Decision, Record, Winner
 from tensorir.auto.tuning import final
 from tensorir.auto.tuning.bench import Candidate
 from tensorir.auto.tuning.cost_model import CostModel
-from tensorir.auto.tuning.crew import Crew, Job, Worker
 from tensorir.auto.tuning.genes import Request
 from tensorir.auto.tuning.process import Reply
 from tensorir.auto.tuning.search import Search
+from tensorir.auto.tuning.workers import Job, Worker, WorkerPool
 from tensorir.errors import TensorIRError
 
 _BATCH = 8
@@ -44,9 +44,9 @@ class Settings:
 
 class Run:
     def __init__(
-        self, crew: Crew, database: Database, task: int, search: Search, settings: Settings
+        self, pool: WorkerPool, database: Database, task: int, search: Search, settings: Settings
     ) -> None:
-        self._crew, self._database, self._task = crew, database, task
+        self._workers, self._database, self._task = pool, database, task
         self._search, self._settings = search, settings
         self.records: list[Record] = []  # the trials
         self._aliases: list[Record] = []  # other decisions that led to a program already seen
@@ -85,9 +85,9 @@ class Run:
         while self._first is None or not self._has_reference or self._room():
             if self._has_reference and self._first is not None and self.is_exhausted:
                 break
-            self._crew.muster()
+            self._workers.muster()
             self._prepare()
-            self._crew.run(self._next_timing, alone=True)
+            self._workers.run(self._next_timing, alone=True)
             # What is left was held by a process that has ended.
             self._pool += [record for records in self._built.values() for record in records]
             self._built.clear()
@@ -106,7 +106,7 @@ class Run:
 
     def _prepare(self) -> None:
         """Schedule a batch and some spare, and build those that the cost model likes best."""
-        size = max(_BATCH, 2 * len(self._crew.workers))
+        size = max(_BATCH, 2 * len(self._workers.workers))
         lessons = self._lessons()
         model = CostModel(lessons, sees_programs=True)
         # Those that were passed over before get another chance, but do not count as new.
@@ -145,7 +145,7 @@ class Run:
                 return job("build", [candidate], partial(self._was_built, worker, record))
             return None
 
-        self._crew.run(next_job)
+        self._workers.run(next_job)
         if self._barren >= _BARREN:
             self._requests.clear()
 
@@ -179,7 +179,7 @@ class Run:
 
     def _referenced(self, reply: Reply) -> None:
         if not reply.error:
-            self._crew.expect(reply.value)
+            self._workers.expect(reply.value)
             self._has_reference = True
         elif not self._is_excused("reference", reply):
             raise Unmeasurable(reply.error)
@@ -248,7 +248,7 @@ class Run:
             raise _nothing_ran([*self.records, *filter(None, [self._first])])
         candidates = [Candidate(record, self._scripts[record.program]) for record in entrants]
         records, times = zip(
-            *final.contest(self._crew, candidates, self._settings.timeout), strict=True
+            *final.contest(self._workers, candidates, self._settings.timeout), strict=True
         )
         has_model = records[0] is model
         position = final.pick(times, has_model)

@@ -16,16 +16,16 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-import tensorir
-from tensorir.auto.machine import Machine
+from tensorir import version
+from tensorir.auto.cost.machine import Machine
 from tensorir.auto.replay import called
 from tensorir.auto.space import Space
 from tensorir.auto.tuning import extras
 from tensorir.errors import TensorIRError
+from tensorir.intrin import TensorIntrin, _registry
 from tensorir.ir import IRModule, PrimFunc, structural_hash
 from tensorir.script import parse
 from tensorir.target import Target
-from tensorir.tensor_intrin import TensorIntrin, _registry
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +113,7 @@ def label(space: Space, names: object) -> str:
 
     A user's code may go by the `names` in the function, which its structural hash leaves out.
     """
-    words = [tensorir.__version__]
+    words = [version.__version__]
     if space.function is None:
         allowed = space.intrinsics
         if allowed is None:

@@ -1,5 +1,5 @@
 """One emitter of C for GPUs, in two dialects: CUDA and OpenCL."""
 
-from tensorir.codegen.c.program import write_program
+from tensorir.codegen.c.module import write_program
 
 __all__ = ["write_program"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tensorir.artifact.device_program import BoundsCheck, Check
 from tensorir.codegen.c.code import ATOM, UNARY, Code, call, infix, unknown
 from tensorir.codegen.c.dialects import CUDA, Space
 from tensorir.codegen.c.names import Names, is_identifier
@@ -37,7 +38,6 @@ from tensorir.ir import (
 )
 from tensorir.ir.rewrite import is_index_comparison
 from tensorir.ir.traverse import fold_expr
-from tensorir.runtime.gpu.program import BoundsCheck, Check
 
 STATUS = "tir_status"
 _WORDS = {"int32": "s32", "uint32": "u32"}

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tensorir.analysis import threads
+from tensorir.artifact.device_program import Check, Launch
 from tensorir.codegen.c.code import SUM, UNARY, Code, unknown
 from tensorir.codegen.c.dialects import CUDA, Space
 from tensorir.codegen.c.exprs import STATUS, Expressions, Pointer
@@ -46,7 +47,6 @@ from tensorir.ir import (
     calls,
 )
 from tensorir.ir.traverse import body_exprs, substmts, used_buffers, variables
-from tensorir.runtime.gpu.program import Check, Launch
 
 _WORDS = {4: "unsigned", 8: "uint2", 16: "uint4"}
 _SHARED_ALIGNMENT = 128  # One row of banks.

@@ -16,8 +16,8 @@ from tensorir.codegen.llvm.writer import Value
 from tensorir.ir import BOOL, HANDLE, INT32, INT64, Buffer, Expr, Var
 from tensorir.ir.traverse import fold_expr
 from tensorir.runtime import Signature
-from tensorir.runtime.abi import Status
-from tensorir.runtime.signature import OVERFLOWS, array_shape, show_sizes
+from tensorir.runtime.call.signature import OVERFLOWS, array_shape, show_sizes
+from tensorir.runtime.cpu.abi import Status
 
 _DATA, _DTYPE, _NDIM, _SHAPE, _STRIDES = 0, 8, 12, 16, 24  # the offsets in a TensorIRArray
 _MAY_OVERFLOW = {"+": "sadd", "-": "ssub", "*": "smul"}

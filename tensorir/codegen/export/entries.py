@@ -15,8 +15,8 @@ from tensorir.codegen.llvm.frame import Program
 from tensorir.codegen.llvm.writer import Function, Module, Value, llvm_type
 from tensorir.ir import BOOL, HANDLE, INT32, INT64, VOID, Var
 from tensorir.runtime import Signature
-from tensorir.runtime.abi import C_VERSION, Failure, Outcome, Status
-from tensorir.runtime.threads import MAX_THREADS
+from tensorir.runtime.cpu.abi import C_VERSION, Failure, Outcome, Status
+from tensorir.runtime.cpu.thread_pool import MAX_THREADS
 from tensorir.target import Target
 
 CHECK = "tensorir_ready"  # It is private, so that no other library can stand in for it.

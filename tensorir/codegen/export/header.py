@@ -10,8 +10,8 @@ from pathlib import Path
 from tensorir.errors import BuildError
 from tensorir.ir import HANDLE, INT64, VOID, Buffer, DType, Var
 from tensorir.runtime import Signature
-from tensorir.runtime.abi import C_VERSION, MESSAGE_BYTES, Status
-from tensorir.runtime.signature import show_sizes
+from tensorir.runtime.call.signature import show_sizes
+from tensorir.runtime.cpu.abi import C_VERSION, MESSAGE_BYTES, Status
 
 # A type's code is its position, from 1. New ones go at the end.
 DTYPES = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tensorir import ir
+from tensorir.artifact.device_program import STATUS_WORDS, BoundsCheck, DeviceProgram, Launch
 from tensorir.codegen.export.arguments import Arguments
 from tensorir.codegen.export.reporting import Reporting, load, null, text, when
 from tensorir.codegen.llvm import arithmetic
@@ -14,12 +15,11 @@ from tensorir.codegen.llvm.shape import Shapes
 from tensorir.codegen.llvm.stmts import Statements
 from tensorir.codegen.llvm.writer import Function, Module, Value
 from tensorir.ir import BOOL, HANDLE, INT32, INT64, DType, IRModule, PrimFunc, Var
-from tensorir.lowering.widen import Widener
-from tensorir.runtime.abi import Failure, Outcome, Status
-from tensorir.runtime.gpu.cuda import libcuda
-from tensorir.runtime.gpu.cuda.backend import USUAL_SHARED_BYTES
-from tensorir.runtime.gpu.cuda.binary import Binary
-from tensorir.runtime.gpu.program import STATUS_WORDS, BoundsCheck, DeviceProgram, Launch
+from tensorir.lowering.common.widen import Widener
+from tensorir.runtime.cpu.abi import Failure, Outcome, Status
+from tensorir.runtime.cuda import libcuda
+from tensorir.runtime.cuda.backend import USUAL_SHARED_BYTES
+from tensorir.runtime.cuda.binary import Binary
 
 _MAX_DEVICES = 64
 _DRIVER_FUNCTIONS = (

@@ -8,19 +8,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tensorir.artifact import device_json, elf
+from tensorir.artifact.device_program import DeviceProgram
+from tensorir.artifact.files import destination, save
+from tensorir.artifact.package import Package
 from tensorir.codegen.export import features, header, linking
 from tensorir.codegen.export.entries import CHECK, Backend, CpuBackend, write_entries
 from tensorir.codegen.export.launches import CudaBackend
 from tensorir.codegen.llvm import CpuProgram, jit
 from tensorir.codegen.llvm.writer import Module, escape
 from tensorir.errors import BuildError, TensorIRError
-from tensorir.runtime import Signature, elf, support_source
-from tensorir.runtime.abi import entry_digest
-from tensorir.runtime.files import destination, save
-from tensorir.runtime.gpu import storing
-from tensorir.runtime.gpu.cuda.driver import chosen_driver
-from tensorir.runtime.gpu.program import DeviceProgram
-from tensorir.runtime.package import Package
+from tensorir.runtime import Signature, support_source
+from tensorir.runtime.cpu.abi import entry_digest
+from tensorir.runtime.cuda.driver import chosen_driver
 from tensorir.target import Target
 from tensorir.target.target import plainest
 
@@ -144,7 +144,9 @@ class _Unit:
         self._add_entries(CudaBackend(self._output, program, binary))
         texts = {"source": program.source, "ptx": binary.ptx, "log": binary.log}
         blobs = {name: text.encode() for name, text in texts.items()}
-        self._describe(program.target, storing.to_json(program), blobs | {"cubin": binary.cubin})
+        self._describe(
+            program.target, device_json.to_json(program), blobs | {"cubin": binary.cubin}
+        )
 
     def _require_functions(self) -> None:
         if not self.functions:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from tensorir.codegen.llvm.writer import Function, Module, Value, llvm_type
 from tensorir.ir import HANDLE, INT32, INT64, DType
-from tensorir.runtime.abi import MESSAGE_BYTES, Status
+from tensorir.runtime.cpu.abi import MESSAGE_BYTES, Status
 
 
 def literal(text: str) -> str:

@@ -20,7 +20,7 @@ from tensorir.ir import (
     StringImm,
     calls,
 )
-from tensorir.runtime.abi import Failure, implicit_sizes
+from tensorir.runtime.cpu.abi import Failure, implicit_sizes
 
 
 def emit_call(frame: Frame, call: Call, args: Sequence[Value]) -> Value:

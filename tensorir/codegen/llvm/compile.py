@@ -7,19 +7,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
+from tensorir.artifact.package import Package
 from tensorir.codegen.llvm import jit
 from tensorir.codegen.llvm.functions import write_module
 from tensorir.codegen.llvm.writer import Module
 from tensorir.errors import BuildError, KernelError
+from tensorir.intrin import TensorIntrin
 from tensorir.ir import Block, IRModule, StringImm
 from tensorir.ir.traverse import body_exprs, substmts
 from tensorir.runtime import Kernel, Signature, ThreadPool, is_brief, refusing
-from tensorir.runtime.package import Package
-from tensorir.runtime.program import Interface, Public
-from tensorir.runtime.threads import start_pool
+from tensorir.runtime.cpu.interface import Interface, Public
+from tensorir.runtime.cpu.thread_pool import start_pool
 from tensorir.target import Target
 from tensorir.target.child import Machine, first_failure
-from tensorir.tensor_intrin import TensorIntrin
 
 _selectable: set[tuple[Machine, str]] = set()  # the intrinsic calls that have passed their probe
 

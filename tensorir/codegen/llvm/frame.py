@@ -11,7 +11,7 @@ from tensorir.codegen.llvm.pointers import PointerUse
 from tensorir.codegen.llvm.writer import Function, Module, Value, escape
 from tensorir.errors import BuildError
 from tensorir.ir import HANDLE, INT32, INT64, VOID, Buffer, IRModule, PrimFunc, Var
-from tensorir.runtime.abi import Failure
+from tensorir.runtime.cpu.abi import Failure
 
 MAX_ALLOCATION = 1 << 40
 _LARGEST_ON_STACK = 32 << 10

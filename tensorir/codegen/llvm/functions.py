@@ -1,4 +1,4 @@
-"""A module's functions, in the two forms that `tensorir.runtime.abi` describes."""
+"""A module's functions, in the two forms that `tensorir.runtime.cpu.abi` describes."""
 
 from tensorir.codegen.llvm import arithmetic, memory
 from tensorir.codegen.llvm.frame import Frame, Program
@@ -8,7 +8,7 @@ from tensorir.codegen.llvm.stmts import Statements
 from tensorir.codegen.llvm.writer import Function, Module, llvm_type
 from tensorir.errors import BuildError
 from tensorir.ir import HANDLE, INT32, INT64, VOID, Buffer, DType, IRModule, PrimFunc, Var
-from tensorir.runtime.abi import Outcome, implicit_sizes
+from tensorir.runtime.cpu.abi import Outcome, implicit_sizes
 from tensorir.target import Target
 
 

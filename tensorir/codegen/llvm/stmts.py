@@ -15,7 +15,7 @@ from tensorir.codegen.llvm.slices import slices
 from tensorir.codegen.llvm.writer import Function, Value, llvm_type
 from tensorir.errors import BuildError
 from tensorir.ir import BOOL, HANDLE, INT32, INT64, Body, DType, Expr
-from tensorir.runtime.abi import Failure
+from tensorir.runtime.cpu.abi import Failure
 
 # LLVM may still unroll a short loop whole, which is what lets a local buffer live in registers.
 # Unrolling a long one in part gains little on an out-of-order CPU, and doubles the time to compile.

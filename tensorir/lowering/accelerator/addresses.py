@@ -33,7 +33,7 @@ from tensorir.ir import (
 from tensorir.ir.rewrite import map_bodies
 from tensorir.ir.traverse import substmts
 from tensorir.lowering.accelerator.instructions import unit_name
-from tensorir.lowering.reuse import lifetimes
+from tensorir.lowering.common.memory_reuse import lifetimes
 from tensorir.target.accelerator import GLOBAL, Accelerator, Memory
 
 _DOUBLE_BUFFER = "double_buffer_scope"  # on a block: the position of a buffer among its writes

@@ -8,12 +8,12 @@ from tensorir.analysis.accesses import accesses_of
 from tensorir.ir import IRModule, PrimFunc, Var
 from tensorir.lowering.accelerator.addresses import Placement, assign_addresses, double_buffered
 from tensorir.lowering.accelerator.instructions import assign_units, mark_intrinsics
-from tensorir.lowering.allocations import place_allocations, requested_alignments
-from tensorir.lowering.bounds import insert_bounds_checks, verify_bounds
-from tensorir.lowering.concurrency import verify_concurrency
-from tensorir.lowering.flatten import flatten
-from tensorir.lowering.open_blocks import open_blocks
-from tensorir.lowering.simplify import simplify
+from tensorir.lowering.common.allocations import place_allocations, requested_alignments
+from tensorir.lowering.common.bounds_checks import insert_bounds_checks, verify_bounds
+from tensorir.lowering.common.concurrency import verify_concurrency
+from tensorir.lowering.common.flatten import flatten
+from tensorir.lowering.common.open_blocks import open_blocks
+from tensorir.lowering.common.simplify import simplify
 from tensorir.target.accelerator import Accelerator
 
 

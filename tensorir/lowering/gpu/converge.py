@@ -6,7 +6,7 @@ import itertools
 
 from tensorir.analysis import threads
 from tensorir.analysis.accesses import accesses_of
-from tensorir.analysis.variation import Variation
+from tensorir.analysis.divergence import Variation
 from tensorir.ir import (
     BOOL,
     HANDLE,

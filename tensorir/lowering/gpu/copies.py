@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.storage import is_movable
+from tensorir.analysis.allocation import is_movable
 from tensorir.ir import Body, Buffer, BufferRegion, Expr, Load, Range, Stmt, Store
 from tensorir.ir.rewrite import Rewriter
 from tensorir.lowering.gpu.common import number

@@ -10,10 +10,13 @@ from tensorir.analysis.accesses import accesses_of
 from tensorir.ir import Allocate, Body, For, IntImm, IRModule, PrimFunc, Stmt, Var
 from tensorir.ir.rewrite import map_stmts
 from tensorir.ir.traverse import substmts
-from tensorir.lowering.allocations import requested_alignments
-from tensorir.lowering.bounds import insert_bounds_checks, verify_bounds
-from tensorir.lowering.concurrency import verify_concurrency
-from tensorir.lowering.flatten import flatten
+from tensorir.lowering.common.allocations import requested_alignments
+from tensorir.lowering.common.bounds_checks import insert_bounds_checks, verify_bounds
+from tensorir.lowering.common.concurrency import verify_concurrency
+from tensorir.lowering.common.flatten import flatten
+from tensorir.lowering.common.open_blocks import open_blocks
+from tensorir.lowering.common.remarks import remark
+from tensorir.lowering.common.simplify import simplify
 from tensorir.lowering.gpu.barriers import insert_barriers
 from tensorir.lowering.gpu.checks import skip_what_fails
 from tensorir.lowering.gpu.common import original_id
@@ -31,9 +34,6 @@ from tensorir.lowering.gpu.swizzle import requested_swizzles, swizzle
 from tensorir.lowering.gpu.unify import unify_threads
 from tensorir.lowering.gpu.vectorize import widen_accesses
 from tensorir.lowering.gpu.virtual_threads import interleave_virtual_threads
-from tensorir.lowering.open_blocks import open_blocks
-from tensorir.lowering.remarks import remark
-from tensorir.lowering.simplify import simplify
 from tensorir.target import Target
 
 

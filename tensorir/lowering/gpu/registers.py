@@ -25,9 +25,9 @@ from tensorir.ir import (
 )
 from tensorir.ir.rewrite import Substitution, map_stmts
 from tensorir.ir.traverse import body_exprs, substmts, variables
+from tensorir.lowering.common.loop_kinds import with_unroll_pragma
+from tensorir.lowering.common.unroll import require_small
 from tensorir.lowering.gpu.kernels import map_kernels
-from tensorir.lowering.loop_kinds import with_unroll_pragma
-from tensorir.lowering.unroll import require_small
 
 MAX_LOCAL_BYTES = 256 << 10  # CUDA allows a thread 512 KiB in all.
 _REGISTER_BYTES = 4096  # A larger array is not in registers whatever is done.

@@ -25,8 +25,8 @@ from tensorir.ir import (
 )
 from tensorir.ir.rewrite import Substitution, map_stmts
 from tensorir.ir.traverse import defined_variables, substmts, variables
+from tensorir.lowering.common.memory_reuse import lifetimes
 from tensorir.lowering.gpu.kernels import map_kernels
-from tensorir.lowering.reuse import lifetimes
 from tensorir.target import Target
 
 _ROW_BYTES = 128  # Each buffer starts in the first bank.

@@ -14,6 +14,7 @@ from functools import cache
 
 from tensorir.analysis import races, threads
 from tensorir.analysis.accesses import Access, accesses_of, by_memory
+from tensorir.analysis.allocation import Storage, is_movable, plan_storage
 from tensorir.analysis.coverage import carried_over
 from tensorir.analysis.dependences import (
     Conflict,
@@ -22,10 +23,9 @@ from tensorir.analysis.dependences import (
     forced_equal,
     search,
 )
+from tensorir.analysis.divergence import Variation
 from tensorir.analysis.sites import Memory, site_of
-from tensorir.analysis.storage import Storage, is_movable, plan_storage
 from tensorir.analysis.threads import Level
-from tensorir.analysis.variation import Variation
 from tensorir.arith import Either, Guard, Poly, index_poly
 from tensorir.errors import BuildError
 from tensorir.ir import Attr, Call, Evaluate, For, PrimFunc, Stmt, Store, Var, build

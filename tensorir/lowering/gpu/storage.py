@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from tensorir.analysis import threads
 from tensorir.analysis.accesses import Access, accesses_of, by_memory
+from tensorir.analysis.allocation import Storage, is_movable, plan_storage, possible_homes
 from tensorir.analysis.coverage import reads_unwritten
-from tensorir.analysis.storage import Storage, is_movable, plan_storage, possible_homes
-from tensorir.analysis.variation import Variation
+from tensorir.analysis.divergence import Variation
 from tensorir.errors import BuildError
 from tensorir.ir import Allocate, Buffer, For, Load, PrimFunc, Store
 from tensorir.ir.rewrite import updated
 from tensorir.ir.traverse import substmts
-from tensorir.lowering.allocations import Alignments, follow_plans
+from tensorir.lowering.common.allocations import Alignments, follow_plans
 from tensorir.lowering.gpu.copies import CopyChooser, can_be_copied, with_copies
 from tensorir.lowering.gpu.kernels import by_kernel, thread_variables
 from tensorir.lowering.gpu.sharing import Sharing

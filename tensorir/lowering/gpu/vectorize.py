@@ -42,9 +42,9 @@ from tensorir.ir import (
 )
 from tensorir.ir.rewrite import fresh_copy, is_index_comparison, rebuilt, substitute
 from tensorir.ir.traverse import fold_expr, substmts, variables
+from tensorir.lowering.common.remarks import remark
 from tensorir.lowering.gpu.common import number
 from tensorir.lowering.gpu.software_pipeline import ASYNC
-from tensorir.lowering.remarks import remark
 
 _WORD_BYTES = 16, 8, 4
 _MOST_LANES = 64

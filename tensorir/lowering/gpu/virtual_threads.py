@@ -12,7 +12,7 @@ from dataclasses import replace
 from tensorir.analysis import threads
 from tensorir.analysis.accesses import Access, accesses_of, by_memory
 from tensorir.analysis.dependences import carried_by, conflicting_pairs, forced_equal
-from tensorir.analysis.variation import Variation
+from tensorir.analysis.divergence import Variation
 from tensorir.ir import (
     Allocate,
     Attr,

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorir.runtime.gpu.program import Launch
+from tensorir.artifact.device_program import Launch
 
 Memory: TypeAlias = Any  # whatever a device's `allocate` returns
 Bytes: TypeAlias = NDArray[np.uint8]  # contiguous, with one axis

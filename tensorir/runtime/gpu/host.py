@@ -13,14 +13,14 @@ from typing import NamedTuple, NoReturn, TypeAlias
 import numpy as np
 
 from tensorir import ir
+from tensorir.artifact.device_program import HostFunction, Launch
 from tensorir.errors import KernelError
 from tensorir.interpreter import scalars
 from tensorir.interpreter.expressions import Expressions
 from tensorir.interpreter.scope import Closure, Frame, Scope
 from tensorir.ir import HANDLE, DType, Expr, Var
 from tensorir.ir.traverse import variables
-from tensorir.runtime.abi import Failure, implicit_sizes
-from tensorir.runtime.gpu.program import HostFunction, Launch
+from tensorir.runtime.cpu.abi import Failure, implicit_sizes
 from tensorir.target.gpu import Gpu
 
 _MAX_TEMPORARY = 1 << 40

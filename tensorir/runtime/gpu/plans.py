@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorir.artifact.device_program import HostFunction
 from tensorir.errors import ArgumentError
 from tensorir.ir import Buffer, Var
+from tensorir.runtime.call.layout import Layout, layout
+from tensorir.runtime.call.overlap import aliased_inputs, require_aligned
+from tensorir.runtime.call.signature import Signature, as_scalar, data_offset, wrong
 from tensorir.runtime.gpu.arrays import Operand
 from tensorir.runtime.gpu.host import HostProgram, Step, packed
-from tensorir.runtime.gpu.program import HostFunction
-from tensorir.runtime.layout import Layout, layout
-from tensorir.runtime.placement import aliased_inputs, require_aligned
-from tensorir.runtime.signature import Signature, as_scalar, data_offset, wrong
 from tensorir.target.gpu import Gpu
 
 _MAX_PLANS = 1024

@@ -9,7 +9,7 @@ from tensorir.errors import ScheduleError
 from tensorir.ir import Block, For, IntImm
 from tensorir.schedule import legality
 from tensorir.schedule.handles import INLINE, ROOT
-from tensorir.schedule.primitives.placement import compute_at
+from tensorir.schedule.primitives.compute_at import compute_at
 from tensorir.schedule.primitives.queries import get_consumers
 from tensorir.schedule.program import Edit, Program
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorir import arith
-from tensorir.analysis.storage import ALIGNMENT
+from tensorir.analysis.allocation import ALIGNMENT
 from tensorir.ir import Block, Buffer, BufferRegion, DType, Expr, Load, Range, Store, build
 from tensorir.ir.rewrite import Substitution
 from tensorir.schedule import legality, operands

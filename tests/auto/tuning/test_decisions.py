@@ -6,9 +6,9 @@ import pytest
 from auto.tuning.kit import DOUBLE
 
 import tensorir
+from tensorir.auto.auto_schedule import make_space
 from tensorir.auto.database import Record
 from tensorir.auto.decisions import apply_space
-from tensorir.auto.entry import make_space
 from tensorir.auto.memo import Memo
 from tensorir.auto.tuning.genes import Following, Request
 from tensorir.auto.tuning.search import Search

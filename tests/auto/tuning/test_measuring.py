@@ -5,7 +5,7 @@ import pytest
 from auto.tuning.kit import DOUBLE
 
 import tensorir
-from tensorir.auto.machine import Machine
+from tensorir.auto.cost.machine import Machine
 from tensorir.auto.tuning.arguments import Expectation, make_arguments
 from tensorir.auto.tuning.features import features_of
 from tensorir.ir import DType

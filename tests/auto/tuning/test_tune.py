@@ -14,7 +14,7 @@ from auto.tuning.kit import DOUBLE, query, strips, tune
 from support.gpu import assert_same_on_gpu, has_device, needs_opencl
 
 import tensorir
-from tensorir import TensorIRError, tensor_intrin
+from tensorir import TensorIRError, intrin
 from tensorir.auto.tuning.process import Process
 
 pytestmark = kit.TUNING
@@ -58,7 +58,7 @@ def register():
 
     yield register
     for name in names:
-        del tensor_intrin._registry[name]
+        del intrin._registry[name]
 
 
 def test_the_built_in_space(monkeypatch, tmp_path, capsys):
@@ -243,7 +243,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_auto_schedule_needs_no_extra():
     code = f"import sys, tensorir; tensorir.auto_schedule(tensorir.parse({DOUBLE!r})); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "tensorir.auto.entry" in loaded
+    assert "tensorir.auto.auto_schedule" in loaded
     assert not {"cloudpickle", "dask", "lightgbm", "matplotlib", "tqdm"} & set(loaded)
 
 

@@ -17,7 +17,7 @@ from support.tools import needs_programs
 
 import tensorir
 from tensorir import ArgumentError, BuildError, KernelError, TensorIRError
-from tensorir.runtime.package import MAGIC
+from tensorir.artifact.package import MAGIC
 from tensorir.target.host import host
 
 pytestmark = needs_cxx

@@ -8,7 +8,7 @@ from support.device_programs import gpu_kernel
 from support.libcuda import DeviceArray
 
 from tensorir import ArgumentError
-from tensorir.runtime import dlpack
+from tensorir.runtime.call import dlpack
 
 FOUR = np.zeros(4, "float32")
 READ_ONLY = np.frombuffer(bytes(16), "float32")

@@ -9,7 +9,7 @@ from support.device_programs import gpu_kernel
 from support.gpu import has_device, needs_nvrtc
 
 from tensorir import ArgumentError, BuildError, KernelError
-from tensorir.runtime.gpu.cuda import toolkit
+from tensorir.runtime.cuda import toolkit
 
 TENSOR_CORES = """
 #include <cuda_bf16.h>

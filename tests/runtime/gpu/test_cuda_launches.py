@@ -13,7 +13,7 @@ from support.gpu import needs_cxx
 from support.libcuda import DeviceArray, memory, on_stand_in
 
 from tensorir import ArgumentError, KernelError
-from tensorir.runtime.gpu.kernel import device_name
+from tensorir.runtime.gpu_kernel import device_name
 
 pytestmark = needs_cxx
 

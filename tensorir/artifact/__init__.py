@@ -1,0 +1,1 @@
+"""Stored forms: the build cache, and the package inside an exported library."""

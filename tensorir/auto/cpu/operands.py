@@ -1,0 +1,87 @@
+"""Giving a contraction the operands that a micro-kernel takes: reindexed, fused, padded and packed.
+
+Each operand ends with at most one copy block, in which all of
+those steps are done together, and which may then be placed in any loop.
+"""
+
+from __future__ import annotations
+
+from tensorir.auto.cost.model import Problem, Tiling
+from tensorir.auto.sketch import AnchorStage, Sketch
+from tensorir.auto.stages.matching import A, B, C, Role
+from tensorir.auto.stages.nest import Axis
+from tensorir.auto.stages.reindexing import Reindexer
+from tensorir.ir import Expr, Var
+from tensorir.schedule.handles import BlockRV
+
+
+def prepare(
+    sketch: Sketch, stage: AnchorStage, problem: Problem, tiling: Tiling
+) -> tuple[list[BlockRV | None], dict[Axis, int]]:
+    """The copy blocks of C, A and B; and the position of each axis among the block's iterators,
+    where the innermost of several that were fused stands for them all."""
+    operands = _Operands(sketch, stage, problem, tiling)
+    operands.fuse()
+    units = {role: problem.units(tiling)[role] for role in operands.roles}
+    padded = operands.pad({r: unit for r, unit in units.items() if problem.is_padded(r, unit)})
+    copies = [operands.single_copy(operand, operand in padded) for operand in (C, A, B)]
+    for operand, copy in enumerate(copies):
+        if copy is not None:
+            operands.lay_out(operand)
+    return copies, operands.positions
+
+
+class _Operands(Reindexer):
+    def __init__(
+        self, sketch: Sketch, stage: AnchorStage, problem: Problem, tiling: Tiling
+    ) -> None:
+        super().__init__(sketch, stage, problem.block, problem.fused, problem.others)
+        self.tiling, self.kernel = tiling, problem.kernel
+        for operand, nest in problem.feeders.items():
+            self.chains[operand] += [block for block in stage.feeders if block.id == nest.block.id]
+
+    def single_copy(self, operand: int, is_padded: bool) -> BlockRV | None:
+        """One block that does all that stands between an operand and the kernel."""
+        sch, chain, scope = self.sch, self.chains[operand], self.kernel.scopes[operand]
+        if not is_padded or self.element(operand).buffer.scope != scope:
+            if operand == C and sch.get(self.block).init:
+                chain.append(sch.cache_write(self.block, 0, scope))
+            elif operand != C and self.tiling.packing(operand) != "in place":
+                chain.append(sch.cache_read(self.block, self.read_index(operand), scope))
+            else:
+                return None
+        return self.merged_copy(operand)
+
+    def lay_out(self, operand: int) -> None:
+        """Store a copy tile by tile, each as the kernel wants it."""
+        kernel, indices = self.kernel, self.element(operand).indices
+        iterators = [it.var for it in self.sch.get(self.block).iter_vars]
+        axis_of = {
+            role: indices.index(var)
+            for role in self.roles
+            if (var := iterators[self.position(role)]) in indices
+        }
+        is_tiled = self.needs_tiles(operand) or len(kernel.layout(operand)) > len(axis_of)
+        cut = [r for r in axis_of if is_tiled and not (r is Role.DEPTH and kernel.takes_any_depth)]
+
+        def layout(*cell: Expr) -> list[Expr]:
+            offsets = {role: cell[axis] for role, axis in axis_of.items()}
+            tiles = [offsets[role] // kernel.tile(role) for role in cut]
+            offsets |= {role: offsets[role] % kernel.tile(role) for role in cut}
+            others = [index for axis, index in enumerate(cell) if axis not in axis_of.values()]
+            return [*others, *tiles, *kernel.indices(operand, offsets)]
+
+        cell = [Var("axis") for _ in indices]
+        if layout(*cell) != cell:
+            key = ("write", 0) if operand == C else ("read", self.read_index(operand))
+            self.sch.transform_layout(self.block, key, layout)
+
+    def needs_tiles(self, operand: int) -> bool:
+        """Not if the kernel takes rows wherever they are, or the copy holds one tile at a time."""
+        kernel, tiling = self.kernel, self.tiling
+        if kernel.takes_any_strides and kernel.layout(operand)[:1] == (Role.ROW,):
+            return False
+        if operand == C:
+            return tiling.depth_blocks > 1
+        is_one_panel = tiling.packing(operand) == "in loop" and (operand == A or tiling.panels == 1)
+        return not (is_one_panel and kernel.takes_any_depth)

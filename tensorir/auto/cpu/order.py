@@ -1,0 +1,130 @@
+"""The order in which rules are tried. Each has a simpler one to fall back on, down to none."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+
+from tensorir import arith
+from tensorir.auto.cpu import contraction, fusion, maps, reductions
+from tensorir.auto.sketch import AnchorStage, Sketch
+from tensorir.auto.stages import grouping
+from tensorir.auto.stages.grouping import Group
+from tensorir.auto.stages.matching import is_product
+from tensorir.auto.stages.nest import estimate
+from tensorir.errors import ScheduleError
+from tensorir.ir import For, Stmt
+from tensorir.schedule.handles import BlockRV, LoopRV
+
+
+def schedule_group(sketch: Sketch, group: Group) -> None:
+    if len(group.stages) > 1:
+        name = group.stages[0].name
+        if sketch.choices.choose(f"{name}.fuse", {True: 1.0, False: 1.4}):
+            tile = sketch.choices.choose(f"{name}.shared_rows", grouping.tiles(sketch, group))
+            if sketch.attempt(partial(_fused, sketch, group, tile)):
+                return
+    for stage in group.stages:
+        _alone(sketch, stage)
+
+
+def _fused(sketch: Sketch, group: Group, tile: int) -> bool:
+    nests, unfinished = [], []
+    for member, stage in enumerate(group.stages):
+        shared = group.shared(member, tile)
+        outer = contraction.schedule(sketch, stage, shared)
+        if outer is None:
+            outer = fusion.share_loops(sketch, stage, shared)
+            _gather(sketch, stage, outer[-1])
+            unfinished.append(stage)
+        nests.append(outer)
+    sch = sketch.sch
+    for depth, level in enumerate(zip(*nests, strict=True)):
+        # Loops merge with those around them, except that a packing must be passed first.
+        if depth == len(nests[0]) - 1 or any(len(sch.get(loop).body) > 1 for loop in level):
+            merged = sch.merge(*level)
+    outer = sch.get_loops(sch.get_child_blocks(merged)[0])
+    for stage in unfinished:
+        _innermost(sketch, stage, is_root=False)
+    sketch.parallelize(outer[: outer.index(merged) + 1], sum(map(sketch.work, group.nests)))
+    return True
+
+
+def _outer_loops(sketch: Sketch, stage: AnchorStage) -> list[LoopRV]:
+    """Schedule a stage but for its threads, and return the loops that they may share."""
+    if (outer := contraction.schedule(sketch, stage, None)) is not None:
+        return outer
+    if not stage.feeders:
+        return _innermost(sketch, stage, is_root=True)
+    if not (outer := fusion.feeding_loops(sketch, stage)):
+        raise ScheduleError("there is no loop for the feeders")
+    _gather(sketch, stage, outer[-1])
+    _innermost(sketch, stage, is_root=False)
+    return outer
+
+
+def _gather(sketch: Sketch, stage: AnchorStage, loop: LoopRV) -> None:
+    for feeder in stage.feeders:
+        sketch.sch.compute_at(feeder, loop)
+    if stage.epilogue is not None:
+        sketch.sch.reverse_compute_at(stage.epilogue, loop)
+
+
+def _innermost(sketch: Sketch, stage: AnchorStage, is_root: bool) -> list[LoopRV]:
+    for feeder in stage.feeders:
+        maps.stagger_rows(sketch, feeder)
+        maps.schedule(sketch, feeder)
+    if sketch.nest(stage.block).reducing:
+        return reductions.schedule(sketch, stage, is_root)
+    return maps.schedule(sketch, stage.block, is_root=is_root)
+
+
+def _alone(sketch: Sketch, stage: AnchorStage) -> None:
+    nest = sketch.nest(stage.block)
+
+    def whole(stage: AnchorStage) -> bool:
+        outer = _outer_loops(sketch, stage)
+        sketch.parallelize(outer if nest.is_whole else (), sketch.work(nest))
+        return True
+
+    def in_parts() -> bool:
+        part = reductions.spread(sketch, stage)
+        return part is not None and whole(AnchorStage(part, stage.name, stage.feeders))
+
+    is_flat = nest.is_scalar and not any(stmt.bodies for stmt in nest.block.body)
+    has_rule = is_flat and bool(nest.axes and nest.outputs)
+    may_spread = has_rule and bool(nest.reducing) and nest.is_whole and not is_product(nest)
+    if may_spread and sketch.attempt(in_parts):
+        _separately(sketch, stage.name, [stage.epilogue])
+    elif has_rule and sketch.attempt(partial(whole, stage)):
+        pass
+    elif stage.feeders or stage.epilogue:
+        _separately(sketch, stage.name, [*stage.feeders, stage.block, stage.epilogue])
+    elif nest.is_whole and (leading := [*itertools.takewhile(lambda x: not x.reduces, nest.axes)]):
+        loops = sketch.loops(stage.block, nest)
+        sketch.parallelize([loops[axis] for axis in leading], _scalar_work(nest.loops[0]))
+
+
+def _separately(sketch: Sketch, name: str, blocks: Sequence[BlockRV | None]) -> None:
+    for position, block in enumerate(blocks):
+        if block is not None:
+            _alone(sketch, AnchorStage(block, f"{name}/{position}"))
+
+
+def _scalar_work(stmt: Stmt) -> int:
+    """A few instructions for each statement that runs."""
+    count = estimate(arith.index_poly(stmt.extent, arith.Facts())) if isinstance(stmt, For) else 1
+    inner = [_scalar_work(child) for body in stmt.bodies for child in body]
+    return max(count, 0) * sum(inner) if inner else 4
+
+
+def parallelize_shared_loops(sketch: Sketch, blocks: Sequence[BlockRV]) -> None:
+    """Share out the loops that the author put around several blocks."""
+    outermost = set()
+    for block in blocks:
+        nest = sketch.nest(block) if block.id in sketch.program.paths else None
+        if nest is not None and not nest.is_whole and nest.around[0].id not in outermost:
+            outermost.add(nest.around[0].id)
+            shared = sketch.sch.get_loops(block)[: len(nest.around) - len(nest.loops)]
+            sketch.parallelize(shared, _scalar_work(nest.around[0]))

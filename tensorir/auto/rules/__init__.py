@@ -1,1 +1,0 @@
-"""The built-in rules. Each reads a block's structure and the machine's data, and takes steps."""

@@ -1,0 +1,1 @@
+"""Describing a function as stages, for the rules of every target."""

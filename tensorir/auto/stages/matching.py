@@ -1,0 +1,259 @@
+"""Which intrinsics can compute a block, and how its iterators map to theirs.
+
+An iterator's characteristic vector says which of the three operands it indexes. Those of a block
+that have the vector of an intrinsic's iterator can be fused and stand for it, whatever the layout.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from tensorir import arith
+from tensorir.analysis.reductions import accumulation
+from tensorir.analysis.views import exposed_memory
+from tensorir.auto.stages.nest import Axis, Nest, Operand
+from tensorir.intrin import TensorIntrin
+from tensorir.ir import (
+    TRUE,
+    Binary,
+    Block,
+    Buffer,
+    Call,
+    Cast,
+    Expr,
+    For,
+    Load,
+    Store,
+    structural_equal,
+)
+from tensorir.ir.function import with_root
+from tensorir.ir.rewrite import substitute
+from tensorir.ir.traverse import subexprs, substmts
+from tensorir.schedule.matching import COMMUTATIVE
+from tensorir.schedule.program import Program
+
+_MOST_NODES = 64  # A larger expression is no intrinsic's.
+
+
+class Role(Enum):
+    """By characteristic vector, for `C[i, j] += A[i, k] * B[k, j]`: whether C, A and B have it."""
+
+    ROW = True, True, False
+    COLUMN = True, False, True
+    DEPTH = False, True, True
+    BATCH = True, True, True
+
+
+ROLES = Role.ROW, Role.COLUMN, Role.DEPTH
+C, A, B = range(3)  # the operands
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction:
+    """A block that folds a function of two inputs into its output."""
+
+    nest: Nest
+    store: Store
+    a: Operand
+    b: Operand
+
+    @staticmethod
+    def of(nest: Nest) -> Contraction | None:
+        """Each index of the output is an iterator, and each reduce iterator is in both inputs."""
+        store = nest.block.body[-1] if nest.block.body else None
+        if not (isinstance(store, Store) and accumulation(store) and len(nest.block.body) == 1):
+            return None
+        if not nest.is_scalar or len(nest.outputs) != 1 or len(nest.inputs) != 2:
+            return None
+        if any(x.conditions or x.offset.is_data for x in nest.operands):
+            return None
+        if sum(1 for _ in subexprs(store.value)) > _MOST_NODES or nest.block.predicate != TRUE:
+            return None
+        fits = all(x.uses(axis) for axis in nest.reducing for x in nest.inputs)
+        return Contraction(nest, store, *nest.inputs) if fits and nest.reducing else None
+
+    @property
+    def c(self) -> Operand:
+        return self.nest.outputs[0]
+
+    @property
+    def operands(self) -> tuple[Operand, Operand, Operand]:
+        return self.c, self.a, self.b
+
+    def swapped(self) -> Contraction:
+        return Contraction(self.nest, self.store, self.b, self.a)
+
+    def role(self, axis: Axis) -> Role:
+        vector = tuple(operand.uses(axis) for operand in self.operands)
+        return next((role for role in ROLES if role.value == vector), Role.BATCH)
+
+    @functools.cached_property
+    def groups(self) -> dict[Role, list[Axis]]:
+        """The axes of each role, from the outside in: as the output has them, or for the depth, as
+        does the input that takes more work to copy."""
+        guide = max(self.operands[1:], key=lambda x: not self.is_plain(x))
+
+        def spacing(axis: Axis) -> float:
+            stride = (guide if axis.reduces else self.c).stride(axis)
+            return math.inf if stride is None else abs(stride)
+
+        ordered = sorted(self.nest.axes, key=spacing, reverse=True)
+        return {role: [axis for axis in ordered if self.role(axis) is role] for role in Role}
+
+    def is_plain(self, operand: Operand) -> bool:
+        """Whether each index is an iterator of its own."""
+        iterators = {it.var for it in self.nest.block.iter_vars}
+        return len(iterators.intersection(operand.node.indices)) == len(operand.node.indices)
+
+    def needs_reindex(self, operand: int, fused: Mapping[Role, Sequence[Axis]]) -> bool:
+        """Whether it takes a copy to index an operand by one plain iterator for each role."""
+        found = self.operands[operand]
+        is_fused = any(len(axes) > 1 and found.uses(axes[0]) for axes in fused.values())
+        # Fusing drops the iterators that have one value, and leaves their indices constants.
+        has_unit = not all(index.terms for index in found.indices)
+        is_fusing = any(len(axes) > 1 for axes in fused.values())
+        is_both = operand != C and self.a.buffer is self.b.buffer
+        return is_fused or is_both or (has_unit and is_fusing) or not self.is_plain(found)
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it has the rows and the columns that make a register tile pay."""
+        return bool(self.groups[Role.ROW] and self.groups[Role.COLUMN])
+
+
+def is_product(nest: Nest) -> bool:
+    found = Contraction.of(nest)
+    return found is not None and found.is_product
+
+
+class Digit(NamedTuple):
+    """A loop of a micro-kernel. With several of one role, each counts a digit of the offset."""
+
+    role: Role
+    size: int | None  # None for any
+
+
+@dataclass(frozen=True, eq=False)
+class MicroKernel:
+    """A tile's worth of a contraction: an intrinsic, or with no name, unrolled vector code."""
+
+    name: str
+    digits: tuple[Digit, ...]
+    speed: float | None  # multiply-adds in a cycle
+    description: Contraction | None = None
+    scopes: tuple[str, ...] = ("global",) * 3  # of C, A and B
+    takes_any_strides: bool = True
+    has_init: bool = False
+
+    def tile(self, role: Role) -> int:
+        """What an extent is padded to a multiple of."""
+        return math.prod(d.size or 1 for d in self.digits if d.role is role)
+
+    @property
+    def takes_any_depth(self) -> bool:
+        return any(digit.size is None for digit in self.digits)
+
+    def indices(self, operand: int, offsets: Mapping[Role, Expr]) -> list[Expr]:
+        """Where the kernel has an element of C (0), A (1) or B (2), by its offsets in a tile."""
+        if self.description is None:
+            return [offsets[role] for role in _PLAIN_LAYOUTS[operand]]
+        values = {}
+        for position, (digit, axis) in enumerate(
+            zip(self.digits, self.description.nest.axes, strict=True)
+        ):
+            if digit.role not in offsets:
+                continue
+            inner = [d.size or 1 for d in self.digits[position + 1 :] if d.role is digit.role]
+            value = offsets[digit.role] // math.prod(inner) if inner else offsets[digit.role]
+            is_first = all(other.role is not digit.role for other in self.digits[:position])
+            values[axis.var] = value if is_first or digit.size is None else value % digit.size
+        moving = [index for index in self.description.operands[operand].indices if index.terms]
+        return [substitute(arith.to_expr(index), values) for index in moving]
+
+    @functools.cache  # noqa: B019 (There are few of them.)
+    def layout(self, operand: int) -> tuple[Role, ...]:
+        """The role along each axis of an operand."""
+        if (description := self.description) is None:
+            return _PLAIN_LAYOUTS[operand]
+        roles = {axis.var: description.role(axis) for axis in description.nest.axes}
+        moving = [index for index in description.operands[operand].indices if index.terms]
+        return tuple(roles[min(index.variables, key=lambda v: v.serial)] for index in moving)
+
+    @functools.cache  # noqa: B019
+    def is_interleaved(self, operand: int) -> bool:
+        """Whether a role shares an axis or is spread over several, as in `B[k, j * 4 + p]`."""
+        if (description := self.description) is None:
+            return False
+        roles = {axis.var: description.role(axis) for axis in description.nest.axes}
+        indices = description.operands[operand].indices
+        places = [role for index in indices for role in {roles[var] for var in index.variables}]
+        return not len(places) == len(set(places)) == len(self.layout(operand))
+
+
+_PLAIN_LAYOUTS = (Role.ROW, Role.COLUMN), (Role.ROW, Role.DEPTH), (Role.DEPTH, Role.COLUMN)
+
+
+def candidates(
+    block: Contraction, names: Sequence[str]
+) -> Iterator[tuple[MicroKernel, Contraction]]:
+    """Each intrinsic that matches, with the block's inputs in the order of its own."""
+    for name in names:
+        intrin = TensorIntrin.get(name)
+        assert intrin is not None
+        kernel = _micro_kernel(name, intrin)
+        if kernel is None or (theirs := kernel.description) is None:
+            continue
+        for ours in block, block.swapped():
+            pairs = zip(theirs.operands, ours.operands, strict=True)
+            buffers = {their.buffer: our for their, our in pairs}
+            has_roles = all(ours.groups[digit.role] for digit in kernel.digits)
+            if has_roles and _is_same(theirs.store.value, ours.store.value, buffers):
+                yield kernel, ours
+
+
+def _is_same(theirs: Expr, ours: Expr, operands: Mapping[Buffer, Operand]) -> bool:
+    if type(theirs) is not type(ours) or theirs.dtype is not ours.dtype:
+        return False
+    if isinstance(theirs, Load) and isinstance(ours, Load):
+        node = operands[theirs.buffer].node
+        return node.buffer is ours.buffer and structural_equal(node.indices, ours.indices)
+    if not isinstance(theirs, Binary | Call | Cast):
+        return structural_equal(theirs, ours)
+    op = getattr(theirs, "op", None)
+    orders = [ours.children, ours.children[::-1]][: 1 + (op in COMMUTATIVE)]
+    return op == getattr(ours, "op", None) and any(
+        all(_is_same(x, y, operands) for x, y in zip(theirs.children, order, strict=False))
+        for order in orders
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _micro_kernel(name: str, intrin: TensorIntrin) -> MicroKernel | None:
+    """An intrinsic as a contraction, if it is one. Its B is the input that runs along its rows."""
+    desc = with_root(intrin.desc, intrin.desc.body)
+    blocks = [stmt for stmt in substmts(desc.body) if isinstance(stmt, Block)]
+    loops = [stmt for stmt in substmts(desc.body) if isinstance(stmt, For)]
+    found = Contraction.of(Nest(Program(desc), blocks[-1])) if blocks else None
+    if found is None or found.nest.loops != loops or len(desc.buffers) != 3:
+        return None
+    if any(found.c.stride(axis) == 1 for axis in found.groups[Role.ROW]):
+        found = found.swapped()
+    digits = [Digit(found.role(x), None if x.is_symbolic else x.size) for x in found.nest.axes]
+    depth = next(digit for digit in digits if digit.role is Role.DEPTH)
+    if any(d.role is Role.BATCH or (d.size is None and d is not depth) for d in digits):
+        return None
+    return MicroKernel(
+        name,
+        tuple(digits),
+        intrin.speed,
+        found,
+        scopes=tuple(operand.buffer.scope for operand in found.operands),
+        takes_any_strides=not exposed_memory(intrin.impl.body)
+        and not any(buffer.strides for buffer in intrin.impl.buffers),
+        has_init=intrin.has_init,
+    )

@@ -1,0 +1,127 @@
+"""Making a contraction a batch of plain matrix products. For a convolution this is im2col."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tensorir.auto.sketch import AnchorStage, Sketch
+from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, Role
+from tensorir.auto.stages.nest import Axis
+from tensorir.errors import ScheduleError
+from tensorir.ir import Expr, Load, Store
+from tensorir.ir.traverse import subexprs, used_buffers
+from tensorir.schedule.handles import BlockRV, LoopRV
+
+
+class Reindexer:
+    """The axes that are `fused` for a role become one iterator, and the `others` stay apart."""
+
+    def __init__(
+        self,
+        sketch: Sketch,
+        stage: AnchorStage,
+        contraction: Contraction,
+        fused: Mapping[Role, Sequence[Axis]],
+        others: Sequence[Axis],
+    ) -> None:
+        self.sch, self.block = sketch.sch, stage.block
+        self.contraction, self.fused, self.others = contraction, fused, others
+        self.roles = [role for role in ROLES if fused[role]]
+        bindings = [it.binding for it in contraction.nest.block.iter_vars]
+        self.positions = {axis: bindings.index(axis.var) for axis in contraction.nest.axes}
+        # For each operand, the blocks between it and the product; the product's neighbour is last.
+        self.chains: list[list[BlockRV]] = [[stage.epilogue] if stage.epilogue else [], [], []]
+
+    def element(self, operand: int) -> Load | Store:
+        """An operand as the block has it now. Each step keeps the shape of the expression."""
+        store: Store = self.sch.get(self.block).body[0]
+        if operand == C:
+            return store
+        was, now = (
+            [node for node in subexprs(stmt.value) if isinstance(node, Load)]
+            for stmt in (self.contraction.store, store)
+        )
+        if len(was) != len(now):
+            raise ScheduleError("an operand is loaded more than once")
+        wanted = self.contraction.operands[operand].node
+        return next(new for old, new in zip(was, now, strict=True) if old is wanted)
+
+    def read_index(self, operand: int) -> int:
+        buffer = self.element(operand).buffer
+        for index, region in enumerate(self.sch.get(self.block).reads):
+            if region.buffer is buffer:
+                return index
+        raise ScheduleError(f"the signature of {self.block} leaves out {buffer.name}")
+
+    def position(self, role: Role) -> int:
+        return self.positions[self.fused[role][-1]]
+
+    def fuse(self, layouts: Mapping[int, Sequence[Role]] | None = None) -> None:
+        """Give the block one iterator for each role, and index each operand by plain iterators.
+        An operand that is in `layouts` ends with its roles in that order."""
+        sch, outer = self.sch, [[axis] for axis in self.others]
+        groups = outer + [list(self.fused[role]) for role in self.roles]
+        for operand, found in enumerate(self.contraction.operands):
+            own = [self.fused[role] for role in (layouts or {}).get(operand, self.roles)]
+            is_in_order = operand not in (layouts or {}) or all(
+                found.position(axes[-1]) == place
+                for place, axes in enumerate(own, len(found.indices) - len(own))
+            )
+            if is_in_order and not self.contraction.needs_reindex(operand, self.fused):
+                continue
+            layout = self.numbering([axes for axes in (*outer, *own) if found.uses(axes[0])])
+            if operand == C:
+                copy = sch.reindex_cache_write(self.block, 0, "global", layout)
+            else:
+                copy = sch.reindex_cache_read(
+                    self.block, self.read_index(operand), "global", layout
+                )
+            self.chains[operand].append(copy)
+        if any(len(axes) > 1 for axes in groups):
+            sch.transform_block_layout(self.block, self.numbering(groups))
+            self.positions = {axes[-1]: position for position, axes in enumerate(groups)}
+
+    def numbering(self, groups: Sequence[Sequence[Axis]]) -> Callable[..., list[Expr]]:
+        """The index map that makes one number of each group of axes."""
+
+        def number(axes: Sequence[Axis], iterators: Sequence[Expr]) -> Expr:
+            total = iterators[self.positions[axes[0]]]
+            for axis in axes[1:]:
+                total = total * axis.size + iterators[self.positions[axis]]
+            return total
+
+        return lambda *iterators: [number(axes, iterators) for axes in groups]
+
+    def pad(self, units: Mapping[Role, int]) -> list[int]:
+        """To a multiple of each unit. Returns the operands that now have padded copies."""
+        sch = self.sch
+        padding = [1] * len(sch.get(self.block).iter_vars)
+        for role, unit in units.items():
+            padding[self.position(role)] = unit
+        if max(padding) == 1:
+            return []
+        before = [self.element(operand).buffer for operand in (C, A, B)]
+        sch.pad_einsum(self.block, padding)
+        padded = [x for x in (C, A, B) if self.element(x).buffer is not before[x]]
+        neighbours = [*sch.get_consumers(self.block), *sch.get_producers(self.block)]
+        for operand in padded:
+            buffer = self.element(operand).buffer
+            users = (block for block in neighbours if buffer in used_buffers(sch.get(block).body))
+            self.chains[operand].append(next(users))
+        return padded
+
+    def loops(self) -> tuple[list[LoopRV], list[LoopRV]]:
+        """The block's loop for each of the others, and for each role."""
+        sch = self.sch
+        by_var = {sch.get(loop).loop_var: loop for loop in sch.get_loops(self.block)}
+        loops = [by_var.get(it.binding) for it in sch.get(self.block).iter_vars]
+        batch = [loops[self.positions[axis]] for axis in self.others]
+        own = [loops[self.position(role)] for role in self.roles]
+        return [*filter(None, batch)], [*filter(None, own)]
+
+    def merged_copy(self, operand: int) -> BlockRV:
+        """One block that does the work of an operand's whole chain."""
+        *others, last = self.chains[operand]
+        for other in reversed(others):
+            (self.sch.reverse_compute_inline if operand == C else self.sch.compute_inline)(other)
+        return last

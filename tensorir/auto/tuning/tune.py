@@ -1,0 +1,196 @@
+"""`tune`: its arguments, and the way through a module's functions."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import random
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorir.auto.auto_schedule import make_space
+from tensorir.auto.choices import Choices
+from tensorir.auto.database import Database, Record, Source
+from tensorir.auto.decisions import apply_space, has_blocks
+from tensorir.auto.replay import digest, extract, names_in, reachable, replay, turn_to
+from tensorir.auto.space import Rule, Space
+from tensorir.auto.tuning import extras
+from tensorir.auto.tuning.arguments import fix_unknowns, shape_variables, unknowns
+from tensorir.auto.tuning.cluster import Cluster
+from tensorir.auto.tuning.history import Outcome, Progress, Trial, TuningHistory
+from tensorir.auto.tuning.run import Run, Settings, Unmeasurable
+from tensorir.auto.tuning.search import Search
+from tensorir.auto.tuning.shipping import Shipment, label
+from tensorir.auto.tuning.workers import WorkerPool
+from tensorir.errors import ScheduleError, TensorIRError, did_you_mean
+from tensorir.ir import IRModule, PrimFunc
+from tensorir.schedule import Schedule, Trace
+from tensorir.target import Target, TargetSpec
+
+_LONGEST_TIMEOUT = 50_000  # The reference gets a multiple, which must fit the system's `poll`.
+
+
+def tune(
+    mod_or_func: IRModule | PrimFunc,
+    target: TargetSpec = "llvm",
+    trials: int = 64,
+    database: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
+    *,
+    rules: Iterable[Rule] = (),
+    intrinsics: Iterable[str] | None = None,
+    space: Callable[[Schedule], object] | None = None,
+    sizes: Mapping[str, float] | None = None,
+    client: Any = None,
+    timeout: float = 20.0,
+    progress: bool = True,
+    history: TuningHistory | None = None,
+) -> Schedule:
+    """Search for the fastest schedule of every function, starting from that of `auto_schedule`.
+
+    Each distinct function gets `trials` measurements, those already in `database` included.
+    `rules`, `intrinsics` and `space` are as for `auto_schedule`. `sizes` gives symbolic sizes and
+    scalar parameters the values to measure at. With a Dask `client`, its workers do the work.
+    `timeout` is the seconds that scheduling, building or running one candidate may take.
+    """
+    sch = Schedule(mod_or_func, seed=0)
+    options = make_space(Target(target), rules, intrinsics, space)
+    if options.machine.target.accelerator:
+        cause = f'"{options.machine.target}" is simulated, so there is nothing to measure'
+        raise TensorIRError(cause, hint="auto_schedule applies its rules.")
+    _require(_is_integer(trials) and trials > 0, "trials", "a positive integer", trials)
+    _require(seed is None or _is_integer(seed), "seed", "an integer or None", seed)
+    is_time = isinstance(timeout, numbers.Real) and 0 < float(timeout) <= _LONGEST_TIMEOUT
+    _require(is_time, "timeout", f"a positive number of seconds up to {_LONGEST_TIMEOUT}", timeout)
+    _require(isinstance(history, TuningHistory | None), "history", "a TuningHistory", history)
+    tuner = Tuner(
+        options,
+        int(trials),
+        random.Random(None if seed is None else int(seed)),
+        checked_sizes({} if sizes is None else sizes, sch.mod),
+        float(timeout),
+        bool(progress),
+        TuningHistory() if history is None else history,
+    )
+    extras.require("cloudpickle", "lightgbm", "tqdm")
+    return tuner.tune(sch, database, None if client is None else Cluster(client))
+
+
+@dataclass
+class Tuner:
+    space: Space
+    trials: int
+    rng: random.Random
+    sizes: Mapping[str, float] = field(default_factory=dict)
+    timeout: float = 20.0
+    shows_progress: bool = False
+    history: TuningHistory = field(default_factory=TuningHistory)
+    strategy: type[Search] = Search
+
+    def tune(
+        self, sch: Schedule, path: str | os.PathLike[str] | None, cluster: Cluster | None = None
+    ) -> Schedule:
+        original, first = sch.mod, sch.func_working_on
+        names = [name for name, func in original.functions.items() if has_blocks(func)]
+        # A function is measured with the scheduled versions of those that it calls.
+        names.sort(key=lambda name: len(reachable(original, name)))
+        shipment = Shipment.pack(self.space, original)
+        tuned: dict[object, tuple[str, Source, Trace]] = {}
+        with Database(path, create=True) as database, WorkerPool(shipment, cluster) as pool:
+            for name in names:
+                turn_to(sch, name)
+                key = digest(original, name), tuple(fix_unknowns(original[name], self.sizes))
+                if key in tuned:
+                    twin, source, trace = tuned[key]
+                    self.history.outcomes[name] = self.history.outcomes[twin]
+                    sch = replay(trace, source, sch)
+                    continue
+                try:
+                    source, trace, sch = self._tune_function(sch, name, *key, database, pool)
+                    tuned[key] = name, source, trace
+                except Unmeasurable as error:
+                    cause = f'"{name}" cannot be measured, so the model decides for it: {error}'
+                    warnings.warn(cause, stacklevel=3)
+                    sch = apply_space(self.space, sch, Choices())
+        turn_to(sch, first)
+        return sch
+
+    def _tune_function(
+        self,
+        sch: Schedule,
+        name: str,
+        key: str,
+        values: tuple[float, ...],
+        database: Database,
+        pool: WorkerPool,
+    ) -> tuple[Source, Trace, Schedule]:
+        space = label(self.space, names_in(sch.mod[name]))
+        task, source = database.task(key, pool.platform(), values, space, extract(sch.mod, name))
+        pool.open(source, values)
+
+        def note(record: Record, predicted: float | None) -> None:
+            decisions = {decision.name: decision.option for decision in record.decisions}
+            trial = Trial(name, decisions, record.seconds, record.error, predicted)
+            self.history.trials.append(trial)
+
+        def report(record: Record, predicted: float | None) -> None:
+            note(record, predicted)
+            progress.advance(min(r.seconds or math.inf for r in run.records))
+
+        settings = Settings(self.trials, self.timeout, report)
+        run = Run(pool, database, task, self.strategy(self.rng), settings)
+        for record in run.records:
+            note(record, None)
+        done = len(run.records)
+        progress = Progress(name, max(self.trials, done), done, self.shows_progress)
+        outcome = None
+        try:
+            for best, winner in run.winners():
+                trace = Trace.from_json(best.trace)
+                try:
+                    sch = replay(trace, source, sch)
+                except ScheduleError as error:  # An earlier run's winner may have gone stale.
+                    failure = error
+                    continue
+                count = len(run.records)
+                outcome = Outcome(count, count < self.trials, winner.seconds, winner.model_seconds)
+                self.history.outcomes[name] = outcome
+                return source, trace, sch
+            raise failure
+        finally:
+            progress.close(outcome)
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _require(holds: bool, name: str, wanted: str, value: object) -> None:
+    if not holds:
+        raise TensorIRError(f"{name} must be {wanted}, but is {value!r}")
+
+
+def checked_sizes(sizes: Mapping[str, float], mod: IRModule) -> dict[str, float]:
+    _require(isinstance(sizes, Mapping), "sizes", "a dictionary of numbers by name", sizes)
+    known = {name: var for func in mod.functions.values() for name, var in unknowns(func).items()}
+    checked: dict[str, float] = {}
+    for name, value in sizes.items():
+        if name not in known:
+            hint = did_you_mean(str(name), known) or f"It has {', '.join(known) or 'none'}."
+            cause = f'the program has no symbolic size or scalar parameter "{name}"'
+            raise TensorIRError(cause, hint=hint)
+        dtype = known[name].dtype
+        if dtype.is_float:
+            is_valid = isinstance(value, numbers.Real) and math.isfinite(value)
+        else:
+            is_valid = isinstance(value, numbers.Integral) and dtype.holds(int(value))
+        _require(is_valid, f'sizes["{name}"]', f"a value of type {dtype}", value)
+        checked[name] = float(value) if dtype.is_float else int(value)
+    for func in mod.functions.values():
+        for var in shape_variables(func):
+            if checked.get(var.name, 0) < 0:
+                raise TensorIRError(f"the size {var.name} cannot be {checked[var.name]}")
+    return checked

@@ -1,0 +1,92 @@
+"""From a lowered module to source text, and the host's part of each function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tensorir.analysis import threads
+from tensorir.analysis.accesses import accesses_of
+from tensorir.artifact.device_program import Check, DeviceProgram, HostFunction, Launch
+from tensorir.codegen.c.kernels import KernelWriter, Outside
+from tensorir.codegen.c.names import Names
+from tensorir.codegen.c.prelude import Prelude
+from tensorir.ir import (
+    Allocate,
+    Bind,
+    Body,
+    Buffer,
+    Call,
+    For,
+    IntImm,
+    IRModule,
+    PrimFunc,
+    Stmt,
+    StringImm,
+    Var,
+)
+from tensorir.ir.traverse import body_exprs
+from tensorir.runtime.cpu.abi import implicit_sizes
+from tensorir.target import Target
+
+
+def write_program(lowered: IRModule, target: Target) -> DeviceProgram:
+    functions = {name: func for name, func in lowered.functions.items() if not func.private}
+    prelude, names = Prelude(target), Names(_foreign_names(lowered))
+    checks: list[Check] = []
+    texts, hosts = [], {}
+    for name, func in functions.items():
+        writes = [access for access in accesses_of(func) if access.is_write]
+        outside = _outside(func, {access.memory.owner.data for access in writes})
+        launches: dict[int, Launch] = {}
+        alignments: dict[Var, int] = {}
+        for nest in threads.kernels(func.body):
+            kernel = names.fresh(f"{name}_kernel")
+            own = {a.memory.owner.data for a in writes if nest in a.site.path}
+            with names.scope():
+                writer = KernelWriter(nest, prelude, names, checks)
+                text, launches[nest.id] = writer.write(kernel, outside._replace(written=own))
+            texts.append(text)
+            for data, size in writer.exprs.alignments.items():
+                alignments[data] = max(alignments.get(data, 1), size)
+        params = [(i, p) for i, p in enumerate(func.params) if isinstance(p, Buffer)]
+        written = frozenset(i for i, param in params if param.data in outside.written)
+        hosts[name] = HostFunction(func, launches, written, alignments)
+    hidden = "\n".join(f"#undef {name}" for name in sorted(names.like_macros))
+    source = "\n\n".join(filter(None, [prelude.text(), hidden, *texts])) + "\n"
+    entry = lowered.entry.name if lowered.entry and lowered.entry.name in hosts else None
+    return DeviceProgram(target, source, hosts, entry, tuple(checks))
+
+
+def _foreign_names(module: IRModule) -> Iterator[str]:
+    for func in module.functions.values():
+        for node in body_exprs(func.body):
+            match node:
+                case Call("call_extern" | "call_pure_extern", (StringImm(name), *_)):
+                    yield name
+
+
+def _host_statements(body: Body) -> Iterator[Stmt]:
+    for stmt in body:
+        if not threads.is_bound(stmt):
+            yield stmt
+            for inner in stmt.bodies:
+                yield from _host_statements(inner)
+
+
+def _outside(func: PrimFunc, written: set[Var]) -> Outside:
+    arrays = {buffer.data: buffer for buffer in func.buffers}
+    scalars: dict[Var, tuple[int, int] | None] = dict.fromkeys(
+        [*(param for param in func.params if isinstance(param, Var)), *implicit_sizes(func)]
+    )
+    for size in (size for buffer in func.buffers for size in buffer.shape):
+        if isinstance(size, Var):
+            scalars[size] = 0, size.dtype.limits[1]
+    for stmt in _host_statements(func.body):
+        match stmt:
+            case Allocate(buffer):
+                arrays[buffer.data] = buffer
+            case For(var, IntImm(start), IntImm(extent)):
+                scalars[var] = start, start + max(extent - 1, 0)
+            case For(var) | Bind(var):
+                scalars[var] = None
+    return Outside(arrays, scalars, written)

@@ -1,0 +1,4 @@
+"""`build`, `lower`, `load_module` and `explain`.
+
+This file imports nothing, so that loading a library does not load LLVM.
+"""

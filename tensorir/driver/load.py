@@ -1,0 +1,120 @@
+"""Loading an exported library. It takes neither LLVM, the parser nor isl."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import platform
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorir.artifact import device_json, elf
+from tensorir.artifact.package import Damaged, Newer, Package
+from tensorir.errors import KernelError, TensorIRError
+from tensorir.runtime.call.kernel import Kernel
+from tensorir.runtime.cpu.abi import MESSAGE_BYTES, Library, Status, entry_digest
+from tensorir.runtime.cpu.interface import Interface
+from tensorir.runtime.cpu.thread_pool import ThreadPool
+from tensorir.runtime.cuda.binary import Binary
+from tensorir.runtime.gpu_kernel import GpuKernel
+from tensorir.simulate import open_emulator
+from tensorir.target import Target
+
+_lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+_libraries: dict[bytes, Library] = {}  # by digest; none is ever unloaded
+_pools: list[Mapping[str, int]] = []  # the addresses of the first library that has one
+
+
+def load_module(path: str | os.PathLike[str]) -> Kernel:
+    """The kernel in a shared library that `export_library` wrote.
+
+    A library is machine code, so load only one that you trust.
+    """
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise TensorIRError(f"load_module takes a path, but got {path!r}")
+    try:
+        data = Path(path).read_bytes()
+        package = elf.package_in(data)
+        contents = package.contents
+        in_place = {tuple(triple) for triple in contents["in_place"]}
+
+        def may_alias(name: str, source: int, output: int) -> bool:
+            return (name, source, output) in in_place
+
+        if contents["kind"] == "cuda":
+            kernel = _cuda_kernel(package, may_alias)
+        else:
+            kernel = _cpu_kernel(data, contents, may_alias)
+    except OSError as error:
+        raise TensorIRError(f"cannot load {path}: {error.strerror or error}") from None
+    except Damaged as error:
+        hint = "Upgrade tensorir, or export it again." * isinstance(error, Newer)
+        raise TensorIRError(f"cannot load {path}: {error}", hint=hint) from None
+    except KernelError as error:
+        raise KernelError(f"cannot load {path}: {error.cause}", hint=error.hint) from None
+    return kernel._with(contents["aliases"])
+
+
+def _cuda_kernel(package: Package, may_alias: Callable[[str, int, int], bool]) -> Kernel:
+    """Python is the host, as for a built kernel, so the library's own code is not loaded."""
+    contents, blobs = package
+    source, ptx, log = (blobs[name].decode() for name in ("source", "ptx", "log"))
+    program = device_json.from_json(contents, Target(contents["target"]), source)
+    return GpuKernel(program, may_alias, open_emulator, Binary(blobs["cubin"], ptx, log))
+
+
+def _cpu_kernel(
+    data: bytes, contents: Mapping[str, Any], may_alias: Callable[[str, int, int], bool]
+) -> Kernel:
+    if (here := (platform.machine(), platform.system())) != (contents["arch"], "Linux"):
+        raise KernelError(f"it is for {contents['arch']} Linux, and this is {' '.join(here)}")
+    with _lock:
+        if (digest := hashlib.sha256(data).digest()) not in _libraries:
+            _libraries[digest] = _open(data, contents)
+        library, pool = _libraries[digest], None
+        _require_features(library)
+        if chosen := library.addresses.get("tensorir_chosen_pool"):
+            _pools[:] = _pools or [library.addresses]
+            ctypes.c_void_p.from_address(chosen).value = _pools[0]["tensorir1_parallel"]
+            pool = ThreadPool(_pools[0]["tensorir1_set_threads"])
+    # Another version's native entry may read other plans, and then Python checks every call.
+    is_ours = contents["entry_digest"] == entry_digest()
+    return Interface.from_json(contents).kernel(
+        library,
+        may_alias=may_alias,
+        pool=pool,
+        native_entry=library.addresses.get("tensorir_entry") if is_ours else None,
+        sources={},
+    )
+
+
+def _open(data: bytes, contents: Mapping[str, Any]) -> Library:
+    """From a copy in memory. Given the path, the system would take a new export for an old one
+    that it has loaded, and might read other bytes than those that were checked."""
+    descriptor = os.memfd_create("tensorir")  # It stays open, so that its path stays unique.
+    path = f"/proc/self/fd/{descriptor}"
+    try:
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(data)
+        handle = ctypes.CDLL(path, os.RTLD_NOW)
+    except OSError as error:
+        os.close(descriptor)
+        cause = str(error).removeprefix(f"{path}: ")
+        hint = "Load the library that has it first: ctypes.CDLL(path, ctypes.RTLD_GLOBAL)."
+        raise KernelError(cause, hint=hint * ("undefined symbol" in cause)) from None
+    table = (ctypes.c_size_t * len(contents["symbols"])).in_dll(handle, contents["table"])
+    return Library(dict(zip(contents["symbols"], table, strict=True)), handle)
+
+
+def _require_features(library: Library) -> None:
+    check = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(library.addresses["tensorir_ready"])
+    message = ctypes.create_string_buffer(MESSAGE_BYTES)
+    if check(message) == Status.UNSUPPORTED:
+        hint = 'Build for a CPU that every machine has, such as "llvm -mcpu=x86-64-v3".'
+        raise KernelError(message.value.decode(errors="replace"), hint=hint)

@@ -1,0 +1,177 @@
+"""Tensor intrinsics: what a piece of hardware computes, and how to make it do so."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from tensorir.errors import ScheduleError, TensorIRError, did_you_mean
+from tensorir.interpreter import can_interpret, interpret
+from tensorir.ir import Block, Body, Buffer, For, IntImm, IRModule, PrimFunc, Var, structural_equal
+from tensorir.ir.traverse import substmts, variables
+from tensorir.target import Target, TargetSpec, plugins
+from tensorir.testing.compare import Runner, embedded, first_difference
+
+_LARGE_SIZES = 1031, 263, 71, 37, 19, 11, 5
+_INTERPRETED_STEPS = 2500  # A few hundredths of a second.
+
+_registry: dict[str, TensorIntrin] = {}
+_lock = threading.RLock()
+
+
+@dataclass(frozen=True, eq=False)
+class TensorIntrin:
+    """`desc` says in plain loops what `impl` does. Both take the same parameters.
+
+    A size that is symbolic in the description matches any extent. Automatic scheduling offers it
+    to targets that have all its `features`, and ranks it by `speed`.
+    """
+
+    desc: PrimFunc
+    impl: PrimFunc
+    features: frozenset[str] = frozenset()
+    speed: float | None = None  # iterations of the description in one cycle
+
+    @staticmethod
+    def register(
+        name: str,
+        desc: PrimFunc,
+        impl: PrimFunc,
+        override: bool = False,
+        *,
+        features: Iterable[str] = (),
+        speed: float | None = None,
+    ) -> TensorIntrin:
+        """Registering an equal pair again, as a notebook cell does, needs no `override`."""
+        if not isinstance(name, str):
+            raise TensorIRError(f"an intrinsic's name must be a string, not {type(name).__name__}")
+        is_list = isinstance(features, Iterable) and not isinstance(features, str)
+        names = list(features) if is_list else [features]
+        if not all(isinstance(feature, str) for feature in names):
+            raise TensorIRError(f'features must be names such as "avx2", but is {features!r}')
+        if speed is not None and not (isinstance(speed, int | float) and 0 < speed < math.inf):
+            raise TensorIRError(f"speed must be a positive number, but is {speed!r}")
+        pair = _as_function(desc, "description"), _as_function(impl, "implementation")
+        intrin = TensorIntrin(*pair, frozenset(str(x).removeprefix("+") for x in names), speed)
+        intrin._require_same_parameters(name)
+        with _lock:
+            old = _registry.get(name)
+            if (
+                old
+                and not override
+                and not structural_equal((old.desc, old.impl), (intrin.desc, intrin.impl))
+            ):
+                hint = "Pass override=True to replace it."
+                raise TensorIRError(f'another intrinsic is registered as "{name}"', hint=hint)
+            _registry[name] = intrin
+        return intrin
+
+    @staticmethod
+    def get(name: str, allow_missing: bool = False) -> TensorIntrin | None:
+        """A name such as "x86.gemm" loads just the installed family "x86"; any other, them all."""
+        with _lock:
+            if name not in _registry:
+                families = plugins.installed(plugins.INTRINSICS)
+                for family in sorted(families, key=lambda f: not name.startswith(f"{f.name}.")):
+                    if name not in _registry:
+                        plugins.load(family)
+            if name in _registry or allow_missing:
+                return _registry.get(name)
+            raise ScheduleError(
+                f'no intrinsic is registered as "{name}"', hint=did_you_mean(name, _registry)
+            )
+
+    @staticmethod
+    def available(target: TargetSpec = "llvm") -> list[str]:
+        """The names of the installed and registered intrinsics whose features a target has."""
+        machine = Target(target)
+        features = machine.features
+        with _lock:
+            for family in plugins.installed(plugins.INTRINSICS):
+                if not machine.is_foreign(family.name):
+                    plugins.load(family)
+            return sorted(name for name, found in _registry.items() if found.features <= features)
+
+    @property
+    def has_init(self) -> bool:
+        """Whether the description starts its own result."""
+        stmts = list(substmts(self.desc.body))
+        return (
+            any(isinstance(s, Block) and s.init for s in stmts)
+            or sum(not s.bodies for s in stmts) > 1
+        )
+
+    def correspondence(self) -> Iterator[tuple[Var, Var]]:
+        """Each size and scalar of the description, with the implementation's."""
+        for theirs, own in zip(self.desc.params, self.impl.params, strict=True):
+            pairs = (
+                zip(theirs.shape, own.shape, strict=True)
+                if isinstance(theirs, Buffer) and isinstance(own, Buffer)
+                else [(theirs, own)]
+            )
+            yield from ((a, b) for a, b in pairs if isinstance(a, Var) and isinstance(b, Var))
+
+    def _require_same_parameters(self, name: str) -> None:
+        if not structural_equal(outline(self.desc), outline(self.impl), map_free_vars=True):
+            raise TensorIRError(
+                f'the description and the implementation of "{name}" take different parameters',
+                hint="Types, shapes and scopes must agree; only strides and offsets may differ.",
+            )
+
+    def require_faithful(self, name: str) -> None:
+        """Run an implementation that needs no native code against its description, once."""
+        if self._difference:
+            raise ScheduleError(
+                f'the implementation of "{name}" is not what it describes: {self._difference}'
+            )
+
+    @cached_property
+    def _difference(self) -> str:
+        if not (can_interpret(self.desc) and can_interpret(self.impl)):
+            return ""
+        return self.compare(lambda func: partial(interpret, func), _INTERPRETED_STEPS)
+
+    def compare(self, prepare: Callable[[PrimFunc], Runner], steps: int) -> str:
+        """How the two differ on random operands, or "". Symbolic sizes are small in one trial, and
+        in another as large as `steps` allow, so that both a vector body and its tail run."""
+        pairs = dict(self.correspondence())
+        symbols = variables(*(size for buffer in self.desc.buffers for size in buffer.shape))
+        for size in _LARGE_SIZES:
+            large = {var: size + n for n, var in enumerate(symbols)}
+            if _steps(self.desc.specialize(large).body) <= steps:
+                break
+        for sizes in {var: 2 + n for n, var in enumerate(symbols)}, large:
+            own = {pairs[var]: size for var, size in sizes.items()}
+            desc, impl = self.desc.specialize(sizes), self.impl.specialize(own)
+            desc, impl = embedded(desc, impl) if sizes is large else (desc, impl)
+            if difference := first_difference(desc, prepare(desc), prepare(impl), trials=1):
+                where = ", when the operands are the last part of larger arrays"
+                return difference + (where if sizes is large else "")
+        return ""
+
+
+def _steps(body: Body) -> int:
+    total = 0
+    for stmt in body:
+        count = (
+            stmt.extent.value if isinstance(stmt, For) and isinstance(stmt.extent, IntImm) else 1
+        )
+        total += count * sum(map(_steps, stmt.bodies)) if stmt.bodies else 1
+    return total
+
+
+def outline(func: PrimFunc) -> list[object]:
+    """What a caller must know of the parameters, apart from strides and offsets."""
+    return [(p.dtype, p.scope, p.shape) if isinstance(p, Buffer) else p for p in func.params]
+
+
+def _as_function(program: object, role: str) -> PrimFunc:
+    func = program.entry if isinstance(program, IRModule) else program
+    if not isinstance(func, PrimFunc):
+        raise TensorIRError(
+            f"an intrinsic's {role} must be a PrimFunc, not {type(program).__name__}"
+        )
+    return func

@@ -1,0 +1,44 @@
+"""Keep a loop parallel or vectorized only if that cannot change the result."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorir.analysis import races
+from tensorir.analysis.accesses import Access, by_memory
+from tensorir.analysis.sites import leaves
+from tensorir.errors import BuildError
+from tensorir.ir import Body, For, PrimFunc, Stmt, printer
+from tensorir.ir.rewrite import map_stmts, updated
+from tensorir.lowering.common.remarks import remark
+
+
+def verify_concurrency(func: PrimFunc, accesses: Sequence[Access]) -> PrimFunc:
+    """A loop that is proved to race is an error. One that is merely in doubt runs serially."""
+    memories = by_memory(accesses)
+    doubtful = set()
+    for loop, made in races.concurrent_loops(accesses).items():
+        name = f"{loop.kind} loop {loop.loop_var.name}"
+        if any(map(leaves, loop.body)):
+            raise BuildError(f"{name} can be left early", place=printer.excerpt(func, [loop]))
+        if loop.thread or loop.annotations.get(races.INDEPENDENT):
+            continue
+        conflicts = list(races.races(loop, made, memories))
+        if proved := [conflict for conflict in conflicts if conflict.cell]:
+            cause, place = races.describe_race(loop, proved[0]), printer.excerpt(func, [loop])
+            raise BuildError(cause, place=place, hint="That is a race; make the loop serial.")
+        if conflicts:
+            doubtful.add(loop.id)
+            advice = f'To vouch for it, give it annotations={{"{races.INDEPENDENT}": True}}.'
+            reason = races.describe(conflicts[0])
+            remark(loop, f"runs serially. {reason}")
+            warnings.warn(f"{name} of {func.name} runs serially. {reason} {advice}", stacklevel=6)
+
+    def settle(stmt: Stmt) -> Body:
+        if isinstance(stmt, For) and stmt.id in doubtful:
+            return (replace(stmt, kind="serial"),)
+        return (stmt,)
+
+    return updated(func, body=map_stmts(func.body, settle)) if doubtful else func

@@ -1,0 +1,157 @@
+"""Give every access one index, bind what views define, and erase what is left of blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorir import arith
+from tensorir.analysis.views import exposed_memory, layout_mismatch
+from tensorir.arith import Facts
+from tensorir.errors import BuildError
+from tensorir.ir import (
+    INT64,
+    ZERO,
+    Address,
+    Allocate,
+    Bind,
+    Block,
+    Body,
+    Buffer,
+    BufferRegion,
+    DeclBuffer,
+    Expr,
+    IntImm,
+    Load,
+    MatchBuffer,
+    PrimFunc,
+    Ramp,
+    Stmt,
+    Store,
+    Var,
+    build,
+)
+from tensorir.ir.traverse import body_exprs, used_buffers
+from tensorir.lowering.common.open_blocks import in_source, shifted
+from tensorir.lowering.common.widen import Widener
+
+
+def flatten(func: PrimFunc) -> PrimFunc:
+    flattener = _Flattener(func)
+    aliases = [flattener.flattened(buffer) for buffer in func.buffers]
+    body = flattener.body(func.body)
+    used = {*used_buffers(body), *body_exprs(body)}
+    needed = [
+        DeclBuffer(flat)
+        for flat in aliases
+        if (flat in used or flat.data in used) and flat not in func.params
+    ]
+    return replace(func, body=(*needed, *body))
+
+
+class _Flattener(Widener):
+    def __init__(self, func: PrimFunc) -> None:
+        super().__init__(func)
+        self.flat: dict[Buffer, Buffer] = {}
+        self.sources: dict[Buffer, BufferRegion] = {}
+        self.pointers: dict[Var, Expr] = {}
+        self.mentioned = {node for node in body_exprs(func.body) if isinstance(node, Var)}
+        self.exposed = exposed_memory(func.body)
+
+    def strides(self, buffer: Buffer) -> list[Expr]:
+        if buffer in self.sources:
+            outer = self.strides(self.sources[buffer].buffer)
+            return outer[len(outer) - len(buffer.shape) :]
+        if buffer.strides or not buffer.shape:
+            return list(self.indices(buffer.strides))
+        strides: list[Expr] = [IntImm(1, INT64)]
+        for size in self.indices(buffer.shape[:0:-1]):
+            strides.append(strides[-1] * size)
+        return strides[::-1]
+
+    def locate(self, buffer: Buffer, indices: Sequence[Expr]) -> tuple[Buffer, Expr]:
+        """The flat buffer and the index of an element."""
+        while buffer in self.sources:
+            buffer, indices = self.sources[buffer].buffer, in_source(self.sources[buffer], indices)
+        total = self.index(buffer.elem_offset)
+        for index, stride in zip(indices, self.strides(buffer), strict=True):
+            if isinstance(index, Ramp):
+                total = shifted(
+                    Ramp(index.base * stride, index.stride * stride, index.lanes), total
+                )
+            else:
+                total += index * stride
+        return self.flat[buffer], total
+
+    def flattened(self, buffer: Buffer) -> Buffer:
+        is_flat = len(buffer.shape) == 1 and not buffer.strides and not _has_offset(buffer)
+        self.flat[buffer] = buffer
+        if not is_flat or (buffer not in self.given and self.indices(buffer.shape) != buffer.shape):
+            _, last = self.locate(buffer, [size - 1 for size in self.indices(buffer.shape)])
+            size = arith.simplify(last + 1)
+            if buffer.strides:  # An empty buffer has no last element.
+                size = build.binary("max", size, 0)
+            self.flat[buffer] = replace(
+                buffer, shape=(size,), strides=(), elem_offset=ZERO, offset_factor=0
+            )
+        return self.flat[buffer]
+
+    def node(self, node: Expr) -> Expr:
+        if isinstance(node, Load | Address):
+            buffer, index = self.locate(node.buffer, node.indices)
+            return replace(node, buffer=buffer, indices=(index,))
+        return self.pointers.get(node, node) if isinstance(node, Var) else node
+
+    def stmt(self, stmt: Stmt) -> Body:
+        if isinstance(stmt, Block):
+            allocations = [Allocate(self.flattened(buffer)) for buffer in stmt.alloc_buffers]
+            outer = dict(self.values)
+            for view in stmt.match_buffers:
+                self.match(view)
+            body = self.body(stmt.body)
+            self.values = outer  # A copy of the block may define the same variables.
+            used = {buffer.data for buffer in used_buffers(body)} | self.mentioned
+            return *(new for new in allocations if new.buffer.data in used), *body
+        if isinstance(stmt, Allocate):
+            return (Allocate(self.flattened(stmt.buffer)),)
+        if isinstance(stmt, DeclBuffer):
+            return self.alias(stmt.buffer)
+        new = self.parts(stmt)
+        if isinstance(new, Store):
+            buffer, index = self.locate(new.buffer, new.indices)
+            new = replace(new, buffer=buffer, indices=(index,))
+        return (new,)
+
+    def alias(self, buffer: Buffer) -> Body:
+        flat = self.flattened(buffer)
+        pointer = self.pointers.get(buffer.data, buffer.data)
+        data = pointer if isinstance(pointer, Var) else replace(buffer.data)
+        flat = self.flat[buffer] = replace(flat, data=data)
+        return (DeclBuffer(flat),) if data is pointer else (Bind(data, pointer), DeclBuffer(flat))
+
+    def match(self, view: MatchBuffer) -> None:
+        buffer = view.buffer
+        self.sources[buffer] = self.region(view.source)
+        base, offset = self.locate(buffer, [IntImm(0, INT64)] * len(buffer.shape))
+        strides = self.strides(buffer)
+        for stated, actual in zip(
+            (buffer.elem_offset, *buffer.strides), (offset, *strides), strict=False
+        ):
+            if self.is_undefined(stated):
+                self.values[stated] = actual
+        # A view that states its offset counts from there, so its pointer must make up the rest.
+        rest = arith.simplify(offset - self.index(buffer.elem_offset))
+        is_start = rest == IntImm(0, INT64) or isinstance(buffer.elem_offset, Var)
+        self.pointers[buffer.data] = base.data if is_start else Address(base, (rest,))
+        if buffer.data in self.exposed:
+            facts = Facts()
+            declared = replace(
+                buffer, shape=self.indices(buffer.shape), strides=self.indices(buffer.strides)
+            )
+            polys = [arith.index_poly(stride, facts) for stride in strides]
+            if problem := layout_mismatch(declared, polys, arith.index_poly(offset, facts), facts):
+                raise BuildError(f"the view {buffer.name} of {view.source.buffer.name} {problem}")
+
+
+def _has_offset(buffer: Buffer) -> bool:
+    return not isinstance(buffer.elem_offset, IntImm) or buffer.elem_offset.value != 0

@@ -1,0 +1,156 @@
+"""Spell out what blocks mean: predicates and inits become ifs, iterators their bindings, and
+loads and stores go to the buffers behind their views. Indices become int64.
+
+What is left of a block is its allocations, and the views that it may pass to foreign code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorir.analysis.sites import leaves
+from tensorir.ir import (
+    INT64,
+    TRUE,
+    Bind,
+    Block,
+    Body,
+    Buffer,
+    BufferRegion,
+    Call,
+    Expr,
+    For,
+    If,
+    IntImm,
+    IterVar,
+    Load,
+    MatchBuffer,
+    PrimFunc,
+    Ramp,
+    Range,
+    Stmt,
+    Store,
+    Var,
+    build,
+)
+from tensorir.ir.function import with_root
+from tensorir.ir.rewrite import updated
+from tensorir.ir.traverse import subexprs
+from tensorir.lowering.common.widen import Widener
+
+
+def open_blocks(func: PrimFunc) -> PrimFunc:
+    return with_root(func, _Opener(func).body(func.body))
+
+
+class _Opener(Widener):
+    def __init__(self, func: PrimFunc) -> None:
+        super().__init__(func)
+        self.sources: dict[Buffer, BufferRegion] = {}
+
+    def stmt(self, stmt: Stmt) -> Body:
+        if isinstance(stmt, For):
+            return self.loop(stmt)
+        if isinstance(stmt, Block):
+            return self.block(stmt)
+        new = self.parts(stmt)
+        if isinstance(new, Store):
+            buffer, indices = self.resolved(new.buffer, new.indices)
+            return (updated(new, buffer=buffer, indices=indices),)
+        return (new,)
+
+    def node(self, node: Expr) -> Expr:
+        if isinstance(node, Load):
+            buffer, indices = self.resolved(node.buffer, node.indices)
+            return updated(node, buffer=buffer, indices=indices)
+        return node
+
+    def loop(self, loop: For) -> Body:
+        start, extent = self.index(loop.min), self.index(loop.extent)
+        is_plain = start.is_index and not loop.thread and not loop.annotations
+        if extent == IntImm(1, INT64) and is_plain and not any(map(leaves, loop.body)):
+            self.values[loop.loop_var] = start
+            return self.body(loop.body)
+        var = self.values[loop.loop_var] = Var(loop.loop_var.name, INT64)
+        annotations = self.attribute(loop.annotations)
+        body = self.body(loop.body)
+        return (
+            replace(
+                loop, loop_var=var, min=start, extent=extent, body=body, annotations=annotations
+            ),
+        )
+
+    def block(self, block: Block) -> Body:
+        predicate = self.expr(block.predicate)
+        lets: list[Stmt] = []
+        for it in block.iter_vars:
+            self.values[it.var] = _once(self.index(it.binding), it.var.name, lets)
+        allocations = tuple(map(self.declared, block.alloc_buffers))
+        views = tuple(self.view(view, lets) for view in block.match_buffers)
+        init = self.body(block.init)
+        if init and (first := build.all_of(map(self.is_first, block.iter_vars))) != TRUE:
+            init = (If(first, init),)
+        # Only a claim about a view's source is still of use: it says what foreign code does.
+        sources = {view.source.buffer for view in block.match_buffers}
+        reads = block.reads + (block.writes if block.init else ())
+        claims = [
+            tuple(self.region(r) for r in regions if r.buffer in sources)
+            for regions in (reads, block.writes)
+        ]
+        body = (*init, *self.body(block.body))
+        if views or allocations:
+            rest = Block(block.name_hint, (), body, reads=claims[0], writes=claims[1])
+            body = (replace(rest, alloc_buffers=allocations, match_buffers=views),)
+        body = (*lets, *body)
+        return body if predicate == TRUE else (If(predicate, body),)
+
+    def is_first(self, it: IterVar) -> Expr:
+        if it.kind != "reduce":
+            return TRUE
+        return build.binary("==", self.values[it.var], self.index(it.dom.min))
+
+    def view(self, view: MatchBuffer, lets: list[Stmt]) -> MatchBuffer:
+        spans = tuple(
+            Range(_once(self.index(span.min), "start", lets), self.index(span.extent))
+            for span in view.source.region
+        )
+        for size, span in zip(view.buffer.shape[::-1], spans[::-1], strict=False):
+            if self.is_undefined(size):
+                self.values[size] = _once(span.extent, size.name, lets)
+
+        def kept(part: Expr) -> Expr:
+            """Strides and offsets that the view defines wait until layouts are final."""
+            return part if self.is_undefined(part) else self.index(part)
+
+        old = view.buffer
+        strides, offset = tuple(map(kept, old.strides)), kept(old.elem_offset)
+        new = replace(old, shape=self.indices(old.shape), strides=strides, elem_offset=offset)
+        self.buffers[old] = new
+        self.sources[new] = BufferRegion(self.buffer(view.source.buffer), spans)
+        return MatchBuffer(new, self.sources[new])
+
+    def resolved(self, buffer: Buffer, indices: Sequence[Expr]) -> tuple[Buffer, tuple[Expr, ...]]:
+        while buffer in self.sources:
+            buffer, indices = self.sources[buffer].buffer, in_source(self.sources[buffer], indices)
+        return buffer, tuple(indices)
+
+
+def in_source(source: BufferRegion, indices: Sequence[Expr]) -> list[Expr]:
+    starts = [span.min for span in source.region]
+    extra = len(starts) - len(indices)
+    return [*starts[:extra], *map(shifted, indices, starts[extra:])]
+
+
+def shifted(index: Expr, distance: Expr) -> Expr:
+    return (
+        replace(index, base=distance + index.base) if isinstance(index, Ramp) else distance + index
+    )
+
+
+def _once(value: Expr, name: str, lets: list[Stmt]) -> Expr:
+    """A value that can be mentioned again later: one that reads memory goes into a let."""
+    if not any(isinstance(node, Load | Call) for node in subexprs(value)):
+        return value
+    lets.append(Bind(var := Var(name, INT64, is_data=True), value))
+    return var

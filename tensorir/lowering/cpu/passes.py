@@ -1,0 +1,63 @@
+"""The passes, in order. After each, the function still prints, parses and means the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from tensorir.analysis.accesses import accesses_of
+from tensorir.ir import IRModule, PrimFunc
+from tensorir.lowering.common.allocations import place_allocations, requested_alignments
+from tensorir.lowering.common.bounds_checks import insert_bounds_checks, verify_bounds
+from tensorir.lowering.common.concurrency import verify_concurrency
+from tensorir.lowering.common.flatten import flatten
+from tensorir.lowering.common.loop_kinds import settle_loop_kinds
+from tensorir.lowering.common.memory_reuse import reuse_memory
+from tensorir.lowering.common.open_blocks import open_blocks
+from tensorir.lowering.common.simplify import simplify
+from tensorir.lowering.common.unroll import unroll
+from tensorir.lowering.cpu.prefetch import prefetch_stores
+from tensorir.lowering.cpu.tails import split_tails
+from tensorir.lowering.cpu.transposes import transpose_loads
+from tensorir.lowering.cpu.vectorize import vectorize
+from tensorir.target import Target
+
+Pass = Callable[[PrimFunc], PrimFunc]
+
+
+def stages(
+    func: PrimFunc, module: IRModule, target: Target, check_bounds: bool
+) -> Iterator[tuple[str, PrimFunc]]:
+    """A function of a module after each pass."""
+    # What is proved wrong is reported first, while the program is still as its author wrote it.
+    accesses = accesses_of(func)
+    is_in_bounds = verify_bounds(func, accesses, module)
+    passes: dict[str, Pass] = {
+        "verify_concurrency": partial(verify_concurrency, accesses=accesses),
+        "open_blocks": open_blocks,
+        "insert_bounds_checks": partial(insert_bounds_checks, module=module),
+        "place_allocations": partial(place_allocations, alignments=requested_alignments(func)),
+        "flatten": flatten,
+        "prefetch_stores": prefetch_stores,
+        "settle_loop_kinds": partial(settle_loop_kinds, vector_bits=target.vector_bits),
+        "split_tails": split_tails,
+        "simplify": simplify,
+        "vectorize": vectorize,
+        "transpose_loads": transpose_loads,
+        "reuse_memory": reuse_memory,
+        "unroll": unroll,
+    }
+    if is_in_bounds or not check_bounds:
+        passes["insert_bounds_checks"] = lambda func: func
+    for name, run in passes.items():
+        func = run(func)
+        yield name, func
+
+
+def lower_function(
+    func: PrimFunc, module: IRModule, target: Target, check_bounds: bool
+) -> PrimFunc:
+    """No blocks; one int64 index into each buffer; only serial and parallel loops; and integer
+    arithmetic that simply wraps in its type."""
+    *_, (_, lowered) = stages(func, module, target, check_bounds)
+    return lowered

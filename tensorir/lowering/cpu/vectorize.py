@@ -1,0 +1,314 @@
+"""Turn vectorized loops into vector statements.
+
+All lanes advance together. A condition that differs between lanes becomes a mask on the loads and
+stores under it. A loop that holds something with no vector form stays a loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorir import arith
+from tensorir.analysis.rewriter import SiteRewriter
+from tensorir.analysis.sites import Site
+from tensorir.arith import Poly
+from tensorir.ir import (
+    BOOL,
+    INT32,
+    INT64,
+    Allocate,
+    Assert,
+    Binary,
+    Bind,
+    Body,
+    Broadcast,
+    Buffer,
+    Call,
+    Cast,
+    Evaluate,
+    Expr,
+    For,
+    If,
+    IntImm,
+    Let,
+    Load,
+    Not,
+    PrimFunc,
+    Ramp,
+    Select,
+    Stmt,
+    Store,
+    Var,
+    While,
+    build,
+    calls,
+)
+from tensorir.ir.rewrite import is_index_comparison, rebuilt
+from tensorir.ir.traverse import body_exprs, fold_expr, subexprs, substmts, variables
+from tensorir.lowering.common.remarks import remark
+
+_MAX_MASK_DEPTH = 40
+_MAX_INDEX_NODES = 200  # of an index that is not linear, each of whose parts is tried in turn
+_OBSTACLES = {
+    For: "the bounds of a loop inside it differ between its lanes",
+    While: "it holds a while loop",
+    Assert: "it holds an assert",
+    Evaluate: "it holds a call with effects",
+}
+
+
+def vectorize(func: PrimFunc) -> PrimFunc:
+    return _Finder().function(func)
+
+
+class _Finder(SiteRewriter):
+    def stmt(self, stmt: Stmt) -> Body:
+        if not isinstance(stmt, For) or stmt.kind != "vectorized":
+            bodies = [self.nested(stmt, slot) for slot in range(len(stmt.bodies))]
+            return (stmt.with_bodies(bodies),)
+        try:
+            lanes = _Lanes(stmt)
+            body = lanes.body(stmt.body, self.site.inside(stmt), None)
+        except _NoVectorForm as obstacle:
+            remark(stmt, f"stays a loop, as {obstacle}")
+            return (replace(stmt, kind="serial"),)
+        remark(stmt, f"vectors of {lanes.lanes}{_costs(body)}")
+        return body
+
+
+def _costs(body: Body) -> str:
+    """The accesses that take more than one plain instruction."""
+    notes = []
+    for node in (*body_exprs(body), *substmts(body)):
+        if isinstance(node, Load | Store) and (index := node.indices[0]).dtype.lanes > 1:
+            is_dense = isinstance(index, Ramp) and build.equals(index.stride, 1)
+            how = (
+                "masked"
+                if is_dense
+                else "strided"
+                if isinstance(index, Ramp)
+                else "indexed by lane"
+            )
+            notes += [f"{node.buffer.name} is {how}"] * (node.predicate is not None or not is_dense)
+    return "".join(f"; {note}" for note in dict.fromkeys(notes))
+
+
+class _NoVectorForm(Exception):
+    """Its text says why."""
+
+
+class _Lanes:
+    """An expression that is the same in every lane stays a scalar. A `site` knows nothing of the
+    conditions that became masks, so what it proves holds in every lane."""
+
+    def __init__(self, loop: For) -> None:
+        if not isinstance(loop.extent, IntImm) or not loop.min.is_index:
+            raise _NoVectorForm("its bounds are not constants")
+        self.var, self.start, self.lanes = loop.loop_var, loop.min, loop.extent.value
+        self.lets: dict[Var, Var] = {}
+        self.private: dict[Buffer, Buffer] = {}
+        self.depth = 0
+
+    def wide(self, value: Expr) -> Expr:
+        return value if value.dtype.lanes > 1 else Broadcast(value, self.lanes)
+
+    def body(self, body: Body, start: Site, mask: Expr | None) -> Body:
+        return tuple(
+            new for stmt, site in start.statements(body) for new in self.stmt(stmt, site, mask)
+        )
+
+    def stmt(self, stmt: Stmt, site: Site, mask: Expr | None) -> Body:
+        match stmt:
+            case Store(predicate=None):
+                return (self.store(stmt, site, mask),)
+            case Bind():
+                value = self.expr(stmt.value, site, mask)
+                return (Bind(self.let(stmt.var, value), value),)
+            case If():
+                return self.branch(stmt, site, mask)
+            case For():
+                start, extent = (self.expr(bound, site, mask) for bound in (stmt.min, stmt.extent))
+                if start.dtype.lanes == extent.dtype.lanes == 1:
+                    body = self.body(stmt.body, site.inside(stmt), mask)
+                    return (replace(stmt, min=start, extent=extent, body=body),)
+            case Allocate(buffer=Buffer(shape=(IntImm() as size,))) if stmt.buffer.dtype.lanes == 1:
+                # Each lane gets its own cells, next to those of the others.
+                self.private[stmt.buffer] = replace(stmt.buffer, shape=(size * self.lanes,))
+                return (Allocate(self.private[stmt.buffer]),)
+        raise _NoVectorForm(_OBSTACLES.get(type(stmt), "it holds a statement with no vector form"))
+
+    def let(self, var: Var, value: Expr) -> Var:
+        self.lets[var] = var if value.dtype is var.dtype else replace(var, dtype=value.dtype)
+        return self.lets[var]
+
+    def branch(self, branch: If, site: Site, mask: Expr | None) -> Body:
+        parts = build.conjuncts(branch.condition)
+        uniform = [p for p in parts if is_index_comparison(p) and self.var not in variables(p)]
+        if uniform and len(uniform) < len(parts) and not branch.else_case:
+            rest = build.all_of(part for part in parts if part not in uniform)
+            branch = If(build.all_of(uniform), (If(rest, branch.then_case),))
+        condition = self.expr(branch.condition, site, mask)
+        if condition.dtype.lanes == 1:
+            bodies = [
+                self.body(b, site.inside(branch, i), mask) for i, b in enumerate(branch.bodies)
+            ]
+            return (If(condition, *bodies),)
+        taken = Var("mask", BOOL.with_lanes(self.lanes), is_data=True)
+        return (
+            Bind(taken, condition),
+            *self.body(branch.then_case, site, _both(mask, taken)),
+            *self.body(branch.else_case, site, _both(mask, Not(taken))),
+        )
+
+    def store(self, store: Store, site: Site, mask: Expr | None) -> Store:
+        buffer, index = self.element(store.buffer, store.indices[0], site, mask)
+        value = self.wide(self.expr(store.value, site, mask))
+        index = self.wide(index)
+        is_dense = isinstance(index, Ramp) and index.stride == IntImm(1, INT64)
+        if mask is not None and is_dense and _is_own(store, site):
+            # A masked store would keep an accumulator out of the registers.
+            return Store(buffer, (index,), Select(mask, value, Load(buffer, (index,))))
+        return Store(buffer, (index,), value, mask)
+
+    def element(
+        self, buffer: Buffer, index: Expr, site: Site, mask: Expr | None
+    ) -> tuple[Buffer, Expr]:
+        if buffer in self.private:
+            buffer, index = self.private[buffer], index * self.lanes + (self.var - self.start)
+        if buffer.dtype.lanes > 1:
+            raise _NoVectorForm(f"{buffer.name} holds vectors already")
+        return buffer, self.expr(index, site, mask)
+
+    def expr(self, root: Expr, site: Site, mask: Expr | None) -> Expr:
+        def whole(node: Expr) -> Expr | None:
+            if node.dtype.lanes > 1:
+                raise _NoVectorForm("it computes on vectors already")
+            if node.is_index:
+                return self.ramp(node)
+            if isinstance(node, Load):
+                return self.load(node, site, mask)
+            if isinstance(node, Let):
+                value = self.expr(node.value, site, mask)
+                return Let(self.let(node.var, value), value, self.expr(node.body, site, mask))
+            if isinstance(node, Select) or (isinstance(node, Binary) and node.op in ("and", "or")):
+                return self.lazy(node, site, mask)
+            return self.tail_mask(node) if is_index_comparison(node) else None
+
+        def combine(node: Expr, operands: Sequence[Expr]) -> Expr:
+            if isinstance(node, Var):
+                return self.lets.get(node, node)
+            if isinstance(node, Call) and node.op not in calls.LANEWISE | {"reinterpret"}:
+                raise _NoVectorForm(
+                    "an index is checked as it runs"
+                    if node.op == calls.CHECK_BOUNDS
+                    else f"T.{node.op} has no vector form"
+                )
+            if all(operand.dtype.lanes == 1 for operand in operands):
+                return rebuilt(node, operands)
+            if not isinstance(node, Binary | Cast | Not | Call):
+                raise _NoVectorForm("it holds an expression with no vector form")
+            if isinstance(node, Binary) and (line := _moved_ramp(node.op, *operands)) is not None:
+                return line
+            new = node.with_children([*map(self.wide, operands)])
+            return (
+                replace(new, dtype=node.dtype.with_lanes(self.lanes))
+                if isinstance(new, Call)
+                else new
+            )
+
+        self.depth += 1
+        if self.depth > _MAX_MASK_DEPTH:
+            raise _NoVectorForm("its conditions or loads are nested too deep")
+        result = fold_expr(root, combine, whole)
+        self.depth -= 1
+        return result
+
+    def linear(self, index: Expr) -> tuple[Poly, Poly] | None:
+        """The value in the first lane and the step, if it is the same from each to the next."""
+        facts = arith.Facts()
+        atom = arith.variable(self.var).atom
+        assert atom is not None
+        step, rest = arith.index_poly(index, facts).factor(atom)
+        if step.varies({self.var}) or rest.varies({self.var}):
+            return None
+        return rest + step * arith.index_poly(self.start, facts), step
+
+    def ramp(self, index: Expr) -> Expr | None:
+        if self.var not in variables(index):
+            return index
+        if (line := self.linear(index)) is None:
+            if sum(1 for _ in subexprs(index)) > _MAX_INDEX_NODES:
+                raise _NoVectorForm("an index is too long")
+            return None
+        first, step = (arith.to_expr(part, INT64) for part in line)
+        return first if line[1] == 0 else Ramp(first, step, self.lanes)
+
+    def tail_mask(self, comparison: Expr) -> Expr | None:
+        """`lane + offset < size` on 32-bit lanes, which take half the registers."""
+        assert isinstance(comparison, Binary)
+        line = self.linear(comparison.b - comparison.a)
+        if line is None or not line[1].value or abs(line[1].const) > 2**16:
+            return None
+        reach = abs(line[1].const) * self.lanes
+        gap = build.binary("max", build.binary("min", arith.to_expr(line[0], INT64), reach), -reach)
+        steps = Ramp(IntImm(0), IntImm(-line[1].const), self.lanes)
+        return Binary(comparison.op, steps, self.wide(build.cast(INT32, gap)))
+
+    def load(self, load: Load, site: Site, mask: Expr | None) -> Expr:
+        if load.predicate is not None:
+            raise _NoVectorForm("it has a mask already")
+        buffer, index = self.element(load.buffer, load.indices[0], site, mask)
+        if mask is None or _is_inside(load, site):
+            return Load(buffer, (index,))
+        return Load(buffer, (self.wide(index),), mask)
+
+    def lazy(self, node: Select | Binary, site: Site, mask: Expr | None) -> Expr:
+        source, *arms = node.children
+        condition = self.expr(source, site, mask)
+        is_uniform = condition.dtype.lanes == 1
+        values = []
+        for arm, holds in zip(arms, (getattr(node, "op", "") != "or", False), strict=False):
+            if is_uniform:
+                values.append(self.expr(arm, site.given(source, holds), mask))
+            else:
+                values.append(
+                    self.expr(arm, site, _both(mask, condition if holds else Not(condition)))
+                )
+        if is_uniform and all(value.dtype.lanes == 1 for value in values):
+            return rebuilt(node, [condition, *values])
+        if is_uniform and isinstance(node, Binary):
+            other = self.wide(IntImm(int(node.op == "or"), BOOL))
+            return Select(
+                condition, *((other, values[0]) if node.op == "or" else (values[0], other))
+            )
+        return node.with_children([condition, *map(self.wide, values)])
+
+
+def _moved_ramp(op: str, a: Expr, b: Expr) -> Ramp | None:
+    """A ramp stays one, and so a contiguous access too, when data shifts or scales it."""
+    if op in ("+", "*") and isinstance(b, Ramp):
+        a, b = b, a
+    if not isinstance(a, Ramp) or b.dtype.lanes > 1 or op not in ("+", "-", "*"):
+        return None
+    if op == "*":
+        return Ramp(a.base * b, a.stride * b, a.lanes)
+    return Ramp(a.base + b if op == "+" else a.base - b, a.stride, a.lanes)
+
+
+def _both(outer: Expr | None, inner: Expr) -> Expr:
+    return inner if outer is None else Binary("&", outer, inner)
+
+
+def _is_inside(node: Load | Store, site: Site) -> bool:
+    """Whether every lane, active or not, is within the buffer."""
+    index, size = (arith.index_poly(x, site.facts) for x in (node.indices[0], node.buffer.shape[0]))
+    return site.facts.within(index, size)
+
+
+def _is_own(store: Store, site: Site) -> bool:
+    """Whether the inactive lanes' cells can be stored again unnoticed: no other thread has them."""
+    memory = site.placement(store.buffer).memory
+    shared = [s.loop_var for s in site.path if isinstance(s, For) and s.kind == "parallel"]
+    is_private = memory.is_temporary and not any(var in site.time[memory.born :] for var in shared)
+    return is_private and _is_inside(store, site)

@@ -1,0 +1,172 @@
+"""What a build returns."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+
+from tensorir.errors import ArgumentError, KernelError, TensorIRError, did_you_mean
+from tensorir.ir import IRModule, StringImm
+from tensorir.runtime.call.outputs import Allocating
+from tensorir.runtime.call.timing import Timing, measure
+
+_FORMATS = {"": "ll", "ll": "ll", "llvm": "ll", "asm": "asm", "s": "asm"}
+
+
+class _NoSuchFunction(ArgumentError, KeyError):
+    pass
+
+
+class Explanation(str):
+    """Text that a prompt or a notebook shows as it is."""
+
+    __repr__ = str.__str__
+
+
+class Origin(NamedTuple):
+    """What a kernel asks of the compiler that built it, which is in a layer above."""
+
+    explain: Callable[[str], str]  # given a function's name
+    export: Callable[[object, str | None, str | None], None]  # given a path, a name and the entry
+
+
+def without_program(what: str) -> NoReturn:
+    raise KernelError(
+        f"a loaded module has only machine code, and {what} needs the program",
+        hint="Ask the kernel that tensorir.build returns.",
+    )
+
+
+_LOADED = Origin(
+    lambda name: without_program("explain"), lambda *args: without_program("export_library")
+)
+
+
+class Kernel:
+    """A compiled module. Calling it runs its entry function; `kernel[name]` is another function."""
+
+    # With `__call__` in a slot, a call goes straight to native code, with no Python frame between.
+    __slots__ = (
+        *("__call__", "__weakref__", "_aliases", "_allocating"),
+        *("_entry", "_functions", "_origin", "_sources"),
+    )
+
+    if TYPE_CHECKING:
+        __call__: Callable[..., Any]
+
+    def __init__(
+        self,
+        functions: Mapping[str, Callable[..., object]],
+        entry: str | None,
+        sources: Mapping[str, Callable[[], str]],
+        allocating: Mapping[str, Allocating],
+    ) -> None:
+        """`allocating` lacks the functions that refuse every call."""
+        self._functions = functions
+        self._sources = sources
+        self._allocating = allocating
+        self._aliases: Mapping[str, str] = {}
+        self._origin = _LOADED
+        self._enter(entry)
+
+    def _enter(self, entry: str | None) -> None:
+        self._entry = entry
+        if entry is None:
+            self.__call__ = refusing(
+                ArgumentError,
+                'the module has no "main", so a call must name one of: '
+                + ", ".join(self._functions),
+                hint="Call kernel[name](...).",
+            )
+        else:
+            self.__call__ = self._functions[entry]
+
+    def __getitem__(self, name: str) -> Self:
+        known = dict.fromkeys([*self._functions, *self._aliases])
+        if name not in known:
+            raise _NoSuchFunction(
+                f'the kernel has no function "{name}"; it has {", ".join(known)}',
+                hint=did_you_mean(str(name), known),
+            )
+        other = copy.copy(self)
+        other._enter(name if name in self._functions else self._aliases[name])
+        return other
+
+    def _with(self, aliases: Mapping[str, str], origin: Origin = _LOADED) -> Self:
+        other = copy.copy(self)
+        other._aliases = {x: name for x, name in aliases.items() if name in self._functions}
+        other._origin = origin
+        return other
+
+    def apply(self, /, *inputs: object, **keywords: object) -> Any:
+        """Call with the inputs alone, and get the outputs: one array, or a tuple of several.
+
+        An output is a buffer that the function stores to. It is a PyTorch tensor if any argument
+        is, and otherwise a numpy array. It starts as zeros, unless it is given by keyword.
+        """
+        if self._entry not in self._allocating:
+            self.__call__()  # This says why there can be no call.
+        return self._allocating[self._entry or ""](inputs, keywords)
+
+    def explain(self) -> str:
+        """What the build made of the program, in words."""
+        names = self._functions if self._entry is None else [self._entry]
+        return Explanation("\n\n".join(map(self._origin.explain, names)))
+
+    def export_library(self, path: str | os.PathLike[str], *, name: str | None = None) -> None:
+        """Write the module as a shared library (.so) or an object file (.o), and its C header.
+
+        The C functions are called `name_function`. The default name comes from the file's.
+        """
+        self._origin.export(path, name, self._entry)
+
+    def get_source(self, fmt: str = "ll") -> str:
+        """The optimised LLVM IR ("ll") or the assembly ("asm") of the whole module."""
+        if fmt not in _FORMATS:
+            raise ArgumentError(f'unknown source format "{fmt}"', hint='Ask for "ll" or "asm".')
+        if not self._sources:
+            without_program("get_source")
+        return self._sources[_FORMATS[fmt]]()
+
+    def benchmark(self, *args: object, repeat: int = 10, min_seconds: float = 0.1) -> Timing:
+        """Time calls with these arguments: `repeat` samples, or more to fill `min_seconds`."""
+        return measure(self.__call__, args, repeat, min_seconds)
+
+    def emulate(self, /, *args: object, **keywords: object) -> Any:
+        """Run a CUDA kernel's source on the CPU, and return the emulator's report."""
+        raise KernelError(
+            "only a CUDA kernel can be emulated, and this one is built for the CPU",
+            hint='Call it as it is, or build with target="cuda".',
+        )
+
+    def simulate(self, /, *args: object, **keywords: object) -> Any:
+        """Run an accelerator's kernel, and return its traffic and its modelled cycles."""
+        raise KernelError(
+            "only a kernel for an accelerator can be simulated",
+            hint="Call this one as it is, or time it with benchmark.",
+        )
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._entry or ', '.join(self._functions)}>"
+
+
+def aliases_of(module: IRModule) -> dict[str, str]:
+    """A function also answers to its "global_symbol"."""
+    aliases: dict[str, str] = {}
+    for name, func in module.functions.items():
+        symbol = func.attrs.get("global_symbol")
+        symbol = symbol.value if isinstance(symbol, StringImm) else symbol
+        if isinstance(symbol, str) and symbol not in module.functions:
+            aliases.setdefault(symbol, name)
+    return aliases
+
+
+def refusing(error: type[TensorIRError], cause: str, hint: str = "") -> Callable[..., NoReturn]:
+    """Stands in for a function that cannot be called."""
+
+    def refuse(*args: object, **keywords: object) -> NoReturn:
+        raise error(cause, hint=hint)
+
+    return refuse

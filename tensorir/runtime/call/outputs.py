@@ -1,0 +1,146 @@
+"""The calling form that allocates the outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorir.errors import ArgumentError, did_you_mean
+from tensorir.interpreter.scalars import numpy_type
+from tensorir.ir import HANDLE, VOID, Buffer, Var
+from tensorir.ir.traverse import variables
+from tensorir.runtime.call import torch_tensors
+from tensorir.runtime.call.layout import Array, Layout, address, layout, layout_of
+from tensorir.runtime.call.signature import Signature, as_array, as_scalar, evaluate
+
+Describe = Callable[[Buffer, object], Layout]
+
+_MAX_PLANS = 1024
+
+
+def host_layout(param: Buffer, arg: object) -> Layout:
+    return layout_of(as_array(param, arg))
+
+
+class Allocating:
+    """Wraps a function that takes its outputs as arguments, and leaves most checks to that."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        function: Callable[..., object],
+        describe: Describe = host_layout,
+        options: Sequence[str] = (),
+    ) -> None:
+        """`options` are the keywords that `function` takes besides its parameters."""
+        self.signature = signature
+        self._function, self._describe, self._options = function, describe, options
+        self._outputs = {
+            position: param
+            for position, param in enumerate(signature.params)
+            if position in signature.written and isinstance(param, Buffer)
+        }
+        self._inputs = [i for i in range(len(signature.params)) if i not in self._outputs]
+        self._plans: dict[tuple[object, ...], dict[int, Layout]] = {}
+
+    def __call__(self, args: Sequence[object], keywords: Mapping[str, object]) -> Any:
+        given, options = self._arrange(args, keywords)
+        tensor: Any = next(filter(torch_tensors.is_tensor, given.values()), None)
+        for position, described in self._layouts(given).items():
+            buffer = self._outputs[position]
+            align = max(buffer.align, 1)
+            try:
+                given[position] = (
+                    _zeros(described, align)
+                    if tensor is None or described.span[0]  # PyTorch has no negative strides.
+                    else torch_tensors.zeros(described, align, tensor.device)
+                )
+            except (MemoryError, ValueError, OverflowError) as error:
+                cause = f'the output "{buffer.name}" of shape {described.shape} cannot be allocated'
+                raise ArgumentError(cause, hint=str(error)) from None
+        result = self._function(*(given[i] for i in range(len(given))), **options)
+        results = [given[position] for position in self._outputs]
+        results += [result] * (self.signature.returns is not VOID)
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def _arrange(
+        self, args: Sequence[object], keywords: Mapping[str, object]
+    ) -> tuple[dict[int, object], dict[str, object]]:
+        params = self.signature.params
+        given, options = dict(zip(self._inputs, args, strict=False)), {}
+        for name, value in keywords.items():
+            rest = {param.name: i for i, param in enumerate(params) if i not in given}
+            if name in rest:
+                given[rest[name]] = value
+            elif name in self._options:
+                options[name] = value
+            else:
+                cause = (
+                    f'{self.signature} has no parameter "{name}" left to take a keyword argument'
+                )
+                raise ArgumentError(cause, hint=did_you_mean(name, rest))
+        if len(args) > len(self._inputs) or not all(i in given for i in self._inputs):
+            inputs = ", ".join(params[i].name for i in self._inputs)
+            outputs = [buffer.name for buffer in self._outputs.values()]
+            count = len(args) + sum(i in given for i in self._inputs[len(args) :])
+            raise ArgumentError(
+                f"apply takes the inputs of {self.signature.name}, ({inputs}), "
+                f"but got {count} argument{'s' * (count != 1)}",
+                hint=f"It allocates {', '.join(outputs)}. To give one, name it: {outputs[0]}=x."
+                if outputs
+                else "",
+            )
+        return given, options
+
+    def _layouts(self, given: Mapping[int, object]) -> dict[int, Layout]:
+        """Those of the outputs that were not given."""
+        known: dict[int, Layout | int | float] = {}
+        for position, param in enumerate(self.signature.params):
+            if isinstance(param, Buffer):
+                if position in given:
+                    known[position] = self._describe(param, given[position])
+            elif param.dtype is not HANDLE and param in self.signature.layout_variables:
+                known[position] = as_scalar(param, given[position])
+        if (plan := self._plans.get(key := tuple(known.items()))) is None:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            sizes = self.signature.sizes_from(known)
+            missing = {i: buffer for i, buffer in self._outputs.items() if i not in given}
+            plan = self._plans[key] = {i: _layout(x, sizes) for i, x in missing.items()}
+        return plan
+
+
+def _layout(buffer: Buffer, sizes: dict[Var, int]) -> Layout:
+    """The declared one. A stride that nothing has decided is that of a packed array."""
+    for size in variables(*buffer.shape):
+        if size not in sizes:
+            raise ArgumentError(
+                f'no input gives {size.name}, a size of the output "{buffer.name}"',
+                hint=f"Allocate that one yourself, and pass it as {buffer.name}=x.",
+            )
+    shape = [evaluate(size, sizes) for size in buffer.shape]
+    if min(shape, default=0) < 0:
+        raise ArgumentError(f'the output "{buffer.name}" would have the shape {tuple(shape)}')
+    dtype, lanes = numpy_type(buffer.dtype), buffer.dtype.lanes
+    strides, reach = [dtype.itemsize] * (lanes > 1), 1
+    for axis in reversed(range(len(shape))):
+        stride = reach
+        if buffer.strides and sizes.keys() >= set(variables(stated := buffer.strides[axis])):
+            stride = evaluate(stated, sizes)
+        elif buffer.strides and isinstance(stated, Var):
+            sizes[stated] = stride
+        reach += abs(stride) * max(shape[axis] - 1, 0)
+        strides.insert(0, stride * buffer.dtype.bytes)
+    return layout(dtype, (*shape, *[lanes] * (lanes > 1)), tuple(strides), True)
+
+
+def _zeros(described: Layout, align: int) -> Array:
+    if described.is_contiguous and align == 1:
+        return np.zeros(described.shape, described.dtype)
+    begin, end = described.span
+    align = max(align, described.dtype.itemsize)
+    memory = np.zeros(end - begin + align, np.uint8)
+    offset = -begin + (begin - address(memory)) % align
+    return np.ndarray(described.shape, described.dtype, memory, offset, described.strides)

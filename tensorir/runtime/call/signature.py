@@ -1,0 +1,322 @@
+"""The rules for a call's arguments, apart from those about where the arrays are in memory."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import numbers
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorir import ir
+from tensorir.errors import ArgumentError, BuildError, did_you_mean
+from tensorir.ir import HANDLE, Buffer, Expr, PrimFunc, Var
+from tensorir.ir.traverse import fold_expr, subexprs, variables
+from tensorir.runtime.call import dlpack, torch_tensors
+from tensorir.runtime.call.layout import Array, Layout, layout_of
+from tensorir.runtime.cpu.abi import implicit_sizes
+
+_OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add, "-": operator.sub, "*": operator.mul, "min": min, "max": max,
+    "//": lambda a, b: a // b if b else 0, "%": lambda a, b: a % b if b else 0,
+    "/": lambda a, b: abs(a) // abs(b) * (-1 if a * b < 0 else 1) if b else 0,
+    "truncmod": lambda a, b: abs(a) % abs(b) * (-1 if a < 0 else 1) if b else 0,
+    "<<": lambda a, b: a << b if 0 <= b < 64 else 0, ">>": lambda a, b: a >> b % 2**64,
+    "&": operator.and_, "|": operator.or_, "^": operator.xor,
+    "and": operator.and_, "or": operator.or_, "==": operator.eq, "!=": operator.ne,
+    "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge,
+}  # fmt: skip
+
+# The least magnitude that rounds to infinity.
+OVERFLOWS = {
+    "float16": 2**16 - 2**4,
+    "bfloat16": 2**128 - 2**119,
+    "float32": 2**128 - 2**103,
+    "float64": 2**1024 - 2**970,
+}
+
+
+@dataclass
+class Binding:
+    """Arguments that fit a signature."""
+
+    values: list[Array | int | float]  # one for each parameter; an address for a raw handle
+    sizes: dict[Var, int]  # the integer parameters and the implicit sizes
+
+
+class Signature:
+    def __init__(self, func: PrimFunc, written: frozenset[int]) -> None:
+        self.name = func.name
+        self.params = func.params
+        self.returns = func.ret_type
+        self.written = written  # the positions of the outputs
+        self.implicit_sizes = implicit_sizes(func)
+        self.layout_variables = set(
+            variables(*(x for buffer in func.buffers for x in buffer.layout))
+        )
+        for buffer in func.buffers:
+            self._require_computable(buffer)
+        self.views = self._views_of_handles(func)
+
+    @property
+    def outline(self) -> PrimFunc:
+        """The least function that has this signature."""
+        body = tuple(map(ir.DeclBuffer, self.views))
+        return PrimFunc(self.name, self.params, body, ret_type=self.returns)
+
+    def _require_computable(self, buffer: Buffer) -> None:
+        known = {*self.params, *self.implicit_sizes}
+        for node in subexprs(*buffer.layout):
+            if isinstance(node, Var) and node not in known:
+                raise BuildError(
+                    f'no argument of "{self.name}" gives {node.name}, a size of "{buffer.name}"',
+                    hint=f"Make {node.name} a scalar parameter, or a whole axis of some buffer.",
+                )
+            is_simple = isinstance(node, Var | ir.IntImm | ir.Binary | ir.Cast | ir.Select | ir.Not)
+            if not is_simple or node.dtype.is_float:
+                raise BuildError(
+                    f'the layout of "{buffer.name}" is not integer arithmetic on sizes'
+                )
+
+    def _views_of_handles(self, func: PrimFunc) -> list[Buffer]:
+        """The buffers that every call declares on a raw handle, which say how long it must be."""
+        known = {*self.params, *self.implicit_sizes}
+        views = [stmt.buffer for stmt in func.body if isinstance(stmt, ir.DeclBuffer)]
+        return [
+            Buffer(view.name, view.dtype, view.shape, view.data)
+            for view in views
+            if view.data in self.params
+            and all(size.is_index for size in view.shape)
+            and known.issuperset(variables(*view.shape))
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(param.name for param in self.params)})"
+
+    def arrange(self, args: Sequence[object], keywords: Mapping[str, object]) -> Sequence[object]:
+        """The arguments in the order of the parameters."""
+        rest = [param.name for param in self.params[len(args) :]]
+        for name in keywords:
+            if name not in rest:
+                raise ArgumentError(
+                    f'{self} has no parameter "{name}" left to take a keyword argument',
+                    hint=did_you_mean(name, rest),
+                )
+        if len(args) + len(keywords) != len(self.params):
+            missing = [name for name in rest if name not in keywords]
+            raise ArgumentError(
+                f"{self} takes {len(self.params)} arguments, but got {len(args) + len(keywords)}",
+                hint=f"Missing: {', '.join(missing)}. Outputs are arguments too; "
+                "kernel.apply(*inputs) allocates them."
+                if missing
+                else "",
+            )
+        return [*args, *(keywords[name] for name in rest)]
+
+    def bind(self, args: Sequence[object]) -> Binding:
+        """The arguments of a call on the CPU."""
+        values = [_value(param, arg) for param, arg in zip(self.params, args, strict=True)]
+        sizes = self.fit([layout_of(x) if isinstance(x, np.ndarray) else x for x in values])
+        binding = Binding(values, sizes)
+        for view in self.views:
+            memory = binding.values[self.params.index(view.data)]
+            needed = view.dtype.bytes * math.prod(evaluate(n, binding.sizes) for n in view.shape)
+            if isinstance(memory, np.ndarray) and memory.nbytes < needed:
+                raise wrong(view.data, f'at least {needed} bytes for "{view.name}"', memory.nbytes)
+        return binding
+
+    def fit(self, values: Sequence[Layout | int | float]) -> dict[Var, int]:
+        """Check the arrays' layouts, and give the integer parameters and the implicit sizes."""
+        return self.sizes_from(dict(enumerate(values)))
+
+    def sizes_from(self, values: Mapping[int, Layout | int | float]) -> dict[Var, int]:
+        """As `fit`, for some of the arguments, by position."""
+        sizes: dict[Var, int] = {}
+        arrays: dict[Buffer, Layout] = {}
+        for position, value in values.items():
+            param = self.params[position]
+            if isinstance(value, Layout):
+                if isinstance(param, Buffer):
+                    _require_type(param, value)
+                    arrays[param] = value
+                if position in self.written:
+                    _require_writable(param, value)
+            elif isinstance(param, Var) and isinstance(value, int):
+                sizes[param] = value
+        origins = _take_sizes(arrays, sizes)
+        is_whole = len(values) == len(self.params)
+        for buffer, array in arrays.items():
+            if is_whole or sizes.keys() >= set(variables(*buffer.layout)):
+                _check_layout(buffer, array, sizes, origins)
+        return sizes
+
+
+def wrong(param: Buffer | Var, expected: object, got: object, hint: str = "") -> ArgumentError:
+    return ArgumentError(f'parameter "{param.name}" expects {expected}, but got {got}', hint=hint)
+
+
+def evaluate(size: Expr, sizes: Mapping[Var, int]) -> int:
+    """A layout expression, exactly."""
+
+    def combine(node: Expr, operands: Sequence[int]) -> int:
+        match node:
+            case Var():
+                return sizes[node]
+            case ir.IntImm():
+                return node.value
+            case ir.Binary():
+                return int(_OPERATORS[node.op](*operands))
+            case ir.Select():
+                return operands[1] if operands[0] else operands[2]
+            case ir.Not():
+                return 1 - operands[0]
+        if node.dtype.kind == "bool":
+            return int(operands[0] != 0)
+        return operands[0] if node.is_index else node.dtype.wrap(operands[0])
+
+    return size.value if isinstance(size, ir.IntImm) else fold_expr(size, combine)
+
+
+def data_offset(buffer: Buffer, sizes: Mapping[Var, int]) -> int:
+    """How many bytes the array's first element is past the buffer's `data`."""
+    return evaluate(buffer.elem_offset, sizes) * buffer.dtype.bytes
+
+
+def _value(param: Buffer | Var, arg: object) -> Array | int | float:
+    if isinstance(param, Buffer):
+        return as_array(param, arg)
+    return _handle(param, arg) if param.dtype is HANDLE else as_scalar(param, arg)
+
+
+def as_scalar(param: Var, arg: Any) -> int | float:
+    dtype = param.dtype
+    is_bfloat16 = isinstance(arg, np.generic) and arg.dtype.name == "bfloat16"
+    if isinstance(arg, numbers.Integral | np.bool_):
+        arg = int(arg)
+    elif dtype.is_float and (is_bfloat16 or isinstance(arg, numbers.Real)):
+        arg = float(arg)
+    else:
+        raise wrong(param, f"a scalar of type {dtype}", type(arg).__name__)
+    if OVERFLOWS[dtype] <= abs(arg) < math.inf if dtype.is_float else not dtype.holds(arg):
+        shown = "a larger number" if isinstance(arg, int) and arg.bit_length() > 256 else arg
+        raise wrong(param, f"a value that fits in {dtype}", shown)
+    return float(arg) if dtype.is_float else int(arg)
+
+
+def _handle(param: Var, arg: object) -> Array | int:
+    if isinstance(arg, ctypes.c_void_p):
+        return arg.value or 0
+    array = as_array(param, arg)
+    if not array.flags.c_contiguous or array.dtype.hasobject:
+        raise wrong(
+            param, "a contiguous array of numbers", f"strides {array.strides} of {array.dtype}"
+        )
+    return array
+
+
+def as_array(param: Buffer | Var, arg: Any) -> Array:
+    """The argument's own memory as a numpy array, never a copy."""
+    if isinstance(arg, np.ndarray):
+        return np.asarray(arg)
+    try:
+        if hasattr(arg, "__dlpack__"):
+            return dlpack.host_array(torch_tensors.plain(arg))
+        return np.asarray(memoryview(arg))
+    except (BufferError, RuntimeError, TypeError, ValueError, NotImplementedError) as error:
+        if getattr(arg, "requires_grad", False):
+            raise wrong(param, "a tensor without a gradient", "one with", str(error)) from None
+        hint = str(error) if hasattr(arg, "__dlpack__") else "Convert it with np.asarray."
+        raise wrong(param, "an array in CPU memory", type(arg).__name__, hint) from None
+
+
+def _require_type(param: Buffer, array: Layout) -> None:
+    dtype = param.dtype.scalar
+    # By name, because ml_dtypes is slow to import, and whoever has a bfloat16 array has done so.
+    if array.dtype.name != dtype or not array.dtype.isnative:
+        got = array.dtype if array.dtype.isnative else f"{array.dtype.name} in swapped byte order"
+        raise wrong(
+            param, f"dtype {dtype}", got, f'Convert it: x.astype("{dtype}"), or x.to in PyTorch.'
+        )
+    if len(array.shape) != len(array_shape(param)):
+        raise wrong(param, f"shape {show_sizes(array_shape(param))}", array.shape)
+
+
+def _require_writable(param: Buffer | Var, array: Layout) -> None:
+    if not array.is_writable:
+        raise wrong(param, "a writable array", "a read-only one")
+    reach = array.dtype.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and array.size and stride < reach:
+            got = f"byte strides {array.strides}"
+            raise wrong(param, "an output whose elements do not overlap", got)
+        reach += stride * (size - 1)
+
+
+def array_shape(buffer: Buffer) -> tuple[Expr, ...]:
+    """The lanes of a vector type are the array's last axis."""
+    lanes = buffer.dtype.lanes
+    return buffer.shape if lanes == 1 else (*buffer.shape, ir.IntImm(lanes))
+
+
+def show_sizes(sizes: Sequence[Expr]) -> str:
+    shown = [x.name if isinstance(x, Var) else str(getattr(x, "value", x)) for x in sizes]
+    return f"({', '.join(shown)}{',' * (len(shown) == 1)})"
+
+
+def _take_sizes(arrays: Mapping[Buffer, Layout], sizes: dict[Var, int]) -> dict[Var, Buffer]:
+    """Give each implicit size its value, and say which argument gave it."""
+    firm: list[tuple[Buffer, Expr, int]] = []
+    arbitrary: list[tuple[Buffer, Expr, int]] = []  # No element's place depends on these.
+    for buffer, array in arrays.items():
+        firm += [(buffer, *pair) for pair in zip(buffer.shape, array.shape, strict=False)]
+        for stated, actual, size in zip(buffer.strides, array.strides, array.shape, strict=False):
+            if size > 1 and array.size:
+                firm.append((buffer, stated, actual // buffer.dtype.bytes))
+            else:
+                arbitrary.append((buffer, stated, 1))
+        arbitrary.append((buffer, buffer.elem_offset, 0))
+    origins = {}
+    for buffer, var, value in firm + arbitrary:
+        if isinstance(var, Var) and var not in sizes:
+            if not var.dtype.holds(value):
+                hint = f"Declare {var.name} as T.int64()."
+                raise wrong(buffer, f"{var.name} to fit in {var.dtype}", value, hint)
+            sizes[var], origins[var] = value, buffer
+    return origins
+
+
+def _check_layout(
+    buffer: Buffer, array: Layout, sizes: Mapping[Var, int], origins: Mapping[Var, Buffer]
+) -> None:
+    def explain(stated: Sequence[Expr]) -> str:
+        values = [
+            f"{var.name} = {sizes[var]}"
+            + (f' from "{origins[var].name}"' if var in origins else "")
+            for var in variables(*stated)
+        ]
+        return f"It is declared {show_sizes(stated)}, with {', '.join(values)}." if values else ""
+
+    shape = tuple(evaluate(size, sizes) for size in array_shape(buffer))
+    if array.shape != shape:
+        raise wrong(buffer, f"shape {shape}", array.shape, explain(buffer.shape))
+    if (
+        buffer.offset_factor
+        and (offset := evaluate(buffer.elem_offset, sizes)) % buffer.offset_factor
+    ):
+        raise wrong(buffer, f"an offset that is a multiple of {buffer.offset_factor}", offset)
+    if not buffer.strides:
+        if not array.is_contiguous:
+            hint = "Pass np.ascontiguousarray(x), or declare the buffer's strides."
+            raise wrong(buffer, "a C-contiguous array", f"byte strides {array.strides}", hint)
+        return
+    strides = [evaluate(stride, sizes) * buffer.dtype.bytes for stride in buffer.strides]
+    strides += [array.dtype.itemsize] * (buffer.dtype.lanes > 1)
+    axes = zip(shape, strides, array.strides, strict=True)
+    if array.size and any(size > 1 and stated != actual for size, stated, actual in axes):
+        raise wrong(
+            buffer, f"byte strides {tuple(strides)}", array.strides, explain(buffer.strides)
+        )

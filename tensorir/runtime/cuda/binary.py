@@ -1,0 +1,79 @@
+"""What a CUDA compiler makes, and what can be read from it without a device."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorir.artifact.device_program import Launch
+from tensorir.errors import BuildError
+from tensorir.ir import IntImm
+from tensorir.runtime.cuda import toolkit
+
+# For nvcc and NVRTC alike. Floats stay IEEE, except that a product and a sum may be fused.
+OPTIONS = "--std=c++17", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "--ptxas-options=-v"
+
+_DISASSEMBLERS = {"nvdisasm": "--print-code", "cuobjdump": "-sass"}
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    ptx: str
+    log: str  # with what `ptxas -v` says
+
+
+class Resources(NamedTuple):
+    """Registers, spills and the stack are a thread's; shared memory is a block's."""
+
+    registers: int
+    spill_store_bytes: int
+    spill_load_bytes: int
+    stack_bytes: int
+    static_shared_bytes: int
+    dynamic_shared_bytes: int | None  # None if it depends on the arguments
+
+
+def read_resources(binary: Binary, launches: Iterable[Launch]) -> dict[str, Resources]:
+    _, *parts = re.split(r"Compiling entry function '([^']+)'", binary.log)
+    reports = dict(zip(parts[::2], parts[1::2], strict=True))
+    return {launch.kernel: _resources(reports[launch.kernel], launch) for launch in launches}
+
+
+def _resources(report: str, launch: Launch) -> Resources:
+    def count(what: str) -> int:
+        # The kernel's own figures come before those of the functions that it calls.
+        found = re.search(rf"(\d+) {what}", report)
+        return int(found[1]) if found else 0
+
+    dynamic = launch.dynamic_shared_bytes
+    return Resources(
+        count("registers"),
+        count("bytes spill stores"),
+        count("bytes spill loads"),
+        count("bytes stack frame"),
+        count("bytes smem"),
+        dynamic.value if isinstance(dynamic, IntImm) else None,
+    )
+
+
+def disassemble(cubin: bytes) -> str:
+    """By the first disassembler that can: one may be older than the compiler."""
+    complaints = []
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        for name, option in _DISASSEMBLERS.items():
+            for program in toolkit.programs(name):
+                result = subprocess.run([program, option, path], capture_output=True, text=True)
+                if not result.returncode:
+                    return result.stdout
+                complaints.append(result.stderr.strip())
+    raise BuildError(
+        "the cubin could not be disassembled" if complaints else "reading SASS needs nvdisasm",
+        place="\n".join(complaints),
+        hint="Install the package nvidia-cuda-nvdisasm, or put a CUDA toolkit on PATH.",
+    )

@@ -1,0 +1,73 @@
+"""Device memory that is kept between calls, since allocating and freeing it stall the device."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Hashable
+
+from tensorir.errors import KernelError
+from tensorir.runtime.cuda.driver import Context
+from tensorir.runtime.cuda.libcuda import OUT_OF_MEMORY, CudaError, wait_for_all
+
+_MAX_IDLE_BYTES = 1 << 30
+
+
+class Pool:
+    """A block is given back while kernels that use it are still queued. So it is lent again only
+    for the same queue, where its next use must follow them."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._lock = threading.Lock()
+        self._idle: defaultdict[tuple[Hashable, int], list[int]] = defaultdict(list)
+        self._idle_bytes = 0
+        self._sizes: dict[int, int] = {}
+
+    def take(self, queue: Hashable, size: int, name: str) -> int:
+        rounded = _rounded(size)
+        with self._lock:
+            if blocks := self._idle.get((queue, rounded)):
+                self._idle_bytes -= rounded
+                return blocks.pop()
+            # Trimming only here lets a loop of the same calls keep all that it uses.
+            if self._idle_bytes > _MAX_IDLE_BYTES:
+                self._trim()
+            if (block := self._allocate(rounded)) is None:
+                self._trim()
+                block, rounded = self._allocate(max(size, 1)), max(size, 1)
+            if block is None:
+                raise KernelError(
+                    f'the GPU could not allocate {size:,} bytes for "{name}": '
+                    "CUDA_ERROR_OUT_OF_MEMORY"
+                )
+            self._sizes[block] = rounded
+            return block
+
+    def give(self, queue: Hashable, block: int) -> None:
+        with self._lock:
+            size = self._sizes[block]
+            self._idle[queue, size].append(block)
+            self._idle_bytes += size
+
+    def _allocate(self, size: int) -> int | None:
+        try:
+            return self._context.allocate(size)
+        except CudaError as error:
+            if error.code != OUT_OF_MEMORY:
+                raise
+            return None
+
+    def _trim(self) -> None:
+        wait_for_all()
+        idle, self._idle, self._idle_bytes = self._idle, defaultdict(list), 0
+        for blocks in idle.values():
+            for block in blocks:
+                del self._sizes[block]
+                self._context.free(block)
+
+
+def _rounded(size: int) -> int:
+    """Up by an eighth at most, so that nearby sizes share blocks."""
+    step = max(512, 1 << max(size.bit_length() - 4, 0))
+    return -(-max(size, 1) // step) * step

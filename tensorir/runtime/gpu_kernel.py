@@ -1,0 +1,162 @@
+"""What a build for a GPU returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from tensorir.artifact.device_program import DeviceProgram, Launch
+from tensorir.errors import ArgumentError, BuildError, KernelError
+from tensorir.runtime import opencl
+from tensorir.runtime.call.kernel import Kernel
+from tensorir.runtime.call.outputs import Allocating, host_layout
+from tensorir.runtime.call.timing import Timing, take_samples
+from tensorir.runtime.cuda import backend as cuda
+from tensorir.runtime.cuda.backend import CudaBackend
+from tensorir.runtime.cuda.binary import Binary, Resources, disassemble, read_resources
+from tensorir.runtime.gpu.arrays import cuda_layout, host_operand
+from tensorir.runtime.gpu.device import Device
+from tensorir.runtime.gpu.execution import Execution
+from tensorir.runtime.gpu.hardware import Backend
+from tensorir.runtime.gpu.plans import Call, Planner
+from tensorir.runtime.opencl import OpenClBackend
+from tensorir.target import Target, TargetSpec
+
+OpenEmulator = Callable[[str, Sequence[str]], Any]
+"""From CUDA source and the names of its kernels to a `Device` that has a `report`."""
+
+
+class GpuKernel(Kernel):
+    """Making one compiles nothing and loads no driver: each method does what it needs."""
+
+    __slots__ = ("_backend", "_program")
+
+    def __init__(
+        self,
+        program: DeviceProgram,
+        may_alias: Callable[[str, int, int], bool],
+        emulator: OpenEmulator,
+        exported: Binary | None = None,
+    ) -> None:
+        """`may_alias(function, input position, output position)`: whether one array can be both."""
+        self._program = program
+        is_cuda = program.target.kind == "cuda"
+        self._backend = CudaBackend(program, exported) if is_cuda else OpenClBackend(program)
+        functions = {
+            name: _Function(program, name, self._backend, partial(may_alias, name), emulator)
+            for name in program.functions
+        }
+        describe = cuda_layout if is_cuda else host_layout
+        allocating = {
+            name: Allocating(function.signature, function, describe, options=["stream"])
+            for name, function in functions.items()
+        }
+        super().__init__(functions, program.entry, {}, allocating)
+
+    def get_source(self, fmt: str = "") -> str:
+        """The C text of the whole module; for CUDA, also its "ptx" or its machine code ("sass")."""
+        kind = self._program.target.kind
+        if fmt in ("", "c", kind, "cu" if kind == "cuda" else "cl"):
+            return self._program.source
+        if not isinstance(self._backend, CudaBackend) or fmt not in ("ptx", "sass"):
+            known = ', "ptx" or "sass"' * (kind == "cuda")
+            raise ArgumentError(f'unknown source format "{fmt}"', hint=f'Ask for "{kind}"{known}.')
+        return self._backend.binary().ptx if fmt == "ptx" else disassemble(self.get_binary())
+
+    def get_binary(self) -> bytes:
+        """The cubin, for the target's architecture."""
+        return self._cuda("a cubin").binary().cubin
+
+    @property
+    def resources(self) -> Mapping[str, Resources]:
+        """What each kernel of the source takes of a multiprocessor, by the kernel's name."""
+        return read_resources(self._cuda("resource counts").binary(), _launches(self._program))
+
+    def benchmark(self, *args: object, repeat: int = 10, min_seconds: float = 0.1) -> Timing:
+        """Time the kernels, without the copies to the device and back. CUDA times by events."""
+        return self._function().benchmark(args, repeat, min_seconds)
+
+    def emulate(self, /, *args: object, **keywords: object) -> Any:
+        if not isinstance(self._backend, CudaBackend):
+            raise KernelError(
+                "only a CUDA kernel can be emulated, and this one is built for OpenCL",
+                hint='Build with target="cuda". PoCL runs OpenCL on a CPU, and Oclgrind checks it.',
+            )
+        return self._function().emulate(args, keywords)
+
+    def _function(self) -> _Function:
+        if not isinstance(self.__call__, _Function):
+            self.__call__()  # With no entry, this says how to name one.
+        assert isinstance(self.__call__, _Function)
+        return self.__call__
+
+    def _cuda(self, what: str) -> CudaBackend:
+        if not isinstance(self._backend, CudaBackend):
+            raise BuildError(f"only a CUDA kernel has {what}, and this one is built for OpenCL")
+        return self._backend
+
+
+class _Function:
+    def __init__(
+        self,
+        program: DeviceProgram,
+        name: str,
+        backend: Backend,
+        may_alias: Callable[[int, int], bool],
+        emulator: OpenEmulator,
+    ) -> None:
+        self._emulator = emulator
+        assert program.target.gpu is not None
+        self._program, self._name, self._backend = program, name, backend
+        self._planner = Planner(program.functions[name], program.target.gpu, may_alias)
+        self.signature = self._planner.signature
+        self._names = [param.name for param in self.signature.params]
+
+    def __call__(self, /, *args: object, **keywords: object) -> None:
+        # A parameter of that name has the first claim, unless it was given by position.
+        is_parameter = "stream" in self._names[len(args) :]
+        stream = None if is_parameter else keywords.pop("stream", None)
+        arranged = self.signature.arrange(args, keywords)
+        operands, opening = self._backend.prepare(self._planner.buffers, arranged, stream)
+        call = self._planner.check(arranged, operands)
+        with opening as device, self._execution(device, call) as execution:
+            execution.run()
+
+    def benchmark(self, args: Sequence[object], repeat: int, min_seconds: float) -> Timing:
+        def run(number: int) -> None:
+            for _ in range(number):
+                execution.run()
+
+        def sample(number: int) -> float:
+            seconds = device.time(partial(run, number))
+            execution.raise_failure()
+            return seconds
+
+        arranged = self.signature.arrange(args, {})
+        operands, opening = self._backend.prepare(self._planner.buffers, arranged, None)
+        call = self._planner.check(arranged, operands)
+        with opening as device, self._execution(device, call) as execution:
+            return take_samples(sample, repeat, min_seconds)
+
+    def emulate(self, args: Sequence[object], keywords: Mapping[str, object]) -> Any:
+        arranged = self.signature.arrange(args, keywords)
+        buffers = self._planner.buffers.items()
+        call = self._planner.check(arranged, {i: host_operand(x, arranged[i]) for i, x in buffers})
+        names = list(dict.fromkeys(launch.kernel for launch in _launches(self._program)))
+        with self._emulator(self._program.source, names) as device:
+            with self._execution(device, call) as execution:
+                execution.run()
+            return device.report
+
+    def _execution(self, device: Device, call: Call) -> Execution:
+        return Execution(device, call, self._name, self._program.checks)
+
+
+def _launches(program: DeviceProgram) -> list[Launch]:
+    return [launch for host in program.functions.values() for launch in host.launches.values()]
+
+
+def device_name(target: TargetSpec) -> str:
+    """Where a call with numpy arrays would run. With no device, it raises as the call would."""
+    return cuda.device_name() if Target(target).kind == "cuda" else opencl.device_name()

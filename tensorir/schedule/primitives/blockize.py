@@ -1,0 +1,232 @@
+"""Cutting a tile out as a block of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
+from dataclasses import replace
+
+from tensorir import arith
+from tensorir.analysis.dependences import carried_by, conflicting_pairs
+from tensorir.analysis.sites import Site
+from tensorir.arith import Facts, Poly, variable
+from tensorir.arith.facts import multiple_within
+from tensorir.ir import Block, Expr, For, IntImm, IterKind, IterVar, Range, Var, build
+from tensorir.ir.rewrite import IndexRewriter, Substitution, is_index_comparison
+from tensorir.ir.traverse import body_exprs, variables
+from tensorir.schedule import legality, nests
+from tensorir.schedule.bindings import ascending, unit_terms
+from tensorir.schedule.primitives.decompose_reduction import init_nest, require_init_can_lead
+from tensorir.schedule.program import Edit, Program, name_of
+from tensorir.schedule.redirect import tidied
+from tensorir.schedule.signatures import with_signature
+
+
+def blockize(program: Program, target: list[Block] | For, preserve_unit_iters: bool) -> Edit:
+    if isinstance(target, For):
+        return Edit(*blockize_loop(program, target, preserve_unit_iters, hoist_init=True))
+    if not target:
+        program.refuse("there are no blocks to wrap")
+    parent = min(
+        (
+            program.common_parent(target[0], block)
+            for block in target[1:] or [program.scope(target[0])]
+        ),
+        key=lambda node: len(program.ancestors(node)),
+    )
+    if any(program.scope(block) is not program.scope(target[0]) for block in target):
+        program.refuse("the blocks are not inside the same block", *target)
+    paths = [program.paths[block.id] for block in target]
+    children = {path[path.index(parent) + 1] for path in paths}
+    if not children <= set(parent.body):
+        program.refuse(f"a block is part of the init of {name_of(parent)}", *target)
+    first, *_, last = sorted([*map(parent.body.index, children)] * 2)
+    body = parent.body[first : last + 1]
+    if len(body) > len(children):
+        program.refuse(
+            "something else stands between the blocks", *(s for s in body if s not in children)
+        )
+    legality.require_no_jumps(program, parent)
+    name = f"outer_{''.join(f'{block.name_hint}_' for block in target)}"
+    loops = [x for x in (*program.all_loops(parent), parent) if isinstance(x, For)]
+    # As in TVM, outside any loop it has a unit iterator for each of the first block's, and it
+    # lists the last buffer first.
+    units = [
+        nests.iterator(f"{it.var.name}_o", IntImm(1, it.var.dtype)) for it in target[0].iter_vars
+    ]
+    outer = _closed(
+        program, Block(name, () if isinstance(parent, For) else tuple(units), body), loops
+    )
+    outer = replace(outer, reads=outer.reads[::-1], writes=outer.writes[::-1])
+    new = replace(parent, body=(*parent.body[:first], outer, *parent.body[last + 1 :]))
+    return Edit(program.replace(parent, new), outer)
+
+
+def blockize_loop(
+    program: Program, loop: For, keep_units: bool, hoist_init: bool
+) -> tuple[Program, Block]:
+    """Each iterator of the block under a loop becomes `outer * extent + inner`, where the outer
+    part is an iterator of a new block around the loop."""
+    legality.require_no_jumps(program, loop)
+    program = program.within(program.scope(loop))
+    chain = nests.chain_from(loop)
+    block = chain[-1].body[0] if len(chain[-1].body) == 1 else None
+    if not isinstance(block, Block):
+        outer = _closed(
+            program, Block(f"{loop.loop_var.name}_o", (), (loop,)), program.all_loops(loop)
+        )
+        return program.replace(loop, outer), outer
+
+    tile = {each.loop_var for each in chain}
+    site = program.site(block).given(block.predicate)
+    cuts = [_Cut(it, tile, site, keep_units) for it in block.iter_vars]
+    for cut in cuts if keep_units else ():
+        cut.mention(program.loops(loop), chain)
+    outside, inside = _divide_predicate(block.predicate, tile, cuts)
+    values = {cut.old.var: cut.value for cut in cuts}
+    inner = replace(block, iter_vars=(), predicate=inside)
+    inner = replace(
+        _Ascending(values).parts(inner), iter_vars=tuple(c.inner for c in cuts if c.inner)
+    )
+    iterators = tuple(cut.outer for cut in cuts)
+    body = nests.nest(chain, (with_signature(inner),))
+    outer = Block(
+        f"{block.name_hint}_o", iterators, body, predicate=outside, annotations=block.annotations
+    )
+    outer = _closed(program, outer, program.all_loops(loop))
+    program = tidied(program.replace(loop, outer), block)
+    is_whole = all(cut.is_whole for cut in cuts if cut.old.kind == "reduce")
+    if block.init and (hoist_init or not is_whole):
+        program = _with_init_hoisted(program.within(outer), outer, program.now(block))
+    return program, outer
+
+
+class _Ascending(Substitution):
+    """Also writes `i >= 1` as `1 <= i`, as TVM does here."""
+
+    def node(self, node: Expr) -> Expr:
+        node = super().node(node)
+        return ascending(node) if is_index_comparison(node) else node
+
+
+class _Cut:
+    """An iterator as `outer * scale + inner`. It has no inner part if the tile ignores it."""
+
+    def __init__(self, old: IterVar, tile: Set[Var], site: Site, keep_units: bool) -> None:
+        self.old = old
+        facts, dtype, name = site.facts, old.var.dtype, old.var.name
+        # A reduce iterator is counted from its first step, so that both parts start at zero.
+        start = arith.index_poly(old.dom.min, facts) if old.kind == "reduce" else Poly.of(0)
+        moving, self.fixed = (arith.index_poly(old.binding, facts) - start).split(tile)
+        low, high = arith.bounds(moving, tile, _own_facts(facts, tile))
+        others = set(site.loops) - tile
+        is_separate = low is not None and high is not None and not moving.varies(others)
+        if is_separate and low is not None and high is not None and not (high - low).varies(others):
+            shift = low if old.kind != "reduce" else Poly.of(0)
+            moving, self.fixed, extent = moving - shift, self.fixed + shift, high - shift + 1
+            is_separate = old.kind != "reduce" or (
+                facts.nonnegative(low) and facts.nonnegative(self.fixed)
+            )
+        else:
+            is_separate = False
+        zero = IntImm(0, dtype)
+        outer, inner = Var(f"{name}_o", dtype), Var(f"{name}_i", dtype)
+        if not is_separate:
+            self.fixed, self.scale = Poly.of(0), Poly.of(1)
+            self.outer = IterVar(outer, Range(zero, IntImm(1, dtype)), old.kind, zero)
+            self.inner: IterVar | None = replace(old, var=inner)
+            self.value: Expr = inner
+            self.is_whole = True
+            return
+        quotient = self.fixed.exact_quotient(extent)
+        self.scale, count = (Poly.of(1), self.fixed) if quotient is None else (extent, quotient)
+        self.is_whole = count == 0
+        first, last = arith.bounds(count, set(site.loops), facts)
+        first = Poly.of(0) if old.kind == "reduce" else first
+        dom = old.dom
+        if first is not None and last is not None:
+            dom = Range(arith.to_expr(first, dtype), arith.to_expr(last - first + 1, dtype))
+        self.outer = IterVar(
+            outer,
+            replace(dom, min=zero) if old.kind == "reduce" else dom,
+            old.kind,
+            arith.to_expr(count, dtype),
+        )
+        span = Range(zero, arith.to_expr(extent, dtype))
+        self.inner = (
+            IterVar(inner, span, old.kind, arith.to_expr(moving, dtype)) if moving.terms else None
+        )
+        total = start + (variable(inner) if moving.terms else Poly.of(0))
+        if not self.is_whole or (keep_units and not moving.terms):
+            total += variable(outer) * self.scale
+        self.value = arith.to_expr(total, dtype)
+
+    def mention(self, outside: Sequence[For], tile: Sequence[For]) -> None:
+        """Keep the terms of the old binding in loops that run once."""
+        steps = unit_terms(self.old.binding, outside).exact_quotient(self.scale)
+        self.outer = _shifted(self.outer, steps)
+        if self.inner and self.inner.binding is not self.old.binding:
+            self.inner = _shifted(self.inner, unit_terms(self.old.binding, tile))
+
+
+def _shifted(it: IterVar, zero: Poly | None) -> IterVar:
+    if zero is None or not zero.terms:
+        return it
+    if zero.atom is not None:  # The lightest term goes last.
+        return replace(it, binding=it.binding + arith.to_expr(zero, it.var.dtype))
+    total = arith.index_poly(it.binding, Facts()) + zero
+    return replace(it, binding=arith.to_expr(total, it.var.dtype))
+
+
+def _own_facts(facts: Facts, tile: Set[Var]) -> Facts:
+    """What holds of a tile wherever it is: a lone partial tile is not taken for the rule."""
+    kept = [c for c in facts.constraints if not c.varies(tile) or c.variables <= tile]
+    return Facts(facts.ranges, tuple(kept))
+
+
+def _divide_predicate(predicate: Expr, tile: Set[Var], cuts: Sequence[_Cut]) -> tuple[Expr, Expr]:
+    """The part that is the same for a whole tile, and the rest, in the outer iterators."""
+
+    class InIterators(IndexRewriter):
+        def exact(self, index: Expr) -> Expr:
+            poly = old = arith.index_poly(index, Facts())
+            for cut in cuts:
+                if k := multiple_within(poly, cut.fixed):
+                    poly += (variable(cut.outer.var) * cut.scale - cut.fixed) * k
+            return (
+                index
+                if poly == old or not arith.is_expressible(poly)
+                else arith.to_expr(poly, index.dtype)
+            )
+
+    parts = build.conjuncts(predicate)
+    outside = [
+        part for part in parts if is_index_comparison(part) and tile.isdisjoint(variables(part))
+    ]
+    inside = [InIterators().expr(part) for part in parts if part not in outside]
+    return build.all_of(outside), build.all_of(inside)
+
+
+def _closed(program: Program, block: Block, loops: Sequence[For]) -> Block:
+    """The block with one more iterator for each outer loop that its body still mentions."""
+    mentioned = set(body_exprs(block.body))
+    used = [loop for loop in loops if loop.loop_var in mentioned]
+    extra = [nests.iterator_for(loop, kind=_kind_of(program, loop)) for loop in used]
+    body = Substitution({x.loop_var: it.var for x, it in zip(used, extra, strict=True)}).body(
+        block.body
+    )
+    return with_signature(replace(block, iter_vars=(*block.iter_vars, *extra), body=body))
+
+
+def _kind_of(program: Program, loop: For) -> IterKind:
+    inside = [access for access in program.accesses_in(loop) if loop.loop_var in access.site.time]
+    pairs = conflicting_pairs(inside, inside)
+    return "opaque" if any(carried_by(a, b, loop.loop_var) for a, b in pairs) else "spatial"
+
+
+def _with_init_hoisted(program: Program, outer: Block, inner: Block) -> Program:
+    """The inner block's init, for the whole tile, as the init of the outer one."""
+    starting, init = init_nest(program, inner, program.loops(inner), "", "_init")
+    mixed = program.insert(outer, 0, *starting)
+    require_init_can_lead(mixed, inner, init, nests.outermost(program.loops(inner), inner))
+    program = program.replace(inner, with_signature(replace(inner, init=())))
+    return program.replace(outer, with_signature(replace(program.now(outer), init=starting)))

@@ -1,0 +1,301 @@
+"""Reading and writing a buffer through a copy of the same shape.
+
+Lowering cuts the copy down to what one iteration of its loop touches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorir import arith
+from tensorir.analysis.accesses import Access
+from tensorir.analysis.coverage import reads_unwritten
+from tensorir.analysis.dependences import is_written_before
+from tensorir.analysis.domains import cells_of
+from tensorir.analysis.regions import shape_spans, touched
+from tensorir.arith import Facts, Guard
+from tensorir.arith.block_regions import whole
+from tensorir.errors import ScheduleError
+from tensorir.ir import Block, Buffer, BufferRegion, For, build
+from tensorir.ir.rewrite import Substitution, substitute
+from tensorir.ir.traverse import own_exprs, variables
+from tensorir.schedule import legality, nests, operands, staging
+from tensorir.schedule.arguments import BufferKey
+from tensorir.schedule.bindings import unit_terms
+from tensorir.schedule.program import Edit, Program, name_of
+from tensorir.schedule.redirect import redirect
+from tensorir.schedule.signatures import with_signature
+
+
+def cache_read(
+    program: Program,
+    block: Block,
+    read_buffer_index: int | BufferKey,
+    storage_scope: str,
+    consumer_blocks: list[Block] | None,
+) -> Edit:
+    """Copy a buffer before its readers. Nothing may write a cell between its copy and its use."""
+    buffer = operands.on_side(block, "read", read_buffer_index)
+    program, scope, accesses = _enter(program, block, buffer)
+    reads = [access for access in accesses if not access.is_write]
+    writes = [access for access in accesses if access.is_write]
+
+    def attempt(chosen: list[Access]) -> Edit:
+        if not chosen:
+            program.refuse(f"none of those blocks reads {buffer.name}", block)
+        parent = staging.meeting_place(program, scope, chosen, writes)
+        position = staging.gather(program, parent, chosen, inmost=False).first
+        if not writes:
+            position = staging.first_free_position(parent, position)
+        edit = _read_through(program, chosen, storage_scope, parent, position)
+        return _with_unit_loops(edit, block, block.reads, buffer)
+
+    if consumer_blocks:
+        return attempt([a for a in reads if any(a.under(other) for other in consumer_blocks)])
+    own = [access for access in reads if access.under(block)]
+    updaters = {write.block for write in writes}
+    everyone = [access for access in reads if access in own or access.block not in updaters]
+    try:
+        return attempt(everyone)
+    except ScheduleError as error:
+        if any(write.under(block) for write in writes):
+            error.hint = operands.listing(block, "read")
+            error.hint += " Cache what it updates with cache_write or cache_inplace."
+        if everyone == own:
+            raise
+        return attempt(own)  # The others read other versions of the buffer.
+
+
+def read_at(
+    program: Program, loop: For, block: Block, read_buffer_index: int, storage_scope: str
+) -> Edit:
+    buffer = operands.on_side(block, "read", read_buffer_index)
+    program, _, accesses = _enter(program, block, buffer, loop)
+    reads = [access for access in accesses if not access.is_write and access.under(block)]
+    if not reads:
+        program.refuse(f"{name_of(block)} does not read {buffer.name}", block)
+    position = staging.gather(program, loop, reads, inmost=False).first
+    edit = _read_through(program, reads, storage_scope, loop, position)
+    return _marked(_with_unit_loops(edit, block, block.reads, buffer))
+
+
+def cache_write(
+    program: Program,
+    block: Block,
+    write_buffer_index: int | BufferKey,
+    storage_scope: str,
+    consumer_blocks: list[Block] | None,
+) -> Edit:
+    """Write to a cache, and copy exactly what was written back before anything else needs it."""
+    buffer = operands.on_side(block, "write", write_buffer_index)
+    program, scope, accesses = _enter(program, block, buffer)
+    group = _with_its_init(program, block, accesses)
+    group += [
+        a
+        for a in accesses
+        if a not in group and not a.is_write and any(map(a.under, consumer_blocks or ()))
+    ]
+    others = [access for access in accesses if access not in group]
+    parent = staging.meeting_place(program, scope, group, others)
+    position = staging.gather(program, parent, group, inmost=False).last + 1
+    later = [a for a in others if parent in a.site.path and is_written_before(group[-1], a)]
+    if later:
+        position = max(position, staging.gather(program, parent, later[:1], inmost=False).first)
+    elif parent is scope:
+        position = len(parent.body)
+    edit = _write_through(program, group, storage_scope, parent, position)
+    return _with_unit_loops(edit, block, block.writes, buffer)
+
+
+def write_at(
+    program: Program, loop: For, block: Block, write_buffer_index: int, storage_scope: str
+) -> Edit:
+    buffer = operands.on_side(block, "write", write_buffer_index)
+    program, _, accesses = _enter(program, block, buffer, loop)
+    group = _with_its_init(program, block, [a for a in accesses if loop in a.site.path])
+    position = staging.gather(program, loop, group, inmost=False).last + 1
+    edit = _write_through(program, group, storage_scope, loop, position)
+    return _marked(_with_unit_loops(edit, block, block.writes, buffer))
+
+
+def cache_inplace(
+    program: Program, block: Block, read_buffer_index: int | BufferKey, storage_scope: str
+) -> Edit:
+    """Copy a buffer in just before a block's own loops, and out just after them."""
+    buffer = operands.on_side(block, "read", read_buffer_index)
+    program, scope, accesses = _enter(program, block, buffer)
+    legality.require_movable(program, block)
+    mine = [access for access in accesses if access.under(block)]
+    if not any(access.is_write for access in mine):
+        program.refuse(
+            f"{name_of(block)} does not write {buffer.name}", block, hint="Use cache_read."
+        )
+    staging.require_redirectable(program, mine, buffer)
+    top = nests.outermost(nests.own_loops(program.loops(block)), block)
+    site = program.site(top)
+    box = touched(mine, len(site.time), site.facts)
+    cache = _new_cache(buffer, storage_scope)
+    copies = [nests.copy_block(cache.name, *ends) for ends in ((buffer, cache), (cache, buffer))]
+    limits = shape_spans(mine[0], site.facts)
+    before, after = (
+        nests.place(copy, box, site, nests.inside_spans(copy, limits)) for copy in copies
+    )
+    program = redirect(program, mine, cache)
+    return Edit(
+        program.replace(top, *before, program.now(top), *after).allocate(scope, cache), copies
+    )
+
+
+def _enter(
+    program: Program, block: Block, buffer: Buffer, loop: For | None = None
+) -> tuple[Program, Block, list[Access]]:
+    scope = program.scope(block)
+    if loop is not None and loop not in program.loops(block):
+        program.refuse(f"{name_of(loop)} is not one of the loops of {name_of(block)}", loop)
+    legality.require_no_jumps(program, scope, *program.loops(block))
+    program = program.within(scope)
+    return program, scope, staging.accesses_in_scope(program, scope, buffer)
+
+
+def _new_cache(buffer: Buffer, scope: str) -> Buffer:
+    return build.new_buffer(operands.scoped_name(buffer, scope), buffer.dtype, buffer.shape, scope)
+
+
+def _with_its_init(program: Program, block: Block, accesses: Sequence[Access]) -> list[Access]:
+    """A block's accesses, and if it builds on an earlier block's writes, those too."""
+    group = [access for access in accesses if access.under(block)]
+    if not any(access.is_write for access in group):
+        program.refuse(f"{name_of(block)} does not write {accesses[0].buffer.name}", block)
+    earlier = [access for access in accesses[: accesses.index(group[0])] if access.is_write]
+    for start in reversed(earlier):
+        if reads_unwritten(group, 0) is None:
+            break
+        group = [a for a in accesses if a in group or a.stmt is start.stmt]
+    return group
+
+
+def _read_through(
+    program: Program,
+    reads: Sequence[Access],
+    storage_scope: str,
+    parent: For | Block,
+    position: int,
+) -> Edit:
+    buffer = reads[0].memory.owner
+    staging.require_redirectable(program, reads, buffer)
+    cache = _new_cache(buffer, storage_scope)
+    copy = nests.copy_block(cache.name, buffer, cache)
+    site = program.inside(parent)
+    depth = len(site.time)
+    limits = shape_spans(reads[0], site.facts)
+    box = touched(reads, depth, site.facts)
+    copying = nests.place(copy, box, site, nests.inside_spans(copy, limits))
+
+    mixed = program.insert(parent, position, *copying)
+    accesses = mixed.accesses_to(buffer)
+    writes = [access for access in accesses if access.is_write]
+    statements = {read.stmt for read in reads}
+    uses = [a for a in accesses if not a.is_write and a.stmt in statements]
+    copied = [access for access in accesses if access.under(mixed.now(copy))]
+    staging.require_nothing_between(mixed, copied, writes, uses, depth)
+    scope = parent if isinstance(parent, Block) else program.scope(parent)
+    return Edit(
+        redirect(program, reads, cache).insert(parent, position, *copying).allocate(scope, cache),
+        copy,
+    )
+
+
+def _write_through(
+    program: Program,
+    group: Sequence[Access],
+    storage_scope: str,
+    parent: For | Block,
+    position: int,
+) -> Edit:
+    buffer = group[0].memory.owner
+    staging.require_redirectable(program, group, buffer)
+    cache = _new_cache(buffer, storage_scope)
+    copy = nests.copy_block(cache.name, cache, buffer)
+    site = program.inside(parent)
+    depth = len(site.time)
+    writes = [access for access in group if access.is_write]
+    if program.is_checked and (gap := reads_unwritten(group, depth)):
+        builds = "builds" if gap.cell else "might build"
+        cause = (
+            f"it {builds} on what {legality.describe_gap(gap)} holds, which a new cache would not"
+        )
+        hint = "cache_inplace copies that in first."
+        if reads_unwritten(group, 0) is None:
+            hint = "Choose a loop outside the reduction."
+        program.refuse(cause, gap.at.access.node, hint=hint)
+
+    box = touched(writes, depth, site.facts)
+    limits = shape_spans(writes[0], site.facts)
+    condition = nests.inside_spans(copy, staging.extremes(writes, limits, site.facts))
+    condition += nests.inside_spans(copy, limits) + staging.starts(writes[0], site)
+    cached = redirect(program, group, cache)
+    scope = parent if isinstance(parent, Block) else program.scope(parent)
+
+    def copied_back(program: Program, condition: Guard) -> Program:
+        copying = nests.place(copy, box, site, condition)
+        return program.insert(parent, position, *copying).allocate(scope, cache)
+
+    result = copied_back(cached, condition)
+    if staging.copy_mismatch(result, copy, cache, depth):  # Perhaps not all of the box is written.
+        found = cells_of(writes[0], site, [it.var for it in copy.iter_vars])
+        exact = nests.inside_spans(copy, found.spans.values()) + found.condition if found else ()
+        # An init that was taken out of an empty reduction does not run either.
+        exact += staging.starts(writes[-1], site)
+        result = copied_back(cached, condition := condition + exact)
+    staging.require_copied_exactly(result, copy, cache, depth)
+
+    mixed = copied_back(program, condition)
+    accesses = mixed.accesses_to(buffer)
+    moved = {(access.stmt, access.is_write) for access in group}
+    back = [access for access in accesses if access.under(mixed.now(copy))]
+    written = [a for a in accesses if a.is_write and (a.stmt, True) in moved]
+    others = [a for a in accesses if (a.stmt, a.is_write) not in moved and a not in back]
+    staging.require_nothing_between(mixed, written, others, back, depth)
+    return Edit(result, copy)
+
+
+def _with_unit_loops(
+    edit: Edit, block: Block, claims: Sequence[BufferRegion], buffer: Buffer
+) -> Edit:
+    """As in TVM, the copy's bindings name the outer loops that run once, if the block's do."""
+    program, copy = edit.program, edit.result
+    assert isinstance(copy, Block)
+    copy = program.now(copy)
+    bindings = {it.var: it.binding for it in block.iter_vars}
+    claim = next((claim for claim in claims if claim.buffer is buffer), whole(buffer))
+    iterators = []
+    for it, span in zip(copy.iter_vars, claim.region, strict=True):
+        zero = unit_terms(substitute(span.min, bindings), program.loops(copy))
+        total = (
+            arith.to_expr(arith.index_poly(it.binding, Facts()) + zero, it.var.dtype)
+            if zero.terms
+            else it.binding
+        )
+        iterators.append(replace(it, binding=total))
+    return Edit(program.replace(copy, replace(copy, iter_vars=tuple(iterators))), copy)
+
+
+def _marked(edit: Edit) -> Edit:
+    """The copy as TVM leaves it for its automatic copies: one block, with the loops inside."""
+    program, copy = edit.program, edit.result
+    assert isinstance(copy, Block)
+    copy = program.now(copy)
+    loops = nests.own_loops(program.loops(copy))
+    outer = {x.loop_var: x for x in program.all_loops(copy) if x not in loops}
+    cell = {it.var: it.binding for it in copy.iter_vars}
+    mentioned = variables(*cell.values(), *(x for stmt in (*loops, copy) for x in own_exprs(stmt)))
+    around = [outer[var] for var in mentioned if var in outer]
+    iterators = tuple(nests.iterator_for(loop, f"v{n}") for n, loop in enumerate(around))
+    stores = Substitution(cell).body(copy.body)
+    body = nests.nest(loops, nests.guarded(stores, copy.predicate))
+    body = Substitution({x.loop_var: it.var for x, it in zip(around, iterators, strict=True)}).body(
+        body
+    )
+    new = with_signature(Block(copy.name_hint, iterators, body, annotations={"auto_copy": True}))
+    return Edit(program.replace(nests.outermost(loops, copy), new), new)

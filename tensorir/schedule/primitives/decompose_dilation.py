@@ -1,0 +1,277 @@
+"""Taking the inserted zeros out of a transposed convolution."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tensorir import arith
+from tensorir.analysis import bounds
+from tensorir.analysis.dependences import overlaps_itself
+from tensorir.analysis.reductions import accumulation
+from tensorir.analysis.sites import Site
+from tensorir.arith import Facts, Poly
+from tensorir.ir import (
+    TRUE,
+    Binary,
+    Block,
+    Body,
+    Cast,
+    Expr,
+    FloatImm,
+    IntImm,
+    IterVar,
+    Load,
+    Select,
+    Store,
+    Var,
+    build,
+    structural_equal,
+)
+from tensorir.ir.rewrite import fresh_copy, map_expr
+from tensorir.ir.traverse import subexprs, substmts, variables
+from tensorir.schedule import nests
+from tensorir.schedule.primitives.inline import Instantiate
+from tensorir.schedule.primitives.padding import require_whole_loops, with_unit_loops
+from tensorir.schedule.program import Edit, Program, name_of
+from tensorir.schedule.signatures import with_signature
+
+_MAX_STRIDE = 64
+
+
+class _Lattice(NamedTuple):
+    """Of the taps, only `first + stride * n` meet data; `first` follows from `pixel % stride`."""
+
+    pixel: IterVar
+    tap: IterVar
+    stride: int
+    weight: int  # first = (weight * pixel + shift) % stride
+    shift: int
+
+    def first(self, phase: Expr) -> Expr:
+        return (phase * self.weight + self.shift) % self.stride
+
+
+def decompose_dilation(program: Program, block: Block) -> Edit:
+    """For each phase of the output, sum only the terms whose input is data.
+
+    The other terms are a constant times a weight. That is not zero if the weight is not finite, so
+    they are summed too; but just once for all the pixels of a phase.
+    """
+    program = program.within(program.scope(block))
+    program, block = with_unit_loops(program, block)
+    loops = require_whole_loops(program, block)
+    sizes = {var: loop.extent for var, loop in loops.items()}
+    site = program.site(nests.outermost(loops.values(), block))
+    store, factors = _require_sum_of_products(program, block)
+    _require_extents(program, block, sizes, site.facts)
+    sparse, dense, lattices = _require_lattices(program, block, sizes, factors)
+    fill, _ = _filled(sparse)
+    taps = [x.tap.var for x in lattices]
+
+    stages = _Stages(block.name_hint, sizes, site)
+    phases = [stages.variable(f"{x.pixel.var.name}_phase", x.stride, x.pixel) for x in lattices]
+    values: dict[Var, Expr] = {}
+    coarse: dict[Var, Var] = {}
+    for lattice, phase in zip(lattices, phases, strict=True):
+        for it, offset in (lattice.pixel, phase), (lattice.tap, lattice.first(phase)):
+            count = -(-arith.index_poly(sizes[it.var], Facts()).const // lattice.stride)
+            coarse[it.var] = stages.variable(it.var.name, count, it)
+            values[it.var] = build.cast(it.var.dtype, coarse[it.var] * lattice.stride + offset)
+
+    def live(factor: Expr, name: str) -> Expr:
+        """A factor at the taps that meet data, and zero past the end of an axis."""
+        if isinstance(factor, Cast):
+            return Cast(factor.dtype, live(factor.value, name))
+        own = [var for var in values if var in variables(factor) or var in taps]
+        inside = build.all_of(values[var] < sizes[var] for var in own)
+        inside = arith.simplify_condition(inside, stages.facts())
+        value = map_expr(Instantiate(values, stages.facts()).expr(factor), _decided)
+        if inside != TRUE:
+            value = build.select(inside, value, build.const(0, factor.dtype), "if_then_else")
+        order = [coarse.get(var, var) for var in (*own, *_by_layout(factor)) if var in sizes]
+        return stages.add(name, [*phases, *reversed(dict.fromkeys(order[::-1]))], (), value)
+
+    spatial = [it.var for it in block.iter_vars if it.kind != "reduce"]
+    reducing = [it.var for it in block.iter_vars if it.kind == "reduce"]
+    product = live(sparse, "data") * live(dense, "weights")
+    cell, over = ([coarse.get(var, var) for var in group] for group in (spatial, reducing))
+    parts = [stages.add("live", [*phases, *cell], over, product)]
+    if store.value.dtype.is_float or not build.equals(fill, 0):
+        kept = [var for var in spatial if var in variables(dense)]
+        others = [var for var in reducing if var not in taps]
+        by_tap = stages.add("tap", [*taps, *kept], others, fill * dense)
+        is_live = build.all_of(
+            build.binary("==", x.tap.var % x.stride, x.first(phase))
+            for x, phase in zip(lattices, phases, strict=True)
+        )
+        term = build.select(is_live, build.const(0, by_tap.dtype), by_tap, "if_then_else")
+        parts.append(stages.add("skipped", [*phases, *kept], taps, term))
+
+    back: dict[Var, Expr] = {coarse[x.pixel.var]: x.pixel.var // x.stride for x in lattices}
+    back |= {phase: x.pixel.var % x.stride for x, phase in zip(lattices, phases, strict=True)}
+    (start,) = (stmt.value for stmt in block.init if isinstance(stmt, Store))
+    for part in parts:
+        start += Instantiate(back, Facts()).expr(part)
+    iterators = tuple(it for it in block.iter_vars if it.kind != "reduce")
+    total = replace(block, iter_vars=iterators, init=(), body=(replace(store, value=start),))
+    nest = nests.nest([loops[var] for var in loops if var in spatial], (with_signature(total),))
+    result = program.replace(nests.outermost(loops.values(), block), *stages.body, *nest)
+    made = [stmt for stmt in substmts(stages.body) if isinstance(stmt, Block)]
+    buffers = [found.writes[0].buffer for found in made]
+    result = result.allocate(program.scope(block), *buffers)
+    if not all(site.facts.nonnegative(arith.index_poly(n, site.facts) - 1) for n in sizes.values()):
+        _require_harmless(result, block, made)
+    return Edit(result, made)
+
+
+def _require_extents(
+    program: Program, block: Block, sizes: Mapping[Var, Expr], facts: Facts
+) -> None:
+    """Each sum has a first term, where the init runs, and each extent can be a buffer's."""
+    for it in block.iter_vars:
+        size = arith.index_poly(sizes[it.var], facts)
+        if it.kind == "reduce" and not (isinstance(sizes[it.var], IntImm) and size.const > 0):
+            program.refuse(f"{it.var.name} must have a positive constant extent", block)
+        if not facts.nonnegative(size):
+            program.refuse(f"the extent of {it.var.name} might be negative", block)
+
+
+def _require_harmless(result: Program, block: Block, made: Sequence[Block]) -> None:
+    """A stage that lacks one of the block's loops runs even when that loop is empty."""
+    for access in bounds.doubtful(result.accesses_in(*made)) if result.is_checked else ():
+        cause = f"{access.buffer.name} might be read out of bounds when {name_of(block)} is empty"
+        result.refuse(cause, access.node, hint="Specialize the sizes first.")
+
+
+def _require_lattices(
+    program: Program, block: Block, sizes: Mapping[Var, Expr], factors: Sequence[Expr]
+) -> tuple[Expr, Expr, list[_Lattice]]:
+    """The factor with the zeros, the other, and the axes along which they lie."""
+    for sparse, dense in factors, factors[::-1]:
+        lattices = [found for c in _filled(sparse)[1] if (found := _lattice(block, sizes, c))]
+        pixels, taps = {x.pixel.var for x in lattices}, {x.tap.var for x in lattices}
+        if 0 < len(lattices) == len(pixels) == len(taps) and pixels.isdisjoint(variables(dense)):
+            return sparse, dense, lattices
+    cause = (
+        "one factor must be a constant unless (i + r) % stride == 0, for a spatial i of constant "
+        "extent that the other factor does not use"
+    )
+    program.refuse(cause, block.body[0], hint="Inline the block that inserts the zeros first.")
+
+
+def _require_sum_of_products(program: Program, block: Block) -> tuple[Store, Sequence[Expr]]:
+    """The store, and the two factors of what it adds."""
+    store, start = block.body[0], block.init[0] if len(block.init) == 1 else None
+    assert isinstance(store, Store)
+    update, value = accumulation(store), store.value
+    is_sum = update is not None and isinstance(value, Binary) and value.op == "+"
+    term = next((x for x in value.children if is_sum and update and x is not update.old), None)
+    is_started = isinstance(start, Store) and isinstance(start.value, IntImm | FloatImm)
+    if not (
+        isinstance(term, Binary) and term.op == "*" and update and update.old in value.children
+    ):
+        program.refuse("the block must add a product to its output", store)
+    if not is_started or not isinstance(start, Store) or start.predicate is not None:
+        program.refuse("the block must have an init that stores a constant", block)
+    spatial = [it.var for it in block.iter_vars if it.kind != "reduce"]
+    is_same_cell = start.buffer is store.buffer and structural_equal(start.indices, store.indices)
+    if not is_same_cell or len(store.indices) != len(spatial) or {*store.indices} != {*spatial}:
+        program.refuse("the output must be indexed by the spatial iterators", store)
+    accesses = program.accesses_in(block)
+    output = next(access for access in accesses if access.is_write)
+    if overlaps_itself(output.buffer):
+        program.refuse(f"the cells of {output.buffer.name} overlap", store)
+    for access in accesses:
+        is_own = access.is_write or access.node is update.old
+        if not is_own and access.memory == output.memory:
+            program.refuse(f"the terms read {output.buffer.name}", access.node)
+        if access.lanes or access.buffer is not access.memory.owner or access.indices is None:
+            program.refuse(f"{access.buffer.name} is not accessed by plain elements", access.node)
+    return store, term.children
+
+
+def _filled(factor: Expr) -> tuple[Expr, list[Expr]]:
+    """A constant, and conditions without any one of which the factor is that constant."""
+    if isinstance(factor, Cast):
+        fill, conditions = _filled(factor.value)
+        return Cast(factor.dtype, fill) if conditions else factor, conditions
+    if not (isinstance(factor, Select) and isinstance(factor.false_value, IntImm | FloatImm)):
+        return factor, []
+    inner, more = _filled(factor.true_value)
+    is_same = structural_equal(inner, factor.false_value)
+    return factor.false_value, [*build.conjuncts(factor.condition), *(more if is_same else ())]
+
+
+def _lattice(block: Block, sizes: Mapping[Var, Expr], condition: Expr) -> _Lattice | None:
+    if not (isinstance(condition, Binary) and condition.op == "==" and condition.a.is_index):
+        return None
+    remainder, wanted = condition.a, condition.b
+    if not (isinstance(remainder, Binary) and remainder.op == "%" and isinstance(wanted, IntImm)):
+        return None
+    stride = remainder.b.value if isinstance(remainder.b, IntImm) else 0
+    number = arith.index_poly(remainder.a, Facts())
+    weights = {it: _weight(number, it.var) for it in block.iter_vars if it.var in number.variables}
+    if len(number.terms) != 2 or len(weights) != 2 or not 0 <= wanted.value < stride <= _MAX_STRIDE:
+        return None
+    pixel, tap = sorted(weights, key=lambda it: it.kind == "reduce")
+    is_fixed = all(isinstance(sizes[it.var], IntImm) for it in weights)
+    if pixel.kind == "reduce" or tap.kind != "reduce" or not (weights[pixel] and is_fixed):
+        return None
+    if abs(sign := weights[tap]) != 1 or stride == 1:
+        return None
+    shift = sign * (wanted.value - number.const)
+    return _Lattice(pixel, tap, stride, -sign * weights[pixel] % stride, shift % stride)
+
+
+def _decided(node: Expr) -> Expr:
+    return node.true_value if isinstance(node, Select) and node.condition == TRUE else node
+
+
+def _weight(poly: Poly, var: Var) -> int:
+    return poly.terms.get(tuple(arith.variable(var).atoms), 0)
+
+
+def _by_layout(factor: Expr) -> Iterator[Var]:
+    """A factor's variables, with those of a load's last index last."""
+    yield from variables(factor)
+    for node in subexprs(factor):
+        if isinstance(node, Load):
+            yield from variables(*node.indices)
+
+
+class _Stages:
+    """New nests, one after another, each with a buffer of its own."""
+
+    def __init__(self, prefix: str, sizes: Mapping[Var, Expr], site: Site) -> None:
+        self.prefix, self.sizes, self.site = prefix, dict(sizes), site
+        self.body: Body = ()
+
+    def variable(self, name: str, size: int, like: IterVar) -> Var:
+        var = Var(name, like.var.dtype)
+        self.sizes[var] = IntImm(size, var.dtype)
+        return var
+
+    def facts(self) -> Facts:
+        facts = self.site.facts
+        for var, size in self.sizes.items():
+            facts = facts.with_range(var, Poly.of(0), arith.index_poly(size, facts) - 1)
+        return facts
+
+    def add(self, name: str, cell: Sequence[Var], over: Sequence[Var], value: Expr) -> Load:
+        """Store a value for each cell, or its sum over some variables. Returns the load of it."""
+        name = f"{self.prefix}_{name}"
+        title = name if name.isidentifier() else "part"
+        result = Load(build.new_buffer(title, value.dtype, [self.sizes[v] for v in cell]), (*cell,))
+        iterators = [
+            replace(
+                nests.iterator("", self.sizes[var], "reduce" if var in over else "spatial"), var=var
+            )
+            for var in (*cell, *over)
+        ]
+        store = Store(result.buffer, result.indices, result + value if over else value)
+        init = (replace(store, value=build.const(0, value.dtype)),) if over else ()
+        block = with_signature(Block(name, tuple(iterators), (store,), init))
+        self.body += fresh_copy(nests.place_whole(block, self.site))
+        return result

@@ -1,0 +1,232 @@
+"""Merging a consumer into its producer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tensorir import arith
+from tensorir.analysis import races
+from tensorir.analysis.accesses import Access
+from tensorir.analysis.bounds import doubtful_axes
+from tensorir.analysis.coverage import uncovered
+from tensorir.analysis.dependences import may_precede
+from tensorir.analysis.domains import unproved
+from tensorir.arith import Facts, Guard, variable
+from tensorir.arith.guards import guard_expr, map_guard
+from tensorir.errors import ScheduleError
+from tensorir.ir import (
+    TRUE,
+    Block,
+    Body,
+    Buffer,
+    Expr,
+    If,
+    Load,
+    Stmt,
+    Store,
+    Var,
+    build,
+    structural_equal,
+)
+from tensorir.ir.rewrite import (
+    IndexRewriter,
+    substitute,
+)
+from tensorir.ir.traverse import subexprs
+from tensorir.schedule import legality
+from tensorir.schedule.instances import Instances
+from tensorir.schedule.primitives.inline import (
+    Instantiate,
+    instance_at,
+    iterators_by_cell,
+    require_single_store,
+    without_buffer,
+)
+from tensorir.schedule.program import Edit, Program, name_of
+from tensorir.schedule.redirect import Redirect
+
+
+def reverse_compute_inline(program: Program, block: Block) -> Edit:
+    """Make the producer of a block's input do the block's work where it stores each cell."""
+    store = require_single_store(program, block)
+    program = program.within(program.scope(block))
+    read, accesses = _require_single_producer(program, block)
+    assert isinstance(read.node, Load)
+    writes = [access for access in accesses if access.is_write]
+    producer = writes[-1].block
+    assert producer is not None
+    instances = Instances(program, block, program.common_parent(block, producer))
+    depth = len(instances.outside.time)
+    is_copy = isinstance(store.value, Load) and store.value.buffer is read.buffer
+    _require_final_values(instances, read, accesses, is_copy)
+
+    needed = [it.var for it in block.iter_vars]
+    cell, iterators = iterators_by_cell(program, block, read.node.indices, needed)
+    facts = Facts()
+    solved = {var: arith.index_poly(value, facts) for var, value in iterators.items()}
+    gaps = [
+        arith.index_poly(index, facts) - variable(axis)
+        for index, axis in zip(read.node.indices, cell, strict=True)
+    ]
+    is_wanted = (*instances.guard, *gaps, *(-gap for gap in gaps))
+    is_wanted = map_guard(is_wanted, lambda poly: arith.substitute(poly, solved, facts))
+    folder = _Folder(block, store, read.buffer, cell, iterators, is_wanted)
+    mixed = program.with_func(folder.function(program.func))
+
+    old = [a for a in mixed.accesses_in(block) if a.memory.owner is not read.buffer]
+    new = [access for access in mixed.accesses_besides(old) if access.node in folder.made]
+    others = mixed.accesses_besides(old, new)
+    legality.require_order_kept(mixed, old, new, others, depth)
+    return Edit(without_buffer(mixed.replace(block), read.buffer))
+
+
+def _require_single_producer(program: Program, block: Block) -> tuple[Access, list[Access]]:
+    """The block's read of the temporary that was written last, and every other access to that."""
+    mine = program.accesses_in(block)
+    scope = program.scope(block)
+    earlier = program.accesses[: program.accesses.index(mine[0])]
+    inputs = {access.memory for access in mine if not access.is_write}
+    feeds = [a for a in earlier if a.is_write and a.memory in inputs and a.under(scope)]
+    if not feeds:
+        program.refuse(f"{name_of(block)} has no producer", block)
+    legality.require_temporary(program, feeds[-1], "reverse_compute_at keeps both outputs.")
+    accesses = program.memories[feeds[-1].memory]
+    buffer = feeds[-1].buffer
+    legality.require_plain(program, accesses, buffer)
+    first, *again = [access for access in accesses if access in mine]
+    for access in first, *again:
+        if access.is_write or not structural_equal(access.node.indices, first.node.indices):  # type: ignore[union-attr]
+            program.refuse(f"{name_of(block)} uses several cells of {buffer.name}", access.node)
+    writers = {access.stmt for access in accesses if access.is_write}
+    for access in accesses:
+        if access not in mine and (access.stmt not in writers or not access.under(scope)):
+            program.refuse(f"{races.actor(access)} uses {buffer.name} too", access.node)
+        if access.lanes or getattr(access.node, "predicate", None) is not None:
+            program.refuse(f"{buffer.name} is accessed as a vector", access.node)
+    return first, [access for access in accesses if access not in mine]
+
+
+def _require_final_values(
+    instances: Instances, read: Access, accesses: Sequence[Access], is_copy: bool
+) -> None:
+    """Running the block after each store comes to the same as running it after the last."""
+    program, block, depth = instances.program, instances.block, len(instances.outside.time)
+    name = read.buffer.name
+    writes = [access for access in accesses if access.is_write]
+    if not is_copy and (partial := [access for access in accesses if not access.is_write]):
+        cause = f"{name_of(block)} would be applied to partial results of {name}"
+        program.refuse(cause, partial[0].node, hint="Use reverse_compute_at instead.")
+    if not program.is_checked:
+        return
+    if instances.carried or not instances.is_exact:
+        program.refuse(f"the instances of {name_of(block)} are not independent", block)
+    unconditional = replace(
+        read, site=read.site._replace(guard=instances.site.guard, facts=instances.site.facts)
+    )
+    if doubtful_axes(unconditional):
+        cause = f"{name_of(block)} has work to do beyond the bounds of {name}"
+        program.refuse(cause, read.node, hint="compute_inline merges the producer into it instead.")
+    if gap := uncovered([unconditional], writes, depth):
+        cell = legality.describe_gap(gap)
+        cause = f"{name_of(block)} has work to do for {cell}, which is not produced"
+        program.refuse(cause, read.node, hint="compute_inline merges the producer into it instead.")
+    for write in writes:
+        if conflict := may_precede(read, write, depth):
+            legality.refuse_reversal(program, conflict, write.node)
+    if instances.leftover() and (
+        not instances.run_once or any(may_precede(a, b, depth) for a in writes for b in writes)
+    ):
+        program.refuse(f"{name_of(block)} would update its output more than once", block)
+
+
+class _Folder(Redirect):
+    """Turns each store to a buffer into what a consumer's store would do with that cell."""
+
+    def __init__(
+        self,
+        consumer: Block,
+        store: Store,
+        buffer: Buffer,
+        cell: Sequence[Var],
+        iterators: Mapping[Var, Expr],
+        is_wanted: Guard,
+    ) -> None:
+        super().__init__()
+        self.consumer, self.pattern, self.target = consumer, store, buffer
+        self.cell, self.iterators, self.is_wanted = cell, iterators, is_wanted
+        self.made: set[object] = set()
+
+    def stmt(self, stmt: Stmt) -> Body:
+        if stmt is self.consumer:
+            return (stmt,)
+        new = super().stmt(stmt)
+        if isinstance(stmt, Store) and stmt.buffer is self.target:
+            condition = self.condition(stmt.indices)
+            return new if condition == TRUE else (If(condition, new),)
+        if isinstance(stmt, Block) and isinstance(new[0], Block) and new[0] is not stmt:
+            return (_hoisted(new[0], self.site.facts),)
+        return new
+
+    def condition(self, indices: Sequence[Expr]) -> Expr:
+        facts = self.site.facts
+        given = {v: arith.index_poly(i, facts) for v, i in zip(self.cell, indices, strict=True)}
+        if any(value.is_data for value in given.values()):
+            raise ScheduleError(f"the cell of {self.target.name} that is written depends on data")
+        guard = map_guard(self.is_wanted, lambda poly: arith.substitute(poly, given, facts))
+        return guard_expr(unproved(guard, self.site))
+
+    def instance(self, indices: Sequence[Expr]) -> Instantiate:
+        return instance_at(indices, self.cell, self.iterators, self.site.facts)
+
+    def load(self, load: Load) -> Expr:
+        if load.buffer is not self.target:
+            return load
+        if not isinstance(self.current, Store) or not structural_equal(
+            load.indices, self.current.indices
+        ):
+            raise ScheduleError(f"the producer reads other cells of {self.target.name}")
+        new = Load(self.pattern.buffer, self.instance(load.indices).indices(self.pattern.indices))
+        self.made.add(new)
+        return new
+
+    def store(self, store: Store) -> Store:
+        if store.buffer is not self.target:
+            return store
+        new = self.instance(store.indices).parts(self.pattern)
+        value = legality.require_small(
+            _Fill(self.target, store.value).expr(new.value), store.value, new.value
+        )
+        new = Store(new.buffer, new.indices, value)
+        theirs = set(subexprs(store.value))
+        self.made.update(n for n in (new, *subexprs(value, *new.indices)) if n not in theirs)
+        return new
+
+
+class _Fill(IndexRewriter):
+    def __init__(self, buffer: Buffer, value: Expr) -> None:
+        super().__init__()
+        self.target, self.value = buffer, value
+
+    def node(self, node: Expr) -> Expr:
+        return self.value if isinstance(node, Load) and node.buffer is self.target else node
+
+
+def _hoisted(block: Block, facts: Facts) -> Block:
+    """A condition on the whole of a block, said as its predicate."""
+    parts = [body for body in block.bodies if body]
+    if not all(
+        len(body) == 1 and isinstance(body[0], If) and not body[0].else_case for body in parts
+    ):
+        return block
+    branches = [body[0] for body in parts if isinstance(body[0], If)]
+    condition = branches[0].condition
+    is_plain = not any(isinstance(node, Load) for node in subexprs(condition))
+    if not is_plain or not all(structural_equal(x.condition, condition) for x in branches):
+        return block
+    bindings = {it.var: it.binding for it in block.iter_vars}
+    facts = arith.assume(facts, arith.read_guard(block.predicate, facts))
+    further = arith.simplify_condition(substitute(condition, bindings), facts)
+    predicate = build.all_of([block.predicate, further])
+    bodies = [body[0].bodies[0] if body else () for body in block.bodies]
+    return replace(block, predicate=predicate, init=bodies[0], body=bodies[1])

@@ -1,0 +1,294 @@
+"""Splitting a reduction into partial results and their total."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tensorir import arith
+from tensorir.analysis.coverage import reads_unwritten
+from tensorir.analysis.reductions import accumulation, identity, selection, through_lets
+from tensorir.ir import (
+    Binary,
+    Bind,
+    Block,
+    Body,
+    Buffer,
+    DType,
+    Expr,
+    FloatImm,
+    For,
+    IntImm,
+    IterVar,
+    Load,
+    Stmt,
+    Store,
+    build,
+    structural_equal,
+)
+from tensorir.ir.rewrite import Rewriter, Substitution, fresh_copy, substitute
+from tensorir.ir.traverse import body_exprs, fold_expr, substmts, variables
+from tensorir.schedule import legality, nests
+from tensorir.schedule.instances import Instances
+from tensorir.schedule.primitives.decompose_reduction import first_iteration
+from tensorir.schedule.primitives.queries import child_blocks
+from tensorir.schedule.program import Edit, Program, name_of
+from tensorir.schedule.signatures import with_signature
+
+
+def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
+    """Reduce over the other reduction loops into a cell for each iteration of this one, and then
+    over those cells. Partial results start from the identity; the init applies once, at the end."""
+    block, chain = _require_own_nest(program, loop)
+    program = program.within(program.scope(block))
+    reducing, others = _require_reduction_loops(program, block, chain, loop)
+    stores = [stmt for stmt in block.body if isinstance(stmt, Store)]
+    outside = [x for x in chain[: chain.index(loop)] if x in others]
+    keeps_order = all(build.equals(x.extent, 1) for x in outside)
+    starts, combining = _require_combiner(program, block, stores, keeps_order)
+    rank = min(len(store.indices) for store in stores)
+    if not -rank - 1 <= factor_axis <= rank:
+        program.refuse(f"factor_axis must be from {-rank - 1} to {rank}", loop)
+
+    part = nests.iterator_for(loop)
+
+    def with_part(items: Sequence[Expr], new: Expr) -> tuple[Expr, ...]:
+        position = factor_axis % (len(items) + 1)
+        return *items[:position], new, *items[position:]
+
+    partials = {}
+    for store in stores:
+        shape = with_part(store.buffer.shape, loop.extent)
+        buffer = build.new_buffer(
+            f"{store.buffer.name}_rf", store.buffer.dtype, shape, store.buffer.scope
+        )
+        partials[store.buffer] = Load(buffer, with_part(store.indices, part.var))
+
+    spatial = [it for it in block.iter_vars if it not in reducing]
+    steps = [nests.iterator_for(other, kind="reduce") for other in others]
+    as_iterators = {
+        x.loop_var: it.var for x, it in zip((loop, *others), (part, *steps), strict=True)
+    }
+    values = {it.var: substitute(it.binding, as_iterators) for it in reducing}
+    body = _IntoPartials(partials).body(Substitution(values).body(block.body))
+    init: Body = tuple(
+        Store(cell.buffer, cell.indices, start)
+        for cell, start in zip(partials.values(), starts, strict=True)
+    )
+    if not others:
+        body, init = _without_start(body, partials, starts), ()
+    # Each new reduce iterator stands where the one that its loop fed did.
+    feeds = {x: next(it for it in reducing if x.loop_var in variables(it.binding)) for x in others}
+    place = {step: block.iter_vars.index(feeds[x]) for step, x in zip(steps, others, strict=True)}
+    place |= {it: block.iter_vars.index(it) for it in spatial}
+    factored = replace(
+        block,
+        name_hint=f"{block.name_hint}_rf",
+        iter_vars=(part, *sorted(place, key=place.__getitem__)),
+        body=body,
+        init=init,
+    )
+    (first,) = fresh_copy(nests.nest(chain, (with_signature(factored),)))
+
+    at_start = {other.loop_var: other.min for other in others}
+    runs = [*(other.extent > 0 for other in others), substitute(block.predicate, at_start)]
+    kept = [each for each in chain if each not in others]
+    site = program.site(chain[0])
+    for each in kept:
+        site = site.inside(each)
+    # The reduction may also run over something outside these loops, on which the init still waits.
+    origin = {**at_start, loop.loop_var: loop.min}
+    outer = [
+        replace(it, binding=binding)
+        for it in reducing
+        if it.kind == "reduce" and block.init
+        if arith.index_poly((binding := substitute(it.binding, origin)) - it.dom.min, site.facts)
+        != 0
+    ]
+    total = replace(
+        block,
+        iter_vars=(replace(part, kind="reduce"), *outer, *spatial),
+        predicate=arith.simplify_condition(build.all_of(runs), site.facts),
+        init=Substitution({it.var: it.dom.min for it in reducing}).body(block.init),
+        body=combining([*partials.values()]),
+    )
+    serial = [replace(each, kind="serial", thread="") if each is loop else each for each in kept]
+    (second,) = fresh_copy(nests.nest(serial, (with_signature(total),)))
+    made = [next(s for s in substmts((nest,)) if isinstance(s, Block)) for nest in (first, second)]
+
+    result = program.replace(chain[0], _with_ids(first, chain), _with_ids(second, [block]))
+    result = result.allocate(program.scope(block), *(cell.buffer for cell in partials.values()))
+    depth = len(program.site(chain[0]).time) - 1
+    for cell in partials.values():
+        if gap := reads_unwritten(result.accesses_to(cell.buffer), depth):
+            cause = f"the predicate may skip the first step of {legality.describe_gap(gap)} alone"
+            program.refuse(cause, block)
+    return Edit(result, made[0])
+
+
+def _with_ids(nest: Stmt, originals: Sequence[For | Block]) -> Stmt:
+    """A copied nest whose loops, or whose block, take over the handles of the originals."""
+    if isinstance(nest, For):
+        takes = isinstance(originals[0], For)
+        rest = originals[1:] if takes else originals
+        body = (_with_ids(nest.body[0], rest),) if rest else nest.body
+        return replace(nest, body=body, id=originals[0].id if takes else nest.id)
+    assert isinstance(nest, Block)
+    return replace(nest, id=originals[0].id)
+
+
+def _require_own_nest(program: Program, loop: For) -> tuple[Block, list[For]]:
+    blocks = child_blocks(loop.body)
+    chain = nests.own_loops(program.loops(blocks[0])) if len(blocks) == 1 else []
+    if loop not in chain:
+        program.refuse(f"{name_of(loop)} must hold one block and nothing else", loop)
+    legality.require_movable(program, blocks[0])
+    legality.require_pure(program, blocks[0])
+    return blocks[0], chain
+
+
+def _require_reduction_loops(
+    program: Program, block: Block, chain: list[For], loop: For
+) -> tuple[list[IterVar], list[For]]:
+    """The reduce iterators, and the loops other than `loop` that they run over."""
+    instances = Instances(program, block, program.scope(block))
+    written = variables(*(i for s in block.body if isinstance(s, Store) for i in s.indices))
+    moving = {var for var, span in instances.spans.items() if span.extent != 1}
+    reducing = [
+        it
+        for it in block.iter_vars
+        if it.var not in written and (it.var in moving or it.kind == "reduce")
+    ]
+    spatial = variables(*(it.binding for it in block.iter_vars if it not in reducing))
+    involved = variables(*(it.binding for it in reducing))
+    loops = [each for each in program.loops(block) if each.loop_var in involved]
+    if loop not in loops:
+        program.refuse(f"{name_of(loop)} is not a reduction loop of {name_of(block)}", loop)
+    if any(var in written for var in instances.carried):
+        program.refuse(f"different cells of {name_of(block)}'s output overlap", block)
+    pinned = first_iteration(program, block)
+    for each in chain[chain.index(loops[0]) :] if loops[0] in chain else loops[:1]:
+        is_reducing = each in loops
+        if is_reducing == (each.loop_var in spatial) and each.extent != IntImm(
+            1, each.extent.dtype
+        ):
+            program.refuse(
+                f"{name_of(each)} must run over reduce or spatial iterators, one or the other", each
+            )
+        if each not in chain:
+            program.refuse(f"reduction {name_of(each)} holds more than this block", each)
+        is_unit = each.extent == IntImm(1, each.extent.dtype)
+        starts = is_unit or not block.init or pinned.get(each.loop_var) == IntImm(0, each.min.dtype)
+        is_rectangular = not any(other.loop_var in variables(each.extent) for other in chain)
+        if is_reducing and not (
+            starts and each.min == IntImm(0, each.min.dtype) and is_rectangular
+        ):
+            program.refuse(
+                f"{name_of(each)} must count from 0, where the init runs, to a fixed extent", each
+            )
+    if any(
+        each.loop_var not in spatial
+        and each not in loops
+        and each.extent != IntImm(1, each.extent.dtype)
+        for each in chain
+    ):
+        program.refuse(f"a loop merely repeats {name_of(block)}", block)
+    return reducing, [each for each in loops if each is not loop]
+
+
+Combining = Callable[[Sequence[Load]], Body]
+
+
+def _require_combiner(
+    program: Program, block: Block, stores: Sequence[Store], keeps_order: bool
+) -> tuple[list[Expr], Combining]:
+    """What partial results start from, and a function that gives the body which totals them."""
+    outputs = [store.buffer.data for store in stores]
+    inits = {
+        s.buffer: s.value
+        for s in block.init
+        if isinstance(s, Store) and isinstance(s.value, IntImm | FloatImm)
+    }
+    updates = [
+        u for store in stores if (u := through_lets(block).get(store) or accumulation(store))
+    ]
+    loads = [n for n in body_exprs(block.body) if isinstance(n, Load) and n.buffer.data in outputs]
+    is_simple = (
+        stores
+        and len(set(outputs)) == len(stores)
+        and not (block.alloc_buffers or block.match_buffers)
+    )
+    is_simple = is_simple and all(isinstance(stmt, Store | Bind) for stmt in block.body)
+    is_simple = is_simple and all(i.is_index for store in stores for i in store.indices)
+    if is_simple and len(updates) == len(stores) == len(loads):
+
+        def total(cells: Sequence[Load]) -> Body:
+            return tuple(
+                Store(store.buffer, store.indices, Binary(update.op, update.old, cell))
+                for store, update, cell in zip(stores, updates, cells, strict=True)
+            )
+
+        return [_start(u.op, u.old.dtype, inits.get(u.old.buffer)) for u in updates], total
+    # Choosing is idempotent, so each partial result may start from the init itself.
+    can_choose = is_simple and all(store.buffer in inits for store in stores)
+    if can_choose and (terms := selection(block) or (keeps_order and selection(block, True))):
+        return [inits[s.buffer] for s in stores], lambda cells: _Replace(terms, cells).body(
+            block.body
+        )
+    hint = (
+        "An argmax needs a constant init, and must break ties by index: keep the old values if "
+        "`Best[vi] > A[vi, vk] or (Best[vi] == A[vi, vk] and At[vi] < vk)`."
+    )
+    if can_choose and selection(block, True):
+        hint += "\n  As it is written, only its outermost reduction loop can be factored."
+    cause = f"the update of {name_of(block)} is not known to be commutative and associative"
+    program.refuse(cause, *stores, hint=hint)
+
+
+def _start(op: str, dtype: DType, init: Expr | None) -> Expr:
+    if init is not None and op not in ("+", "*", "^"):
+        return init  # To apply it more than once is to apply it once.
+    return identity(op, dtype)
+
+
+class _IntoPartials(Rewriter):
+    def __init__(self, partials: dict[Buffer, Load]) -> None:
+        super().__init__()
+        self.partials = partials
+
+    def node(self, node: Expr) -> Expr:
+        return self.partials.get(node.buffer, node) if isinstance(node, Load) else node
+
+    def stmt(self, stmt: Stmt) -> Body:
+        new = self.parts(stmt)
+        if isinstance(new, Store):
+            return (
+                Store(
+                    self.partials[new.buffer].buffer, self.partials[new.buffer].indices, new.value
+                ),
+            )
+        return (new,)
+
+
+class _Replace(Rewriter):
+    def __init__(self, old: Sequence[Expr], new: Sequence[Expr]) -> None:
+        super().__init__()
+        self.pairs = list(zip(old, new, strict=True))
+
+    def expr(self, root: Expr) -> Expr:
+        def replacement(node: Expr) -> Expr | None:
+            return next((new for old, new in self.pairs if structural_equal(node, old)), None)
+
+        return fold_expr(root, self._combine, replacement)
+
+
+def _without_start(body: Body, partials: dict[Buffer, Load], starts: Sequence[Expr]) -> Body:
+    """The body for partial results of one step each: `0 + x` is `x`."""
+
+    def plain(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Store) and isinstance(value := stmt.value, Binary) and value.op != "-":
+            kept = [side for side in value.children if not any(side is start for start in starts)]
+            return replace(stmt, value=kept[0]) if len(kept) == 1 else stmt
+        return stmt
+
+    return tuple(map(plain, _Replace([*partials.values()], starts).body(body)))

@@ -1,0 +1,105 @@
+"""Reusing what overlapping tiles have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorir import arith
+from tensorir.analysis.accesses import by_memory
+from tensorir.analysis.coverage import carried_over
+from tensorir.analysis.regions import touched
+from tensorir.arith import Facts, variable
+from tensorir.arith.guards import at_most
+from tensorir.ir import Block, Expr, build
+from tensorir.schedule import legality, operands
+from tensorir.schedule.instances import Instances
+from tensorir.schedule.primitives.transform_layout import redeclared
+from tensorir.schedule.program import Edit, Program, name_of
+from tensorir.schedule.redirect import redirect
+from tensorir.schedule.stability import read_settled_values
+
+
+def rolling_buffer(program: Program, block: Block, write_buffer_index: int) -> Edit:
+    """Skip the cells that the previous tile computed, and wrap the buffer round along the
+    outermost loop whose tiles overlap.
+
+    That loop's window only moves forward, so a cell is reused only once it has left the window.
+    """
+    buffer = operands.on_side(block, "write", write_buffer_index)
+    legality.require_movable(program, block)
+    scope = program.scope(block)
+    program = program.within(scope)
+    accesses = program.accesses_to(buffer)
+    legality.require_plain(program, accesses, buffer)
+    writes = [access for access in accesses if access.is_write]
+    if not writes or any(not a.under(block) for a in writes) or buffer not in scope.alloc_buffers:
+        program.refuse(
+            f"{buffer.name} must be a temporary of this scope that only {name_of(block)} writes",
+            block,
+        )
+    instances = Instances(program, block, scope)
+    if instances.leftover() or len({a.memory for a in instances.accesses if a.is_write}) > 1:
+        program.refuse(f"{name_of(block)} does more than compute {buffer.name} afresh", block)
+    instances.require_replayable()
+
+    loops = program.loops(block)
+    shared = [loop for loop in loops if all(loop.loop_var in a.site.time for a in accesses)]
+    if all(access.under(block) for access in accesses) or not shared:
+        program.refuse(
+            f"{name_of(block)} shares no loop with its consumers",
+            block,
+            hint="Use compute_at first.",
+        )
+    here = program.inside(shared[-1])
+    tile = touched(accesses, len(here.time), here.facts)
+    conditions, rolls = [], []
+    for axis, span in enumerate(tile):
+        movers = [loop for loop in shared if loop.loop_var in span.low.variables]
+        step = span.low.terms.get(tuple(variable(movers[-1].loop_var).atoms), 0) if movers else 0
+        if 0 < step < (span.extent.value or 0) and writes[0].indices is not None:
+            loop = movers[-1]
+            is_new = at_most(span.extent - step, writes[0].indices[axis] - span.low)
+            conditions.append(build.binary("or", loop.loop_var < loop.min + 1, is_new))
+            rolls.append((shared.index(loop), axis))
+    if not rolls:
+        program.refuse(f"the tiles of {buffer.name} do not overlap", block)
+    position, axis = min(rolls)
+    loop = shared[position]
+    inside = program.inside(loop)
+    window = touched(accesses, len(inside.time), inside.facts)[axis]
+    forward, rest = window.low.factor(variable(loop.loop_var).atoms[0])
+    if window.extent.value is None or (forward.value or 0) <= 0 or loop.loop_var in rest.variables:
+        program.refuse(
+            f"the tiles of {buffer.name} do not advance evenly along {name_of(loop)}", loop
+        )
+    inputs = by_memory(a for a in program.accesses_in(block) if a.memory != writes[0].memory)
+    for reads in inputs.values():
+        if not read_settled_values(program, reads, len(inside.time) - 1):
+            program.refuse(
+                f"{reads[0].buffer.name} changes from one tile to the next", reads[0].node
+            )
+
+    # Values of the iterators along the rolled axis will share cells.
+    indices = [a.indices[axis] for a in instances.accesses if a.is_write and a.indices]
+    rolled = frozenset().union(*(index.variables for index in indices))
+    iterators = tuple(
+        replace(it, kind="opaque") if it.var in rolled and it.kind == "spatial" else it
+        for it in block.iter_vars
+    )
+    predicate = build.all_of([block.predicate, *conditions])
+    skipping = program.replace(block, replace(block, iter_vars=iterators, predicate=predicate))
+    if gap := carried_over(skipping.accesses_to(buffer), len(inside.time) - 1):
+        program.refuse(
+            f"the previous tile may not have computed {legality.describe_gap(gap)}", block
+        )
+    size = arith.to_expr(window.extent, buffer.shape[axis].dtype)
+    new = replace(buffer, shape=(*buffer.shape[:axis], size, *buffer.shape[axis + 1 :]))
+
+    def wrapped(indices: Sequence[Expr], _: Facts) -> tuple[Expr, ...]:
+        return *indices[:axis], indices[axis] % size, *indices[axis + 1 :]
+
+    if any(access.lanes for access in accesses):
+        program.refuse(f"{buffer.name} is accessed as a vector", block)
+    result = redirect(skipping, skipping.accesses_to(buffer), new, wrapped)
+    return Edit(result.with_func(redeclared(result, buffer, new)))

@@ -1,0 +1,296 @@
+"""Replacing a tile with an intrinsic's implementation."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from tensorir import arith
+from tensorir.analysis.allocation import plan_storage
+from tensorir.analysis.dependences import conflicting_pairs, flat_index, may_meet, strides_of
+from tensorir.analysis.sites import Site
+from tensorir.analysis.views import exposed_memory, layout_mismatch
+from tensorir.errors import ScheduleError
+from tensorir.intrin import TensorIntrin
+from tensorir.ir import (
+    Address,
+    Block,
+    Body,
+    Buffer,
+    BufferRegion,
+    Expr,
+    For,
+    IntImm,
+    Load,
+    MatchBuffer,
+    Range,
+    Stmt,
+    Store,
+    Var,
+    build,
+)
+from tensorir.ir.rewrite import Rewriter, Substitution, fresh_copy
+from tensorir.ir.traverse import variables, view_variables
+from tensorir.schedule import nests
+from tensorir.schedule.matching import STEP, Match, Matcher, Mismatch, Operand
+from tensorir.schedule.primitives.blockize import blockize_loop
+from tensorir.schedule.program import Edit, Program
+
+T = TypeVar("T")
+
+
+def tensorize(
+    program: Program, block_or_loop: Block | For, tensor_intrin: str, preserve_unit_iters: bool
+) -> Edit:
+    """Give a block, whose body matches a description, the implementation as its body."""
+    intrin = TensorIntrin.get(tensor_intrin)
+    assert intrin is not None
+    if isinstance(block_or_loop, For):
+        program, block = blockize_loop(
+            program, block_or_loop, preserve_unit_iters, hoist_init=not intrin.has_init
+        )
+    else:
+        block = block_or_loop
+    program = program.within(block)
+    block = program.now(block)
+    if block.alloc_buffers or block.match_buffers:
+        program.refuse("the block has buffers or views of its own", block)
+    starts_each_time = all(
+        it.binding == it.dom.min for it in block.iter_vars if it.kind == "reduce"
+    )
+    if intrin.has_init and block.init and starts_each_time:
+        block = replace(block, init=(), body=(*block.init, *block.body))
+    match = _require_match(program, block, intrin, tensor_intrin)
+    _require_operands_apart(program, block, match)
+    if program.is_checked:
+        intrin.require_faithful(tensor_intrin)
+
+    new = replace(_implemented(program, block, intrin, match), intrinsic=tensor_intrin)
+    result = program.replace(block, new)
+    _require_layouts(result, new)
+    return Edit(result.replace(new, _without_needless_strides(new)))
+
+
+def _without_needless_strides(block: Block) -> Block:
+    """Constant strides have been checked, against the layout that lowering will choose. A view
+    that is only loaded and stored does not use them, and until then they would be untrue."""
+    exposed = exposed_memory(block.body)
+    plain = {
+        view.buffer: replace(view.buffer, strides=())
+        for view in block.match_buffers
+        if view.buffer.data not in exposed
+        and any(isinstance(stride, IntImm) and stride.value != 1 for stride in view.buffer.strides)
+        and not variables(*view.buffer.strides)
+    }
+    return Substitution({}, plain).parts(block)
+
+
+def _require_match(program: Program, block: Block, intrin: TensorIntrin, name: str) -> Match:
+    site = program.inside(block)
+    matcher = Matcher(intrin.desc, block.body, site)
+    match = matcher.match()
+    if match is None:
+        cause, place, hint = _best_mismatch(matcher, intrin, block, site)
+        program.refuse(
+            f'the tile does not match "{name}": {cause}',
+            block if place is None else place,
+            hint=hint,
+        )
+    for theirs in intrin.desc.buffers:
+        if theirs not in match.operands:
+            program.refuse(f'the description of "{name}" does not use {theirs.name}')
+        ours = match.operands[theirs].buffer
+        if ours.scope != theirs.scope:
+            step = "cache_write" if any(r.buffer is ours for r in block.writes) else "cache_read"
+            cause = f'{ours.name} is in scope "{ours.scope}", and "{name}" needs "{theirs.scope}"'
+            program.refuse(cause, block, hint=f'Stage it with {step}(..., "{theirs.scope}").')
+    return match
+
+
+def _best_mismatch(failed: Matcher, intrin: TensorIntrin, block: Block, site: Site) -> Mismatch:
+    """If the tile's loops fit better in another order, that is the first thing to mend."""
+    top = block.body[0] if len(block.body) == 1 else None
+    chain = nests.chain_from(top) if isinstance(top, For) else []
+    hint, progress = "", failed.progress
+    for order in itertools.islice(itertools.permutations(chain), 1, 120):
+        matcher = Matcher(intrin.desc, nests.nest(order, chain[-1].body), site)
+        step = f"First reorder({', '.join(loop.loop_var.name for loop in order)})."
+        if matcher.match():
+            hint = step
+            break
+        if matcher.progress // STEP >= len(matcher.loops) > progress // STEP:
+            cause, _, further = matcher.mismatch
+            hint, progress = f"{step} After that, {cause}. {further}".strip(), matcher.progress
+    if not hint and len(chain) > 1 and 0 <= failed.progress < len(chain) * STEP:
+        hint = _order_before_tiling(intrin, chain, site)
+    cause = "the tile's loops are in another order than the intrinsic's"
+    return Mismatch(cause, top, hint) if hint else failed.mismatch
+
+
+def _order_before_tiling(intrin: TensorIntrin, chain: Sequence[For], site: Site) -> str:
+    """Advice for loops of the wrong extents, if their accesses fit best in another order."""
+    tried = []
+    for order in itertools.islice(itertools.permutations(chain), 120):
+        matcher = Matcher(intrin.desc, nests.nest(order, chain[-1].body), site, any_extents=True)
+        tried.append((math.inf if matcher.match() else matcher.progress, order, matcher))
+    _, order, matcher = max(tried, key=lambda found: found[0])
+    if order == tuple(chain) or not matcher.misfits:
+        return ""
+    splits = " and ".join(f"{var.name} by {extent}" for var, extent in matcher.misfits.items())
+    names = ", ".join(loop.loop_var.name for loop in order)
+    return f"Split {splits}, and reorder so that the innermost loops run as {names}."
+
+
+def _require_operands_apart(program: Program, block: Block, match: Match) -> None:
+    """An implementation may take it that what it writes is no other operand."""
+    depth = len(program.inside(block).time)
+    accesses = [
+        a for a in program.accesses_in(block) if a.site.time[:depth] == program.inside(block).time
+    ]
+    memories = [operand.buffer.data for operand in match.operands.values()]
+    for a, b in conflicting_pairs(accesses, accesses) if program.is_checked else ():
+        is_shared = memories.count(a.memory.owner.data) > 1 or a.buffer is not b.buffer
+        if is_shared and a.is_write and not b.is_write and may_meet(a, b, depth):
+            cause = f"the tile writes cells of {a.buffer.name} that may also be another operand's"
+            program.refuse(cause, b.node, hint="Give that operand a copy with cache_read.")
+
+
+def _implemented(program: Program, block: Block, intrin: TensorIntrin, match: Match) -> Block:
+    values: dict[Var, Expr] = {}
+    for theirs, own in intrin.correspondence():
+        if theirs in match.values:
+            values[own] = match.values[theirs]
+        elif theirs in match.integers:
+            values[own] = arith.to_expr(match.integers[theirs], own.dtype)
+    layout = variables(*(part for buffer in intrin.impl.buffers for part in buffer.layout))
+    fresh = {
+        var: replace(var)
+        for var in (
+            *layout,
+            *view_variables(intrin.impl.body),
+            *(b.data for b in intrin.impl.buffers),
+        )
+    }
+    original = Block("", (), intrin.impl.body, alloc_buffers=intrin.impl.buffers)
+    (holder,) = fresh_copy((original,), {**fresh, **values})
+    assert isinstance(holder, Block)
+
+    reshape = _Reshape()
+    views = []
+    for described, buffer in zip(intrin.desc.buffers, holder.alloc_buffers, strict=True):
+        views.append(reshape.view(buffer, match.operands[described]))
+    body = reshape.body(holder.body)
+    new = replace(block, body=body, match_buffers=tuple(views))
+    if len(body) == 1 and isinstance(root := body[0], Block) and not (root.iter_vars or root.init):
+        views += root.match_buffers
+        annotations = {**block.annotations, **root.annotations}
+        new = replace(
+            new,
+            body=root.body,
+            match_buffers=tuple(views),
+            alloc_buffers=root.alloc_buffers,
+            annotations=annotations,
+        )
+    return new
+
+
+class _Reshape(Rewriter):
+    """Fits an implementation's buffers to their operands, where the two have their unit axes in
+    different places."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.picks: dict[Buffer, Sequence[int | None]] = {}
+
+    def view(self, buffer: Buffer, operand: Operand) -> MatchBuffer:
+        rank, extra = len(operand.origin), len(operand.origin) - len(buffer.shape)
+        own = {axis: theirs for theirs, axis in operand.axes.items()}
+        if extra >= 0 and all(axis == theirs + extra for axis, theirs in own.items()):
+            picks: list[int | None] = [*range(len(buffer.shape))]
+            new = buffer
+        else:
+            picks = [own.get(axis) for axis in range(min(own, default=rank), rank)]
+            one = IntImm(1, buffer.elem_offset.dtype)
+            shape = tuple(one if pick is None else buffer.shape[pick] for pick in picks)
+            strides = tuple(
+                Var("unit_stride") if pick is None else buffer.strides[pick]
+                for pick in picks
+                if buffer.strides
+            )
+            new = self.buffers[buffer] = replace(buffer, shape=shape, strides=strides)
+            self.picks[new] = picks
+        starts = [arith.to_expr(start) for start in operand.origin]
+        extents = [*[IntImm(1)] * (rank - len(picks)), *new.shape]
+        spans = (
+            Range(*build.unify(start, extent))
+            for start, extent in zip(starts, extents, strict=True)
+        )
+        return MatchBuffer(new, BufferRegion(operand.buffer, tuple(spans)))
+
+    def picked(self, buffer: Buffer, items: Sequence[T], unit: T) -> tuple[T, ...]:
+        picks = self.picks.get(buffer, range(len(items)))
+        return tuple(unit if pick is None else items[pick] for pick in picks)
+
+    def node(self, node: Expr) -> Expr:
+        if isinstance(node, Load | Address) and node.buffer in self.picks:
+            return replace(node, indices=self.element(node.buffer, node.indices))
+        return node
+
+    def stmt(self, stmt: Stmt) -> Body:
+        new = self.parts(stmt)
+        if isinstance(new, Store) and new.buffer in self.picks:
+            return (replace(new, indices=self.element(new.buffer, new.indices)),)
+        return (new,)
+
+    def region(self, region: BufferRegion) -> BufferRegion:
+        new = super().region(region)
+        return BufferRegion(
+            new.buffer, self.picked(new.buffer, new.region, Range(IntImm(0), IntImm(1)))
+        )
+
+    def element(self, buffer: Buffer, indices: Sequence[Expr]) -> tuple[Expr, ...]:
+        picked = self.picked(buffer, indices, IntImm(0))
+        if any(index.dtype.lanes > 1 for index in picked[:-1]):
+            cause = (
+                f"the intrinsic's vectors of {buffer.name} are not along the operand's last axis"
+            )
+            raise ScheduleError(cause, hint="transform_layout can make it the last.")
+        return picked
+
+
+def _require_layouts(program: Program, block: Block) -> None:
+    """Each view has the strides that it states, as its source is declared or will be stored."""
+    facts = program.inside(block).facts
+    exposed = exposed_memory(block.body)
+    for view in block.match_buffers:
+        source = view.source.buffer
+        if not view.buffer.strides and view.buffer.data not in exposed:
+            continue  # Loads and stores work with any strides.
+        start = [arith.index_poly(span.min, facts) for span in view.source.region]
+        layouts = [(source, start)]
+        accesses = Program(program.func).accesses_to(source)
+        if accesses and accesses[0].memory.is_temporary and accesses[0].memory.owner is source:
+            plan = plan_storage(accesses)
+            stored = replace(source, shape=tuple(map(arith.to_expr, plan.shape)))
+            here = Program(program.func).inside(block).facts
+            start = [arith.index_poly(span.min, here) for span in view.source.region]
+            layouts.append((stored, [a - b for a, b in zip(start, plan.origin, strict=True)]))
+        problems = [
+            layout_mismatch(
+                view.buffer,
+                strides_of(buffer, facts)[len(cell) - len(view.buffer.shape) :],
+                flat_index(buffer, cell, facts),
+                facts,
+            )
+            for buffer, cell in layouts
+        ]
+        if all(problems):
+            hint = f"Pack {source.name} with cache_read or cache_write, and compute_at."
+            program.refuse(
+                f"{source.name}, as the intrinsic's {view.buffer.name}, {problems[-1]}",
+                block,
+                hint=hint,
+            )

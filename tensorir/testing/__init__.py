@@ -1,0 +1,1 @@
+"""Random arguments, and comparing the results of two programs."""

@@ -1,0 +1,1 @@
+"""Front ends: checks, measurements, the report page and the command line."""

@@ -1,0 +1,116 @@
+"""Finding the faults of a program, and the differences between two."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tensorir.analysis import bounds, races, threads
+from tensorir.analysis.accesses import accesses_of, by_memory
+from tensorir.analysis.coverage import reads_unwritten
+from tensorir.analysis.signature_check import false_claims
+from tensorir.analysis.sites import Site, walk
+from tensorir.arith import variable
+from tensorir.driver.build import build
+from tensorir.errors import TensorIRError
+from tensorir.intrin import TensorIntrin, outline
+from tensorir.ir import Block, IRModule, PrimFunc, as_module, printer, structural_equal
+from tensorir.ir.traverse import variables
+from tensorir.target import Target, TargetSpec
+from tensorir.testing.compare import Runner, first_difference
+
+Kind = Literal["signature", "bounds", "race", "unwritten"]
+_COMPILED_STEPS = 10**7
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    kind: Kind
+    function: str
+    message: str
+    place: str  # the source, underlined
+
+    def __str__(self) -> str:
+        return f"{self.function}: {self.message}\n{self.place}".rstrip()
+
+
+class NotEquivalent(TensorIRError, AssertionError):
+    """Two programs that should agree do not."""
+
+
+def check(mod: IRModule | PrimFunc) -> list[Problem]:
+    """The false signatures, out-of-bounds accesses, races and reads of unwritten cells that can be
+    proved without running the program. What depends on data is for `interpret` to find."""
+    return [
+        Problem(kind, name, message, printer.excerpt(func, [node]))
+        for name, func in as_module(mod).functions.items()
+        for kind, message, node in _faults(func)
+    ]
+
+
+def _faults(func: PrimFunc) -> Iterator[tuple[Kind, str, object]]:
+    for stmt, site in walk(func.body, Site.of(func)):
+        is_bare_root = not site.path and isinstance(stmt, Block) and not stmt.reads + stmt.writes
+        if isinstance(stmt, Block) and not is_bare_root:
+            for message, node in false_claims(stmt, site):
+                yield "signature", f'block "{stmt.name_hint}": {message}', node
+    accesses = accesses_of(func)
+    memories = by_memory(accesses)
+    for access in bounds.doubtful(accesses):
+        if message := bounds.overrun(access):
+            yield "bounds", message, access.node
+    for loop, inside in races.concurrent_loops(accesses).items():
+        if conflict := next((c for c in races.races(loop, inside, memories) if c.cell), None):
+            yield "race", races.describe_race(loop, conflict), loop
+    # An empty reduction runs no init, so at a size of 0 most programs leave something unwritten.
+    sizes = variables(*(size for buffer in func.buffers for size in buffer.shape))
+    nonempty = tuple(variable(size) - 1 for size in sizes)
+    for memory, uses in memories.items():
+        uses = [a if a.is_write else replace(a, site=a.site.assuming(nonempty)) for a in uses]
+        if memory.is_temporary and (gap := reads_unwritten(uses, 0)) and gap.cell:
+            when = f" at {gap.at}" if gap.at.loops else ""
+            message = f"{races.actor(gap.at.access)} reads {gap.cell}{when} before it is written"
+            yield "unwritten", message + gap.when, gap.at.access.node
+
+
+def assert_equivalent(
+    a: IRModule | PrimFunc,
+    b: IRModule | PrimFunc,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    trials: int = 3,
+    seed: int = 0,
+) -> None:
+    """Run two programs on the same random arguments, and raise if they leave them different.
+
+    `sizes` fixes symbolic sizes and scalar parameters by name; others take small values. Floats
+    may differ by rounding. Loops that are bound to GPU threads run in order, on the CPU.
+    """
+    modules = as_module(a), as_module(b)
+    first, second = (_entry(module) for module in modules)
+    if not structural_equal(outline(first), outline(second), map_free_vars=True):
+        raise NotEquivalent("the programs take different parameters")
+    expected, actual = (build(threads.unbound(module)) for module in modules)
+    if difference := first_difference(first, expected, actual, trials, seed, sizes):
+        raise NotEquivalent(f"the second program differs from the first: {difference}")
+
+
+def verify_intrinsic(name: str, target: TargetSpec = "llvm") -> None:
+    """Run an intrinsic's compiled implementation beside its description; raise if they differ."""
+    intrin = TensorIntrin.get(name)
+    assert intrin is not None
+
+    def prepare(func: PrimFunc) -> Runner:
+        return build(func, Target(target))
+
+    if difference := intrin.compare(prepare, _COMPILED_STEPS):
+        raise NotEquivalent(
+            f'the implementation of "{name}" is not what it describes: {difference}'
+        )
+
+
+def _entry(module: IRModule) -> PrimFunc:
+    if module.entry is None:
+        raise TensorIRError('the module has several functions, and none is "main"')
+    return module.entry

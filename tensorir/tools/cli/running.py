@@ -1,0 +1,163 @@
+"""`run`, `bench` and `tune`."""
+
+from __future__ import annotations
+
+import math
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+
+from tensorir.artifact.files import save
+from tensorir.auto.tuning import tune as tuning
+from tensorir.auto.tuning.arguments import unknowns
+from tensorir.auto.tuning.history import TuningHistory
+from tensorir.driver.build import build
+from tensorir.errors import ArgumentError, KernelError, did_you_mean
+from tensorir.ir import VOID, PrimFunc
+from tensorir.runtime import Kernel
+from tensorir.runtime.gpu_kernel import device_name
+from tensorir.target import Target
+from tensorir.tools.cli.compiling import check_output, deliver, scheduled
+from tensorir.tools.cli.outcome import Outcome
+from tensorir.tools.cli.scripts import Script
+from tensorir.tools.cli.values import as_npy, read_numbers, read_values
+from tensorir.tools.measure import arguments_with, measure, with_defaults
+
+
+def run(options: Namespace, outcome: Outcome) -> None:
+    target, script = Target(options.target), Script(options.file)
+    func = script.function(options.function)
+    sizes, arrays = read_values(options.values, func)
+    paths = _output_paths(options.output, func, script)
+    _check_device(target, options.emulate)
+    with script.locating(func.name):
+        kernel = build(scheduled(script, target, options), target)[func.name]
+        written = _written(kernel, func)
+        _require_inputs(func, sizes, {*arrays, *written})
+        names = [param.name for param in func.params]
+        arguments = dict(zip(names, arguments_with(func, sizes, arrays), strict=True))
+        for name in written - arrays.keys():
+            arguments[name][...] = 0
+        if options.emulate:
+            kernel.emulate(*arguments.values())
+        else:
+            with _ended_by_ctrl_c():
+                result = kernel(*arguments.values())
+
+    outputs = outcome.data["outputs"] = {}
+    for name, array in arguments.items():
+        if name in paths:
+            save(paths[name], as_npy(array))
+            shown: dict[str, object] = {"file": paths[name]}
+        elif name in written:
+            shown = {"values": _as_json(array.tolist())} if options.json else {}
+            prefix = f"{name} = "
+            outcome.lines.append(prefix + np.array2string(array, separator=", ", prefix=prefix))
+        else:
+            continue
+        outputs[name] = {"dtype": array.dtype.name, "shape": array.shape, **shown}
+    if func.ret_type is not VOID and not options.emulate:
+        outcome.data["result"] = _as_json(result)
+        outcome.lines.append(f"returned {result}")
+
+
+@contextmanager
+def _ended_by_ctrl_c() -> Iterator[None]:
+    """Python's handler would wait for native code to return, which an endless loop never does."""
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def _output_paths(pairs: list[tuple[str, str]], func: PrimFunc, script: Script) -> dict[str, str]:
+    buffers = [buffer.name for buffer in func.buffers]
+    for name, path in pairs:
+        if name not in buffers:
+            hint = did_you_mean(name, buffers) or f"It has {', '.join(buffers) or 'none'}."
+            raise ArgumentError(f'{func.name} has no buffer "{name}"', hint=hint)
+        check_output(script, path)
+    paths = dict(pairs)
+    if len(set(paths.values())) < len(pairs):
+        raise ArgumentError("--output names a buffer or a file twice")
+    return paths
+
+
+def _check_device(target: Target, emulates: bool) -> None:
+    if emulates and target.kind != "cuda":
+        raise ArgumentError("only CUDA can be emulated", hint="Add --target cuda.")
+    if target.kind == "cuda" and not emulates:
+        try:
+            device_name(target)
+        except KernelError as error:
+            hint = "With --emulate, `run` runs the CUDA source on the CPU."
+            raise KernelError(error.cause, hint=hint) from None
+
+
+def _written(kernel: Kernel, func: PrimFunc) -> set[str]:
+    if func.name not in kernel._allocating:
+        kernel()  # This says why there can be no call.
+    positions = kernel._allocating[func.name].signature.written
+    return {func.params[position].name for position in positions}
+
+
+def _require_inputs(func: PrimFunc, sizes: Mapping[str, float], buffers: Collection[str]) -> None:
+    """A missing array may well be what would have given a size, so it is asked for first."""
+    missing = {x.name: f"{x.name}.npy" for x in func.buffers if x.name not in buffers}
+    missing = missing or {name: "NUMBER" for name in unknowns(func) if name not in sizes}
+    if missing:
+        hint = f"Add {' '.join(f'{name}={value}' for name, value in missing.items())}."
+        raise ArgumentError(f"{func.name} needs a value for {', '.join(missing)}", hint=hint)
+
+
+def _as_json(value: object) -> object:
+    """JSON has no numbers for the infinities and NaN, so they go as "inf", "-inf" and "nan"."""
+    if isinstance(value, list):
+        return [*map(_as_json, value)]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def bench(options: Namespace, outcome: Outcome) -> None:
+    target, script = Target(options.target), Script(options.file)
+    func = script.function(options.function)
+    sizes, arrays = read_values(options.values, func)
+    sizes = with_defaults(func, sizes)
+    _check_device(target, emulates=False)
+    with script.locating(func.name):
+        kernel = build(scheduled(script, target, options), target)[func.name]
+        with _ended_by_ctrl_c():
+            timing = measure(kernel, func, sizes, arrays, options.repeat)
+    seconds = {name: getattr(timing, name) for name in ("median", "min", "mean", "max", "std")}
+    calls = timing.number * len(timing.results)
+    outcome.data |= {"function": func.name, "values": sizes, "seconds": seconds, "calls": calls}
+    at = ", ".join(f"{name}={value}" for name, value in sizes.items())
+    outcome.lines.append(f"{func.name}{f' at {at}' if at else ''}: {timing}")
+
+
+def tune(options: Namespace, outcome: Outcome) -> None:
+    target, script = Target(options.target), Script(options.file)
+    sizes, history = read_numbers(options.values, script.mod), TuningHistory()
+    check_output(script, options.output)
+    shows_progress = sys.stderr.isatty()
+    with script.locating():
+        sch = tuning.tune(
+            *(script.mod, target, options.trials, options.database, options.seed),
+            sizes=sizes,
+            progress=shows_progress,
+            history=history,
+        )
+    deliver(sch.mod, options, outcome)
+    outcome.data["trace"] = sch.trace.as_json()
+    outcome.data["functions"] = {
+        name: {key: getattr(found, key) for key in ("trials", "seconds", "model_seconds")}
+        for name, found in history.outcomes.items()
+    }
+    if not shows_progress:  # The bar ends with the same. As comments, these leave a valid script.
+        outcome.lines += (f"# {name}: {found}" for name, found in history.outcomes.items())

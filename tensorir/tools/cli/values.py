@@ -1,0 +1,76 @@
+"""NAME=VALUE: the arrays and numbers that a command is given for a kernel."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from tensorir.auto.tuning.arguments import Array, unknowns
+from tensorir.auto.tuning.tune import checked_sizes
+from tensorir.errors import ArgumentError, did_you_mean
+from tensorir.interpreter.scalars import numpy_type
+from tensorir.ir import Buffer, IRModule, PrimFunc, Var
+
+_TRUTH = {"true": 1, "false": 0}
+
+
+def read_numbers(values: Mapping[str, str], mod: IRModule) -> dict[str, float]:
+    return checked_sizes({name: _number(name, text) for name, text in values.items()}, mod)
+
+
+def _number(name: str, text: str) -> float:
+    for convert in int, float:
+        try:
+            return convert(_TRUTH.get(text.lower(), text))
+        except ValueError:
+            continue
+    raise ArgumentError(f'{name} must be a number, but is "{text}"')
+
+
+def read_values(
+    values: Mapping[str, str], func: PrimFunc
+) -> tuple[dict[str, float], dict[str, Array]]:
+    """The numbers and the arrays. A size that is an axis of an array need not be given."""
+    buffers, scalars = {buffer.name: buffer for buffer in func.buffers}, unknowns(func)
+    for name in values:
+        if name not in buffers and name not in scalars:
+            known = [*buffers, *scalars]
+            hint = did_you_mean(name, known) or f"It has {', '.join(known) or 'none'}."
+            raise ArgumentError(f'{func.name} has no buffer, scalar or size "{name}"', hint=hint)
+    numbers = {name: text for name, text in values.items() if name not in buffers}
+    sizes = read_numbers(numbers, IRModule.from_expr(func))
+    arrays = {name: _load(path, buffers[name]) for name, path in values.items() if name in buffers}
+    for name, array in arrays.items():
+        if array.ndim != (rank := len(buffers[name].shape) + (buffers[name].dtype.lanes > 1)):
+            cause = f'"{name}" has {rank} dimensions, but {values[name]} has {array.ndim}'
+            raise ArgumentError(cause)
+        for size, length in zip(buffers[name].shape, array.shape, strict=False):
+            if not isinstance(size, Var):
+                continue
+            if sizes.setdefault(size.name, length) != length and size.name in numbers:
+                cause = f"{size.name} is given as {numbers[size.name]}, but is {length} in {name}"
+                raise ArgumentError(cause)
+    return sizes, arrays
+
+
+def _load(path: str, buffer: Buffer) -> Array:
+    try:
+        data = Path(path).read_bytes()  # numpy would seek, which a pipe cannot.
+        if not data.startswith(np.lib.format.MAGIC_PREFIX):
+            raise ValueError("it is not a .npy file, such as numpy.save writes")
+        array: Array = np.load(io.BytesIO(data), allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ArgumentError(f'cannot read {path} for "{buffer.name}": {reason}') from None
+    if buffer.dtype.scalar == "bfloat16" and array.dtype == "V2":  # The format has no name for it.
+        return array.view(numpy_type(buffer.dtype))
+    return array
+
+
+def as_npy(array: Array) -> bytes:
+    data = io.BytesIO()
+    np.save(data, array, allow_pickle=False)
+    return data.getvalue()
