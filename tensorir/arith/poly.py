@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 
 from tensorir.ir import Expr, Var
 from tensorir.ir.expr import next_serial
+from tensorir.ir.integers import OPERATORS
 
 AtomKind: TypeAlias = Literal["var", "//", "%", "min", "max", "opaque"]
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -175,6 +176,16 @@ class Poly:
                 term *= values[atom]
             total += term
         return total
+
+    def evaluate(self, values: Mapping[Var, int]) -> int:
+        """The integer value. Variables without a value, and loaded data, count as 0."""
+
+        def of(atom: Atom) -> int:
+            if atom.args:
+                return int(OPERATORS[atom.kind](*(arg.evaluate(values) for arg in atom.args)))
+            return 0 if atom.var is None else values.get(atom.var, 0)
+
+        return sum(c * math.prod(map(of, monomial)) for monomial, c in self.items())
 
     def factor(self, atom: Atom) -> tuple[Poly, Poly]:
         """`(cofactor, rest)` such that this is `cofactor * atom + rest`."""

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import numbers
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from tensorir.errors import ScriptError
@@ -27,25 +26,12 @@ from tensorir.ir.expr import (
     Select,
     Var,
 )
+from tensorir.ir.integers import OPERATORS
 
 _BITWISE = frozenset({"&", "|", "^", "<<", ">>"})
 _INTEGER_ONLY = _BITWISE | {"truncmod"}
 _ON_BOOLS = frozenset({"and", "or", "&", "|", "^", "min", "max", *COMPARISONS})
-_FOLDS: dict[str, Callable[[int, int], int]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "//": lambda a, b: a // b if b else 0,
-    "%": lambda a, b: a % b if b else 0,
-    "min": min,
-    "max": max,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
+_FOLDED = frozenset({"+", "-", "*", "//", "%", "min", "max", *COMPARISONS})
 
 
 def const(value: float, dtype: DType) -> Expr:
@@ -170,8 +156,8 @@ def fold(node: Binary) -> Expr | None:
     if op in ("and", "or"):
         constant, other = (a, b) if x is not None else (b, a)
         return other if bool(constant) == (op == "and") else constant
-    if x is not None and y is not None and op in _FOLDS:
-        value = int(_FOLDS[op](x, y))
+    if x is not None and y is not None and op in _FOLDED:
+        value = int(OPERATORS[op](x, y))
         return IntImm(value, node.dtype) if node.dtype.holds(value) else None
     if (y == 0 and op in ("+", "-")) or (y == 1 and op in ("*", "//")):
         return a

@@ -16,6 +16,7 @@ from tensorir.arith import Facts, Poly, variable
 from tensorir.errors import ScheduleError, ScriptError
 from tensorir.ir import INT64, Binary, Cast, Expr, IntImm, Var, build, printer, structural_equal
 from tensorir.ir.expr import Operand
+from tensorir.ir.integers import evaluate
 from tensorir.ir.rewrite import map_expr
 from tensorir.ir.traverse import fold_expr, subexprs
 
@@ -99,16 +100,9 @@ class IndexMap:
         source = np.asarray(arr_src)
         shape = [int(size) for size in self.map_shape(source.shape) if isinstance(size, IntImm)]
         cell = dict(zip(self.initial_indices, np.indices(source.shape), strict=True))
-
-        def apply(node: Expr, operands: Sequence[Any]) -> Any:
-            if isinstance(node, Binary):
-                return _ON_ARRAYS[node.op](*operands)
-            if isinstance(node, IntImm):
-                return np.full(source.shape, node.value)
-            return cell[node] if isinstance(node, Var) else operands[0]
-
+        indices = (evaluate(index, cell, _ON_ARRAYS) for index in self.final_indices)
         result = np.full(shape, pad_value, source.dtype)
-        result[tuple(fold_expr(index, apply) for index in self.final_indices)] = source
+        result[tuple(np.broadcast_to(index, source.shape) for index in indices)] = source
         return result
 
     def inverse(self, shape: Sequence[Operand]) -> IndexMap:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from tensorir.errors import ArgumentError
 from tensorir.interpreter.scalars import numpy_type
 from tensorir.ir import Buffer, DType, PrimFunc, Var
+from tensorir.ir.integers import evaluate
 from tensorir.ir.traverse import variables
-from tensorir.runtime.call.signature import evaluate
 
 Array = NDArray[Any]
 

@@ -8,12 +8,11 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from tensorir.analysis.accesses import Access, accesses_of
 from tensorir.analysis.threads import level_of
 from tensorir.arith import Poly
-from tensorir.arith.poly import Atom
 from tensorir.auto.cost.machine import Machine
 from tensorir.ir import TRUE, Binary, Block, Buffer, Call, Expr, For, IntImm, PrimFunc, Select, Var
 from tensorir.ir.stmt import Stmt
@@ -24,12 +23,6 @@ from tensorir.schedule import Trace
 _LINE = 64  # bytes of a cache line
 _DESCRIBED = 3  # statements that get features of their own, the busiest first
 _UNKNOWN_EXTENT = 16
-_ATOMS: Mapping[str, Callable[[int, int], int]] = {
-    "//": lambda a, b: a // b if b else 0,
-    "%": lambda a, b: a % b if b else 0,
-    "min": min,
-    "max": max,
-}
 
 
 def features_of(func: PrimFunc, trace: Trace, machine: Machine) -> dict[str, float]:
@@ -66,7 +59,7 @@ class _Statement:
         for access in accesses:
             for lane in access.lanes:
                 high = access.site.facts.ranges[lane][1]
-                self.extents[lane] = max(_value(high, {}) + 1, 1)
+                self.extents[lane] = max(high.evaluate({}) + 1, 1)
 
     def features(self, machine: Machine) -> dict[str, float]:
         """Those that begin with "own." describe a shape; the others add up over statements."""
@@ -154,8 +147,8 @@ class _Statement:
             variables = index.variables & moving
             count = self._trips(variables)
             if all(atom.kind == "var" for atom in index.atoms):  # Windows overlap.
-                ends = (_value(index, {var: self.extents[var] - 1}) for var in variables)
-                start = _value(index, {})
+                ends = (index.evaluate({var: self.extents[var] - 1}) for var in variables)
+                start = index.evaluate({})
                 count = min(count, 1 + sum(abs(end - start) for end in ends))
             counts.append(count)
         shape = [_size(size) for size in access.buffer.shape]
@@ -172,7 +165,7 @@ class _Statement:
         inner = [*(loop.loop_var for loop in self.loops), *access.lanes][-1:]
         offset = 0
         for index, size in zip(access.indices or (), access.buffer.shape, strict=False):
-            step = _value(index, dict.fromkeys(inner, 1)) - _value(index, {})
+            step = index.evaluate(dict.fromkeys(inner, 1)) - index.evaluate({})
             offset = offset * _size(size) + step
         return abs(offset)
 
@@ -207,7 +200,7 @@ def _extent(loop: For, access: Access) -> int:
     low, high = access.site.facts.ranges.get(loop.loop_var, (Poly.of(0), Poly.of(0)))
     if high.is_data:
         return _UNKNOWN_EXTENT
-    return max(_value(high - low, {}) + 1, 1)
+    return max((high - low).evaluate({}) + 1, 1)
 
 
 def _size(size: Expr) -> int:
@@ -216,14 +209,3 @@ def _size(size: Expr) -> int:
 
 def _divides(access: Access) -> bool:
     return any(atom.kind in ("//", "%") for index in access.indices or () for atom in index.atoms)
-
-
-def _value(poly: Poly, values: Mapping[Var, int]) -> int:
-    """Other variables, and data, are taken to be 0."""
-
-    def of(atom: Atom) -> int:
-        if atom.args:
-            return _ATOMS[atom.kind](*(_value(arg, values) for arg in atom.args))
-        return 0 if atom.var is None else values.get(atom.var, 0)
-
-    return sum(c * math.prod(map(of, monomial)) for monomial, c in poly.items())

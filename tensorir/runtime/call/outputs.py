@@ -10,10 +10,11 @@ import numpy as np
 from tensorir.errors import ArgumentError, did_you_mean
 from tensorir.interpreter.scalars import numpy_type
 from tensorir.ir import HANDLE, VOID, Buffer, Var
+from tensorir.ir.integers import evaluate
 from tensorir.ir.traverse import variables
 from tensorir.runtime.call import torch_tensors
 from tensorir.runtime.call.layout import Array, Layout, address, layout, layout_of
-from tensorir.runtime.call.signature import Signature, as_array, as_scalar, evaluate
+from tensorir.runtime.call.signature import Signature, as_array, as_scalar
 
 Describe = Callable[[Buffer, object], Layout]
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import numbers
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,21 +14,11 @@ import numpy as np
 from tensorir import ir
 from tensorir.errors import ArgumentError, BuildError, did_you_mean
 from tensorir.ir import HANDLE, Buffer, Expr, PrimFunc, Var
-from tensorir.ir.traverse import fold_expr, subexprs, variables
+from tensorir.ir.integers import evaluate
+from tensorir.ir.traverse import subexprs, variables
 from tensorir.runtime.call import dlpack, torch_tensors
 from tensorir.runtime.call.layout import Array, Layout, layout_of
 from tensorir.runtime.cpu.abi import implicit_sizes
-
-_OPERATORS: dict[str, Callable[[int, int], int]] = {
-    "+": operator.add, "-": operator.sub, "*": operator.mul, "min": min, "max": max,
-    "//": lambda a, b: a // b if b else 0, "%": lambda a, b: a % b if b else 0,
-    "/": lambda a, b: abs(a) // abs(b) * (-1 if a * b < 0 else 1) if b else 0,
-    "truncmod": lambda a, b: abs(a) % abs(b) * (-1 if a < 0 else 1) if b else 0,
-    "<<": lambda a, b: a << b if 0 <= b < 64 else 0, ">>": lambda a, b: a >> b % 2**64,
-    "&": operator.and_, "|": operator.or_, "^": operator.xor,
-    "and": operator.and_, "or": operator.or_, "==": operator.eq, "!=": operator.ne,
-    "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge,
-}  # fmt: skip
 
 # The least magnitude that rounds to infinity.
 OVERFLOWS = {
@@ -157,28 +146,6 @@ class Signature:
 
 def wrong(param: Buffer | Var, expected: object, got: object, hint: str = "") -> ArgumentError:
     return ArgumentError(f'parameter "{param.name}" expects {expected}, but got {got}', hint=hint)
-
-
-def evaluate(size: Expr, sizes: Mapping[Var, int]) -> int:
-    """A layout expression, exactly."""
-
-    def combine(node: Expr, operands: Sequence[int]) -> int:
-        match node:
-            case Var():
-                return sizes[node]
-            case ir.IntImm():
-                return node.value
-            case ir.Binary():
-                return int(_OPERATORS[node.op](*operands))
-            case ir.Select():
-                return operands[1] if operands[0] else operands[2]
-            case ir.Not():
-                return 1 - operands[0]
-        if node.dtype.kind == "bool":
-            return int(operands[0] != 0)
-        return operands[0] if node.is_index else node.dtype.wrap(operands[0])
-
-    return size.value if isinstance(size, ir.IntImm) else fold_expr(size, combine)
 
 
 def data_offset(buffer: Buffer, sizes: Mapping[Var, int]) -> int:
