@@ -50,4 +50,5 @@ def evaluate(expr: Expr, values: Mapping[Var, Any], operators: Operators = OPERA
             return int(operands[0] != 0)
         return operands[0] if node.is_index else node.dtype.wrap(operands[0])
 
-    return fold_expr(expr, combine)
+    result: int = fold_expr(expr, combine)
+    return result
