@@ -81,7 +81,7 @@ def test_the_pipelined_product_has_the_fast_instructions(on_tensor_cores, arch):
 
 @needs_pycuda
 def test_pycuda_compiles_what_is_emitted(on_tensor_cores):
-    from tensorir.runtime.cuda.with_pycuda import compile_source
+    from tensorir.runtime.cuda.pycuda import compile_source
 
     assert (
         "mma.sync"

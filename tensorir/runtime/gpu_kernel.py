@@ -18,7 +18,6 @@ from tensorir.runtime.cuda.binary import Binary, Resources, disassemble, read_re
 from tensorir.runtime.gpu.arrays import cuda_layout, host_operand
 from tensorir.runtime.gpu.device import Device
 from tensorir.runtime.gpu.execution import Execution
-from tensorir.runtime.gpu.hardware import Backend
 from tensorir.runtime.gpu.plans import Call, Planner
 from tensorir.runtime.opencl import OpenClBackend
 from tensorir.target import Target, TargetSpec
@@ -102,7 +101,7 @@ class _Function:
         self,
         program: DeviceProgram,
         name: str,
-        backend: Backend,
+        backend: CudaBackend | OpenClBackend,
         may_alias: Callable[[int, int], bool],
         emulator: OpenEmulator,
     ) -> None:

@@ -12,14 +12,11 @@ from functools import cache
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from tensorir.artifact.device_program import DeviceProgram, Launch
 from tensorir.errors import ArgumentError, BuildError, KernelError
 from tensorir.ir import Buffer, IntImm
 from tensorir.runtime.gpu.arrays import Operand, host_operand
-from tensorir.runtime.gpu.device import Bytes, Memory
-from tensorir.runtime.gpu.hardware import TimedDevice
+from tensorir.runtime.gpu.device import Arguments, Bytes, Grid, Memory, TimedDevice
 from tensorir.runtime.gpu.host import require_shared
 
 _ON_A_CPU = 'PoCL runs OpenCL on a CPU, and so does kernel.emulate for a build with target="cuda".'
@@ -165,17 +162,11 @@ class _Device:
         with self._platform.checked("return an array"):
             self._cl.enqueue_copy(self._queue, data, memory)
 
-    def launch(
-        self,
-        launch: Launch,
-        grid: tuple[int, int, int],
-        dynamic_shared_bytes: int,
-        args: Sequence[Memory | np.generic],
-    ) -> None:
+    def launch(self, launch: Launch, grid: Grid, dynamic_bytes: int, args: Arguments) -> None:
         platform, kernel = self._platform, self._kernels[launch.kernel]
-        require_shared(launch, dynamic_shared_bytes, platform.device.local_mem_size, platform.name)
+        require_shared(launch, dynamic_bytes, platform.device.local_mem_size, platform.name)
         if not isinstance(stated := launch.dynamic_shared_bytes, IntImm) or stated.value:
-            args = [*args, self._cl.LocalMemory(max(dynamic_shared_bytes, 1))]
+            args = [*args, self._cl.LocalMemory(max(dynamic_bytes, 1))]
         threads = tuple(blocks * size for blocks, size in zip(grid, launch.block, strict=True))
         with platform.checked(f'launch "{launch.kernel}"'), self._launching:
             for position, arg in enumerate(args):

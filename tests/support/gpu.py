@@ -80,7 +80,7 @@ def emulate(source, kernel, *args, grid=(1,), block=(32,), shared=0):
 
 def nvrtc_ptx(source):
     """What NVRTC makes of the text, which it has also assembled for sm_80."""
-    from tensorir.runtime.cuda.with_nvrtc import compile_source
+    from tensorir.runtime.cuda.nvrtc import compile_source
 
     return compile_source(source, "sm_80").ptx
 

@@ -1,4 +1,4 @@
-"""Running tests against the stand-in for libcuda in libcuda.c, with each of the real drivers.
+"""Running tests against the stand-in for libcuda in libcuda.c, with each of the real compilers.
 
 A process cannot unload a library or forget a driver's state. So a server process loads the
 stand-in, and forks once for each test.
@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from support.gpu import compiler
-from tensorir.runtime.cuda.driver import chosen_driver
+from tensorir.runtime.cuda.compilers import chosen_compiler
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _FIRST_CONTEXT = 0xC000
@@ -80,7 +80,7 @@ class StandIn:
         for name, hook in self._hooks.items():
             self._variable(name, c_void_p).value = ctypes.cast(hook, c_void_p).value
         os.environ["TENSORIR_CUDA_DRIVER"] = driver
-        module = chosen_driver(to_run=False)
+        module = chosen_compiler()
         self._compile, module.compile_source = module.compile_source, self._compile_once
 
     def set_devices(self, *capabilities, max_shared_bytes=163 << 10):
@@ -146,7 +146,7 @@ class StandIn:
         try:
             name, extents = name.decode(), tuple(extents[:8])
             sizes = self._sizes[name]
-            starts = params[: len(sizes)] if params else _packed_starts(extra, sizes)
+            starts = params[: len(sizes)]
             args = [ctypes.string_at(*pair) for pair in zip(starts, sizes, strict=True)]
             stream = stream or 1  # The null stream is the legacy one, which is also 1.
             launch = Launched(name, extents[:3], extents[3:6], *extents[6:], stream, is_ptx, args)
@@ -158,29 +158,7 @@ class StandIn:
         return 0
 
 
-def _packed_starts(extra, sizes):
-    """Where the arguments are in one buffer, in which each is aligned to its size."""
-    pointer_key, buffer, size_key, size_at, end_key = extra[:5]
-    assert (pointer_key, size_key, end_key) == (1, 2, None)
-    starts, end = [], 0
-    for size in sizes:
-        end += -end % size + size
-        starts.append(buffer + end - size)
-    assert ctypes.c_size_t.from_address(size_at).value == end
-    return starts
-
-
 def build_library(folder):
-    """pycuda's module does not load unless all that it names is defined, so the rest refuse."""
-    source = _SOURCE.read_text(encoding="utf-8")
-    spec = importlib.util.find_spec("pycuda")
-    modules = Path(spec.origin).parent.glob("_driver*.so") if spec else ()
-    named = {x for path in modules for x in re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", path.read_bytes())}
-    defined = set(re.findall(r"^int (cu\w+)\(", source, re.MULTILINE))
-    for name in sorted({name.decode() for name in named} - defined):
-        older = name.removesuffix("_v2")
-        rest = f'__attribute__((alias("{older}")));' if older in defined else "{ return 801; }"
-        source += f"int {name}() {rest}\n"
     library = folder / "libcuda.so.1"
     options = [
         "-w",
@@ -191,7 +169,7 @@ def build_library(folder):
         "-o",
         library,
     ]
-    subprocess.run([compiler(), "-xc", "-", *options, "-ldl"], input=source, text=True, check=True)
+    subprocess.run([compiler(), "-xc", _SOURCE, *options, "-ldl"], check=True)
     return library
 
 
@@ -222,7 +200,7 @@ def _fork(folder, driver, path, name):
         spec = importlib.util.spec_from_file_location(Path(path).stem, path)
         _modules[path] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(_modules[path])
-    import_module(f"tensorir.runtime.gpu.cuda.with_{driver}")
+    import_module(f"tensorir.runtime.cuda.{driver}")
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         pool.submit(_run, folder, driver, path, name).result()
 
@@ -238,7 +216,7 @@ def _run(folder, driver, path, name):
 
 
 def on_stand_in(test):
-    """Makes `test(cuda)` a test that runs in the server, with each driver."""
+    """Makes `test(cuda)` a test that runs in the server, with each compiler."""
 
     def run(libcuda_server, cuda_driver):
         libcuda_server.run(test, cuda_driver)

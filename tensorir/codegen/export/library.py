@@ -20,7 +20,7 @@ from tensorir.codegen.llvm.writer import Module, escape
 from tensorir.errors import BuildError, TensorIRError
 from tensorir.runtime import Signature, support_source
 from tensorir.runtime.cpu.abi import entry_digest
-from tensorir.runtime.cuda.driver import chosen_driver
+from tensorir.runtime.cuda.compilers import chosen_compiler
 from tensorir.target import Target
 from tensorir.target.target import plainest
 
@@ -140,7 +140,7 @@ class _Unit:
     def add_cuda(self, program: DeviceProgram) -> None:
         self.functions = {x: Signature(h.func, h.written) for x, h in program.functions.items()}
         self._require_functions()
-        binary = chosen_driver(to_run=False).compile_source(program.source, program.target.arch)
+        binary = chosen_compiler().compile_source(program.source, program.target.arch)
         self._add_entries(CudaBackend(self._output, program, binary))
         texts = {"source": program.source, "ptx": binary.ptx, "log": binary.log}
         blobs = {name: text.encode() for name, text in texts.items()}

@@ -1,1 +1,1 @@
-"""CUDA, through pycuda or through NVRTC and cuda-bindings."""
+"""Running CUDA: NVRTC or nvcc compiles, and NVIDIA's driver library loads and launches."""

@@ -1,4 +1,4 @@
-"""One program on CUDA devices: compiled for each, loaded into each, and launched on a stream."""
+"""Runs one program on CUDA devices: compiles and loads it for each, and launches on a stream."""
 
 from __future__ import annotations
 
@@ -6,35 +6,34 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from ctypes import c_uint64
 from functools import cache
-
-import numpy as np
 
 from tensorir.artifact.device_program import DeviceProgram, Launch
 from tensorir.errors import BuildError, KernelError
 from tensorir.ir import Buffer
+from tensorir.runtime.call.layout import address
 from tensorir.runtime.call.signature import wrong
-from tensorir.runtime.cuda import libcuda, with_ctypes
+from tensorir.runtime.cuda import libcuda
 from tensorir.runtime.cuda.binary import Binary
-from tensorir.runtime.cuda.driver import Context, Extents, Handle, chosen_driver
-from tensorir.runtime.cuda.pool import Pool
+from tensorir.runtime.cuda.compilers import chosen_compiler
+from tensorir.runtime.cuda.memory_pool import MemoryPool
 from tensorir.runtime.gpu.arrays import PER_THREAD_STREAM, Operand, Streams, cuda_operands
-from tensorir.runtime.gpu.device import Bytes
-from tensorir.runtime.gpu.hardware import TimedDevice
+from tensorir.runtime.gpu.device import Arguments, Bytes, Grid, TimedDevice
 from tensorir.runtime.gpu.host import require_shared
 
-# A kernel must ask for more than 48 KiB. The margin is for the compiler's padding.
+# A kernel must opt in to more than 48 KiB. The margin allows for the compiler's padding.
 USUAL_SHARED_BYTES = 47 << 10
 
 
 class _Gpu:
-    """What all programs share of one device."""
+    """The state of one device, shared by all programs."""
 
-    def __init__(self, primary_context: Callable[[int], Context], ordinal: int) -> None:
+    def __init__(self, ordinal: int) -> None:
         self.name, self.capability, self.max_shared_bytes = libcuda.properties(ordinal)
-        self.context = primary_context(ordinal)
-        self.pool = Pool(self.context)
-        self.unused_modules: list[Handle] = []
+        self.context = libcuda.PrimaryContext(ordinal)
+        self.pool = MemoryPool()
+        self.unused_modules: list[c_uint64] = []
 
 
 _gpus = cache(_Gpu)
@@ -47,14 +46,11 @@ class _Module:
     def __init__(self, gpu: _Gpu, image: bytes) -> None:
         self.gpu = gpu
         self._lock = threading.Lock()
-        self._functions: dict[str, tuple[Handle, int]] = {}  # with the dynamic bytes it may have
-        gpu.context.push()
-        try:
+        self._functions: dict[str, tuple[c_uint64, int]] = {}  # with its dynamic shared limit
+        with gpu.context:
             self._unload_unused()
-            self._handle = gpu.context.load(image)
-        finally:
-            gpu.context.pop()
-        # The collector can strike in the middle of any call, so it must not call the driver.
+            self._handle = libcuda.handle("cuModuleLoadData", image)
+        # A finalizer can run in the middle of any call, so it must not call the driver.
         weakref.finalize(self, gpu.unused_modules.append, self._handle)
 
     def _unload_unused(self) -> None:
@@ -62,21 +58,21 @@ class _Module:
             while True:
                 module = self.gpu.unused_modules.pop()
                 libcuda.wait_for_all()
-                self.gpu.context.unload(module)
+                libcuda.call("cuModuleUnload", module)
 
-    def function(self, launch: Launch, dynamic_bytes: int) -> Handle:
+    def function(self, launch: Launch, dynamic_bytes: int) -> c_uint64:
         function, allowed = self._functions.get(launch.kernel, (None, -1))
-        if dynamic_bytes <= allowed:
+        if function is not None and dynamic_bytes <= allowed:
             return function
-        gpu = self.gpu
+        gpu, name = self.gpu, launch.kernel.encode()
         require_shared(launch, dynamic_bytes, gpu.max_shared_bytes, gpu.name)
         with self._lock:
             function, allowed = self._functions.get(launch.kernel, (None, -1))
             if function is None:
-                function = gpu.context.function(self._handle, launch.kernel)
+                function = libcuda.handle("cuModuleGetFunction", self._handle, name)
             needed = max(dynamic_bytes, allowed)
             if needed + launch.static_shared_bytes > USUAL_SHARED_BYTES:
-                gpu.context.allow_shared(function, needed)
+                libcuda.call("cuFuncSetAttribute", function, libcuda.MAX_DYNAMIC_SHARED, needed)
             self._functions[launch.kernel] = function, needed
         return function
 
@@ -95,8 +91,7 @@ class CudaBackend:
         arch = arch or self._target.arch
         with self._lock:
             if arch not in self._binaries:
-                driver = chosen_driver(to_run=False)
-                self._binaries[arch] = driver.compile_source(self._source, arch)
+                self._binaries[arch] = chosen_compiler().compile_source(self._source, arch)
             return self._binaries[arch]
 
     def prepare(
@@ -109,9 +104,10 @@ class CudaBackend:
         if ordinal not in self._modules:
             with self._lock:
                 if ordinal not in self._modules:
+                    if not self._is_exported:
+                        chosen_compiler(KernelError)
                     with _starting:
-                        driver = with_ctypes if self._is_exported else chosen_driver(to_run=True)
-                        gpu = _gpus(driver.primary_context, ordinal)
+                        gpu = _gpus(ordinal)
                     self._modules[ordinal] = _Module(gpu, self._image(gpu))
         return self._modules[ordinal]
 
@@ -157,40 +153,38 @@ def _ordinal(params: Mapping[int, Buffer], operands: Mapping[int, Operand]) -> i
 
 def device_name() -> str:
     libcuda.device_count()
-    chosen_driver(to_run=True)
+    chosen_compiler(KernelError)
     return libcuda.properties(libcuda.current_device()).name
 
 
 class _Device:
-    """For one call. While it is entered the context is pushed, and its work is ordered after what
-    the other streams had queued and before what they queue next."""
+    """The device for one call. While it is entered, the context is current. Its work runs after
+    what the arrays' streams had queued, and before what they queue next."""
 
     def __init__(self, find_module: Callable[[], _Module], streams: Streams) -> None:
-        self._find_module, self._streams = find_module, streams
+        self._find_module, self._stream = find_module, streams.wanted
+        self._others = streams.of_arrays - {self._stream}
+        is_per_thread = self._stream == PER_THREAD_STREAM
+        self._queue = threading.current_thread() if is_per_thread else self._stream
 
     def __enter__(self) -> _Device:
         self._module = self._find_module()
         self._context, self._pool = self._module.gpu.context, self._module.gpu.pool
-        wanted, of_arrays = self._streams
-        self._context.push()
+        self._context.__enter__()
         try:
-            self._stream, self._number = self._context.stream(wanted)
-            self._others = {wanted, *of_arrays} - {self._number}
             for other in self._others:
-                libcuda.order(other, self._number)
+                libcuda.order(other, self._stream)
         except BaseException:
-            self._context.pop()
+            self._context.__exit__()
             raise
-        is_per_thread = self._number == PER_THREAD_STREAM
-        self._queue = threading.current_thread() if is_per_thread else self._number
         return self
 
     def __exit__(self, *error: object) -> None:
         try:
             for other in self._others:
-                libcuda.order(self._number, other)
+                libcuda.order(self._stream, other)
         finally:
-            self._context.pop()
+            self._context.__exit__()
 
     def allocate(self, size: int, name: str) -> int:
         return self._pool.take(self._queue, size, name)
@@ -199,34 +193,26 @@ class _Device:
         self._pool.give(self._queue, memory)
 
     def upload(self, memory: int, data: Bytes) -> None:
-        self._context.upload(memory, data, self._stream)
-        libcuda.wait(self._number)  # Page-locked bytes are read later, when they may be gone.
+        libcuda.copy("HtoD", memory, address(data), data.size, self._stream)
+        libcuda.wait(self._stream)  # Page-locked data is read asynchronously, and may be freed.
 
     def download(self, data: Bytes, memory: int) -> None:
-        self._context.download(data, memory, self._stream)
-        libcuda.wait(self._number)
+        libcuda.copy("DtoH", address(data), memory, data.size, self._stream)
+        libcuda.wait(self._stream)
 
     def copy(self, target: int, source: int, size: int) -> None:
-        self._context.copy(target, source, size, self._stream)
+        libcuda.copy("DtoD", target, source, size, self._stream)
 
-    def launch(
-        self,
-        launch: Launch,
-        grid: Extents,
-        dynamic_shared_bytes: int,
-        args: Sequence[int | np.generic],
-    ) -> None:
+    def launch(self, launch: Launch, grid: Grid, dynamic_bytes: int, args: Arguments) -> None:
         try:
-            function = self._module.function(launch, dynamic_shared_bytes)
-            self._context.launch(
-                function, grid, launch.block, dynamic_shared_bytes, args, self._stream
-            )
+            function = self._module.function(launch, dynamic_bytes)
+            libcuda.launch(function, (*grid, *launch.block, dynamic_bytes), self._stream, args)
         except libcuda.CudaError as error:
             cause = f'"{launch.kernel}" could not be launched: {error.cause}'
             raise KernelError(cause, hint=error.hint) from None
 
     def time(self, work: Callable[[], None]) -> float:
-        with libcuda.event(self._number) as start:
+        with libcuda.event(self._stream) as start:
             work()
-            with libcuda.event(self._number) as end:
+            with libcuda.event(self._stream) as end:
                 return libcuda.seconds_between(start, end)

@@ -1,17 +1,20 @@
-"""The calls that both drivers make straight to NVIDIA's library: queries, events and waits.
+"""The CUDA driver API, through ctypes, so that running a compiled kernel needs no Python package.
 
-pycuda cannot ask where a pointer is, name an error's code, or touch a stream that another library
-made. Some releases of cuda-bindings say that every pointer is on device 0.
+pycuda and cuda-bindings are not used for this. pycuda cannot find a pointer's device or use another
+library's stream, and some releases of cuda-bindings report device 0 for every pointer.
 """
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import byref, c_char_p, c_int, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
 from typing import NamedTuple
+
+import numpy as np
 
 from tensorir.errors import KernelError
 
@@ -24,11 +27,11 @@ DEVICE_ORDINAL = 9  # of a pointer
 _NO_TIMING = 2  # for an event
 
 _STALE = "NVIDIA's driver may be older than the compiler. Update it, or use an older CUDA."
-_FAULT = "The fault may be an earlier kernel's, and CUDA stays unusable in this process. " + EMULATE
+_FAULT = "An earlier kernel may have caused this. CUDA is now unusable in this process. " + EMULATE
 _HINTS = {
     "CUDA_ERROR_INVALID_IMAGE": _STALE,
     "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": _STALE,
-    "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES": "Its threads need more registers than a block has.",
+    "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES": "A block needs more registers than the GPU has.",
     "CUDA_ERROR_ILLEGAL_ADDRESS": _FAULT,
     "CUDA_ERROR_MISALIGNED_ADDRESS": _FAULT,
     "CUDA_ERROR_LAUNCH_FAILED": _FAULT,
@@ -42,7 +45,7 @@ class CudaError(KernelError):
 class Properties(NamedTuple):
     name: str
     capability: int  # such as 86
-    max_shared_bytes: int  # of a block that asks for more than the usual
+    max_shared_bytes: int  # for a block that opts in to more than 48 KiB
 
 
 @cache
@@ -62,24 +65,20 @@ def _text(function: str, code: int) -> str:
     return (text.value or b"").decode(errors="replace")
 
 
-def failure(function: str, code: int) -> CudaError:
-    name = _text("cuGetErrorName", code) or f"CUDA error {code}"
-    description = _text("cuGetErrorString", code) or "unknown"
-    error = CudaError(f"{function} failed with {name} ({description})", hint=_HINTS.get(name, ""))
-    error.code = code
-    return error
-
-
-def code_in(message: str) -> int:
-    """The code whose description a message quotes."""
-    texts = {code: _text("cuGetErrorString", code) for code in range(1, 1000)}
-    quoted = [code for code, text in texts.items() if text and text in message]
-    return max(quoted, key=lambda code: len(texts[code]), default=999)  # CUDA_ERROR_UNKNOWN
-
-
 def call(function: str, *args: object) -> None:
     if code := getattr(_library(), function)(*args):
-        raise failure(function, code)
+        name = _text("cuGetErrorName", code) or f"CUDA error {code}"
+        cause = f"{function} failed with {name} ({_text('cuGetErrorString', code) or 'unknown'})"
+        error = CudaError(cause, hint=_HINTS.get(name, ""))
+        error.code = code
+        raise error
+
+
+def handle(function: str, *args: object) -> c_uint64:
+    """Call a function that returns a handle or a device address through its first parameter."""
+    result = c_uint64()
+    call(function, byref(result), *args)
+    return result
 
 
 def _integer(function: str, *args: object) -> int:
@@ -90,7 +89,7 @@ def _integer(function: str, *args: object) -> int:
 
 @cache
 def device_count() -> int:
-    """Starts the library. It is an error to have no device."""
+    """Initializes the driver. Raises if there is no device."""
     try:
         call("cuInit", 0)
         count = _integer("cuDeviceGetCount")
@@ -102,14 +101,12 @@ def device_count() -> int:
 
 
 def current_device() -> int:
-    """That of this thread's context, which PyTorch and CuPy set; without one, the first."""
-    context = c_void_p()
-    call("cuCtxGetCurrent", byref(context))
-    return _integer("cuCtxGetDevice") if context else 0
+    """The device of this thread's context, which PyTorch and CuPy set; without one, device 0."""
+    return _integer("cuCtxGetDevice") if handle("cuCtxGetCurrent") else 0
 
 
 def device_of(address: int) -> int:
-    return _integer("cuPointerGetAttribute", DEVICE_ORDINAL, ctypes.c_uint64(address))
+    return _integer("cuPointerGetAttribute", DEVICE_ORDINAL, c_uint64(address))
 
 
 def properties(ordinal: int) -> Properties:
@@ -121,20 +118,53 @@ def properties(ordinal: int) -> Properties:
     return Properties(name.value.decode(errors="replace"), 10 * major + minor, shared)
 
 
+class PrimaryContext:
+    """The context that all libraries share on a device. `with` makes it the thread's current one,
+    which the functions below need."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._handle = handle("cuDevicePrimaryCtxRetain", _integer("cuDeviceGet", ordinal))
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent_v2", self._handle)
+
+    def __exit__(self, *error: object) -> None:
+        handle("cuCtxPopCurrent_v2")
+
+
+def copy(direction: str, target: int, source: int, size: int, stream: int) -> None:
+    """`direction` is "HtoD", "DtoH" or "DtoD"."""
+    addresses = c_uint64(target), c_uint64(source)
+    call(f"cuMemcpy{direction}Async_v2", *addresses, c_size_t(size), c_void_p(stream))
+
+
+def launch(
+    function: c_uint64, extents: Sequence[int], stream: int, args: Sequence[int | np.generic]
+) -> None:
+    """`extents` are the grid, the block and the dynamic shared bytes. An `int` is an address."""
+    # One word for each argument, followed by the table of pointers to those words.
+    words = (c_uint64 * (2 * len(args)))()
+    start = ctypes.addressof(words)
+    table = start + 8 * len(args)
+    formats = "".join(["Q" if isinstance(arg, int) else "8s" for arg in args]) + "Q" * len(args)
+    values = [arg if isinstance(arg, int) else arg.tobytes() for arg in args]
+    struct.pack_into(formats, words, 0, *values, *range(start, table, 8))
+    call("cuLaunchKernel", function, *extents, c_void_p(stream), c_void_p(table), None)
+
+
 @contextmanager
-def event(stream: int, flags: int = 0) -> Iterator[c_void_p]:
-    """Marks what has been queued on a stream so far."""
-    handle = c_void_p()
-    call("cuEventCreate", byref(handle), flags)
+def event(stream: int, flags: int = 0) -> Iterator[c_uint64]:
+    """An event that completes with the work that is now queued on a stream."""
+    created = handle("cuEventCreate", flags)
     try:
-        call("cuEventRecord", handle, c_void_p(stream))
-        yield handle
+        call("cuEventRecord", created, c_void_p(stream))
+        yield created
     finally:
-        call("cuEventDestroy_v2", handle)
+        call("cuEventDestroy_v2", created)
 
 
 def order(first: int, then: int) -> None:
-    """What is queued on one stream from now on waits for what the other has now."""
+    """Make all later work on `then` wait for the work that is now queued on `first`."""
     with event(first, _NO_TIMING) as mark:
         call("cuStreamWaitEvent", c_void_p(then), mark, 0)
 
@@ -147,7 +177,7 @@ def wait_for_all() -> None:
     call("cuCtxSynchronize")
 
 
-def seconds_between(start: c_void_p, end: c_void_p) -> float:
+def seconds_between(start: c_uint64, end: c_uint64) -> float:
     milliseconds = ctypes.c_float()
     call("cuEventSynchronize", end)
     call("cuEventElapsedTime", byref(milliseconds), start, end)

@@ -1,8 +1,8 @@
-"""The little that running a program needs of a GPU, or of something that stands in for one."""
+"""The interface that a GPU program runs against: CUDA, OpenCL and the emulator implement it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -12,26 +12,34 @@ from tensorir.artifact.device_program import Launch
 
 Memory: TypeAlias = Any  # whatever a device's `allocate` returns
 Bytes: TypeAlias = NDArray[np.uint8]  # contiguous, with one axis
+Grid: TypeAlias = tuple[int, int, int]
+Arguments: TypeAlias = Sequence[Memory | np.generic]
 
 
 class Device(Protocol):
     """A device with one program loaded. Operations take effect in the order of the calls."""
 
     def allocate(self, size: int, name: str) -> Memory:
-        """Unwritten bytes, aligned to 256. The size may be 0; the name is for messages."""
+        """Uninitialized bytes, aligned to 256. The size may be 0; the name is for messages."""
 
     def free(self, memory: Memory) -> None: ...
 
     def upload(self, memory: Memory, data: Bytes) -> None: ...
 
     def download(self, data: Bytes, memory: Memory) -> None:
-        """Returns when the bytes have arrived."""
+        """Blocks until the copy is complete."""
 
-    def launch(
-        self,
-        launch: Launch,
-        grid: tuple[int, int, int],
-        dynamic_shared_bytes: int,
-        args: Sequence[Memory | np.generic],
-    ) -> None:
-        """`args` has a value for each of the launch's own, and then the status if it reports."""
+    def launch(self, launch: Launch, grid: Grid, dynamic_bytes: int, args: Arguments) -> None:
+        """`dynamic_bytes` is the size of dynamic shared memory. `args` has a value for each of
+        `launch.args`, followed by the status buffer if `launch.reports`."""
+
+
+class TimedDevice(Device, Protocol):
+    def time(self, work: Callable[[], None]) -> float:
+        """The seconds that the device spends on the operations that `work` issues."""
+
+
+class AddressedDevice(Device, Protocol):
+    """Its `Memory` is an address, so it can work on arrays that other libraries have allocated."""
+
+    def copy(self, target: int, source: int, size: int) -> None: ...

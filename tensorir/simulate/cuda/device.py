@@ -16,7 +16,7 @@ import numpy as np
 
 from tensorir.artifact.device_program import Launch
 from tensorir.errors import KernelError
-from tensorir.runtime.gpu.device import Bytes
+from tensorir.runtime.gpu.device import Arguments, Bytes, Grid
 from tensorir.simulate.cuda import toolchain
 from tensorir.simulate.cuda.report import Counts, Emulation
 from tensorir.simulate.cuda.text import excerpt
@@ -86,17 +86,10 @@ class Emulator:
         assert memory in self._live and data.size <= memory.size
         self._ask(f"download {memory.address} {data.size}", receiving=data)
 
-    def launch(
-        self,
-        launch: Launch,
-        grid: tuple[int, int, int],
-        dynamic_shared_bytes: int,
-        args: Sequence[Allocation | np.generic],
-    ) -> None:
+    def launch(self, launch: Launch, grid: Grid, dynamic_bytes: int, args: Arguments) -> None:
         if min(grid) <= 0:
             return
-        numbers = [self._names.index(launch.kernel), *grid, *launch.block, dynamic_shared_bytes]
-        numbers.append(len(args))
+        numbers = [self._names.index(launch.kernel), *grid, *launch.block, dynamic_bytes, len(args)]
         for arg in args:
             if isinstance(arg, Allocation):
                 numbers += [0, arg.address]

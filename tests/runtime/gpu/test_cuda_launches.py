@@ -1,4 +1,4 @@
-"""What each driver asks of libcuda, as a recording stand-in sees it."""
+"""What a kernel's call asks of libcuda, as a recording stand-in sees it."""
 
 import gc
 import sys
@@ -58,8 +58,7 @@ def assert_ordered_with(cuda, *streams):
         {(x, launch.stream) for x in others},
         {(launch.stream, x) for x in others},
     )
-    # pycuda can launch only on the default stream and on its own.
-    assert launch.stream == streams[0] or (cuda.driver == "pycuda" and streams[0] != 1)
+    assert launch.stream == streams[0]
     cuda.calls.clear()
     cuda.launches.clear()
 

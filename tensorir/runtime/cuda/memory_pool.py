@@ -1,24 +1,23 @@
-"""Device memory that is kept between calls, since allocating and freeing it stall the device."""
+"""A pool of device memory, kept between calls because allocating and freeing stall the device."""
 
 from __future__ import annotations
 
 import threading
 from collections import defaultdict
 from collections.abc import Hashable
+from ctypes import c_size_t, c_uint64
 
 from tensorir.errors import KernelError
-from tensorir.runtime.cuda.driver import Context
-from tensorir.runtime.cuda.libcuda import OUT_OF_MEMORY, CudaError, wait_for_all
+from tensorir.runtime.cuda.libcuda import OUT_OF_MEMORY, CudaError, call, handle, wait_for_all
 
 _MAX_IDLE_BYTES = 1 << 30
 
 
-class Pool:
-    """A block is given back while kernels that use it are still queued. So it is lent again only
-    for the same queue, where its next use must follow them."""
+class MemoryPool:
+    """A block is returned while kernels that use it are still queued. So it is reused only on the
+    same queue, where its next use runs after them."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._idle: defaultdict[tuple[Hashable, int], list[int]] = defaultdict(list)
         self._idle_bytes = 0
@@ -30,7 +29,7 @@ class Pool:
             if blocks := self._idle.get((queue, rounded)):
                 self._idle_bytes -= rounded
                 return blocks.pop()
-            # Trimming only here lets a loop of the same calls keep all that it uses.
+            # Trimming only on a miss lets a loop of identical calls keep all its blocks.
             if self._idle_bytes > _MAX_IDLE_BYTES:
                 self._trim()
             if (block := self._allocate(rounded)) is None:
@@ -52,7 +51,7 @@ class Pool:
 
     def _allocate(self, size: int) -> int | None:
         try:
-            return self._context.allocate(size)
+            return handle("cuMemAlloc_v2", c_size_t(size)).value
         except CudaError as error:
             if error.code != OUT_OF_MEMORY:
                 raise
@@ -64,10 +63,10 @@ class Pool:
         for blocks in idle.values():
             for block in blocks:
                 del self._sizes[block]
-                self._context.free(block)
+                call("cuMemFree_v2", c_uint64(block))
 
 
 def _rounded(size: int) -> int:
-    """Up by an eighth at most, so that nearby sizes share blocks."""
+    """Round up by at most an eighth, so that similar sizes share blocks."""
     step = max(512, 1 << max(size.bit_length() - 4, 0))
     return -(-max(size, 1) // step) * step

@@ -1,0 +1,52 @@
+"""The choice between the two CUDA compilers: NVRTC, and nvcc through pycuda."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from importlib import import_module
+from typing import Protocol
+
+from tensorir.errors import BuildError, TensorIRError
+from tensorir.runtime.cuda.binary import Binary
+from tensorir.runtime.cuda.libcuda import EMULATE
+
+_COMPILERS = "nvrtc", "pycuda"  # NVRTC is preferred: it compiles ten times as fast.
+_VARIABLE = "TENSORIR_CUDA_DRIVER"
+
+
+class Compiler(Protocol):
+    """A module of this package. Importing it fails if the packages that it needs are missing."""
+
+    def why_unusable(self) -> str:
+        """Why it cannot compile, or "" if it can."""
+
+    def compile_source(self, source: str, arch: str) -> Binary: ...
+
+
+def chosen_compiler(error: type[TensorIRError] = BuildError) -> Compiler:
+    choice = os.environ.get(_VARIABLE, "")
+    if choice and choice not in _COMPILERS:
+        raise error(f'{_VARIABLE} must be "pycuda" or "nvrtc", but is "{choice}"')
+    reasons = []
+    for name in [choice] if choice else _COMPILERS:
+        if not isinstance(compiler := _load(name), str):
+            return compiler
+        reasons.append(f"  {name}: {compiler}")
+    raise error(
+        f"the CUDA compiler that {_VARIABLE} selects cannot be used"
+        if choice
+        else "CUDA needs NVRTC or pycuda, and neither can be used",
+        place="\n".join(reasons),
+        hint=f'Install tensorir\'s "nvrtc" extra, or its "cuda" extra and a toolkit. {EMULATE}',
+    )
+
+
+@cache
+def _load(name: str) -> Compiler | str:
+    """The compiler, or why it cannot be used."""
+    try:
+        compiler: Compiler = import_module(f"{__package__}.{name}")
+    except ImportError as error:
+        return str(error)
+    return compiler.why_unusable() or compiler
