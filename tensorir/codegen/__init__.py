@@ -1,1 +1,1 @@
-"""Back ends: from a lowered module to a kernel that can be called."""
+"""Code generators, which turn a lowered module into a callable kernel."""

@@ -68,7 +68,7 @@ def test_a_sibling_may_be_given_the_same_memory_twice():
     [
         (
             'n = T.int32()\n        X = T.match_buffer(x, (n,), "int8")\n        X[0] = T.int8(0)',
-            "do not give the size n",
+            "cannot infer the size n",
         ),
         ("Module.main(x)", "cannot be recursive"),
     ],
@@ -144,7 +144,7 @@ def test_an_intrinsic_builds_for_a_target_that_has_it():
             "A[0], A[0]",
             r"\(haswell\) cannot run llvm.x86.avx512.pmaddw",
         ),
-        ("llvm.x86.avx2.pmadd.wd", "A[0], A[0]", "are not those of the intrinsic"),
+        ("llvm.x86.avx2.pmadd.wd", "A[0], A[0]", "do not match the intrinsic"),
         ("llvm.x86.no.such", "A[0]", "LLVM has no intrinsic llvm.x86.no.such"),
         ("llvm.abs(i32 0)", "A[0]", "is not an LLVM intrinsic"),
     ],

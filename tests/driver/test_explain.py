@@ -23,11 +23,11 @@ def explained(program, target=AVX2):
         ("B[i] = A[i]", 8, "i: vectors of 8\n"),
         ("B[i] = A[i]", SYMBOLIC, "i: vectors of 8; A is masked; B is masked"),
         ("B[i] = A[n - 1 - i]", 8, "vectors of 8; A is strided"),
-        ("B[i] = A[At[i]]", 8, "i: stays a loop, as an index is checked as it runs"),
+        ("B[i] = A[At[i]]", 8, "i: stays a loop, as an index needs a run-time bounds check"),
         ("B[i] = A[At[i]]", 8, 'fails with "an index into A is out of bounds"'),
         ("B[At[i] % n] = A[i]", 8, "B is indexed by lane"),
         ("B[At[i] % n] += A[i]", 8, "i: runs serially. Its accesses to B cannot be told apart"),
-        ("while B[i] < 1.0:\n  B[i] += 1.0", 8, "as it holds a while loop"),
+        ("while B[i] < 1.0:\n  B[i] += 1.0", 8, "as it contains a while loop"),
         ('B[i] = T.call_pure_extern("float32", "cbrtf", A[i])', 8, "calls cbrtf"),
     ],
 )

@@ -1,4 +1,4 @@
-"""One emitter of C for GPUs, in two dialects: CUDA and OpenCL."""
+"""The GPU code generator, which emits CUDA C or OpenCL C."""
 
 from tensorir.codegen.c.module import write_program
 

@@ -1,4 +1,4 @@
-"""A C expression, with what is known of its value."""
+"""C expressions as text, with their precedence and the range of their values."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tensorir.ir import DType
 
-# How tightly each operator binds. The bit operators share one low level and so always have
-# parentheses between them, where few readers know C's order.
+# Precedence levels. The bitwise operators share one low level, so that mixing them always adds
+# parentheses: few readers know their precedence in C.
 CHOICE, LOGIC, BITS, COMPARISON, SUM, PRODUCT, UNARY, ATOM = range(8)
 _LEVELS = {
     **dict.fromkeys(("&&", "||"), LOGIC),
@@ -19,8 +19,8 @@ _LEVELS = {
 
 
 class Code(NamedTuple):
-    """An integer lies from `low` to `high`. C holds it in an int unless it `is_long` or its type
-    is unsigned and 32 bits wide, so an int64 that is known to be small costs 32-bit arithmetic."""
+    """A C expression. An integer is in [low, high]. Its C type is int unless it `is_long` or is a
+    uint32, so an int64 that is known to be small uses 32-bit arithmetic."""
 
     text: str
     dtype: DType
@@ -28,15 +28,15 @@ class Code(NamedTuple):
     low: int = 0
     high: int = 0
     is_long: bool = False
-    op: str = ""  # the outermost, if that is a binary one
+    op: str = ""  # the outermost operator, if it is binary
 
     def at(self, level: int) -> str:
-        """The text, as the operand of something that binds so tightly."""
+        """The text, parenthesized if an operator of precedence `level` requires it."""
         return self.text if self.level >= level else f"({self.text})"
 
 
 def unknown(text: str, dtype: DType, level: int = ATOM) -> Code:
-    """Any value of its type."""
+    """An expression that may have any value of its type."""
     if dtype.is_integer or dtype.kind == "bool":
         return Code(text, dtype, level, *dtype.limits, is_long=dtype.bits == 64)
     return Code(text, dtype, level)

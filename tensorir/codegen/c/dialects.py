@@ -1,4 +1,4 @@
-"""What CUDA C and OpenCL C spell differently."""
+"""The syntax that differs between CUDA C and OpenCL C."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ Space = Literal["global", "shared", "local"]
 
 @dataclass(frozen=True)
 class Dialect:
-    """Each text is a format string."""
+    """The syntax of one GPU language. Each string is a format string."""
 
     name: str
-    types: Mapping[str, str]  # as they are stored
+    types: Mapping[str, str]  # the in-memory types
     long_suffix: str
     float_suffix: str  # of a math function for float32
     spaces: Mapping[Space, str]  # the qualifier of a pointer
@@ -26,7 +26,7 @@ class Dialect:
     indices: Mapping[str, str]
     barrier: str
     claim: str  # whether this thread is the first to set the low half of `status[0]`
-    preambles: Mapping[str, str]  # what the source starts with if it uses a type
+    preambles: Mapping[str, str]  # a type -> the lines that a source using it starts with
     to_float: Mapping[str, str]  # from the 16-bit floats
     from_float: Mapping[str, str]
     from_double: Mapping[str, str]
@@ -76,7 +76,7 @@ CUDA = Dialect(
     clz={32: "__clz", 64: "__clzll"},
 )
 
-# Few devices compute in 16-bit floats, so those are kept as their bits.
+# Few devices compute in 16-bit floats, so those are stored as their bits in a ushort.
 OPENCL = Dialect(
     name="OpenCL",
     types={

@@ -1,4 +1,4 @@
-"""Expressions and pointers in C."""
+"""Emit C for expressions and pointers."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _SHUFFLES = {f"tvm_warp_shuffle{way}": f"__shfl{way}_sync" for way in ("", "_up"
 
 
 class Pointer(NamedTuple):
-    text: str  # which binds as tightly as a cast
+    text: str  # has at least the precedence of a cast
     element: DType
     space: Space
     root: Var  # the `data` of the allocation or parameter
@@ -54,7 +54,7 @@ class Pointer(NamedTuple):
 
 
 class Expressions:
-    """Those of one kernel."""
+    """Emits the expressions of one kernel."""
 
     def __init__(self, prelude: Prelude, names: Names, checks: list[Check]) -> None:
         self.prelude, self.dialect, self.names = prelude, prelude.dialect, names
@@ -62,7 +62,7 @@ class Expressions:
         self.values: dict[Var, Code] = {}
         self.pointers: dict[Var, Pointer] = {}
         self.declarations: list[str] = []  # of let variables, to go before the current statement
-        self.alignments: dict[Var, int] = {}  # in bytes, of the memory that is moved in words
+        self.alignments: dict[Var, int] = {}  # in bytes, as required by wide accesses
         self.reports = False
         self._checks = checks
 
@@ -70,7 +70,7 @@ class Expressions:
         return fold_expr(root, self._combine, self._whole)
 
     def index(self, root: Expr) -> Code:
-        """A value in an index position."""
+        """Emit an expression that is used as an index."""
 
         def exactly(node: Expr, operands: Sequence[Code]) -> Code:
             if isinstance(node, Binary) and node.is_index:
@@ -80,7 +80,7 @@ class Expressions:
         return fold_expr(root, exactly, self._whole)
 
     def declare(self, var: Var, like: Code) -> tuple[str, str]:
-        """Name a variable that takes values like this one; its C type and its name."""
+        """Declare a variable with the value range of `like`. Returns its C type and its name."""
         is_small = var.dtype is INT64 and INT32.holds(like.low) and INT32.holds(like.high)
         name = self.names.fresh(var.name)
         is_long = var.dtype.bits == 64 and var.dtype.is_integer and not is_small
@@ -98,7 +98,7 @@ class Expressions:
         return f"{self.dialect.spaces[pointer.space]}{'const ' * pointer.is_const}{element}*"
 
     def aligned(self, pointer: Pointer, size: int) -> Pointer:
-        """Lowering has proved the offset a multiple of `size`; the memory's start must be too."""
+        """Require the base address to be aligned to `size`. Lowering has proved the offset is."""
         self.alignments[pointer.root] = max(self.alignments.get(pointer.root, 1), size)
         return pointer
 
@@ -134,7 +134,7 @@ class Expressions:
         raise BuildError(f"{node} is not a pointer that a GPU kernel can follow")
 
     def _whole(self, node: Expr) -> Code | None:
-        """The nodes whose operands are not plain values."""
+        """Emit a node whose operands need special handling; return None for any other."""
         match node:
             case Load(buffer, (index,)):
                 loaded = unknown(self.element(buffer, index), buffer.dtype)
@@ -216,6 +216,6 @@ class Expressions:
     def unsupported(self, node: Expr) -> BuildError:
         what = f"T.{node.op}" if isinstance(node, Call) else str(node)
         return BuildError(
-            f"{what} cannot be compiled to {self.dialect.name}, or not with these arguments",
+            f"{what} cannot be compiled to {self.dialect.name}, at least with these arguments",
             place=f"    {node}" if isinstance(node, Call) else "",
         )

@@ -1,4 +1,4 @@
-"""One kernel's text, and how to launch it."""
+"""Emit the source of one GPU kernel, and its launch configuration."""
 
 from __future__ import annotations
 
@@ -53,10 +53,10 @@ _SHARED_ALIGNMENT = 128  # One row of banks.
 
 
 class Outside(NamedTuple):
-    """What a kernel may be given, in the order of its parameters."""
+    """The host's arrays and scalars that a kernel may take as parameters, in that order."""
 
     arrays: Mapping[Var, Buffer]  # by `data`
-    scalars: Mapping[Var, tuple[int, int] | None]  # with the bounds of those that have some
+    scalars: Mapping[Var, tuple[int, int] | None]  # each with its bounds, if known
     written: Set[Var]
 
 
@@ -109,7 +109,7 @@ class KernelWriter:
             pointer = Pointer(name, buffer.dtype.scalar, "global", var, var not in outside.written)
             self.exprs.pointers[var] = pointer
             kind = self.exprs.pointer_type(pointer, self.prelude.type(buffer.dtype))
-            # A compiler carries what it knows of a restricted array across a barrier.
+            # A compiler may reuse a value loaded through a restrict pointer across a barrier.
             is_alone = pointer.is_const or not any(map(threads.is_barrier, substmts(self.body)))
             return f"{kind} {self.dialect.restrict} {name}" if is_alone else f"{kind} {name}"
         value = unknown(self.names.fresh(var.name), var.dtype)
@@ -208,7 +208,7 @@ class KernelWriter:
             self._arm(branch.else_case)
 
     def _arm(self, body: Body) -> None:
-        """PoCL 3.1 can hang in a loop whose branch has a barrier, unless it also ends with one."""
+        """PoCL 3.1 can hang in a loop whose branch has a barrier, unless the branch ends in one."""
         waits = self.dialect is not CUDA and any(map(threads.is_barrier, substmts(body)))
         if waits and not threads.is_barrier(body[-1]):
             body = (*body, threads.barrier())

@@ -1,4 +1,4 @@
-"""CUDA's statements for tensor cores and asynchronous copies, under TVM's names for them."""
+"""Emit CUDA for tensor-core and asynchronous-copy calls, which have TVM's names."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Matrices:
                     self._uses.setdefault(data, []).append(_Use((m, n, k), layout))
 
     def fragment_array(self, buffer: Buffer, name: str) -> str:
-        """The declaration of a buffer in a wmma scope, whose shape and layout its uses give."""
+        """Declare a buffer in a wmma scope. Its shape and layout are inferred from its uses."""
         role, uses = buffer.scope.removeprefix("wmma."), self._uses.get(buffer.data, [])
         shapes = {use.shape for use in uses}
         layouts = {use.layout for use in uses if role != "accumulator"}
@@ -66,7 +66,7 @@ class Matrices:
         return f"wmma::fragment<{template}> {name}[{-(-size.value // tile)}];"
 
     def statement(self, node: Call) -> str | None:
-        """None if the call is none of these."""
+        """The CUDA statement for a tensor-core or asynchronous-copy call; None for any other."""
         value, at = self.exprs.value, self._at
         match node.op, node.args:
             case "tvm_fill_fragment", (data, _, _, _, index, fill):

@@ -1,4 +1,4 @@
-"""From a lowered module to source text, and the host's part of each function."""
+"""Generate the GPU source of a lowered module, and the host code of each function."""
 
 from __future__ import annotations
 

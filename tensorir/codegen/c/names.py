@@ -1,4 +1,4 @@
-"""The user's names, changed only where C would misread them."""
+"""Choose C identifiers. A user's name is changed only if it is invalid, reserved or taken."""
 
 from __future__ import annotations
 
@@ -39,10 +39,10 @@ class Names:
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = {*_RESERVED, *taken}
         self._scopes: list[list[str]] = [[]]
-        self.like_macros: set[str] = set()  # those that a header may have defined
+        self.like_macros: set[str] = set()  # names that a header may define as macros
 
     def fresh(self, hint: str) -> str:
-        """A name like `hint` that is free until the current scope closes."""
+        """An unused name based on `hint`, reserved until the current scope closes."""
         stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")
         stem = stem if stem[:1].isalpha() and not _RESERVED_FORMS.fullmatch(stem) else f"v{stem}_"
         name, count = stem, 0

@@ -1,4 +1,4 @@
-"""Operators, casts and math functions in C, with the meanings that the language gives them."""
+"""Emit C for operators, casts and math functions, with tensorir's semantics."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Numbers:
         is_long = dtype == "uint64" or (dtype is INT64 and not INT32.holds(value))
         suffix = "u" * (dtype.kind == "uint" and dtype.bits >= 32)
         suffix += self.dialect.long_suffix * is_long
-        if value in (-(2**31), -(2**63)):  # C reads a sign and then a number that is too large.
+        if value in (-(2**31), -(2**63)):  # C negates a positive literal, which would overflow.
             return Code(f"({value + 1}{suffix} - 1)", dtype, ATOM, value, value, is_long)
         return Code(f"{value}{suffix}", dtype, UNARY if value < 0 else ATOM, value, value, is_long)
 
@@ -46,11 +46,11 @@ class Numbers:
         return self.cast(special, dtype)
 
     def converted(self, value: Code, dtype: DType) -> Code:
-        """By C's own cast."""
+        """Convert with a plain C cast."""
         return unknown(f"({self.prelude.type(dtype)}){value.at(UNARY)}", dtype, UNARY)
 
     def in_full(self, value: Code) -> Code:
-        """Held in as many bits as its type has, for a function that goes by its argument's type."""
+        """Give an integer the exact C type of its dtype, to pass it to an overloaded function."""
         if value.dtype.is_integer and (value.dtype.bits < 32 or value.dtype is INT64):
             full = value if value.is_long else self.converted(value, value.dtype)
             return full._replace(low=value.low, high=value.high)
@@ -132,7 +132,7 @@ class Numbers:
         return self.cast(infix(op, x, y, x.dtype), a.dtype)
 
     def _plainly(self, op: str, a: Code, b: Code, is_exact: bool) -> Code | None:
-        """With one of C's operators, if that does the same for these operands."""
+        """Emit a plain C operator if it has the right semantics for these operands, else None."""
         dtype, span, spelling = a.dtype, _span(op, a, b), op
         is_power = b.low == b.high > 0 and b.low & (b.low - 1) == 0
         if op in ("//", "%") and is_power:
@@ -159,7 +159,7 @@ class Numbers:
         return infix(spelling, a, b, dtype)._replace(low=low, high=high, is_long=is_long)
 
     def function(self, name: str, args: Sequence[Code]) -> Code:
-        """One of `calls.LANEWISE`."""
+        """Emit a call of a function in `calls.LANEWISE`."""
         dtype = args[0].dtype
         if name == "likely":
             return args[0]
@@ -209,7 +209,7 @@ class Numbers:
 
 
 def _span(op: str, a: Code, b: Code) -> tuple[int, int] | None:
-    """Bounds of the result before it wraps, where they are easy to have."""
+    """Bounds of the result before it wraps, or None if they are hard to compute."""
     if op in ("&", "|", "^"):
         if op == "&" and max(a.low, b.low) >= 0:
             return 0, min(x.high for x in (a, b) if x.low >= 0)

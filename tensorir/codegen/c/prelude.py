@@ -1,4 +1,4 @@
-"""The headers and small functions that kernels need. The source holds only those that it uses."""
+"""The headers and helper functions of GPU kernels. Only those that are used are emitted."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ _CONVERSIONS = {
         "uint y = as_uint(x);\nreturn x != x ? y >> 16 | 64 : (y + 0x7fff + (y >> 16 & 1)) >> 16;",
     ),
 }
-# A first rounding toward an odd last bit does not change where the second goes.
+# Rounding to odd first avoids a double-rounding error in the conversion to 16 bits.
 _TO_ODD = "float y = convert_float_rtz(x);\nreturn {}(as_float(as_uint(y) | (y != x)));"
 
 
@@ -72,7 +72,7 @@ class Prelude:
         return self.dialect.types[scalar]
 
     def define(self, stem: str, result: str, parameters: str, body: str) -> str:
-        """The name of a function, which is now in the source."""
+        """Add a helper function to the source, once, and return its name."""
         name = HELPER_PREFIX + stem
         if name not in self._functions:
             lines = "".join(f"  {line}\n" for line in body.splitlines())
@@ -102,7 +102,7 @@ class Prelude:
         return self.define(f"{target}_of_{source}", kind, f"{self.type(source)} x", body)
 
     def conversion(self, name: str) -> str:
-        """One of the dialect's functions to or from a 16-bit float."""
+        """The name of a 16-bit float conversion, which is defined here if it is not built in."""
         stem = name.removeprefix(HELPER_PREFIX)
         if self.dialect is not OPENCL:
             return name
@@ -112,7 +112,7 @@ class Prelude:
         return self.define(stem, "ushort", f"{self.type('float64')} x", body)
 
     def failure(self) -> str:
-        """The function by which a check reports."""
+        """Define the function that records a failed check, and return its name."""
         body = f"if ({self.dialect.claim}) {{\n  status[1] = index;\n  status[2] = extent;\n}}"
         return self.define("fail", "void", self._check_parameters(), body)
 

@@ -1,4 +1,4 @@
-"""A built module as a file that C can link, with nothing of Python or of this package beside it."""
+"""Export a built module as a file that C can link, with no dependence on Python or tensorir."""
 
 from tensorir.codegen.export.library import export_library
 

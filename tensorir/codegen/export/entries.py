@@ -1,4 +1,4 @@
-"""The functions that the header declares, as LLVM IR for the architecture's plainest CPU."""
+"""Emit the C entry points that the header declares, for the architecture's baseline CPU."""
 
 from __future__ import annotations
 
@@ -19,28 +19,28 @@ from tensorir.runtime.cpu.abi import C_VERSION, Failure, Outcome, Status
 from tensorir.runtime.cpu.thread_pool import MAX_THREADS
 from tensorir.target import Target
 
-CHECK = "tensorir_ready"  # It is private, so that no other library can stand in for it.
+CHECK = "tensorir_ready"  # It is private, so that no other library can interpose it.
 
 
 class Backend(Protocol):
-    """What differs between a CPU's module and CUDA's."""
+    """The parts of the entry points that differ between CPU and CUDA modules."""
 
     def start(self, code: Function) -> None:
-        """Write what is done once in a process."""
+        """Emit the initialization that runs once per process."""
 
     def check(self, code: Reporting) -> None:
-        """Write the refusal of a machine that cannot run the module."""
+        """Emit the check that this machine can run the module."""
 
     def alignments(self, name: str) -> Mapping[Var, int]: ...
 
     def run(self, code: Reporting, name: str, args: Arguments, outcome: Value) -> Sequence[Value]:
-        """Write a call, and give the C parameters that follow the function's own."""
+        """Emit the call. Returns the extra C parameters that follow the function's own."""
 
 
 def write_entries(
     output: Module, backend: Backend, functions: Mapping[str, Signature]
 ) -> dict[str, str]:
-    """Each function's symbol. The three that every module has begin with "tensorir_"."""
+    """Emit all entry points; return each function's. The three common ones are "tensorir_*"."""
     own = {name: _write_entry(output, backend, name, functions[name]) for name in functions}
     _write_check(output, backend)
     _write_set_threads(output)
@@ -66,7 +66,7 @@ def _write_entry(output: Module, backend: Backend, name: str, signature: Signatu
 
 
 def _report(code: Reporting, name: str, outcome: Value) -> None:
-    """As `Failure.error` words it."""
+    """Emit code that reports a kernel's failure, with the same text as `Failure.error`."""
     message, kind = load(HANDLE, outcome), load(INT64, outcome, Outcome.kind.offset)
     first, second = (load(INT64, outcome, Outcome.details.offset + 8 * i) for i in range(2))
 
@@ -109,7 +109,7 @@ class CpuBackend:
         self._target, self._functions = target, functions
 
     def start(self, code: Function) -> None:
-        """It lists the missing features in `@lacking`."""
+        """Emit code that lists the missing CPU features in `@lacking`."""
         output, target = code.module, self._target
         tests = feature_tests(code, target.arch, target.features)
         size = sum(len(name) + 2 for name in tests) + 3

@@ -1,4 +1,4 @@
-"""Machine code that asks the CPU for its features, so that a missing one is not a SIGILL."""
+"""Emit run-time CPU feature detection, so that a missing feature is an error, not a SIGILL."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _OSXSAVE = 1 << 27
 # The registers that the operating system must save, as bits of XCR0.
 _YMM, _ZMM, _TILES, _APX = 0x6, 0xE6, 0x6_0000, 0x8_0000
 
-# A leaf, a subleaf and a register of CPUID, and the state that is needed -> each feature's bit.
+# (CPUID leaf, subleaf, register, required XCR0 bits) -> each feature's name and bit.
 _X86 = {
     (1, 0, _ECX, 0): "sse3 0 pclmul 1 ssse3 9 cx16 13 sse4.1 19 sse4.2 20 crc32 20 movbe 22 "
     "popcnt 23 aes 25",
@@ -37,7 +37,7 @@ _X86 = {
     (7, 1, _EDX, _ZMM): "avx10.1 19",
     (7, 1, _EDX, _TILES): "amx-complex 8",
     (7, 1, _EDX, _APX): "egpr 21 push2pop2 21 ppx 21 ndd 21 ccmp 21 nf 21 cf 21 zu 21",
-    (0x24, 0, _EBX, _ZMM): "avx10.2 1",  # the version's number, which is 2 or 3
+    (0x24, 0, _EBX, _ZMM): "avx10.2 1",  # the version number, which is 2 or 3
     (_EXTENDED + 1, 0, _ECX, 0): "sahf 0 lzcnt 5 sse4a 6 prfchw 8 tbm 21",
     (_EXTENDED + 1, 0, _ECX, _YMM): "xop 11 fma4 16",
 }
@@ -64,7 +64,7 @@ define i64 @tensorir_vector_bits() noinline optnone nounwind
 
 
 def feature_tests(code: Function, arch: str, wanted: frozenset[str]) -> dict[str, Value]:
-    """Whether the CPU has each of the wanted features that it can be asked about."""
+    """Emit a test for each wanted feature that can be detected at run time."""
     tests = _x86_tests(code, wanted) if arch == "x86_64" else _linux_tests(code, arch, wanted)
     return dict(sorted(tests, key=lambda test: test[0]))
 
@@ -87,7 +87,7 @@ def _linux_tests(code: Function, arch: str, wanted: frozenset[str]) -> Iterator[
 def _length_tests(
     code: Function, has_vectors: Value, wanted: frozenset[str]
 ) -> Iterator[tuple[str, Value]]:
-    """RISC-V code for longer registers than the CPU's would run, and leave lanes out."""
+    """Check RISC-V's vector length: code for longer registers would silently skip lanes."""
     lengths = [int(found[1]) for name in wanted if (found := re.fullmatch(r"zvl(\d+)b", name))]
     if (longest := max(lengths, default=0)) <= _LEAST_LENGTH:
         return
@@ -102,7 +102,7 @@ def _length_tests(
 
 
 def helpers(arch: str, wanted: frozenset[str]) -> list[str]:
-    """The modules that the tests may call, which keep features of their own."""
+    """Helper modules that the feature tests call. They set their own target features."""
     return [_VECTOR_BITS] if arch == "riscv64" and "v" in wanted else []
 
 

@@ -1,4 +1,4 @@
-"""The C interface of an exported module. docs/deployment.md describes it."""
+"""Generate the C header of an exported module. docs/deployment.md describes the interface."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _STATUSES = {
     Status.BAD_ARGUMENT: "Nothing has been written.",
     Status.KERNEL_FAILED: "A check or an allocation failed. Outputs may be partly written.",
     Status.UNSUPPORTED: "The CPU lacks a feature, or there is no suitable GPU.",
-    Status.DEVICE_FAILED: "A call of CUDA failed.",
+    Status.DEVICE_FAILED: "A CUDA call failed.",
 }
 
 
@@ -42,7 +42,7 @@ def c_word(name: str) -> str:
 
 
 def c_names(library: str, functions: Iterable[str], aliases: Mapping[str, str]) -> dict[str, str]:
-    """Each function's name in C, which its "global_symbol" decides if it has one."""
+    """Each function's C name, taken from its "global_symbol" if it has one."""
     owners: dict[str, str] = {}
     chosen = {name: alias for alias, name in aliases.items()}
     for name in functions:
@@ -50,9 +50,7 @@ def c_names(library: str, functions: Iterable[str], aliases: Mapping[str, str]) 
         if (other := owners.setdefault(symbol, name)) != name:
             raise BuildError(f'the functions "{other}" and "{name}" would both be {symbol} in C')
         if _is_in_libc(symbol):
-            raise BuildError(
-                f"the C library already has {symbol}", hint="Choose another with name=."
-            )
+            raise BuildError(f"the C library already has {symbol}", hint="Pass a different name=.")
     return {name: symbol for symbol, name in owners.items()}
 
 
@@ -72,7 +70,7 @@ def is_ours(path: Path) -> bool:
 
 
 def write_header(library: str, functions: Mapping[str, Signature], target: str, gpu: bool) -> str:
-    """`functions` go by their names in C."""
+    """`functions` is keyed by C name."""
     statuses = "\n".join(
         f"  TENSORIR_{status.name} = {status.value},{f' /* {note} */' * bool(note)}"
         for status, note in _STATUSES.items()
@@ -83,7 +81,7 @@ def write_header(library: str, functions: Mapping[str, Signature], target: str, 
 {_FIRST_WORDS} for the target {_comment(target)}. Link with -lm -lpthread{" -ldl" * gpu}.
  *
  * A function checks its arguments and returns a TensorIRStatus. If that is not TENSORIR_OK and
- * `error` is not NULL, it says why there. Any thread may call, and several at once. */
+ * `error` is not NULL, it stores a message there. All functions are thread-safe. */
 #ifndef TENSORIR_MODULE_{library}
 #define TENSORIR_MODULE_{library}
 
@@ -105,7 +103,7 @@ typedef struct TensorIRArray {{
   int32_t dtype;          /* a TensorIRDType */
   int32_t ndim;
   const int64_t *shape;
-  const int64_t *strides; /* in elements; NULL if the array is packed, row by row */
+  const int64_t *strides; /* in elements; NULL if contiguous and row-major */
 }} TensorIRArray;
 
 typedef struct TensorIRError {{
@@ -123,10 +121,10 @@ extern "C" {{
 /* The TENSORIR_ABI_VERSION of the library that was linked. */
 int32_t tensorir_{library}_abi_version(void);
 
-/* Whether this machine can run the module. Every function begins with this. */
+/* Checks that this machine can run the module. Every function calls this first. */
 int32_t tensorir_{library}_check(TensorIRError *error);
 
-/* From 1 to 1024 threads for parallel loops on the CPU, in place of TENSORIR_NUM_THREADS. */
+/* Sets the thread count (1 to 1024) of parallel CPU loops, overriding TENSORIR_NUM_THREADS. */
 int32_t tensorir_{library}_set_threads(int32_t count, TensorIRError *error);
 
 {prototypes}
@@ -164,6 +162,6 @@ def _describe(param: Buffer | Var, is_written: bool) -> str:
 
 
 def _comment(text: str) -> str:
-    """Text that can neither end a comment nor begin one."""
+    """Sanitize text so that it cannot open or close a C comment."""
     plain = re.sub(r"[^ -~]|[\\?]", "_", text)
     return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)", " ", plain)

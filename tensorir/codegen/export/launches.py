@@ -1,4 +1,4 @@
-"""The host's part of a CUDA module as machine code, which finds libcuda when it is first called."""
+"""Emit the host code of an exported CUDA module. It loads libcuda on the first call."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _DRIVER_FUNCTIONS = (
 )
 _GLOBALS = f"""
 @driver = internal global [{len(_DRIVER_FUNCTIONS)} x ptr] zeroinitializer
-@driver.status = internal global i32 -1 ; what cuInit said, if there is a library
+@driver.status = internal global i32 -1 ; cuInit's result, or -1 without libcuda
 @driver.lock = internal global [128 x i8] zeroinitializer, align 16
 @no.failure = internal constant [{STATUS_WORDS} x i64] zeroinitializer
 define internal i32 @not.supported() #0 {{
@@ -51,7 +51,7 @@ def _checked(frame: Frame, name: str, *args: Value | str, doing: str = "") -> No
 
 
 def _asked(frame: Frame, dtype: DType, name: str, *args: Value | str) -> Value:
-    """The answer of a function whose first parameter receives it."""
+    """Call a driver function that returns its result through its first parameter."""
     answer = frame.code.alloca("i64", "answer")
     _checked(frame, name, answer, *args)
     return load(dtype, answer)
@@ -68,7 +68,7 @@ def _error_name(code: Function, status: Value) -> Value:
 
 
 class CudaBackend:
-    """`@devices` has a row for each GPU: its context, once all is loaded, and then the kernels."""
+    """`@devices` has one row per GPU: its context, set when loading is done, then its kernels."""
 
     def __init__(self, output: Module, program: DeviceProgram, binary: Binary) -> None:
         self._program = program
@@ -143,7 +143,7 @@ class CudaBackend:
         frame.pass_on(status)
 
     def _write_load(self, func: PrimFunc, cubin: str, ptx: str) -> str:
-        """`(outcome, ordinal, row)` fills in the row, unless that has been done."""
+        """Emit `load(outcome, ordinal, row)`, which fills in a GPU's row on first use."""
         frame = self._frame(func, "load")
         code, arch = frame.code, self._program.target.arch
         ordinal, row = code.register(INT32, "ordinal"), code.register(HANDLE, "row")
@@ -178,19 +178,19 @@ class CudaBackend:
             code.emit(f"store {function}, {_word(row, position)}")
             dynamic, static = launch.dynamic_shared_bytes, launch.static_shared_bytes
             if not isinstance(dynamic, ir.IntImm):
-                allowed = shared - (static and static + 1024)  # The compiler may have padded.
+                allowed = shared - (static and static + 1024)  # NVRTC may have added padding.
             elif dynamic.value + static > USUAL_SHARED_BYTES:
                 allowed = shared.like(dynamic.value)
             else:
                 continue
             attribute = f"i32 {libcuda.MAX_DYNAMIC_SHARED}"
-            doing = f'asking for the shared memory of "{launch.kernel}"'
+            doing = f'requesting shared memory for "{launch.kernel}"'
             _checked(frame, "cuFuncSetAttribute", function, attribute, allowed, doing=doing)
         frame.finish([str(row), str(image), str(shared)], internal=True)
         return frame
 
     def _write_host(self, name: str, inputs: Sequence[Var]) -> str:
-        """`(outcome, row, stream, inputs...)`. Whatever fails, it frees and pops what it must."""
+        """Emit `host(outcome, row, stream, inputs...)`. It always frees memory and pops context."""
         func = self._program.functions[name].func
         steps = _Steps(self._frame(func, "steps"), self._program, self._launches, inputs)
         frames = self._frame(func, "host"), self._frame(func, "holding")
@@ -214,7 +214,7 @@ class CudaBackend:
 
 
 def _ordinal(code: Reporting, args: Arguments) -> Value:
-    """The device that the arrays are on."""
+    """Emit code that finds the device that the arrays are on."""
     found, answer = code.alloca("i32", "ordinal"), code.alloca("i32", "answer")
     code.emit(f"store i32 -1, {found}")
     for array in args.arrays:
@@ -240,9 +240,9 @@ def _release(slot: Value, stream: Value) -> None:
 
 
 class _Steps(Statements):
-    """`(outcome, held, row, stream, inputs...)` takes the steps that `HostProgram` does.
+    """Emits `steps(outcome, held, row, stream, inputs...)`, the native form of `HostProgram`.
 
-    `held` has the device memory that is to be freed: the status, and then each temporary.
+    `held` lists the device memory to free: the status buffer, and then each temporary.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Putting the kernels, their C entries, the native runtime and a description into one file."""
+"""Combine the kernels, their C entry points, the native runtime and metadata into one file."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from tensorir.runtime.cuda.compilers import chosen_compiler
 from tensorir.target import Target
 from tensorir.target.target import plainest
 
-# What a loaded module needs of the pool: see exported_pool.ll.
+# The thread pool's symbols that `load_module` uses; see exported_pool.ll.
 _POOL_SYMBOLS = "tensorir1_parallel", "tensorir1_set_threads", "tensorir_chosen_pool"
 
 
 def export_library(
     program: CpuProgram | DeviceProgram, path: object, name: str | None, facts: Mapping[str, Any]
 ) -> None:
-    """`facts` are what `load_module` needs and only the source module can tell."""
+    """Write the file and its header. `facts` is metadata from the source, for `load_module`."""
     file = _file(path)
     name = _name(file, name)
     if program.target.kind == "opencl":
@@ -63,7 +63,7 @@ def _file(path: object) -> Path:
         raise BuildError(f"export_library takes a path, but got {path!r}")
     if (file := Path(path)).suffix not in (".so", ".o"):
         raise BuildError(
-            f'cannot tell what to write from the name "{file.name}"',
+            f'cannot tell the output format from the file name "{file.name}"',
             hint="End it with .so for a shared library, or with .o for an object file.",
         )
     try:
@@ -85,7 +85,7 @@ def _name(file: Path, name: object) -> str:
         name = re.sub(r"^(?![A-Za-z])|^(?=tensorir)", "lib", header.c_word(stem))
     if not isinstance(name, str) or not re.fullmatch(r"(?!tensorir)[A-Za-z]\w*", name, re.ASCII):
         raise BuildError(
-            f"{name!r} cannot begin the names of C functions",
+            f"{name!r} is not a valid prefix for the names of C functions",
             hint='Use a letter and then letters, digits and "_", and do not begin with "tensorir".',
         )
     return name
@@ -94,13 +94,13 @@ def _name(file: Path, name: object) -> str:
 class _Unit:
     """The LLVM modules that become one object file.
 
-    Only the kernels use the target's features. The rest runs before those are known to be there,
+    Only the kernels use the target's CPU features. The other code runs before the feature check,
     or is shared with modules that were built for other CPUs.
     """
 
     def __init__(self, name: str, target: Target, facts: Mapping[str, Any]) -> None:
         self.functions: Mapping[str, Signature] = {}
-        self.symbols: dict[str, Signature] = {}  # by their names in C
+        self.symbols: dict[str, Signature] = {}  # keyed by C name
         self._name, self._target, self._facts = name, target, facts
         self._output = Module(plainest(target))
         self._kernels: list[str] = []
@@ -124,7 +124,7 @@ class _Unit:
             output.declare("tensorir1_set_threads", "void", "i64")
             output.definitions.append("@tensorir_chosen_pool = external global ptr")
         if for_python:
-            # A C program has none of Python's functions, and never calls this.
+            # Weak, because a C program lacks Python's symbols. It never calls this entry.
             entry = support_source("entry", self._target.arch)
             self._plain.append(re.sub(r"(?m)^declare (?=\w+ @Py)", "declare extern_weak ", entry))
             symbols.append("tensorir_entry")
@@ -176,7 +176,7 @@ class _Unit:
         machine = self._output.target.machine
         least = f'"target-cpu"="{machine.cpu}" "target-features"="{machine.attributes}"'
         texts = [*self._kernels, _with_attributes(self._output.text(), least)]
-        # As for a built kernel, the runtime gains nothing from being optimised.
+        # As in a JIT build, the runtime gains nothing from being optimised.
         texts += [_with_attributes(text, f"{least} noinline optnone") for text in plain]
         return jit.joined_object_code(texts, self._target, self._exports)
 

@@ -1,4 +1,4 @@
-"""From an object file to a shared library, by the system's C compiler."""
+"""Link an object file into a shared library with the system's C compiler."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ def find_linker(target: Target) -> list[str]:
     raise BuildError(
         "linking a shared library needs a C compiler, and "
         + (
-            f'there is no "{chosen[0]}", which CC names' if chosen else f"{usual[0]} is not on PATH"
+            f'"{chosen[0]}", named in CC, was not found' if chosen else f"{usual[0]} is not on PATH"
         ),
-        hint="Install one and name it in CC, or export an object file (.o), which needs none.",
+        hint="Install one and set CC to it, or export an object file (.o), which needs no linker.",
     )
 
 
@@ -39,7 +39,7 @@ def shared_library(linker: Sequence[str], code: bytes) -> bytes:
         source, library = Path(folder, "module.o"), Path(folder, "module.so")
         source.write_bytes(code)
         command = [*linker, "-shared", "-o", str(library), str(source), "-lm", "-lpthread", "-ldl"]
-        # The pool's threads are in the library's code until the process ends, so it must stay.
+        # Worker threads run the library's code until the process ends, so never unload it.
         command.append("-Wl,-z,nodelete")
         try:
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")

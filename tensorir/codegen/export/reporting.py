@@ -1,4 +1,4 @@
-"""Functions that end with a status and a message for a C caller."""
+"""Emit functions that return a status code and an error message to a C caller."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorir.runtime.cpu.abi import MESSAGE_BYTES, Status
 
 
 def literal(text: str) -> str:
-    """Text that stands for itself in a format of printf."""
+    """Escape text for use in a printf format."""
     return text.replace("%", "%%")
 
 
@@ -42,7 +42,7 @@ def when(condition: Value) -> Iterator[None]:
 
 
 class Reporting(Function):
-    """Its last parameter is a `TensorIRError *`, which may be null."""
+    """A function whose last parameter is a `TensorIRError *`, which may be null."""
 
     def __init__(self, module: Module, symbol: str) -> None:
         super().__init__(module, symbol)
@@ -52,7 +52,7 @@ class Reporting(Function):
         return self.constant(number, INT64)
 
     def refuse(self, condition: Value, status: Status, form: str, *values: Value) -> None:
-        """If `condition` holds, return. `form` and `values` are as for printf."""
+        """Emit code that returns `status` if `condition` holds, with a printf-style message."""
         with when(condition):
             with when(self.error.compare("!=", null(self))):
                 snprintf = self.module.declare("snprintf", "i32", "ptr, i64, ptr, ...")

@@ -1,4 +1,4 @@
-"""The CPU back end. It writes LLVM IR as text, and compiles and links it through llvmlite."""
+"""The CPU code generator. It emits LLVM IR as text, then compiles and links it with llvmlite."""
 
 from tensorir.codegen.llvm.compile import CpuProgram, compile_module, load_program
 

@@ -1,4 +1,4 @@
-"""Operators and casts. None of them traps or gives LLVM's poison, whatever the operands."""
+"""Emit operators and casts. None of them traps or produces LLVM poison, for any operands."""
 
 from tensorir.codegen.llvm.halves import narrow, round_to_odd, widen
 from tensorir.codegen.llvm.writer import Value, is_half, llvm_type
@@ -36,7 +36,7 @@ def _on_floats(op: str, a: Value, b: Value) -> Value:
     if op == "//":
         result = widen(_on_floats("/", a, b)).intrinsic("floor")
     elif op in ("min", "max"):
-        # These propagate NaN. Leaving the sign of a tie between zeros open halves their cost.
+        # These propagate NaN. Ignoring the sign of zero (nsz) halves their cost.
         result = widen(a).intrinsic(f"{op}imum", widen(b), flags="nsz ")
     else:
         result = widen(a).apply(_FLOAT_OPCODES[op], widen(b))
@@ -58,7 +58,7 @@ def _divide_by_positive(op: str, a: Value, divisor: int) -> Value:
         return a.apply("sdiv" if op == "/" else "srem", divisor)
     if divisor.bit_count() == 1:
         return a >> divisor.bit_length() - 1 if op == "//" else a & divisor - 1
-    # ~a // d is ~(a // d), so a negative can go through the unsigned division too.
+    # ~a // d == ~(a // d), so a negative dividend can use unsigned division too.
     sign = a >> a.dtype.bits - 1
     quotient = (a ^ sign).apply("udiv", divisor) ^ sign
     return quotient if op == "//" else a - quotient * divisor
@@ -73,7 +73,7 @@ def _divide(op: str, a: Value, b: Value) -> Value:
             0, a.apply("udiv" if wants_quotient else "urem", by_zero.select(1, b))
         )
 
-    # The machine traps on 0, and on -1 under the least integer. a / 0 is a * 0; a / -1 is a * -1.
+    # Hardware traps on a / 0 and on INT_MIN / -1. For b = 0 or -1, the quotient is a * b.
     traps = by_zero | b.compare("==", -1)
     divisor = traps.select(1, b)
     if op == "/":
@@ -108,20 +108,20 @@ def cast(dtype: DType, x: Value) -> Value:
 
 
 def _toward_half(x: Value, half: DType) -> Value:
-    """`x` as a float32, in such a way that going on to `half` rounds it only once."""
+    """Convert `x` to float32 so that the later conversion to `half` is not a double rounding."""
     if x.dtype.scalar == "float64":
         return round_to_odd(x)
     if not x.dtype.is_integer or x.dtype.bits < 32 or half.scalar == "float16":
-        return cast(FLOAT32.with_lanes(half.lanes), x)  # exact, or far past float16's range
+        return cast(FLOAT32.with_lanes(half.lanes), x)  # exact, or overflows float16 anyway
     if x.dtype.bits == 64:
-        # A float64 cannot hold the low 11 bits of a large integer; one bit stands for them all.
+        # A float64 cannot hold the low 11 bits of a large integer, so OR them into a sticky bit.
         is_large = (x >> 53).view("uint64") + 1 > 1
         x = is_large.select((x | (x & 0x7FF) + 0x7FF) & ~0x7FF, x)
     return round_to_odd(cast(DType("float64").with_lanes(half.lanes), x))
 
 
 def _saturate(scalar: DType, x: Value) -> Value:
-    """llvm.fptosi.sat means the same, but x86 runs it one lane at a time."""
+    """Convert float to integer, saturating. llvm.fptosi.sat would be scalarized on x86."""
     least, greatest = scalar.limits
     if scalar.bits < 32:
         result = x.convert("fptosi", "int32").convert("trunc", scalar)
@@ -133,7 +133,7 @@ def _saturate(scalar: DType, x: Value) -> Value:
 
 
 def reinterpret(dtype: DType, x: Value) -> Value:
-    """The bits that `x` has in memory, as another type."""
+    """Reinterpret the in-memory bits of `x` as `dtype`."""
     if x.dtype is dtype:
         return x
     if x.dtype.bytes != dtype.bytes:
@@ -149,7 +149,7 @@ def reinterpret(dtype: DType, x: Value) -> Value:
 
 
 def stored_type(dtype: DType) -> DType:
-    """The type that stands for `dtype` in memory, where a bool takes a byte."""
+    """The in-memory type of `dtype`: a bool is stored as a byte."""
     return DType("uint8").with_lanes(dtype.lanes) if dtype.scalar is BOOL else dtype
 
 

@@ -1,4 +1,4 @@
-"""Calls: built-in functions, C functions, LLVM's intrinsics, and a module's other functions."""
+"""Emit calls to built-ins, C functions, LLVM intrinsics and other functions of the module."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -39,8 +39,8 @@ def emit_call(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
         return _call_sibling(frame, call, frame.program.source[callee], args[1:])
     if op not in _OTHERS:
         raise BuildError(
-            f'"{frame.func.name}" calls T.{op}, which the llvm target does not have',
-            hint="T.call_extern calls a C function, and T.call_llvm_intrin an LLVM intrinsic.",
+            f'"{frame.func.name}" calls T.{op}, which the llvm target does not support',
+            hint="Use T.call_extern for a C function, or T.call_llvm_intrin for an LLVM intrinsic.",
         )
     return _OTHERS[op](frame, call, args)
 
@@ -48,7 +48,7 @@ def emit_call(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
 def _require_arguments(call: Call, args: Sequence[Value], count: int, *kinds: str) -> None:
     types = {arg.dtype for arg in args}
     if len(args) != count or len(types) != 1 or args[0].dtype.kind not in kinds:
-        raise BuildError(f"T.{call.op} does not apply to ({_describe(args)})")
+        raise BuildError(f"T.{call.op} does not accept the types ({_describe(args)})")
 
 
 def _describe(args: Sequence[Value]) -> str:
@@ -69,7 +69,7 @@ def _access_ptr(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
 
 def _prefetch(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
     _require_arguments(call, args, 1, "handle")
-    # For reading, into every level of the cache, as data.
+    # The operands mean: for reading, into all cache levels, data cache.
     return frame.code.call(VOID, "@llvm.prefetch", [args[0], "i32 0", "i32 3", "i32 1"])
 
 
@@ -93,7 +93,7 @@ def _call_sibling(frame: Frame, call: Call, callee: PrimFunc, args: Sequence[Val
     for size in implicit_sizes(callee):
         if any(size in (*buffer.shape, *buffer.strides) for buffer in callee.buffers):
             raise BuildError(
-                f'a call of "{name}" passes pointers, which do not give the size {size.name}',
+                f'cannot infer the size {size.name} from the pointers passed to "{name}"',
                 hint=f'Make {size.name} a scalar parameter of "{name}".',
             )
         passed.append(code.constant(0, size.dtype))  # an elem_offset: the pointer includes it
@@ -118,19 +118,19 @@ def _call_extern(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
     if name.startswith(("tensorir_", "tensorir1_")) or f'@"{name}"' in map(
         frame.program.symbol, frame.program.source
     ):
-        raise BuildError(f'the name "{name}" is taken by the compiler; give the C function another')
+        raise BuildError(f'the name "{name}" is reserved by the compiler; rename the C function')
     module.externs.add(name)
     operands = [_foreign(arg, _extension(arg.dtype)) for arg in args[1:]]
-    # Were it declared with parameters, LLVM might take it for the C library's function of the name.
+    # Declared without parameters, so LLVM cannot mistake it for the libc function of that name.
     symbol = module.declare(name, "void", "", "nobuiltin")
     if module.target.arch == "x86_64" and all(arg.dtype.lanes == 1 for arg in args):
-        # Calling as if it were variadic suits any C function here, and printf needs it.
+        # On x86-64 a variadic call works for any C function, and printf requires one.
         symbol = f"({''.join(f'{_foreign_type(arg.dtype)}, ' for arg in args[1:])}...) {symbol}"
     return _foreign_call(frame.code, call.dtype, symbol, operands)
 
 
 def _extension(dtype: DType) -> str:
-    """C passes a narrow integer widened."""
+    """The parameter attribute for a narrow integer, which the C ABI extends."""
     if dtype.lanes > 1 or dtype.is_float or dtype.bits >= 32:
         return ""
     return "signext " if dtype.kind == "int" else "zeroext "
@@ -148,7 +148,7 @@ def _call_intrinsic(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
 
 
 def _probe(name: str, result: DType, args: Sequence[Value]) -> str:
-    """A module that makes the same call and nothing else. Some operands must be constants."""
+    """A module with only this call. Constants are kept, as some operands must be immediates."""
     operands, parameters = [], ["ptr %result"]
     for i, arg in enumerate(args):
         if arg.is_constant and arg.dtype.scalar.kind != "float" and arg.dtype is not HANDLE:
@@ -169,7 +169,7 @@ def _foreign_type(dtype: DType) -> str:
 
 
 def _foreign(x: Value, attribute: str = "") -> str:
-    """An operand in the type that code from elsewhere expects."""
+    """Convert an operand to the LLVM type that external code expects."""
     type_ = _foreign_type(x.dtype)
     text = x.code.raw(f"bitcast {x} to {type_}") if is_half(x.dtype) else x.text
     return f"{type_} {attribute}{text}"

@@ -1,4 +1,4 @@
-"""From a lowered module to machine code, and from that to a kernel."""
+"""Compile a lowered module to machine code, and load that code as a kernel."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from tensorir.runtime.cpu.thread_pool import start_pool
 from tensorir.target import Target
 from tensorir.target.child import Machine, first_failure
 
-_selectable: set[tuple[Machine, str]] = set()  # the intrinsic calls that have passed their probe
+_selectable: set[tuple[Machine, str]] = set()  # intrinsic calls that are known to compile
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class CpuProgram:
     interface: Interface
     text: str  # LLVM IR, before it is optimised
     code: bytes  # an object file
-    externs: tuple[str, ...]  # the C functions that the program names
+    externs: tuple[str, ...]  # the C functions that the program calls
     support: tuple[str, ...]  # the parts of the native runtime that it calls
 
     def to_package(self) -> Package:
@@ -46,7 +46,7 @@ class CpuProgram:
 
 
 def compile_module(lowered: IRModule, target: Target, source: IRModule | None = None) -> CpuProgram:
-    """`source` is the module before lowering, by which an error names a tensor intrinsic."""
+    """`source` is the module before lowering; errors use it to name a tensor intrinsic."""
     program, packed = write_module(lowered, target)
     functions, obstacles = {}, {}
     for name, func in lowered.functions.items():
@@ -72,7 +72,7 @@ def load_program(program: CpuProgram, may_alias: Callable[[str, int, int], bool]
     }
     if (mismatch := target.host_mismatch) or not interface.functions:
         cause = f'a kernel built for "{target}" cannot run here: {mismatch}'
-        hint = 'It can still be read and exported. To run it here, build for "llvm".'
+        hint = 'To run it here, build for "llvm". You can still read its source and export it.'
         functions = dict.fromkeys(interface.functions, refusing(KernelError, cause, hint))
         return Kernel(functions | interface.refusals(), interface.entry, sources, {})
     with jit.lock:
@@ -88,7 +88,7 @@ def load_program(program: CpuProgram, may_alias: Callable[[str, int, int], bool]
 
 
 def _require_intrinsics(output: Module, source: IRModule) -> None:
-    """LLVM aborts on an instruction that the target lacks, so a child process tries each first."""
+    """LLVM aborts on an instruction that the target lacks, so compile each in a child first."""
     machine = output.target.machine
     untried = [probe for probe in output.intrinsics if (machine, probe) not in _selectable]
     if untried and (failure := first_failure(machine, untried)):
@@ -98,9 +98,9 @@ def _require_intrinsics(output: Module, source: IRModule) -> None:
         if "unknown intrinsic" in reason:
             raise BuildError(f"LLVM has no intrinsic {call.partition('(')[0]}")
         if reason.startswith("invalid"):
-            raise BuildError(f"the types of {call} are not those of the intrinsic", hint=reason)
+            raise BuildError(f"the types in {call} do not match the intrinsic", hint=reason)
         if "immarg" in reason:
-            raise BuildError(f"an operand of {call} must be a literal, and is not")
+            raise BuildError(f"an operand of {call} must be a literal")
         raise BuildError(
             f'the target "{output.target}" ({machine.cpu}) cannot run {call}',
             hint="Build for a CPU that has the instruction, with -mcpu or -mattr.",
@@ -109,8 +109,8 @@ def _require_intrinsics(output: Module, source: IRModule) -> None:
 
 
 def _require_features(source: IRModule, target: Target, instruction: str) -> None:
-    """Blame the tensor intrinsic that brought in an instruction, if the target lacks its features.
-    One that is plain vector code compiles without them."""
+    """Raise if `instruction` comes from a tensor intrinsic whose features the target lacks.
+    An intrinsic written in plain vector code compiles without its features."""
     stmts = (stmt for func in source.functions.values() for stmt in substmts(func.body))
     for block in stmts:
         if not (isinstance(block, Block) and block.intrinsic):
@@ -121,13 +121,13 @@ def _require_features(source: IRModule, target: Target, instruction: str) -> Non
             raise BuildError(
                 f'block "{block.name_hint}" uses "{block.intrinsic}", and the target "{target}" '
                 f"({target.machine.cpu}) lacks {', '.join(missing)}",
-                hint="Schedule for this target, or name another with -mtriple, -mcpu or -mattr.",
+                hint="Schedule for this target, or change it with -mtriple, -mcpu or -mattr.",
             )
 
 
 @cache
 def _support(part: str) -> Mapping[str, int]:
-    """A part of the native runtime. There is one of each in the process, made on first use."""
+    """Load a part of the native runtime, once per process, on first use."""
     addresses = jit.load_support(part)
     if start := addresses.get(f"tensorir_start_{part}"):
         ctypes.PYFUNCTYPE(None)(start)()

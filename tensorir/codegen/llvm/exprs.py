@@ -1,7 +1,7 @@
-"""Expressions.
+"""Emit LLVM IR for expressions.
 
-A node with operands is a generator: it yields each operand when it wants it, and is sent the
-value. So a lazy node can branch between its operands, and a deep expression needs no deep stack.
+Each node's emitter is a generator that yields an operand and is sent its value. This lets a
+short-circuiting node branch between its operands, and avoids recursion on deep expressions.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _LONGEST_CHAIN = 256
 
 
 class Expressions:
-    """Writes the expressions of one statement. A node that several share is written once."""
+    """Emits the expressions of one statement. A shared subexpression is emitted once."""
 
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
@@ -101,7 +101,7 @@ class Expressions:
         return arithmetic.binary(op, (yield node.a), (yield node.b), constant_value(node.b))
 
     def _chain_apart(self, chain: Sequence[ir.Binary], start: Value) -> Value:
-        """Part of a very long sum, as a function of its own: LLVM's time is quadratic in one."""
+        """Outline part of a very long sum, since LLVM's compile time is quadratic in its length."""
         so_far = ir.Var("so_far", start.dtype)
         expr: Expr = so_far
         for link in reversed(chain):
@@ -138,7 +138,7 @@ class Expressions:
             code.start(block)
             known, effects = len(self._known), self._effects
             incoming.append(f"[{(yield arm).text}, %{code.block}]")
-            # What one arm computes is not there after it.
+            # Values computed in one arm do not dominate the code after it.
             while len(self._known) > (known if effects == self._effects else 0):
                 self._known.popitem()
             code.jump(done)
@@ -148,7 +148,7 @@ class Expressions:
         return code.value(if_true.dtype, f"phi {llvm_type(if_true.dtype)} {', '.join(incoming)}")
 
     def _is_lazy(self, expr: Expr) -> bool:
-        """Whether computing this when it is not wanted could fault, fail or have an effect."""
+        """Whether evaluating `expr` speculatively could fault, fail or have an effect."""
 
         def combine(node: Expr, operands: Sequence[bool]) -> bool:
             is_call = type(node) is ir.Call and node.op not in _SPECULATED_CALLS
@@ -184,10 +184,10 @@ class Expressions:
             sources.append((yield vector).fenced())
         lanes = [(source, i) for source in sources for i in range(source.dtype.lanes)]
         if not all(0 <= index < len(lanes) for index in node.indices):
-            raise BuildError(f"a shuffle of {len(lanes)} lanes asks for lanes {node.indices}")
+            raise BuildError(f"a shuffle of {len(lanes)} lanes cannot select lanes {node.indices}")
         types = {source.dtype for source in sources}
         if len(types) == 1 and min(types.pop().lanes, len(node.indices)) > 1:
-            while len(sources) > 2:  # LLVM shuffles just two, of one width.
+            while len(sources) > 2:  # shufflevector takes two vectors of one width.
                 pairs = itertools.zip_longest(sources[::2], sources[1::2], fillvalue=sources[-1])
                 sources = [a.shuffle(range(2 * a.dtype.lanes), b) for a, b in pairs]
             return sources[0].shuffle(node.indices, *sources[1:])
@@ -234,10 +234,10 @@ class Expressions:
 
 
 def settled(value: Value, expr: Expr) -> Value:
-    """The value of `expr`, fit to branch on.
+    """The value of `expr`, frozen if that is needed to branch on it safely.
 
-    LLVM takes a branch on unwritten memory for one that is never reached. Freezing prevents that,
-    but also hides from LLVM what it knows about loop variables, so it is kept for data.
+    LLVM treats a branch on uninitialized memory as unreachable. Freezing prevents that, but also
+    hides what LLVM knows about induction variables, so only data-dependent values are frozen.
     """
     is_data = (type(x) is ir.Load or (type(x) is ir.Var and x.is_data) for x in subexprs(expr))
     return value.frozen() if any(is_data) else value

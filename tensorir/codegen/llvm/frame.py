@@ -1,4 +1,4 @@
-"""The state of one LLVM function: its variables, its temporaries, and its way out on failure."""
+"""The state of one LLVM function: its variables, its temporaries, and its cleanup on failure."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from tensorir.runtime.cpu.abi import Failure
 MAX_ALLOCATION = 1 << 40
 _LARGEST_ON_STACK = 32 << 10
 _STACK_BUDGET = 128 << 10
-_REGISTER_TILE = 2 << 10  # A quarter of the budget is kept for buffers that may live in registers.
+_REGISTER_TILE = 2 << 10  # Buffers this small may fit in registers; 1/4 of the budget is theirs.
 
 
 @dataclass(frozen=True)
 class Program:
-    """A lowered module on its way into an LLVM module."""
+    """A lowered module, and the LLVM module that is being generated from it."""
 
     source: IRModule
     output: Module
@@ -29,7 +29,7 @@ class Program:
 
     @staticmethod
     def symbol(name: str) -> str:
-        """The prefix keeps a function that is called `exp` or `memset` apart from C's."""
+        """The prefix prevents a clash with a C function such as `exp` or `memset`."""
         return f'@"kernel_{escape(name)}"'
 
 
@@ -37,11 +37,11 @@ class Program:
 class _Temporary:
     pointer: Value
     on_stack: bool
-    unwind: str  # where a failure goes while this is the newest temporary
+    unwind: str  # the cleanup block that a failure jumps to while this is the newest temporary
 
 
 class Frame:
-    """A frame with a parent is an outlined piece of it, and captures the variables that it uses."""
+    """One function being emitted. One outlined from `parent` captures the variables it uses."""
 
     def __init__(
         self, program: Program, func: PrimFunc, symbol: str, parent: Frame | None = None
@@ -68,7 +68,7 @@ class Frame:
         return Frame(self.program, self.func, symbol, self)
 
     def call_piece(self, piece: Frame, *outputs: tuple[Value, Value]) -> None:
-        """Finish an outlined frame and call it. An output is its parameter and our argument."""
+        """Finish an outlined frame and call it. Each output is a (parameter, argument) pair."""
         parameters = [str(parameter) for parameter, _ in outputs]
         piece.finish(parameters + piece.parameters(piece.captured), internal=True)
         arguments = [*(argument for _, argument in outputs), *map(self.lookup, piece.captured)]
@@ -95,7 +95,7 @@ class Frame:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """Variables and temporaries end with the scope that defines them."""
+        """On exit, undefine the variables and free the temporaries that were created inside."""
         variables, temporaries = len(self._shadowed), len(self.temporaries)
         yield
         self.release_from(temporaries)
@@ -108,7 +108,7 @@ class Frame:
                 self.values[var] = outer
 
     def parameters(self, values: Mapping[Var, Value]) -> list[str]:
-        """Declarations for parameters, which tell LLVM when no two reach the same memory."""
+        """Parameter declarations. Pointers are marked noalias if no two of them can alias."""
         use = self.program.uses[self.func.name]
         distinct = not use.may_be_aliased and use.derived.isdisjoint(values)
         return [
@@ -142,7 +142,7 @@ class Frame:
         code = self.code
         size = code.constant(fixed, INT64)
         for factor in varying:
-            # A product that saturates is refused by the workspace like any other absurd size.
+            # On overflow the size saturates, and the workspace allocator then refuses it.
             count = factor.intrinsic("smax", 0)
             size = code.call(INT64, "@llvm.smul.fix.sat", [size, count, "i32 0"])
         code.module.support.add("workspace")
@@ -153,7 +153,7 @@ class Frame:
         return pointer
 
     def release_from(self, depth: int) -> None:
-        """Write the release of the temporaries from `depth` on, the newest first."""
+        """Emit code that frees the temporaries from index `depth` on, newest first."""
         for temporary in reversed(self.temporaries[depth:]):
             self._release(temporary)
 
@@ -168,7 +168,7 @@ class Frame:
         return self.temporaries[-1].unwind if self.temporaries else "failed"
 
     def require(self, condition: Value, kind: Failure, message: str, *details: Value) -> None:
-        """Unless `condition` holds, record why in the outcome and leave the function."""
+        """Emit a check: if `condition` is false, record the failure in the outcome and return."""
         code = self.code
         passed, failed = code.name("passed"), code.name("failed")
         code.branch(condition, passed, failed)
@@ -182,7 +182,7 @@ class Frame:
         self.can_fail = True
 
     def pass_on(self, status: Value) -> None:
-        """Leave the function if a call that it made has failed."""
+        """Emit code that returns a failure if the callee's `status` is one."""
         passed = self.code.name("passed")
         self.code.branch(status.compare("==", 0), passed, self._unwind)
         self.code.start(passed)

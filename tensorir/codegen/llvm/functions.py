@@ -1,4 +1,4 @@
-"""A module's functions, in the two forms that `tensorir.runtime.cpu.abi` describes."""
+"""Emit a module's functions in the two calling conventions of `tensorir.runtime.cpu.abi`."""
 
 from tensorir.codegen.llvm import arithmetic, memory
 from tensorir.codegen.llvm.frame import Frame, Program

@@ -1,4 +1,4 @@
-"""Converting float16 and bfloat16 to and from float32, with no help from a support library."""
+"""Convert float16 and bfloat16 to and from float32, without calls to a runtime library."""
 
 from tensorir.codegen.llvm.writer import Value, is_half, llvm_type, vector_of
 from tensorir.ir import FLOAT32, DType
@@ -8,7 +8,7 @@ _INFINITY = 0x7F80_0000
 
 
 def widen(x: Value) -> Value:
-    """A half as a float32; any other value as it is."""
+    """Convert a 16-bit float to float32. Any other value is returned unchanged."""
     if not is_half(x.dtype):
         return x
     if x.dtype.scalar == "bfloat16":
@@ -42,7 +42,7 @@ def narrow(x: Value, dtype: DType) -> Value:
         return x.code.value(dtype, f"bitcast {half} {native} to {llvm_type(dtype)}")
     bits = x.view("uint32")
     magnitude = bits & 0x7FFF_FFFF
-    # Floats near 0.5 are spaced as float16's subnormals are, so the addition does the rounding.
+    # Just above 0.5, float32 has the spacing of float16's subnormals, so adding 0.5 rounds.
     subnormal = (magnitude.view(FLOAT32) + 0.5).view("uint32") - (126 << 23)
     normal = (magnitude + (0xFFF - _REBIAS) + ((magnitude >> 13) & 1)) >> 13
     result = (magnitude < (127 - 14) << 23).select(subnormal, normal.intrinsic("umin", 0x7C00))
@@ -51,7 +51,7 @@ def narrow(x: Value, dtype: DType) -> Value:
 
 
 def round_to_odd(x: Value) -> Value:
-    """A float64 as a float32 that rounds to a half as the float64 itself would."""
+    """Round float64 to float32, to odd, so that rounding again to 16 bits is still correct."""
     nearest = x.convert("fptrunc", FLOAT32)
     back = nearest.convert("fpext", "float64")
     went_up = back.intrinsic("fabs") > x.intrinsic("fabs")

@@ -1,4 +1,4 @@
-"""Running LLVM: from text to optimised IR, to machine code, and into this process."""
+"""Run LLVM: optimise IR, compile it to machine code, and load that into this process."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ _serial = itertools.count().__next__
 def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    # The loop vectorizer reads interleaved data with the wide loads and shuffles that
-    # `Value.fenced` tells of. LLVM's options are the whole process's.
+    # For interleaved accesses the loop vectorizer emits the wide loads and shuffles that x86
+    # miscompiles (see `Value.fenced`). LLVM options apply to the whole process.
     llvm.set_option("tensorir", "-enable-interleaved-mem-accesses=false")
 
 
@@ -50,7 +50,7 @@ def _target_machine(machine: Machine, effort: int = 2) -> llvm.TargetMachine:
 
 @contextmanager
 def _parsed(text: str, machine: llvm.TargetMachine, *others: str) -> Iterator[llvm.ModuleRef]:
-    """A module in a context of its own, so that its types and constants are freed with it."""
+    """Parse a module in its own context, so that its types and constants are freed with it."""
     header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
     with (
         lock,
@@ -90,7 +90,7 @@ def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     with llvm.create_pass_builder(machine, options) as builder:
         passes = builder.getModulePassManager()
         passes.run(module, builder)
-        # llvmlite's `close` finds the empty `_dispose` of another base class, and leaks.
+        # llvmlite's `close` resolves to another base class's empty `_dispose`, and so leaks.
         llvm.NewPassManager._dispose(passes)
         passes.detach()
 
@@ -111,8 +111,8 @@ def object_code(text: str, target: Target) -> bytes:
 
 
 def joined_object_code(texts: Sequence[str], target: Target, exports: Mapping[str, str]) -> bytes:
-    """Several modules as one object file, which shows only the shared pool and the `exports`, each
-    under the name that it maps to."""
+    """Link several modules into one object file. Its only visible symbols are the shared thread
+    pool and the keys of `exports`, each renamed to its value."""
     machine, names = _target_machine(target.machine), set(exports.values())
     llvm.initialize_native_asmparser()  # for CPUID
     with _parsed(texts[0], machine, *texts[1:]) as module:
@@ -120,7 +120,7 @@ def joined_object_code(texts: Sequence[str], target: Target, exports: Mapping[st
         for name, symbol in symbols.items():
             if symbol.is_declaration and name in names:
                 raise BuildError(
-                    f"the module calls the C function {name}, and would define it too",
+                    f"the exported name {name} is also a C function that the module calls",
                     hint="Give export_library another name.",
                 )
             if name.startswith("tensorir1_") and not symbol.is_declaration:
@@ -137,7 +137,7 @@ def joined_object_code(texts: Sequence[str], target: Target, exports: Mapping[st
 
 
 def address_of(name: str) -> int:
-    """A C function of this process, or one given to `llvmlite.binding.add_symbol`."""
+    """Look up a C function that is loaded, or registered with `llvmlite.binding.add_symbol`."""
     if address := llvm.address_of_symbol(name):
         return int(address)
     try:
@@ -152,8 +152,8 @@ def address_of(name: str) -> int:
 @cache
 def _session() -> llvm.LLJIT:
     _initialize()
-    # JITLink keeps an object's sections together. The older linker maps them one by one, and with
-    # a huge array in between, code could not reach its constants.
+    # JITLink keeps an object's sections together. RuntimeDyld maps each separately, and a huge
+    # array between two of them would put constants out of the code's addressing range.
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
@@ -174,12 +174,12 @@ def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Lib
 
 
 def load_support(part: str) -> Mapping[str, int]:
-    """Compile and load a part of the native runtime for good; the addresses of its functions."""
-    # It is written in registers and spends its time in calls, so LLVM's quickest mode will do.
+    """Compile and permanently load a part of the native runtime. Returns function addresses."""
+    # It is already in SSA form and spends its time in calls, so it needs no optimisation.
     target = Target()
     machine = _target_machine(target.machine, effort=0)
     text = support_source(part, target.arch)
     with _parsed(text, machine) as module:
         library = link(machine.emit_object(module), re.findall(r"@(tensorir_\w+)", text), {})
-    library.owner.detach()  # Threads may be in this code until the process ends.
+    library.owner.detach()  # Threads may run this code until the process ends.
     return library.addresses

@@ -1,7 +1,7 @@
-"""The lane-by-lane functions.
+"""Emit the elementwise math functions.
 
 LLVM turns a vector exp into one libm call per lane, so the float32 functions that models use are
-written out here, without branches. Scalars take the same steps, so vectorizing changes no result.
+emitted inline, without branches. Scalars use the same code, so vectorizing changes no result.
 scripts/fit_math.py fits the polynomials, and scripts/measure_math.py measures the errors.
 """
 
@@ -22,7 +22,7 @@ _INSTRUCTIONS = {
 # Adding 1.5 * 2**23 to a small float rounds it to an integer, which lands in the sum's low bits.
 _ROUNDER = 1.5 * 2**23
 _LOG2_E = 1 / math.log(2)
-_LN2_HIGH = 355 / 512  # so short that its product with an exponent is exact
+_LN2_HIGH = 355 / 512  # has so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
 
@@ -37,7 +37,7 @@ def float_math(name: str, args: Sequence[Value]) -> Value:
         result = _ANY_WIDTH[name](x)
     elif name in _FLOAT32_ONLY and x.dtype.scalar is FLOAT32:
         result = _FLOAT32_ONLY[name](x)
-    elif name == "pow":  # LLVM knows the cheap powers, such as the square.
+    elif name == "pow":  # LLVM simplifies cheap powers, such as the square.
         result = x.intrinsic("pow", *others)
     else:
         result = _libm(name, x, *others)
@@ -97,7 +97,7 @@ def _polynomial(x: Value, terms: Sequence[float]) -> Value:
 
 
 def _at_most(x: Value, limit: float) -> Value:
-    return (x > limit).select(limit, x)  # NaN stays
+    return (x > limit).select(limit, x)  # propagates NaN
 
 
 def _at_least(x: Value, limit: float) -> Value:
@@ -110,7 +110,7 @@ def _power_of_two(exponent: Value) -> Value:
 
 
 def _scale(x: Value, rounded: Value) -> Value:
-    """x * 2**n, where `rounded` is n + _ROUNDER. Two factors reach subnormals and infinity."""
+    """x * 2**n, where `rounded` is n + _ROUNDER. Two factors cover subnormals and infinity."""
     exponent = rounded.view("int32")
     half = exponent >> 1
     return x * _power_of_two(half) * _power_of_two(exponent - half)
@@ -125,7 +125,7 @@ def _reduce(x: Value) -> tuple[Value, Value]:
 
 def _exp(x: Value) -> Value:
     rounded, r = _reduce(_at_least(_at_most(x, 89), -104))
-    # A product that underflows takes some CPUs a hundred cycles, and masks make many such inputs.
+    # Underflow costs a hundred cycles on some CPUs, and masked inputs often cause it.
     return _scale((x < -104).select(0, _polynomial(r, (1, 1, *coefficients.EXP))), rounded)
 
 
@@ -156,7 +156,7 @@ def _log2(x: Value) -> Value:
 
 
 def _log1p(x: Value) -> Value:
-    """ln(1 + x), corrected for what the sum rounds away."""
+    """ln(1 + x), corrected for the rounding error of 1 + x."""
     total = x + 1
     lost = (x - (total - 1)) / total
     result = _log(total) + ((total > 0) & (total < 2.0**24)).select(lost, 0)
@@ -184,7 +184,7 @@ def _erf(x: Value) -> Value:
 
 
 def _sigmoid(x: Value) -> Value:
-    """The exponential never overflows in this form, so the far left keeps its digits."""
+    """In this form the exponential cannot overflow, so very negative inputs stay accurate."""
     small = float_math("exp", [-x.intrinsic("fabs")])
     return (x > 0).select(1, small) / (small + 1)
 

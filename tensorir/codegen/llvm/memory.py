@@ -1,4 +1,4 @@
-"""Loads and stores: contiguous, reversed, strided or scattered, and masked or not."""
+"""Emit loads and stores: contiguous, reversed, strided or gathered, with or without a mask."""
 
 from dataclasses import dataclass, replace
 
@@ -10,7 +10,7 @@ from tensorir.ir import BOOL, HANDLE, INT64, VOID, DType
 
 @dataclass(frozen=True)
 class Place:
-    """The `count` elements start, start + stride, ...; or those of a vector `start`."""
+    """The `count` elements at start, start + stride, ..., or at the indices in vector `start`."""
 
     data: Value
     element: DType
@@ -28,19 +28,19 @@ class Place:
 
     @property
     def is_short_ramp(self) -> bool:
-        """Whether to go lane by lane. LLVM's time for that grows fast with the number of lanes."""
+        """Whether to access each lane separately, which is slow to compile for many lanes."""
         return self.is_ramp and self.element.lanes == 1 and self.count <= 64
 
     @property
     def direction(self) -> int:
-        """1 or -1 if the lanes are next to each other in memory, and otherwise 0."""
+        """1 if the lanes are contiguous in memory, -1 if contiguous and reversed, else 0."""
         if self.is_ramp and self.stride == 1:
             return 1
         return -1 if self.is_ramp and self.stride == -1 and self.element.lanes == 1 else 0
 
     @property
     def align(self) -> int:
-        """numpy allows any address, and only some CPUs are slower for being told so."""
+        """numpy allows unaligned arrays, so assume no alignment on CPUs where that is free."""
         is_lenient = self.data.code.module.target.arch in ("x86_64", "aarch64")
         return 1 if is_lenient else self.element.scalar.bytes
 
@@ -95,11 +95,11 @@ def _load(place: Place, stored: DType) -> Value:
     if place.stride == 0:
         return read(stored.scalar, place.address()).broadcast(count)
     if place.stride == 2:
-        # Two vectors that share an element cover the span and nothing beyond it.
+        # Two loads that overlap by one element cover the range without reading past its end.
         low = read(stored, place.address())
         high = read(stored, offset(place.data, place.element, place.start + (count - 1)))
         return low.shuffle([i + (i >= count) for i in range(0, 2 * count, 2)], high)
-    # Faster than a gather on most CPUs, and a local buffer that is read so can stay in registers.
+    # Faster than a gather on most CPUs, and it lets a local buffer stay in registers.
     return code.vector([read(stored.scalar, place.address(i)) for i in range(count)])
 
 
@@ -133,7 +133,7 @@ def _load_masked(place: Place, stored: DType, mask: Value) -> Value:
 def store(place: Place, value: Value, mask: Value | None) -> None:
     code = place.data.code
     if value.dtype is not place.dtype:
-        raise BuildError(f"cannot store a {value.dtype} where a {place.dtype} goes")
+        raise BuildError(f"cannot store a {value.dtype} in a location of type {place.dtype}")
     value = _in_order(place, to_stored(value))
     if mask is not None:
         _store_masked(place, value, mask)
@@ -168,12 +168,12 @@ def _lowest(place: Place, inbounds: bool) -> Value:
 
 
 def _in_order(place: Place, x: Value) -> Value:
-    """Between the order of the lanes and the order in memory."""
+    """Convert between lane order and memory order, in either direction."""
     return x.shuffle(reversed(range(place.count))) if place.direction < 0 else x
 
 
 def _per_lane(place: Place, mask: Value) -> Value:
-    """A mask may have a lane for the whole access, for each element, or for each lane."""
+    """Expand a mask, which may be a scalar or have one lane per element, to one per lane."""
     if mask.dtype.kind != "bool" or place.dtype.lanes % mask.dtype.lanes:
         raise BuildError(f"a {mask.dtype} cannot mask an access of a {place.dtype}")
     return _repeat(mask, place.dtype.lanes // mask.dtype.lanes)

@@ -1,4 +1,4 @@
-"""How big a statement is and where it jumps to, which decides what may become its own function."""
+"""Measure the size of statements and the jumps out of them, to decide which to outline."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tensorir import ir
 from tensorir.ir import Body, Stmt
 
-# LLVM's time grows faster than a function's size, so a long body is compiled in pieces.
+# LLVM's compile time is superlinear in function size, so a long body is outlined in pieces.
 _LOOP_WEIGHT = 20
 _LONGEST_WHOLE = 1024
 _PIECE = 256
@@ -41,7 +41,7 @@ class Shapes:
         return shape
 
     def pieces(self, body: Body) -> Iterator[tuple[Body, bool]]:
-        """The body as runs of statements, each with whether it should be a function of its own."""
+        """Split a body into runs of statements, each paired with whether to outline it."""
         if len(body) == 1 or self.of_body(body).weight <= _LONGEST_WHOLE:
             yield body, False
             return
@@ -49,7 +49,7 @@ class Shapes:
         weight = 0
         for stmt in body:
             shape = self._known[stmt]
-            if isinstance(stmt, ir.DeclBuffer):  # It makes no code.
+            if isinstance(stmt, ir.DeclBuffer):  # It emits no code.
                 continue
             stays = isinstance(stmt, ir.Bind | ir.Allocate) or bool(shape.jumps)
             if run and (stays or weight + shape.weight > _PIECE):

@@ -1,7 +1,7 @@
-"""Cutting a store of an awkward width into stores of widths that LLVM handles well.
+"""Split a vector store whose width is not a power of two into widths that LLVM handles well.
 
-LLVM keeps a vector such as 24 floats in separate scalars whenever it lives across a loop's
-iterations. As 16 + 8 it stays in vector registers.
+LLVM scalarizes a vector such as 24 floats whenever it is live across the iterations of a
+loop. Split into 16 + 8, it stays in vector registers.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from tensorir.ir.traverse import fold_expr, own_exprs, subexprs
 
 
 def slices(store: Store, vector_bits: int) -> list[Store]:
-    """Stores that do the same, provided that all are computed before any is written."""
+    """Equivalent narrower stores. The caller must evaluate all of them before it writes any."""
     lanes = store.value.dtype.lanes
     native = vector_bits // max(store.value.dtype.bits, 32)
     if lanes <= native or lanes.bit_count() == 1 or store.buffer.dtype.lanes > 1:

@@ -1,4 +1,4 @@
-"""Statements."""
+"""Emit LLVM IR for statements."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ from tensorir.errors import BuildError
 from tensorir.ir import BOOL, HANDLE, INT32, INT64, Body, DType, Expr
 from tensorir.runtime.cpu.abi import Failure
 
-# LLVM may still unroll a short loop whole, which is what lets a local buffer live in registers.
-# Unrolling a long one in part gains little on an out-of-order CPU, and doubles the time to compile.
+# LLVM may still unroll a short loop fully, which lets a local buffer live in registers.
+# Partial unrolling gains little on an out-of-order CPU, and doubles the compile time.
 _LOOP_HINTS = ('!"llvm.loop.unroll.runtime.disable"',)
 
 
 @dataclass(frozen=True)
 class _Loop:
     targets: dict[str, str]  # "break" and "continue" -> the block to go to
-    temporaries: int  # how many were alive outside
+    temporaries: int  # how many were live on entry to the loop
 
 
 class Statements:
-    """Writes statements into a frame. `result` is where a returned value goes."""
+    """Emits statements into a frame. `result` points to the slot for the return value."""
 
     def __init__(
         self, frame: Frame, shapes: Shapes, result: Value | None = None, in_parallel: bool = False
@@ -67,7 +67,7 @@ class Statements:
         return self._decisive(BOOL, expr)
 
     def _decisive(self, dtype: DType, expr: Expr) -> Value:
-        """A value that decides where control goes."""
+        """Evaluate an expression that control flow depends on."""
         return arithmetic.cast(dtype, settled(self._value(expr), expr))
 
     def _store(self, stmt: ir.Store) -> None:
@@ -147,7 +147,7 @@ class Statements:
                 hint="For the llvm target, make the loop parallel instead.",
             )
         first, extent = (self._decisive(var.dtype, x) for x in (loop.min, loop.extent))
-        # A loop that can be left early has an order that matters.
+        # A loop with an early exit must run in order.
         has_exit = self._shapes.of_body(loop.body).jumps - {"continue"}
         if loop.kind == "parallel" and not (
             self._in_parallel or has_exit or constant_value(loop.extent) == 1
@@ -157,7 +157,7 @@ class Statements:
             self._iterate(loop, first, extent.like(0), extent)
 
     def _iterate(self, loop: ir.For, first: Value, begin: Value, end: Value) -> None:
-        """The iterations from `begin` up to `end`, counted from the one that is `first`."""
+        """Emit iterations `begin` to `end`, exclusive. The loop variable is `first` + the count."""
         code, var = self.code, loop.loop_var
         before = code.block
         body, again, done = code.name(var.name), code.name("next"), code.name("endfor")
@@ -209,7 +209,7 @@ class Statements:
 
 
 def _write_task(loop: Function, layout: str, fields: list[Value]) -> str:
-    """What the pool calls. It spreads the closure into parameters, as only they can be noalias."""
+    """Emit the pool's callback. It unpacks the closure, since only parameters can be noalias."""
     task = Function(loop.module, f"{loop.symbol}.task")
     closure = task.register(HANDLE, "closure")
     bounds = [task.register(INT64, name) for name in ("begin", "end")]

@@ -1,4 +1,4 @@
-"""The permission that Linux wants a process to have before it uses AMX."""
+"""Request the permission that Linux requires before a process uses AMX."""
 
 from tensorir.codegen.llvm.writer import Function, Value
 from tensorir.ir import INT32
@@ -10,14 +10,14 @@ REFUSAL = (
 
 
 def needs_permission(code: Function, intrinsic: str) -> bool:
-    """No other tile instruction runs until the tiles are configured."""
+    """Only ldtilecfg needs the check, since it precedes every other tile instruction."""
     target = code.module.target
     is_linux_on_x86 = target.arch == "x86_64" and "linux" in target.machine.triple
     return intrinsic == "llvm.x86.ldtilecfg" and is_linux_on_x86
 
 
 def is_permitted(code: Function) -> Value:
-    """Asks, unless it has been granted."""
+    """Emit a request for the permission, which is skipped once it has been granted."""
     code.module.support.add("tiles")
     request = code.module.declare("tensorir_request_tiles", "i32", "", "nounwind")
     return code.call(INT32, request, []).compare("!=", 0)

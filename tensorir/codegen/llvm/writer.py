@@ -1,7 +1,7 @@
-"""Writing LLVM IR as text.
+"""A builder that emits LLVM IR as text.
 
 In a register, a bool is an i1, and a float16 or a bfloat16 is its bits in an i16: LLVM's own half
-types call helpers that a host may not have.
+types need runtime library functions that a host may not have.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def is_half(dtype: DType) -> bool:
 
 
 def escape(text: str) -> str:
-    """`text` as it may stand between double quotes."""
+    """Escape `text` for use between double quotes."""
     return _escaped(text.replace("\0", "\\0").encode(errors="backslashreplace"))
 
 
@@ -48,7 +48,7 @@ def _escaped(data: bytes) -> str:
 
 
 def identifier(name: str) -> str:
-    """A user's name, cut down to what needs no quotes."""
+    """Turn a user's name into an LLVM identifier that needs no quotes."""
     return re.sub(r"\W|^(?=\d)|^$", "_", name[:40], flags=re.ASCII)
 
 
@@ -77,7 +77,7 @@ def _instruction(
 
 
 class Value:
-    """A register or a constant. Its operators each write one instruction, with LLVM's meaning."""
+    """A register or a constant. Each operator emits one instruction, with LLVM's semantics."""
 
     __slots__ = ("code", "dtype", "text")
 
@@ -115,7 +115,7 @@ class Value:
         return self.code.value(model.dtype, f"select {self}, {choices}")
 
     def convert(self, opcode: str, scalar: str) -> Value:
-        """Each lane as another type, by one of LLVM's conversions."""
+        """Convert each lane to `scalar` with the LLVM conversion `opcode`."""
         dtype = DType(scalar).with_lanes(self.dtype.lanes)
         if llvm_type(dtype) == llvm_type(self.dtype):
             return Value(self.code, dtype, self.text)
@@ -130,7 +130,7 @@ class Value:
         return self.code.value(self.dtype, call)
 
     def frozen(self) -> Value:
-        """Some fixed value, even if this one came from memory that was never written."""
+        """Emit `freeze`, which gives a value loaded from uninitialized memory a fixed value."""
         return self.code.value(self.dtype, f"freeze {self}")
 
     def lane(self, position: int) -> Value:
@@ -139,7 +139,7 @@ class Value:
         return self.code.value(self.dtype.scalar, f"extractelement {self}, i32 {position}")
 
     def shuffle(self, positions: Iterable[int], other: Value | None = None) -> Value:
-        """The given lanes of this vector followed by `other`."""
+        """Select lanes from the concatenation of this vector and `other`."""
         if self.dtype.lanes == 1:
             assert other is None
             return self.broadcast(len(list(positions)))
@@ -150,12 +150,12 @@ class Value:
         return self.code.value(dtype, f"shufflevector {self}, {second}, {lanes}")
 
     def fenced(self) -> Value:
-        """The same vector, with its origin hidden from the back end. That of LLVM 22 for x86 can
+        """The same vector, behind an optimisation barrier. Without one, LLVM 22's x86 back end can
         take the wrong half of a wide load that feeds several shuffles."""
         bits = self.dtype.bits * self.dtype.lanes
         if self.code.module.target.arch != "x86_64" or bits <= 128 or self.dtype.bits < 8:
             return self
-        if (lanes := self.dtype.lanes).bit_count() > 1:  # The fence holds only for these widths.
+        if (lanes := self.dtype.lanes).bit_count() > 1:  # The fence works only on powers of two.
             whole = self.shuffle(lane % lanes for lane in range(1 << lanes.bit_length()))
             return whole.fenced().shuffle(range(lanes))
         word = DType("float64" if self.dtype.bits == 64 else "float32")
@@ -202,7 +202,7 @@ class Value:
 
 
 class Function:
-    """A function being written, one instruction after another."""
+    """An LLVM function under construction. Instructions are appended in order."""
 
     def __init__(self, module: Module, symbol: str) -> None:
         self.module = module
@@ -217,14 +217,14 @@ class Function:
         return f"{hint if hint == 't' else identifier(hint)}.{self._serial()}"
 
     def register(self, dtype: DType, hint: str) -> Value:
-        """A register that the caller defines: a parameter, or a value used before it is known."""
+        """A register that the caller defines: a parameter, or a forward reference."""
         return Value(self, dtype, f"%{self.name(hint)}")
 
     def emit(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
 
     def raw(self, instruction: str, hint: str = "t") -> str:
-        """The register that holds an instruction's result, whose type need not be a DType."""
+        """Emit an instruction whose type need not be a DType, and return its register."""
         result = f"%{self.name(hint)}"
         self._lines.append(f"  {result} = {instruction}")
         return result
@@ -262,7 +262,7 @@ class Function:
         return self.value(dtype, call)
 
     def alloca(self, type_: str, hint: str, align: int = 0) -> Value:
-        """Stack memory. It goes in the entry block, where LLVM can turn it into registers."""
+        """Allocate stack memory in the entry block, where LLVM can promote it to registers."""
         pointer = self.register(HANDLE, hint)
         alignment = f", align {align}" if align else ""
         self._allocas.append(f"  {pointer.text} = alloca {type_}{alignment}")
@@ -291,14 +291,14 @@ class Function:
 
 
 class Module:
-    """A module being written, and what it needs from outside."""
+    """An LLVM module under construction, and its external dependencies."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.definitions: list[str] = []
-        self.externs: set[str] = set()  # the C functions that the program names
+        self.externs: set[str] = set()  # the C functions that the program calls
         self.support: set[str] = set()  # the parts of the native runtime that it calls
-        self.intrinsics: dict[str, str] = {}  # a module that makes one call -> the call in words
+        self.intrinsics: dict[str, str] = {}  # a probe module for a call -> the call's description
         self._declarations: dict[str, str] = {}
         self._strings: dict[str, str] = {}
         self._loops: list[str] = []
@@ -308,13 +308,13 @@ class Module:
         return f"@{identifier(hint)}.{self._serial()}"
 
     def declare(self, name: str, result: str, parameters: str, attributes: str = "") -> str:
-        """The symbol of an external function. A call carries its own type, so one will do."""
+        """Declare an external function. Calls carry their own types, so one declaration will do."""
         symbol = f'@"{escape(name)}"'
         self._declarations.setdefault(name, f"declare {result} {symbol}({parameters}) {attributes}")
         return symbol
 
     def string(self, text: str) -> str:
-        """The symbol of a C string."""
+        """Define a C string, and return its symbol."""
         if text not in self._strings:
             symbol = self._strings[text] = self.symbol("text")
             escaped = escape(text)
@@ -323,7 +323,7 @@ class Module:
         return self._strings[text]
 
     def constant(self, data: bytes, section: str = "") -> str:
-        """The symbol of some bytes."""
+        """Define a constant array of bytes, and return its symbol."""
         symbol, place = self.symbol("data"), f', section "{section}"' * bool(section)
         value = f'[{len(data)} x i8] c"{_escaped(data)}"'
         self.definitions.append(f"{symbol} = private constant {value}{place}, align 16")

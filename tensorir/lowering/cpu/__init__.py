@@ -1,4 +1,4 @@
-"""The passes for CPUs. `passes.py` lists them."""
+"""Lowering for CPUs. `passes.py` lists the passes."""
 
 from tensorir.lowering.cpu.passes import lower_function
 

@@ -1,4 +1,4 @@
-"""The passes, in order. After each, the function still prints, parses and means the same."""
+"""The CPU lowering pipeline. Each pass keeps the semantics, and its result prints and parses."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ Pass = Callable[[PrimFunc], PrimFunc]
 def stages(
     func: PrimFunc, module: IRModule, target: Target, check_bounds: bool
 ) -> Iterator[tuple[str, PrimFunc]]:
-    """A function of a module after each pass."""
-    # What is proved wrong is reported first, while the program is still as its author wrote it.
+    """Run the passes on a function, and yield each pass's name and result."""
+    # Report provable errors first, so that messages show the program as the user wrote it.
     accesses = accesses_of(func)
     is_in_bounds = verify_bounds(func, accesses, module)
     passes: dict[str, Pass] = {
@@ -57,7 +57,7 @@ def stages(
 def lower_function(
     func: PrimFunc, module: IRModule, target: Target, check_bounds: bool
 ) -> PrimFunc:
-    """No blocks; one int64 index into each buffer; only serial and parallel loops; and integer
-    arithmetic that simply wraps in its type."""
+    """Lower a function. The result has no blocks, one int64 index per access, only serial and
+    parallel loops, and integer arithmetic that wraps in its type."""
     *_, (_, lowered) = stages(func, module, target, check_bounds)
     return lowered

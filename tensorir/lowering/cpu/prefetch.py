@@ -1,7 +1,7 @@
-"""Fetch the cache lines that a marked loop will store to, at the start of the body that holds it.
+"""Prefetch the cache lines that an annotated loop stores to, at the start of the enclosing body.
 
-A tile's results are all stored at once. Without this, the core then waits for their lines; with it,
-they arrive while the tile is computed.
+A tile's results are all stored at once, and the core would stall on their cache misses. With the
+prefetches, the lines arrive while the tile is computed.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def prefetch_stores(func: PrimFunc) -> PrimFunc:
 
 
 def _fetches(stmt: Stmt, undefined: set[Var | Buffer]) -> Body:
-    """A prefetch is harmless wherever it points, so conditions are left out."""
+    """The prefetches for the stores in `stmt`. A prefetch cannot fault, so drop the conditions."""
     if isinstance(stmt, Store):
         index = stmt.indices[0]
         if not index.is_index or not undefined.isdisjoint([stmt.buffer, *variables(index)]):
@@ -63,7 +63,7 @@ def _fetches(stmt: Stmt, undefined: set[Var | Buffer]) -> Body:
     loop = replace(stmt, body=body, kind="serial", annotations={})
     if stmt.kind != "vectorized":
         return (loop,)
-    # An array need not start at a line, so the last element may be on one more.
+    # An array need not be aligned to a cache line, so its elements may span one extra line.
     widest = max(n.buffer.dtype.bytes for n in body_exprs(body) if isinstance(n, Address))
     step = max(_LINE // widest, 1)
     lines = (stmt.extent + (step - 1)) // step + 1

@@ -1,7 +1,7 @@
-"""Give full tiles a copy of their own, free of the conditions that only partial ones need.
+"""Version loops into full and partial tiles, so that full tiles run without bounds conditions.
 
-A tile is a run of unrolled and vectorized loops. A condition that involves one is tested once for
-the whole tile, as far out as the other loops allow; `simplify` then drops it from that copy.
+A tile is a nest of unrolled and vectorized loops. A condition on their variables is tested once
+per tile, hoisted as far as the other loops allow. `simplify` then removes it from the full tile.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def _split(body: Body, start: Site, budget: int, settled: Set[Poly]) -> Body:
             ]
             result.append(stmt.with_bodies(inner) if inner else stmt)
         else:
-            # Neighbours with the same tests share them, so that values stay in registers between.
+            # Adjacent statements with a common test share a branch, to keep values in registers.
             while end < len(body) and set(tests[end]) & set(tests[position]):
                 end += 1
             guard = tuple(dict.fromkeys(test for found in tests[position:end] for test in found))
@@ -66,7 +66,7 @@ def _split(body: Body, start: Site, budget: int, settled: Set[Poly]) -> Body:
 
 
 def _full_tile_tests(stmt: Stmt, facts: Facts, tile: set[Var], other: set[Var]) -> Iterator[Poly]:
-    """For each condition inside that varies with tile loops and no others, its strongest case."""
+    """For each condition on tile loops and no other inner loop, a test that covers the tile."""
     conditions = (
         [n.condition for n in subexprs(*own_exprs(stmt)) if isinstance(n, Select)] if tile else []
     )

@@ -1,7 +1,7 @@
 """Turn the strided vector loads of an unrolled loop into contiguous ones and shuffles.
 
-If each iteration loads the elements next to those that the one before did, four iterations'
-vectors are the columns of 4 x 4 squares. Most CPUs transpose those without crossing 128 bits.
+If each iteration loads the elements adjacent to the previous one's, the vectors of four iterations
+are the columns of 4 x 4 squares. Most CPUs can transpose those within 128-bit lanes.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ def _in_squares(loop: Stmt) -> Body:
 
 
 def _columns(loop: For) -> Iterator[Load]:
-    """The loads that each iteration makes one element on, of memory that the loop leaves alone."""
+    """The strided loads that advance one element per iteration, from memory the loop only reads."""
     stmts = list(substmts(loop.body))
     if not all(isinstance(stmt, Store | Bind | If) for stmt in stmts):
         return
@@ -88,7 +88,7 @@ def _columns(loop: For) -> Iterator[Load]:
 
 
 def _transposed(load: Load, start: dict[Var, Expr], lets: list[Stmt]) -> list[Expr]:
-    """The values of a load in four iterations."""
+    """The values of a load in four consecutive iterations. Appends their bindings to `lets`."""
     ramp = substitute(load.indices[0], start)
     assert isinstance(ramp, Ramp)
     lanes, one = -(-ramp.lanes // _SIDE) * _SIDE, IntImm(1, INT64)
@@ -105,7 +105,7 @@ def _transposed(load: Load, start: dict[Var, Expr], lets: list[Stmt]) -> list[Ex
         return named(parts, tuple(range(lanes)))
 
     def mixed(a: Expr, b: Expr, pattern: tuple[int, ...]) -> Expr:
-        """In each group of four lanes the same picks: 0 to 3 from `a`, and 4 to 7 from `b`."""
+        """Apply `pattern` to each group of four lanes: 0 to 3 select from `a`, 4 to 7 from `b`."""
         groups = range(0, lanes, _SIDE)
         return named((a, b), tuple(g + p % 4 + lanes * (p // 4) for g in groups for p in pattern))
 

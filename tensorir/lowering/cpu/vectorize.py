@@ -1,7 +1,7 @@
 """Turn vectorized loops into vector statements.
 
-All lanes advance together. A condition that differs between lanes becomes a mask on the loads and
-stores under it. A loop that holds something with no vector form stays a loop.
+All lanes run in lockstep. A condition that differs between lanes becomes a mask on the loads and
+stores under it. A loop that contains something with no vector form stays serial.
 """
 
 from __future__ import annotations
@@ -49,12 +49,12 @@ from tensorir.ir.traverse import body_exprs, fold_expr, subexprs, substmts, vari
 from tensorir.lowering.common.remarks import remark
 
 _MAX_MASK_DEPTH = 40
-_MAX_INDEX_NODES = 200  # of an index that is not linear, each of whose parts is tried in turn
+_MAX_INDEX_NODES = 200  # of a nonlinear index; each subexpression is tested for linearity
 _OBSTACLES = {
-    For: "the bounds of a loop inside it differ between its lanes",
-    While: "it holds a while loop",
-    Assert: "it holds an assert",
-    Evaluate: "it holds a call with effects",
+    For: "the bounds of an inner loop differ between lanes",
+    While: "it contains a while loop",
+    Assert: "it contains an assert",
+    Evaluate: "it contains a call with effects",
 }
 
 
@@ -78,7 +78,7 @@ class _Finder(SiteRewriter):
 
 
 def _costs(body: Body) -> str:
-    """The accesses that take more than one plain instruction."""
+    """Notes for the remark on the accesses that are masked, strided or gathered."""
     notes = []
     for node in (*body_exprs(body), *substmts(body)):
         if isinstance(node, Load | Store) and (index := node.indices[0]).dtype.lanes > 1:
@@ -95,11 +95,11 @@ def _costs(body: Body) -> str:
 
 
 class _NoVectorForm(Exception):
-    """Its text says why."""
+    """A loop cannot be vectorized. The message gives the reason."""
 
 
 class _Lanes:
-    """An expression that is the same in every lane stays a scalar. A `site` knows nothing of the
+    """Vectorizes one loop body. A uniform expression stays a scalar. A `site` does not assume the
     conditions that became masks, so what it proves holds in every lane."""
 
     def __init__(self, loop: For) -> None:
@@ -133,10 +133,10 @@ class _Lanes:
                     body = self.body(stmt.body, site.inside(stmt), mask)
                     return (replace(stmt, min=start, extent=extent, body=body),)
             case Allocate(buffer=Buffer(shape=(IntImm() as size,))) if stmt.buffer.dtype.lanes == 1:
-                # Each lane gets its own cells, next to those of the others.
+                # Each lane gets a private copy of the buffer, interleaved with the others.
                 self.private[stmt.buffer] = replace(stmt.buffer, shape=(size * self.lanes,))
                 return (Allocate(self.private[stmt.buffer]),)
-        raise _NoVectorForm(_OBSTACLES.get(type(stmt), "it holds a statement with no vector form"))
+        raise _NoVectorForm(_OBSTACLES.get(type(stmt), "a statement in it has no vector form"))
 
     def let(self, var: Var, value: Expr) -> Var:
         self.lets[var] = var if value.dtype is var.dtype else replace(var, dtype=value.dtype)
@@ -177,13 +177,13 @@ class _Lanes:
         if buffer in self.private:
             buffer, index = self.private[buffer], index * self.lanes + (self.var - self.start)
         if buffer.dtype.lanes > 1:
-            raise _NoVectorForm(f"{buffer.name} holds vectors already")
+            raise _NoVectorForm(f"{buffer.name} already has vector elements")
         return buffer, self.expr(index, site, mask)
 
     def expr(self, root: Expr, site: Site, mask: Expr | None) -> Expr:
         def whole(node: Expr) -> Expr | None:
             if node.dtype.lanes > 1:
-                raise _NoVectorForm("it computes on vectors already")
+                raise _NoVectorForm("it already contains vector operations")
             if node.is_index:
                 return self.ramp(node)
             if isinstance(node, Load):
@@ -200,14 +200,14 @@ class _Lanes:
                 return self.lets.get(node, node)
             if isinstance(node, Call) and node.op not in calls.LANEWISE | {"reinterpret"}:
                 raise _NoVectorForm(
-                    "an index is checked as it runs"
+                    "an index needs a run-time bounds check"
                     if node.op == calls.CHECK_BOUNDS
                     else f"T.{node.op} has no vector form"
                 )
             if all(operand.dtype.lanes == 1 for operand in operands):
                 return rebuilt(node, operands)
             if not isinstance(node, Binary | Cast | Not | Call):
-                raise _NoVectorForm("it holds an expression with no vector form")
+                raise _NoVectorForm("an expression in it has no vector form")
             if isinstance(node, Binary) and (line := _moved_ramp(node.op, *operands)) is not None:
                 return line
             new = node.with_children([*map(self.wide, operands)])
@@ -219,13 +219,13 @@ class _Lanes:
 
         self.depth += 1
         if self.depth > _MAX_MASK_DEPTH:
-            raise _NoVectorForm("its conditions or loads are nested too deep")
+            raise _NoVectorForm("its conditions or loads are nested too deeply")
         result = fold_expr(root, combine, whole)
         self.depth -= 1
         return result
 
     def linear(self, index: Expr) -> tuple[Poly, Poly] | None:
-        """The value in the first lane and the step, if it is the same from each to the next."""
+        """The first lane's value and the stride, if `index` is linear in the loop variable."""
         facts = arith.Facts()
         atom = arith.variable(self.var).atom
         assert atom is not None
@@ -239,13 +239,13 @@ class _Lanes:
             return index
         if (line := self.linear(index)) is None:
             if sum(1 for _ in subexprs(index)) > _MAX_INDEX_NODES:
-                raise _NoVectorForm("an index is too long")
+                raise _NoVectorForm("an index expression is too large")
             return None
         first, step = (arith.to_expr(part, INT64) for part in line)
         return first if line[1] == 0 else Ramp(first, step, self.lanes)
 
     def tail_mask(self, comparison: Expr) -> Expr | None:
-        """`lane + offset < size` on 32-bit lanes, which take half the registers."""
+        """Compute `lane + offset < size` in 32-bit lanes, which need half as many registers."""
         assert isinstance(comparison, Binary)
         line = self.linear(comparison.b - comparison.a)
         if line is None or not line[1].value or abs(line[1].const) > 2**16:
@@ -257,7 +257,7 @@ class _Lanes:
 
     def load(self, load: Load, site: Site, mask: Expr | None) -> Expr:
         if load.predicate is not None:
-            raise _NoVectorForm("it has a mask already")
+            raise _NoVectorForm("it already contains a masked load")
         buffer, index = self.element(load.buffer, load.indices[0], site, mask)
         if mask is None or _is_inside(load, site):
             return Load(buffer, (index,))
@@ -286,7 +286,7 @@ class _Lanes:
 
 
 def _moved_ramp(op: str, a: Expr, b: Expr) -> Ramp | None:
-    """A ramp stays one, and so a contiguous access too, when data shifts or scales it."""
+    """Fold a scalar offset or factor into a ramp, so that a contiguous access stays contiguous."""
     if op in ("+", "*") and isinstance(b, Ramp):
         a, b = b, a
     if not isinstance(a, Ramp) or b.dtype.lanes > 1 or op not in ("+", "-", "*"):
@@ -307,7 +307,7 @@ def _is_inside(node: Load | Store, site: Site) -> bool:
 
 
 def _is_own(store: Store, site: Site) -> bool:
-    """Whether the inactive lanes' cells can be stored again unnoticed: no other thread has them."""
+    """Whether inactive lanes can safely store their old values: in bounds and thread-private."""
     memory = site.placement(store.buffer).memory
     shared = [s.loop_var for s in site.path if isinstance(s, For) and s.kind == "parallel"]
     is_private = memory.is_temporary and not any(var in site.time[memory.born :] for var in shared)

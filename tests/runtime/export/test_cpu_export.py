@@ -75,7 +75,7 @@ int main(void) {
 }""")
     run = run_c(tmp_path / "both.c", tmp_path / "one.o", tmp_path / "two.o")
     assert run(TENSORIR_NUM_THREADS="2") == "0 3 4 2"
-    with pytest.raises(BuildError, match='there is no "absent", which CC names'):
+    with pytest.raises(BuildError, match='"absent", named in CC, was not found'):
         setting(1).export_library(tmp_path / "one.so")
     with pytest.raises(TensorIRError, match="it is an object file"):
         tensorir.load_module(tmp_path / "one.o")
@@ -234,7 +234,7 @@ def test_other_files_and_machines_are_refused(library, tmp_path, monkeypatch):
     [
         ("x.dll", None, "End it with .so"),
         ("absent/x.o", None, "cannot write .*absent/x.o: there is no folder"),
-        ("x.o", "a b", "cannot begin the names of C functions"),
+        ("x.o", "a b", "is not a valid prefix"),
         ("sched.o", None, "the C library already has sched_yield"),
     ],
 )
