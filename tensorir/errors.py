@@ -1,6 +1,6 @@
 """The errors that users see. Any other exception that escapes the package is a compiler bug."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 
 class TensorIRError(Exception):
@@ -73,3 +73,8 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_lower = {candidate.lower(): candidate for candidate in known if candidate != name}
     nearest = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.5)
     return f'Did you mean "{by_lower[nearest[0]]}"?' if nearest else ""
+
+
+def suggest(name: str, known: Collection[str]) -> str:
+    """Like `did_you_mean`, but lists all the known names if none is close."""
+    return did_you_mean(name, known) or f"It has {', '.join(known) or 'none'}."

@@ -13,7 +13,6 @@ from tensorir.interpreter import can_interpret, interpret
 from tensorir.ir import Block, Body, Buffer, For, IntImm, IRModule, PrimFunc, Var, structural_equal
 from tensorir.ir.traverse import substmts, variables
 from tensorir.target import Target, TargetSpec, plugins
-from tensorir.testing.compare import Runner, embedded, first_difference
 
 _LARGE_SIZES = 1031, 263, 71, 37, 19, 11, 5
 _INTERPRETED_STEPS = 2500  # A few hundredths of a second.
@@ -134,9 +133,12 @@ class TensorIntrin:
             return ""
         return self.compare(lambda func: partial(interpret, func), _INTERPRETED_STEPS)
 
-    def compare(self, prepare: Callable[[PrimFunc], Runner], steps: int) -> str:
+    def compare(self, prepare: Callable[[PrimFunc], Callable[..., object]], steps: int) -> str:
         """How the two differ on random operands, or "". Symbolic sizes are small in one trial, and
         in another as large as `steps` allow, so that both a vector body and its tail run."""
+        # Imported on first use, so that `import tensorir` does not pay for it.
+        from tensorir.testing.compare import embedded, first_difference
+
         pairs = dict(self.correspondence())
         symbols = variables(*(size for buffer in self.desc.buffers for size in buffer.shape))
         for size in _LARGE_SIZES:

@@ -22,6 +22,7 @@ from tensorir.artifact.files import PARTIAL, write_atomically
 from tensorir.artifact.package import Damaged, Package
 from tensorir.errors import BuildError
 from tensorir.ir import DType
+from tensorir.target import system
 
 VARIABLE, SIZE_VARIABLE = "TENSORIR_CACHE", "TENSORIR_CACHE_MB"
 
@@ -77,17 +78,16 @@ def private_folder(name: str) -> Path | None:
     chosen = os.environ.get(VARIABLE, "").strip()
     if is_off() or chosen.lower() in ("on", "1", "true", "yes"):
         chosen = ""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tensorir")
+    usual = system.cache_home() / "tensorir"
     if not chosen and not usual.is_absolute():  # There is no home.
         return None
     try:
         parent = Path(os.path.expanduser(chosen)).absolute() if chosen else usual
         for folder in parent, parent / name:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.stat()
+        return folder if system.is_private(folder.stat()) else None
     except OSError:
         return None
-    return folder if status.st_uid == os.geteuid() and not status.st_mode & 0o022 else None
 
 
 def _limit() -> int:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from tensorir.target import system
+
 # Python's warning filters are the whole process's, and two threads would restore them wrongly.
-_lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+_lock = system.fork_safe_lock()
 
 
 @contextmanager

@@ -6,7 +6,6 @@ import ctypes
 import hashlib
 import os
 import platform
-import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,12 +20,9 @@ from tensorir.runtime.cpu.thread_pool import ThreadPool
 from tensorir.runtime.cuda.binary import Binary
 from tensorir.runtime.gpu_kernel import GpuKernel
 from tensorir.simulate import open_emulator
-from tensorir.target import Target
+from tensorir.target import Target, system
 
-_lock = threading.Lock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+_lock = system.fork_safe_lock()
 _libraries: dict[bytes, Library] = {}  # by digest; none is ever unloaded
 _pools: list[Mapping[str, int]] = []  # the addresses of the first library that has one
 
@@ -95,19 +91,11 @@ def _cpu_kernel(
 
 
 def _open(data: bytes, contents: Mapping[str, Any]) -> Library:
-    """From a copy in memory. Given the path, the system would take a new export for an old one
-    that it has loaded, and might read other bytes than those that were checked."""
-    descriptor = os.memfd_create("tensorir")  # It stays open, so that its path stays unique.
-    path = f"/proc/self/fd/{descriptor}"
     try:
-        with open(descriptor, "wb", closefd=False) as file:
-            file.write(data)
-        handle = ctypes.CDLL(path, os.RTLD_NOW)
+        handle = system.load_library(data)
     except OSError as error:
-        os.close(descriptor)
-        cause = str(error).removeprefix(f"{path}: ")
-        hint = "Load the library that has it first: ctypes.CDLL(path, ctypes.RTLD_GLOBAL)."
-        raise KernelError(cause, hint=hint * ("undefined symbol" in cause)) from None
+        hint = "Load the library that defines it first: ctypes.CDLL(path, ctypes.RTLD_GLOBAL)."
+        raise KernelError(str(error), hint=hint * ("undefined symbol" in str(error))) from None
     table = (ctypes.c_size_t * len(contents["symbols"])).in_dll(handle, contents["table"])
     return Library(dict(zip(contents["symbols"], table, strict=True)), handle)
 

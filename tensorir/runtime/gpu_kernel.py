@@ -85,8 +85,7 @@ class GpuKernel(Kernel):
         return self._function().emulate(args, keywords)
 
     def _function(self) -> _Function:
-        if not isinstance(self.__call__, _Function):
-            self.__call__()  # With no entry, this says how to name one.
+        self._entry_function()
         assert isinstance(self.__call__, _Function)
         return self.__call__
 

@@ -62,10 +62,7 @@ class SimulatedKernel(Kernel):
 
     def simulate(self, /, *args: object, **keywords: object) -> Simulation:
         """Call the kernel, and return what the machine would have moved and how long it took."""
-        if self._entry not in self._allocating:
-            self.__call__()  # This says why there can be no call.
-        assert self._entry is not None
-        arranged = self._allocating[self._entry].signature.arrange(args, keywords)
+        arranged = self._entry_function().signature.arrange(args, keywords)
         meter, kernel = self._metered(self._entry)
         cells = np.zeros(len(meter.cells), np.int64)
         kernel(*arranged, cells)

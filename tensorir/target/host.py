@@ -1,13 +1,10 @@
 """The CPU that this process runs on."""
 
-import ctypes
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from typing import NamedTuple
 
-_ARCH_PRCTL, _ARCH_GET_XCOMP_SUPP, _TILE_DATA = 158, 0x1021, 1 << 18
+from tensorir.target import system
 
 # Arm extensions that LLVM knows from the CPU's name alone. Linux's name -> LLVM's.
 _ARM_EXTENSIONS = {
@@ -23,8 +20,7 @@ _ARM_EXTENSIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(NamedTuple):
     triple: str
     cpu: str
     features: Mapping[str, bool]  # every feature that can be detected -> whether the CPU has it
@@ -41,36 +37,13 @@ def host() -> Host:
         features = {}
     if triple.startswith(("aarch64", "arm64")):
         features = {"neon": True, **_arm_extensions(), **features}
-    if features.get("amx-tile") and "linux" in triple and not _linux_offers_tiles():
+    if features.get("amx-tile") and system.IS_LINUX and not system.supports_amx():
         features |= {name: False for name in features if name.startswith("amx-")}
     return Host(triple, llvm.get_host_cpu_name(), features)
 
 
-def _linux_offers_tiles() -> bool:
-    """A sandbox may show AMX, and have no way to grant it. This asks for no permission."""
-    offered = ctypes.c_uint64()
-    numbers = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_GET_XCOMP_SUPP))
-    ctypes.CDLL(None).syscall(*numbers, ctypes.byref(offered))
-    return bool(offered.value & _TILE_DATA)
-
-
 def _arm_extensions() -> dict[str, bool]:
-    try:
-        words = set(Path("/proc/cpuinfo").read_text().split())
-    except OSError:
+    flags = system.cpu_flags()
+    if "asimd" not in flags:  # Under an emulator, these are the flags of the real machine.
         return {}
-    if "asimd" not in words:  # An emulator shows the file of the machine that it runs on.
-        return {}
-    return {feature: word in words for word, feature in _ARM_EXTENSIONS.items()}
-
-
-@cache
-def cache_sizes() -> dict[int, int]:
-    """By level, the bytes of a core's data caches, where Linux tells them."""
-    sizes = {}
-    for index in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        with suppress(OSError, ValueError):
-            kind, level, size = ((index / part).read_text() for part in ("type", "level", "size"))
-            if kind.strip() != "Instruction" and (kibibytes := int(size.strip().rstrip("K"))):
-                sizes[int(level)] = kibibytes << 10
-    return sizes
+    return {feature: flag in flags for flag, feature in _ARM_EXTENSIONS.items()}

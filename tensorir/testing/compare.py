@@ -1,18 +1,15 @@
-"""Comparing two programs by running them on the same random arguments."""
+"""Comparing the results of two programs that run on the same random arguments."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tensorir import arith
 from tensorir.errors import ArgumentError, KernelError
-from tensorir.interpreter.scalars import numpy_type
 from tensorir.ir import (
     Block,
     Buffer,
@@ -25,86 +22,85 @@ from tensorir.ir import (
     Var,
     build,
 )
-from tensorir.ir.traverse import variables
+from tensorir.ir.arrays import Array
+from tensorir.testing.arguments import Integers, Sizes, random_arguments, shape_variables
 
 Runner = Callable[..., object]
-_SIZES = (5, 3, 8, 1, 13)  # What symbolic sizes take, in turn.
+_SIZES = (5, 3, 8, 1, 13)  # Symbolic sizes take these in turn.
 _MARGIN = 4
-_TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+_ELEMENTWISE = {"float64": 1e-9, "float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+# At realistic sizes, the serial sum of the unscheduled program has the larger rounding error.
+_NORMWISE = {"float64": 1e-8, "float32": 1e-3, "float16": 1e-1, "bfloat16": 3e-1}
+_ROUNDED_SHARE = 1e-3
+
+
+class Expectation:
+    """The correct value of an array or a result, with a tolerance for rounding.
+
+    With `normwise`, the tolerance is relative to the largest element. With `is_rounded`, integers
+    may have been computed from floats, and one in a thousand may differ.
+    """
+
+    def __init__(
+        self, name: str, dtype: DType, want: Array, normwise: bool = False, is_rounded: bool = False
+    ) -> None:
+        self._name, self._is_float = name, dtype.is_float
+        self._want = _widened(want, dtype.is_float)
+        self._allowed = int(want.size * _ROUNDED_SHARE) * (is_rounded and not dtype.is_float)
+        if dtype.is_float:
+            size = np.where(np.isfinite(self._want), np.abs(self._want), 0)
+            scale = float(size.max(initial=0))
+            tolerance = (_NORMWISE if normwise else _ELEMENTWISE)[dtype.scalar]
+            self._tolerance = tolerance * (scale if normwise else size + min(scale, 1))
+
+    def difference(self, got: Array) -> str:
+        """A description of the first wrong element, or ""."""
+        want, got = self._want, _widened(got, self._is_float)
+        with np.errstate(invalid="ignore", over="ignore"):
+            is_right = np.abs(got - want) <= self._tolerance if self._is_float else got == want
+        if self._is_float and not is_right.all():
+            is_right = is_right | (got == want) | (np.isnan(got) & np.isnan(want))
+        if want.size - np.count_nonzero(is_right) <= self._allowed:
+            return ""
+        cell = tuple(map(int, np.argwhere(~is_right)[0]))
+        return f"{self._name}{list(cell) or ''} is {got[cell]}, and should be {want[cell]}"
+
+
+def _widened(array: Array, is_float: bool) -> Array:
+    return array.astype(np.float32) if is_float and array.itemsize < 4 else array
 
 
 def first_difference(
-    signature: PrimFunc,
+    func: PrimFunc,
     expected: Runner,
     actual: Runner,
     trials: int,
     seed: int = 0,
-    sizes: Mapping[str, int] | None = None,
+    sizes: Sizes | None = None,
 ) -> str:
-    """The first element in which two runs end up different, described; or ""."""
+    """Run both on arguments for `func`, and describe the first element that differs; or ""."""
     rng = np.random.default_rng(seed)
     for trial in range(trials):
-        arguments = random_arguments(signature, rng, trial, sizes or {})
-        results = [[a.copy() if isinstance(a, np.ndarray) else a for a in arguments] for _ in "ab"]
-        expected(*results[0])
+        numbered = enumerate(shape_variables(func), trial)
+        chosen = {**{var.name: _SIZES[n % len(_SIZES)] for n, var in numbered}, **(sizes or {})}
+        wanted = random_arguments(func, chosen, Integers(), deepcopy(rng))
+        results = random_arguments(func, chosen, Integers(), rng)
+        expected(*wanted)
         try:
-            actual(*results[1])
+            actual(*results)
         except (KernelError, ArgumentError) as error:
             return f"it fails: {error.cause}"
-        for param, want, got in zip(signature.params, *results, strict=True):
-            if (
-                isinstance(param, Buffer)
-                and (cell := _differing_cell(param.dtype, want, got)) is not None
+        for param, want, got in zip(func.params, wanted, results, strict=True):
+            if isinstance(param, Buffer) and (
+                difference := Expectation(param.name, param.dtype, want).difference(got)
             ):
-                return f"{param.name}{list(cell)} is {got[cell]}, and should be {want[cell]}"
+                return difference
     return ""
 
 
-def random_arguments(
-    func: PrimFunc, rng: np.random.Generator, trial: int, sizes: Mapping[str, int]
-) -> list[Any]:
-    """Floats are in [-1, 1]; 8-bit integers span their range, and wider ones are small."""
-    symbols = variables(*(size for buffer in func.buffers for size in buffer.shape))
-    chosen = {
-        var: sizes.get(var.name, _SIZES[(trial + n) % len(_SIZES)]) for n, var in enumerate(symbols)
-    }
-    facts = arith.Facts(values={var: arith.Poly.of(value) for var, value in chosen.items()})
-
-    def argument(param: Buffer | Var) -> Any:
-        if isinstance(param, Var):
-            return chosen.get(param, sizes.get(param.name, _random(param.dtype, (), rng).item()))
-        shape = [max(arith.index_poly(size, facts).const, 0) for size in param.shape]
-        return _random(param.dtype, (*shape, *[param.dtype.lanes] * (param.dtype.lanes > 1)), rng)
-
-    return [*map(argument, func.params)]
-
-
-def _random(dtype: DType, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[Any]:
-    if dtype.is_float:
-        return np.asarray(rng.uniform(-1, 1, shape)).astype(numpy_type(dtype))
-    if dtype.kind == "handle":
-        raise ArgumentError("a parameter is a bare pointer, for which there is no random value")
-    least, greatest = dtype.limits
-    low, high = (least, greatest) if dtype.bits <= 8 else (max(least, -20), 20)
-    return np.asarray(rng.integers(low, high, shape, endpoint=True)).astype(numpy_type(dtype))
-
-
-def _differing_cell(dtype: DType, want: NDArray[Any], got: NDArray[Any]) -> tuple[int, ...] | None:
-    if dtype.is_float:
-        want, got = want.astype(np.float64), got.astype(np.float64)
-        scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-        tolerance = _TOLERANCES[dtype.scalar]
-        differs = ~np.isclose(
-            got, want, rtol=tolerance, atol=tolerance * min(scale, 1), equal_nan=True
-        )
-    else:
-        differs = want != got
-    return tuple(map(int, np.argwhere(differs)[0])) if differs.any() else None
-
-
 def embedded(desc: PrimFunc, impl: PrimFunc) -> tuple[PrimFunc, PrimFunc]:
-    """Both functions on operands that are parts of larger arrays, as a tile's are: at an offset,
-    and with gaps between the rows wherever a stride is symbolic."""
+    """Both functions, with their operands embedded in larger arrays as tiles are: at an offset, and
+    with gaps between the rows wherever a stride is symbolic."""
     margins: list[list[int] | None] = []
     for theirs, own in zip(desc.buffers, impl.buffers, strict=True):
         strides = [*theirs.strides[:-1], *own.strides[:-1]]

@@ -16,9 +16,9 @@ from tensorir.driver.build import build
 from tensorir.errors import TensorIRError
 from tensorir.intrin import TensorIntrin, outline
 from tensorir.ir import Block, IRModule, PrimFunc, as_module, printer, structural_equal
-from tensorir.ir.traverse import variables
-from tensorir.target import Target, TargetSpec
-from tensorir.testing.compare import Runner, first_difference
+from tensorir.target import TargetSpec
+from tensorir.testing.arguments import shape_variables
+from tensorir.testing.compare import first_difference
 
 Kind = Literal["signature", "bounds", "race", "unwritten"]
 _COMPILED_STEPS = 10**7
@@ -64,8 +64,7 @@ def _faults(func: PrimFunc) -> Iterator[tuple[Kind, str, object]]:
         if conflict := next((c for c in races.races(loop, inside, memories) if c.cell), None):
             yield "race", races.describe_race(loop, conflict), loop
     # An empty reduction runs no init, so at a size of 0 most programs leave something unwritten.
-    sizes = variables(*(size for buffer in func.buffers for size in buffer.shape))
-    nonempty = tuple(variable(size) - 1 for size in sizes)
+    nonempty = tuple(variable(size) - 1 for size in shape_variables(func))
     for memory, uses in memories.items():
         uses = [a if a.is_write else replace(a, site=a.site.assuming(nonempty)) for a in uses]
         if memory.is_temporary and (gap := reads_unwritten(uses, 0)) and gap.cell:
@@ -100,11 +99,7 @@ def verify_intrinsic(name: str, target: TargetSpec = "llvm") -> None:
     """Run an intrinsic's compiled implementation beside its description; raise if they differ."""
     intrin = TensorIntrin.get(name)
     assert intrin is not None
-
-    def prepare(func: PrimFunc) -> Runner:
-        return build(func, Target(target))
-
-    if difference := intrin.compare(prepare, _COMPILED_STEPS):
+    if difference := intrin.compare(lambda func: build(func, target), _COMPILED_STEPS):
         raise NotEquivalent(
             f'the implementation of "{name}" is not what it describes: {difference}'
         )

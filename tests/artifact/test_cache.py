@@ -180,8 +180,8 @@ def test_a_warning_is_given_again(kept):
 def test_processes_share_the_cache_and_may_write_at_once(tmp_path):
     code = f"""
 import sys, numpy as np, tensorir
-from tensorir import driver
-from tensorir.runtime import cache
+from tensorir.artifact import cache
+from tensorir.driver import build as driver
 cache._COMPILER /= "target"  # Less source to read.
 if sys.argv[1] == "later":
     driver.lower = None

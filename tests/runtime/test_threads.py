@@ -13,7 +13,7 @@ import pytest
 import tensorir
 from tensorir import KernelError
 from tensorir.runtime import num_threads
-from tensorir.runtime.cpu.thread_pool import cpu_quota
+from tensorir.target.system import cpu_quota
 
 PROGRAM = """
 @I.ir_module

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tensorir.ir import DType
 from tensorir.runtime import num_threads
 from tensorir.target import Target
-from tensorir.target.host import cache_sizes
+from tensorir.target.system import cache_sizes
 
 _USUAL_CACHES = {1: 32 << 10, 2: 512 << 10}
 

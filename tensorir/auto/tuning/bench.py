@@ -18,18 +18,19 @@ from tensorir.auto.database import Platform, Record, Source
 from tensorir.auto.decisions import apply_space
 from tensorir.auto.memo import Memo
 from tensorir.auto.replay import open_schedule
-from tensorir.auto.tuning import arguments
-from tensorir.auto.tuning.arguments import Array, Expectation
 from tensorir.auto.tuning.features import features_of
 from tensorir.auto.tuning.genes import Following, Request
 from tensorir.auto.tuning.shipping import Shipment
 from tensorir.driver.build import build
 from tensorir.errors import KernelError, ScheduleError, TensorIRError
 from tensorir.ir import VOID, structural_hash
+from tensorir.ir.arrays import Array
 from tensorir.runtime import Kernel
 from tensorir.runtime.gpu_kernel import device_name
 from tensorir.schedule import Trace
 from tensorir.script import parse
+from tensorir.testing.arguments import Integers, random_arguments, unknowns, with_valid_indices
+from tensorir.testing.compare import Expectation
 
 _RESULT = -1  # stands among the positions of parameters for what the function returns
 _KEPT_KERNELS = 256
@@ -48,7 +49,7 @@ class Candidate(NamedTuple):
 
 
 class Reference(NamedTuple):
-    bound: int | None  # on integer data, under which the program ran
+    integers: Integers  # the range of integer data on which the program ran
     outputs: Mapping[int, Array]
 
 
@@ -72,7 +73,7 @@ class Bench:
         self._start = open_schedule(source)
         self._name = source.function
         self._func = self._start.mod[self._name]
-        self._sizes = dict(zip(arguments.unknowns(self._func), values, strict=True))
+        self._sizes = dict(zip(unknowns(self._func), values, strict=True))
         self._memo = Memo()
         self._kernels: dict[str, Kernel] = {}
 
@@ -86,7 +87,7 @@ class Bench:
                 Record("", "", tuple(choices.decisions), error=f"the space refused: {error}")
             )
         func = sch.mod[self._name]
-        known = arguments.unknowns(func)
+        known = unknowns(func)
         fixed = func.specialize({name: v for name, v in self._sizes.items() if name in known})
         record = Record(
             f"{structural_hash(func):016x}",
@@ -113,16 +114,12 @@ class Bench:
 
     def reference(self) -> Reference:
         """Run the unscheduled program, on the widest integer data that it accepts."""
-        kernel = build(unbound(self._start.mod), "llvm" if self._target.gpu else self._target)[
-            self._name
-        ]
-        for bound in arguments.integer_bounds(self._func, self._sizes):
-            before, after = (arguments.make_arguments(self._func, self._sizes, bound) for _ in "ab")
-            try:
-                result = kernel(*after)
-            except KernelError as error:
-                failure = error
-                continue
+        target = "llvm" if self._target.gpu else self._target
+        kernel = build(unbound(self._start.mod), target)[self._name]
+
+        def run(integers: Integers) -> Reference:
+            before, after = (random_arguments(self._func, self._sizes, integers) for _ in "ab")
+            result = kernel(*after)
             outputs = {
                 position: np.array(new)
                 for position, (old, new) in enumerate(zip(before, after, strict=True))
@@ -130,12 +127,13 @@ class Bench:
             }
             if self._func.ret_type is not VOID:
                 outputs[_RESULT] = np.array(result)
-            return Reference(bound, outputs)
-        raise failure
+            return Reference(integers, outputs)
+
+        return with_valid_indices(self._func, self._sizes, run)
 
     def expect(self, reference: Reference) -> None:
         func = self._func
-        self._arguments = arguments.make_arguments(func, self._sizes, reference.bound)
+        self._arguments = random_arguments(func, self._sizes, reference.integers)
         self._fresh = {
             i: np.array(a) for i, a in enumerate(self._arguments) if isinstance(a, np.ndarray)
         }
@@ -144,7 +142,7 @@ class Bench:
         for position, want in reference.outputs.items():
             param = None if position == _RESULT else func.params[position]
             name, dtype = (param.name, param.dtype) if param else ("the result", func.ret_type)
-            self._expected[position] = Expectation(name, dtype, want, has_floats)
+            self._expected[position] = Expectation(name, dtype, want, True, has_floats)
         # Run on its own results, a program may drift into denormals, or indices that are too large.
         self._has_feedback = any(
             memory.owner in func.buffers

@@ -45,7 +45,7 @@ class Cluster:
     def join(self, address: str) -> tuple[Remote, str] | None:
         """A process on a worker, and its host; None if the worker has just gone."""
         remote = Remote(self._client, address)
-        reply = remote.call(_GRACE_SECONDS, _host)
+        reply = remote.call(_GRACE_SECONDS, socket.gethostname)
         return None if reply.error else (remote, reply.value)
 
 
@@ -96,10 +96,6 @@ class Remote:
         with suppress(OSError):
             if self._client.status == "running" and self._address in self._client.nthreads():
                 self._client.run(_close, self._tokens, workers=[self._address], on_error="ignore")
-
-
-def _host() -> str:
-    return socket.gethostname()
 
 
 def _relay(token: str, job: bytes) -> bytes:

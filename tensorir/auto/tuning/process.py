@@ -11,7 +11,6 @@ import json
 import os
 import pickle
 import queue
-import resource
 import signal
 import subprocess
 import sys
@@ -21,6 +20,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
+
+from tensorir.target import system
 
 _MAIN = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -92,16 +93,10 @@ class Process:
 def _start() -> tuple[subprocess.Popen[bytes], Connection, Any]:
     ours, theirs = Pipe()
     output = tempfile.TemporaryFile()  # noqa: SIM115  (It lasts as long as the process.)
+    arguments = json.dumps([*map(str, sys.path)]), str(theirs.fileno())
     with theirs:
         child = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-c",
-                _MAIN,
-                json.dumps([*map(str, sys.path)]),
-                str(theirs.fileno()),
-            ],
+            [sys.executable, "-P", "-c", _MAIN, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -114,7 +109,7 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection, Any]:
 
 
 def serve(descriptor: int) -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    system.disable_core_dumps()
     connection = Connection(descriptor)
     messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 

@@ -25,7 +25,7 @@ from tensorir.errors import TensorIRError
 from tensorir.intrin import TensorIntrin, _registry
 from tensorir.ir import IRModule, PrimFunc, structural_hash
 from tensorir.script import parse
-from tensorir.target import Target
+from tensorir.target import Target, system
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Shipment:
             intrinsics[name] = _described(intrin)
             programs.append(intrin.impl)
         target = str(space.machine.target)
-        return Shipment(target, space.intrinsics, _pickled(space), intrinsics, _homes(programs))
+        return Shipment(target, space.intrinsics, _pickled(space), intrinsics, _libraries(programs))
 
     def unpack(self) -> Space:
         for path in self.libraries:
@@ -93,19 +93,10 @@ def _is_users(module: str) -> bool:
     return module.partition(".")[0] not in {"tensorir", *sys.stdlib_module_names}
 
 
-class _SymbolInfo(ctypes.Structure):
-    _fields_ = (("path", ctypes.c_char_p), ("others", ctypes.c_void_p * 3))
-
-
-def _homes(programs: Iterable[PrimFunc]) -> tuple[str, ...]:
-    """The shared libraries from which this process has the C functions that programs call."""
-    process, paths = ctypes.CDLL(None), []
-    for func in programs:
-        for name in called(func, "call_extern", "call_pure_extern"):
-            info = _SymbolInfo()
-            if hasattr(process, name) and process.dladdr(process[name], ctypes.byref(info)):
-                paths.append(info.path.decode(errors="surrogateescape"))
-    return tuple(dict.fromkeys(paths))
+def _libraries(programs: Iterable[PrimFunc]) -> tuple[str, ...]:
+    """The shared libraries that define the C functions that the programs call."""
+    names = (name for func in programs for name in called(func, "call_extern", "call_pure_extern"))
+    return tuple(dict.fromkeys(filter(None, map(system.library_of, names))))
 
 
 def label(space: Space, names: object) -> str:

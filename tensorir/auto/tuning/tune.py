@@ -18,17 +18,17 @@ from tensorir.auto.decisions import apply_space, has_blocks
 from tensorir.auto.replay import digest, extract, names_in, reachable, replay, turn_to
 from tensorir.auto.space import Rule, Space
 from tensorir.auto.tuning import extras
-from tensorir.auto.tuning.arguments import fix_unknowns, shape_variables, unknowns
 from tensorir.auto.tuning.cluster import Cluster
 from tensorir.auto.tuning.history import Outcome, Progress, Trial, TuningHistory
 from tensorir.auto.tuning.run import Run, Settings, Unmeasurable
 from tensorir.auto.tuning.search import Search
 from tensorir.auto.tuning.shipping import Shipment, label
 from tensorir.auto.tuning.workers import WorkerPool
-from tensorir.errors import ScheduleError, TensorIRError, did_you_mean
+from tensorir.errors import ScheduleError, TensorIRError, suggest
 from tensorir.ir import IRModule, PrimFunc
 from tensorir.schedule import Schedule, Trace
 from tensorir.target import Target, TargetSpec
+from tensorir.testing.arguments import shape_variables, unknowns, with_defaults
 
 _LONGEST_TIMEOUT = 50_000  # The reference gets a multiple, which must fit the system's `poll`.
 
@@ -102,7 +102,8 @@ class Tuner:
         with Database(path, create=True) as database, WorkerPool(shipment, cluster) as pool:
             for name in names:
                 turn_to(sch, name)
-                key = digest(original, name), tuple(fix_unknowns(original[name], self.sizes))
+                sizes = with_defaults(original[name], self.sizes)
+                key = digest(original, name), tuple(sizes.values())
                 if key in tuned:
                     twin, source, trace = tuned[key]
                     self.history.outcomes[name] = self.history.outcomes[twin]
@@ -179,7 +180,7 @@ def checked_sizes(sizes: Mapping[str, float], mod: IRModule) -> dict[str, float]
     checked: dict[str, float] = {}
     for name, value in sizes.items():
         if name not in known:
-            hint = did_you_mean(str(name), known) or f"It has {', '.join(known) or 'none'}."
+            hint = suggest(str(name), known)
             cause = f'the program has no symbolic size or scalar parameter "{name}"'
             raise TensorIRError(cause, hint=hint)
         dtype = known[name].dtype

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple, Self
 
 from tensorir.auto.database import Platform
@@ -15,7 +13,7 @@ from tensorir.auto.tuning.cluster import Cluster, Remote
 from tensorir.auto.tuning.process import Process, Reply
 from tensorir.auto.tuning.shipping import Shipment
 from tensorir.errors import TensorIRError
-from tensorir.runtime.cpu.thread_pool import cpu_quota
+from tensorir.target.system import usable_cores
 
 _MOST_LOCAL_WORKERS = 8  # More would measure too many candidates between two lessons.
 _SETUP_SECONDS = 120
@@ -48,7 +46,7 @@ class WorkerPool:
         self._threads = ThreadPoolExecutor(1024, "tensorir-tune")  # They are made as needed.
         self._platform: Platform | None = None
         if cluster is None:
-            count = min(_cores(), _MOST_LOCAL_WORKERS)
+            count = min(usable_cores(), _MOST_LOCAL_WORKERS)  # TENSORIR_NUM_THREADS is for kernels.
             self._members = {str(n): Worker(Process(), "") for n in range(count)}
 
     def __enter__(self) -> Self:
@@ -149,10 +147,3 @@ class WorkerPool:
                 f"the workers differ in their CPUs, so their times would not compare: {kinds}",
                 hint="Use a cluster of one kind of machine.",
             )
-
-
-def _cores() -> int:
-    """Not TENSORIR_NUM_THREADS, which is about kernels."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    return min(cores, cpu_quota(Path("/")))

@@ -1,11 +1,10 @@
-"""The rules of `runtime.signature` and `runtime.placement` as machine code, for C callers."""
+"""Emits the argument checks of an exported C function. runtime/call/rules.py states the rules."""
 
 from __future__ import annotations
 
-import itertools
 import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
 from tensorir import ir
@@ -16,7 +15,9 @@ from tensorir.codegen.llvm.writer import Value
 from tensorir.ir import BOOL, HANDLE, INT32, INT64, Buffer, Expr, Var
 from tensorir.ir.traverse import fold_expr
 from tensorir.runtime import Signature
-from tensorir.runtime.call.signature import OVERFLOWS, array_shape, show_sizes
+from tensorir.runtime.call import rules
+from tensorir.runtime.call.rules import OVERFLOWS, array_shape
+from tensorir.runtime.call.signature import show_sizes
 from tensorir.runtime.cpu.abi import Status
 
 _DATA, _DTYPE, _NDIM, _SHAPE, _STRIDES = 0, 8, 12, 16, 24  # the offsets in a TensorIRArray
@@ -57,8 +58,7 @@ class Arguments:
             else:
                 self.parameters.append(code.register(wide(param.dtype), param.name))
                 self.inputs[param] = self._scalar(param, self.parameters[-1])
-        for size in signature.implicit_sizes:
-            self.inputs[size] = self._take(size)
+        self._take_sizes(signature.implicit_sizes)
         for array in self.arrays:
             self._check_layout(array)
             self.inputs[array.buffer.data] = self._data(array, alignments.get(array.buffer.data, 1))
@@ -129,30 +129,20 @@ class Arguments:
         start = array.data.convert("ptrtoint", INT64)
         array.begin, array.end = (start + below).view("uint64"), (start + above).view("uint64")
 
-    def _take(self, size: Var) -> Value:
-        """An implicit size, from the first array in which some element's place depends on it."""
-        code, always = self._code, self._code.constant(1, BOOL)
-        firm, arbitrary = [], []
-        for array in self.arrays:
-            buffer = array.buffer
-            for stated, actual in zip(buffer.shape, array.shape, strict=False):
-                if stated is size:
-                    firm.append((buffer, always, actual))
-            for stated, actual, n in zip(buffer.strides, array.strides, array.shape, strict=False):
-                if stated is size:
-                    whole = actual.apply("sdiv", buffer.dtype.lanes)
-                    firm.append((buffer, array.is_filled & (n > 1), whole))
-                    arbitrary.append((buffer, always, code.integer(1)))
-            if buffer.elem_offset is size:
-                arbitrary.append((buffer, always, code.integer(0)))
-        value, is_known = code.integer(0), ~always
-        for buffer, applies, candidate in firm + arbitrary:
-            gives = applies & ~is_known
-            form = f"{literal(size.name)} to fit in {size.dtype}, but got %lld"
-            self.refuse(buffer, gives & _outside(candidate, size), form, candidate)
-            value, is_known = gives.select(candidate, value), is_known | applies
-        self._sizes[size] = value
-        return arithmetic.cast(size.dtype, value)
+    def _take_sizes(self, sizes: Sequence[Var]) -> None:
+        candidates = rules.size_candidates(
+            (x.buffer, x.shape, [n.apply("sdiv", lanes) for n in x.strides], x.is_filled)
+            for x in self.arrays
+            for lanes in [x.buffer.dtype.lanes]
+        )
+        for size in sizes:
+            value, is_known = self._code.integer(0), self._code.constant(0, BOOL)
+            for _, buffer, applies, candidate in (x for x in candidates if x[0] is size):
+                gives, candidate = ~is_known & applies, value.like(candidate)
+                form = f"{literal(size.name)} to fit in {size.dtype}, but got %lld"
+                self.refuse(buffer, gives & _outside(candidate, size), form, candidate)
+                value, is_known = gives.select(candidate, value), is_known | applies
+            self._sizes[size], self.inputs[size] = value, arithmetic.cast(size.dtype, value)
 
     def _check_layout(self, array: Array) -> None:
         buffer, code = array.buffer, self._code
@@ -166,8 +156,7 @@ class Arguments:
             stated = [self._evaluate(buffer, stride) for stride in buffer.strides]
             strides = [self._exact(buffer, "*", stride, lanes) for stride in stated]
             strides += [code.integer(1)] * (buffer.dtype.lanes > 1)
-        axes = zip(shape, strides, array.strides, strict=True)
-        differs = array.is_filled & self._any([(n > 1) & a.compare("!=", b) for n, a, b in axes])
+        differs = array.is_filled & self._any(rules.strides_differ(shape, strides, array.strides))
         form = f"strides {numbers}, but got {numbers}"
         self.refuse(buffer, differs, form, *strides, *array.strides)
 
@@ -193,19 +182,12 @@ class Arguments:
                 meets = (other.begin < output.end) & (output.begin < other.end)
                 form = f'memory apart from the output "{literal(buffer.name)}", but they overlap'
                 self.refuse(other.buffer, meets & other.is_filled & output.is_filled, form)
-        if not buffer.strides:
-            return
-        # Each axis must step over all that the axes with shorter steps reach.
-        steps = [stride.intrinsic("smax", -stride) for stride in output.strides]
-        reaches = [self._code.integer(1) for _ in steps]
-        for i, j in itertools.permutations(range(len(steps)), 2):
-            is_inner = steps[j].compare("<=" if j < i else "<", steps[i])
-            reaches[i] += is_inner.select(steps[j] * (output.shape[j] - 1), 0)
-        axes = zip(output.shape, steps, reaches, strict=True)
-        overlaps = output.is_filled & self._any([(n > 1) & (a < b) for n, a, b in axes])
-        self.refuse(buffer, overlaps, "an output whose elements do not overlap")
+        if buffer.strides:
+            axes = rules.overlaps_itself(output.shape, output.strides, 1, Value.select)
+            form = "an output whose elements do not overlap"
+            self.refuse(buffer, output.is_filled & self._any(axes), form)
 
-    def _any(self, conditions: Sequence[Value]) -> Value:
+    def _any(self, conditions: Iterable[Value]) -> Value:
         return reduce(operator.or_, conditions, self._code.constant(0, BOOL))
 
     def _exact(self, buffer: Buffer, op: str, a: Value, b: Value) -> Value:

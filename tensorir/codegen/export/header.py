@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from tensorir.ir import HANDLE, INT64, VOID, Buffer, DType, Var
 from tensorir.runtime import Signature
 from tensorir.runtime.call.signature import show_sizes
 from tensorir.runtime.cpu.abi import C_VERSION, MESSAGE_BYTES, Status
+from tensorir.target.system import is_in_libc
 
 # A type's code is its position, from 1. New ones go at the end.
 DTYPES = (
@@ -49,16 +49,9 @@ def c_names(library: str, functions: Iterable[str], aliases: Mapping[str, str]) 
         symbol = f"{library}_{c_word(chosen.get(name, name))}"
         if (other := owners.setdefault(symbol, name)) != name:
             raise BuildError(f'the functions "{other}" and "{name}" would both be {symbol} in C')
-        if _is_in_libc(symbol):
+        if is_in_libc(symbol):
             raise BuildError(f"the C library already has {symbol}", hint="Pass a different name=.")
     return {name: symbol for symbol, name in owners.items()}
-
-
-def _is_in_libc(symbol: str) -> bool:
-    try:
-        return hasattr(ctypes.CDLL("libc.so.6"), symbol)
-    except OSError:
-        return False
 
 
 def is_ours(path: Path) -> bool:

@@ -97,8 +97,7 @@ class CudaBackend:
 
     def check(self, code: Reporting) -> None:
         status = code.value(INT32, "load i32, ptr @driver.status")
-        form = "there is no CUDA GPU here: NVIDIA's driver (libcuda.so.1) is not installed"
-        code.refuse(status < 0, Status.UNSUPPORTED, form)
+        code.refuse(status < 0, Status.UNSUPPORTED, libcuda.NO_DRIVER)
         with when(failed := status > 0):
             form = "there is no usable CUDA GPU here: cuInit failed with %s"
             code.refuse(failed, Status.UNSUPPORTED, form, _error_name(code, status))

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
-import os
 import re
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -16,12 +13,11 @@ import llvmlite.binding as llvm
 from tensorir.codegen.llvm.masked_stores import without_truncating_stores
 from tensorir.errors import BuildError
 from tensorir.runtime import Library, support_source
-from tensorir.target import Target
+from tensorir.target import Target, system
 from tensorir.target.child import Machine
 
 # A child that is forked while another thread is inside LLVM would inherit LLVM's locks held.
-lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+lock = system.fork_safe_lock()
 
 _serial = itertools.count().__next__
 
@@ -138,15 +134,12 @@ def joined_object_code(texts: Sequence[str], target: Target, exports: Mapping[st
 
 def address_of(name: str) -> int:
     """Look up a C function that is loaded, or registered with `llvmlite.binding.add_symbol`."""
-    if address := llvm.address_of_symbol(name):
+    if address := llvm.address_of_symbol(name) or system.symbol_address(name):
         return int(address)
-    try:
-        return ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
-    except AttributeError:
-        raise BuildError(
-            f'the program calls the C function "{name}", which is not loaded in this process',
-            hint="Load its library before the build: ctypes.CDLL(path, ctypes.RTLD_GLOBAL).",
-        ) from None
+    raise BuildError(
+        f'the program calls the C function "{name}", which is not loaded in this process',
+        hint="Load its library before the build: ctypes.CDLL(path, ctypes.RTLD_GLOBAL).",
+    )
 
 
 @cache

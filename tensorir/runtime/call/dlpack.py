@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tensorir.interpreter.scalars import numpy_type
+from tensorir.ir.arrays import Array, Layout, layout, view_at
 from tensorir.ir.dtype import SCALAR_NAMES, DType
-from tensorir.runtime.call.layout import Array, Layout, layout
 
 CUDA_DEVICES = 2, 13  # kDLCUDA and kDLCUDAManaged
 _HOST_DEVICES = 1, 3, 11, 13  # kDLCPU, the page-locked memory of CUDA and ROCm, and managed memory
@@ -77,14 +76,7 @@ def host_array(array: Any) -> Array:
         raise BufferError(f"It is in the memory of a device.{hint}")
     if not described.size:  # Its address may be null.
         return np.empty(described.shape, described.dtype)
-    interface = {
-        "data": (start, not described.is_writable),
-        "shape": described.shape,
-        "strides": described.strides,
-        "typestr": f"|V{described.dtype.itemsize}",
-    }
-    owner = SimpleNamespace(__array_interface__=interface, capsule=capsule)
-    return np.asarray(owner).view(described.dtype)
+    return view_at(start, described, capsule).view(described.dtype)
 
 
 def _capsule(array: Any, **stream: int) -> object:

@@ -106,9 +106,12 @@ class Kernel:
         An output is a buffer that the function stores to. It is a PyTorch tensor if any argument
         is, and otherwise a numpy array. It starts as zeros, unless it is given by keyword.
         """
+        return self._entry_function()(inputs, keywords)
+
+    def _entry_function(self) -> Allocating:
         if self._entry not in self._allocating:
-            self.__call__()  # This says why there can be no call.
-        return self._allocating[self._entry or ""](inputs, keywords)
+            self.__call__()  # It raises the reason why the entry cannot be called.
+        return self._allocating[self._entry or ""]
 
     def explain(self) -> str:
         """What the build made of the program, in words."""

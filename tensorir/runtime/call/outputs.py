@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from tensorir.errors import ArgumentError, did_you_mean
+from tensorir.errors import ArgumentError
 from tensorir.interpreter.scalars import numpy_type
 from tensorir.ir import HANDLE, VOID, Buffer, Var
+from tensorir.ir.arrays import Layout, declared_layout, layout_of, zeros
 from tensorir.ir.integers import evaluate
 from tensorir.ir.traverse import variables
 from tensorir.runtime.call import torch_tensors
-from tensorir.runtime.call.layout import Array, Layout, address, layout, layout_of
 from tensorir.runtime.call.signature import Signature, as_array, as_scalar
 
 Describe = Callable[[Buffer, object], Layout]
@@ -54,7 +52,7 @@ class Allocating:
             align = max(buffer.align, 1)
             try:
                 given[position] = (
-                    _zeros(described, align)
+                    zeros(described, align)
                     if tensor is None or described.span[0]  # PyTorch has no negative strides.
                     else torch_tensors.zeros(described, align, tensor.device)
                 )
@@ -78,10 +76,7 @@ class Allocating:
             elif name in self._options:
                 options[name] = value
             else:
-                cause = (
-                    f'{self.signature} has no parameter "{name}" left to take a keyword argument'
-                )
-                raise ArgumentError(cause, hint=did_you_mean(name, rest))
+                raise self.signature.unknown_keyword(name, rest)
         if len(args) > len(self._inputs) or not all(i in given for i in self._inputs):
             inputs = ", ".join(params[i].name for i in self._inputs)
             outputs = [buffer.name for buffer in self._outputs.values()]
@@ -107,14 +102,14 @@ class Allocating:
         if (plan := self._plans.get(key := tuple(known.items()))) is None:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
-            sizes = self.signature.sizes_from(known)
+            sizes = self.signature.check_layouts(known)
             missing = {i: buffer for i, buffer in self._outputs.items() if i not in given}
             plan = self._plans[key] = {i: _layout(x, sizes) for i, x in missing.items()}
         return plan
 
 
 def _layout(buffer: Buffer, sizes: dict[Var, int]) -> Layout:
-    """The declared one. A stride that nothing has decided is that of a packed array."""
+    """The layout of an output that is to be allocated."""
     for size in variables(*buffer.shape):
         if size not in sizes:
             raise ArgumentError(
@@ -124,24 +119,4 @@ def _layout(buffer: Buffer, sizes: dict[Var, int]) -> Layout:
     shape = [evaluate(size, sizes) for size in buffer.shape]
     if min(shape, default=0) < 0:
         raise ArgumentError(f'the output "{buffer.name}" would have the shape {tuple(shape)}')
-    dtype, lanes = numpy_type(buffer.dtype), buffer.dtype.lanes
-    strides, reach = [dtype.itemsize] * (lanes > 1), 1
-    for axis in reversed(range(len(shape))):
-        stride = reach
-        if buffer.strides and sizes.keys() >= set(variables(stated := buffer.strides[axis])):
-            stride = evaluate(stated, sizes)
-        elif buffer.strides and isinstance(stated, Var):
-            sizes[stated] = stride
-        reach += abs(stride) * max(shape[axis] - 1, 0)
-        strides.insert(0, stride * buffer.dtype.bytes)
-    return layout(dtype, (*shape, *[lanes] * (lanes > 1)), tuple(strides), True)
-
-
-def _zeros(described: Layout, align: int) -> Array:
-    if described.is_contiguous and align == 1:
-        return np.zeros(described.shape, described.dtype)
-    begin, end = described.span
-    align = max(align, described.dtype.itemsize)
-    memory = np.zeros(end - begin + align, np.uint8)
-    offset = -begin + (begin - address(memory)) % align
-    return np.ndarray(described.shape, described.dtype, memory, offset, described.strides)
+    return declared_layout(buffer, numpy_type(buffer.dtype), sizes)

@@ -1,13 +1,12 @@
 """The rules about where a call's arrays are in memory: alignment, and overlap with an output."""
 
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
 from typing import TypeAlias
 
 import numpy as np
 
 from tensorir.ir import Buffer, Var
-from tensorir.runtime.call.layout import Array, Layout, address, layout_of
+from tensorir.ir.arrays import Layout, address, layout_of, view_at, zeros
 from tensorir.runtime.call.signature import Binding, Signature, wrong
 
 Place: TypeAlias = tuple[int, Layout]  # The address is that of the first element.
@@ -23,7 +22,8 @@ def place(signature: Signature, binding: Binding, may_alias: Callable[[int, int]
     for i in places:
         require_aligned(params[i], *places[i])
     for i in aliased_inputs(signature, places, may_alias):
-        values[i] = _copy(arrays[i], _alignment(params[i]) or 64)
+        values[i] = copy = zeros(places[i][1], _alignment(params[i]) or 64)
+        copy[...] = arrays[i]
 
 
 def require_aligned(param: Buffer | Var, start: int, layout: Layout) -> None:
@@ -68,21 +68,10 @@ def _overlap(first: Place, second: Place) -> bool:
         return False
     if not (a.size and b.size):
         return False
-    try:
-        return bool(np.shares_memory(_outline(*first), _outline(*second), max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
+    try:  # The addresses may be on a GPU, so the views must never be read.
+        return bool(np.shares_memory(view_at(*first), view_at(*second), max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
-
-
-def _outline(start: int, layout: Layout) -> Array:
-    """An array at an address that may be a GPU's, so that it must never be read."""
-    interface = {
-        "data": (start, True),
-        "shape": layout.shape,
-        "strides": layout.strides,
-        "typestr": f"|V{layout.dtype.itemsize}",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _are_same(first: Place, second: Place) -> bool:
@@ -90,13 +79,3 @@ def _are_same(first: Place, second: Place) -> bool:
     if (start, a.shape, a.dtype) != (other, b.shape, b.dtype):
         return False
     return all(n == 1 or x == y for n, x, y in zip(a.shape, a.strides, b.strides, strict=True))
-
-
-def _copy(array: Array, align: int) -> Array:
-    """A copy with the same strides."""
-    begin, end = layout_of(array).span
-    memory = np.empty(end - begin + align, np.uint8)
-    offset = -begin + (begin - address(memory)) % align
-    copy: Array = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
-    copy[...] = array
-    return copy

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,19 +14,12 @@ import numpy as np
 from tensorir import ir
 from tensorir.errors import ArgumentError, BuildError, did_you_mean
 from tensorir.ir import HANDLE, Buffer, Expr, PrimFunc, Var
+from tensorir.ir.arrays import Array, Layout, layout_of
 from tensorir.ir.integers import evaluate
 from tensorir.ir.traverse import subexprs, variables
-from tensorir.runtime.call import dlpack, torch_tensors
-from tensorir.runtime.call.layout import Array, Layout, layout_of
+from tensorir.runtime.call import dlpack, rules, torch_tensors
+from tensorir.runtime.call.rules import OVERFLOWS, array_shape
 from tensorir.runtime.cpu.abi import implicit_sizes
-
-# The least magnitude that rounds to infinity.
-OVERFLOWS = {
-    "float16": 2**16 - 2**4,
-    "bfloat16": 2**128 - 2**119,
-    "float32": 2**128 - 2**103,
-    "float64": 2**1024 - 2**970,
-}
 
 
 @dataclass
@@ -86,15 +79,16 @@ class Signature:
     def __str__(self) -> str:
         return f"{self.name}({', '.join(param.name for param in self.params)})"
 
+    def unknown_keyword(self, name: str, rest: Iterable[str]) -> ArgumentError:
+        cause = f'{self} has no parameter "{name}" left to take a keyword argument'
+        return ArgumentError(cause, hint=did_you_mean(name, rest))
+
     def arrange(self, args: Sequence[object], keywords: Mapping[str, object]) -> Sequence[object]:
         """The arguments in the order of the parameters."""
         rest = [param.name for param in self.params[len(args) :]]
         for name in keywords:
             if name not in rest:
-                raise ArgumentError(
-                    f'{self} has no parameter "{name}" left to take a keyword argument',
-                    hint=did_you_mean(name, rest),
-                )
+                raise self.unknown_keyword(name, rest)
         if len(args) + len(keywords) != len(self.params):
             missing = [name for name in rest if name not in keywords]
             raise ArgumentError(
@@ -109,7 +103,8 @@ class Signature:
     def bind(self, args: Sequence[object]) -> Binding:
         """The arguments of a call on the CPU."""
         values = [_value(param, arg) for param, arg in zip(self.params, args, strict=True)]
-        sizes = self.fit([layout_of(x) if isinstance(x, np.ndarray) else x for x in values])
+        layouts = (layout_of(x) if isinstance(x, np.ndarray) else x for x in values)
+        sizes = self.check_layouts(dict(enumerate(layouts)))
         binding = Binding(values, sizes)
         for view in self.views:
             memory = binding.values[self.params.index(view.data)]
@@ -118,12 +113,8 @@ class Signature:
                 raise wrong(view.data, f'at least {needed} bytes for "{view.name}"', memory.nbytes)
         return binding
 
-    def fit(self, values: Sequence[Layout | int | float]) -> dict[Var, int]:
-        """Check the arrays' layouts, and give the integer parameters and the implicit sizes."""
-        return self.sizes_from(dict(enumerate(values)))
-
-    def sizes_from(self, values: Mapping[int, Layout | int | float]) -> dict[Var, int]:
-        """As `fit`, for some of the arguments, by position."""
+    def check_layouts(self, values: Mapping[int, Layout | int | float]) -> dict[Var, int]:
+        """Check some or all arguments, by position. Returns the integer parameters and sizes."""
         sizes: dict[Var, int] = {}
         arrays: dict[Buffer, Layout] = {}
         for position, value in values.items():
@@ -215,18 +206,14 @@ def _require_type(param: Buffer, array: Layout) -> None:
 def _require_writable(param: Buffer | Var, array: Layout) -> None:
     if not array.is_writable:
         raise wrong(param, "a writable array", "a read-only one")
-    reach = array.dtype.itemsize
-    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
-        if size > 1 and array.size and stride < reach:
-            got = f"byte strides {array.strides}"
-            raise wrong(param, "an output whose elements do not overlap", got)
-        reach += stride * (size - 1)
+    axes = rules.overlaps_itself(array.shape, array.strides, array.dtype.itemsize, _select)
+    if not array.is_contiguous and any(axes):
+        got = f"byte strides {array.strides}"
+        raise wrong(param, "an output whose elements do not overlap", got)
 
 
-def array_shape(buffer: Buffer) -> tuple[Expr, ...]:
-    """The lanes of a vector type are the array's last axis."""
-    lanes = buffer.dtype.lanes
-    return buffer.shape if lanes == 1 else (*buffer.shape, ir.IntImm(lanes))
+def _select(condition: bool, if_true: int, if_false: int) -> int:
+    return if_true if condition else if_false
 
 
 def show_sizes(sizes: Sequence[Expr]) -> str:
@@ -236,19 +223,12 @@ def show_sizes(sizes: Sequence[Expr]) -> str:
 
 def _take_sizes(arrays: Mapping[Buffer, Layout], sizes: dict[Var, int]) -> dict[Var, Buffer]:
     """Give each implicit size its value, and say which argument gave it."""
-    firm: list[tuple[Buffer, Expr, int]] = []
-    arbitrary: list[tuple[Buffer, Expr, int]] = []  # No element's place depends on these.
-    for buffer, array in arrays.items():
-        firm += [(buffer, *pair) for pair in zip(buffer.shape, array.shape, strict=False)]
-        for stated, actual, size in zip(buffer.strides, array.strides, array.shape, strict=False):
-            if size > 1 and array.size:
-                firm.append((buffer, stated, actual // buffer.dtype.bytes))
-            else:
-                arbitrary.append((buffer, stated, 1))
-        arbitrary.append((buffer, buffer.elem_offset, 0))
     origins = {}
-    for buffer, var, value in firm + arbitrary:
-        if isinstance(var, Var) and var not in sizes:
+    for var, buffer, applies, value in rules.size_candidates(
+        (buffer, x.shape, [stride // buffer.dtype.bytes for stride in x.strides], x.size > 0)
+        for buffer, x in arrays.items()
+    ):
+        if applies and var not in sizes:
             if not var.dtype.holds(value):
                 hint = f"Declare {var.name} as T.int64()."
                 raise wrong(buffer, f"{var.name} to fit in {var.dtype}", value, hint)
@@ -270,10 +250,8 @@ def _check_layout(
     shape = tuple(evaluate(size, sizes) for size in array_shape(buffer))
     if array.shape != shape:
         raise wrong(buffer, f"shape {shape}", array.shape, explain(buffer.shape))
-    if (
-        buffer.offset_factor
-        and (offset := evaluate(buffer.elem_offset, sizes)) % buffer.offset_factor
-    ):
+    offset = evaluate(buffer.elem_offset, sizes)
+    if buffer.offset_factor and offset % buffer.offset_factor:
         raise wrong(buffer, f"an offset that is a multiple of {buffer.offset_factor}", offset)
     if not buffer.strides:
         if not array.is_contiguous:
@@ -282,8 +260,6 @@ def _check_layout(
         return
     strides = [evaluate(stride, sizes) * buffer.dtype.bytes for stride in buffer.strides]
     strides += [array.dtype.itemsize] * (buffer.dtype.lanes > 1)
-    axes = zip(shape, strides, array.strides, strict=True)
-    if array.size and any(size > 1 and stated != actual for size, stated, actual in axes):
-        raise wrong(
-            buffer, f"byte strides {tuple(strides)}", array.strides, explain(buffer.strides)
-        )
+    if array.size and any(rules.strides_differ(shape, strides, array.strides)):
+        hint = explain(buffer.strides)
+        raise wrong(buffer, f"byte strides {tuple(strides)}", array.strides, hint)

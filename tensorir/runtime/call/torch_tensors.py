@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from tensorir.runtime.call.layout import Layout
+from tensorir.ir.arrays import Layout
 
 _USUAL_ALIGNMENT = 64  # of what PyTorch allocates
 

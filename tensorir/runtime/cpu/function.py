@@ -18,10 +18,11 @@ import numpy as np
 
 from tensorir import ir
 from tensorir.ir import HANDLE, VOID, Buffer, PrimFunc, Var, calls
+from tensorir.ir.arrays import Array, address, layout_of
 from tensorir.ir.traverse import own_exprs, subexprs
-from tensorir.runtime.call.layout import Array, address, layout_of
 from tensorir.runtime.call.overlap import place
-from tensorir.runtime.call.signature import OVERFLOWS, Binding, Signature, as_array, data_offset
+from tensorir.runtime.call.rules import OVERFLOWS, array_shape
+from tensorir.runtime.call.signature import Binding, Signature, as_array, data_offset
 from tensorir.runtime.cpu.abi import Library, Outcome, PackedFunction
 from tensorir.runtime.cpu.thread_pool import ThreadPool
 
@@ -119,16 +120,11 @@ class CompiledFunction:
         """What entry.ll needs for calls of this layout: a rule per parameter, then the sizes."""
         signature, binding = self.signature, self._bind(args)
         words: list[int] = []
-        for position, (param, value) in enumerate(
-            zip(signature.params, binding.values, strict=True)
-        ):
+        for position, param in enumerate(signature.params):
             if isinstance(param, Buffer):
-                assert isinstance(value, np.ndarray)
-                offset, is_written = (
-                    data_offset(param, binding.sizes),
-                    position in signature.written,
-                )
-                words += [*layout_of(value).span, offset, max(param.align, 1), is_written]
+                array = np.asarray(binding.values[position])
+                words += [*layout_of(array).span, data_offset(param, binding.sizes)]
+                words += [max(param.align, 1), position in signature.written]
             elif param.dtype.is_float:  # Floats without their signs are ordered as their bits are.
                 limit = min(OVERFLOWS[param.dtype], sys.float_info.max)
                 words += [0, _bits(limit) - 1, 2**63 - 1, 0, 0]
@@ -163,7 +159,7 @@ def _method(entry: int) -> _MethodDef:
 
 def _kind(param: Buffer | Var) -> int:
     if isinstance(param, Buffer):
-        return len(param.shape) + (param.dtype.lanes > 1)
+        return len(array_shape(param))
     return _FLOAT if param.dtype.is_float else _INTEGER
 
 

@@ -12,7 +12,7 @@ from functools import cache
 from tensorir.artifact.device_program import DeviceProgram, Launch
 from tensorir.errors import BuildError, KernelError
 from tensorir.ir import Buffer
-from tensorir.runtime.call.layout import address
+from tensorir.ir.arrays import address
 from tensorir.runtime.call.signature import wrong
 from tensorir.runtime.cuda import libcuda
 from tensorir.runtime.cuda.binary import Binary

@@ -17,8 +17,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorir.errors import KernelError
+from tensorir.target import system
 
 EMULATE = "kernel.emulate(*args) runs a CUDA kernel on the CPU."
+NO_DRIVER = f"there is no CUDA GPU here: NVIDIA's driver ({system.CUDA_DRIVER}) is not installed"
 OUT_OF_MEMORY = 2
 
 PROPERTIES = 75, 76, 97  # attributes of a device: major, minor, and the most shared memory
@@ -51,12 +53,9 @@ class Properties(NamedTuple):
 @cache
 def _library() -> ctypes.CDLL:
     try:
-        return ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL(system.CUDA_DRIVER)
     except OSError:
-        raise KernelError(
-            "there is no CUDA GPU here: NVIDIA's driver (libcuda.so.1) is not installed",
-            hint=EMULATE,
-        ) from None
+        raise KernelError(NO_DRIVER, hint=EMULATE) from None
 
 
 def _text(function: str, code: int) -> str:

@@ -8,6 +8,8 @@ import platform
 import shutil
 from pathlib import Path
 
+from tensorir.target import system
+
 
 def _wheels() -> list[Path]:
     """CUDA 13's wheels all unpack to nvidia/cu13. Each of CUDA 12's has a folder of its own."""
@@ -19,7 +21,7 @@ def _toolkits() -> list[Path]:
     roots = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")]
     if nvcc := shutil.which("nvcc"):
         roots.append(str(Path(nvcc).resolve().parents[1]))
-    return [Path(root) for root in (*roots, "/usr/local/cuda") if root]
+    return [Path(root) for root in (*roots, system.CUDA_HOME) if root]
 
 
 def include_folders(major: int) -> list[Path]:

@@ -10,8 +10,8 @@ import numpy as np
 
 from tensorir.errors import ArgumentError
 from tensorir.ir import Buffer
+from tensorir.ir.arrays import Array, Layout, address, layout, layout_of
 from tensorir.runtime.call import dlpack, torch_tensors
-from tensorir.runtime.call.layout import Array, Layout, address, layout, layout_of
 from tensorir.runtime.call.signature import as_array, wrong
 
 DEFAULT_STREAM, PER_THREAD_STREAM = 1, 2  # to the driver and to both protocols for arrays

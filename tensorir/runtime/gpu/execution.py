@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorir.artifact.device_program import STATUS_WORDS, BoundsCheck, Check
 from tensorir.ir import Var
-from tensorir.runtime.call.layout import Array, Layout
+from tensorir.ir.arrays import Array, Layout
 from tensorir.runtime.cpu.abi import Failure
 from tensorir.runtime.gpu.device import AddressedDevice, Bytes, Device, Memory
 from tensorir.runtime.gpu.host import Allocation, Start

@@ -14,7 +14,7 @@ import numpy as np
 from tensorir.artifact.device_program import HostFunction
 from tensorir.errors import ArgumentError
 from tensorir.ir import Buffer, Var
-from tensorir.runtime.call.layout import Layout, layout
+from tensorir.ir.arrays import Layout, layout
 from tensorir.runtime.call.overlap import aliased_inputs, require_aligned
 from tensorir.runtime.call.signature import Signature, as_scalar, data_offset, wrong
 from tensorir.runtime.gpu.arrays import Operand
@@ -86,10 +86,8 @@ class Planner:
 
     def _plan(self, operands: Mapping[int, Operand], numbers: Mapping[Var, int | float]) -> Plan:
         def fit() -> dict[Var, int]:
-            params = enumerate(self.signature.params)
-            return self.signature.fit(
-                [numbers[param] if isinstance(param, Var) else layouts[i] for i, param in params]
-            )
+            scalars = {i: numbers[param] for i, param in self._scalars.items()}
+            return self.signature.check_layouts({**scalars, **layouts})
 
         def reaches_below_data(i: int) -> bool:
             lowest = data_offset(self.buffers[i], sizes) + layouts[i].span[0]

@@ -10,7 +10,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -21,6 +20,7 @@ from tensorir.artifact.cache import private_folder
 from tensorir.errors import BuildError
 from tensorir.simulate.cuda.source import FILE_NAME, host_source
 from tensorir.simulate.cuda.text import excerpt
+from tensorir.target import system
 
 _FOLDER = Path(__file__).parent
 _COMMON_FLAGS = "-std=c++17 -w -fno-exceptions -fno-rtti -fno-strict-aliasing -ffp-contract=off"
@@ -50,7 +50,7 @@ class Compiler(NamedTuple):
 
 
 def find_compiler() -> Compiler:
-    if sys.platform != "linux":
+    if not system.IS_LINUX:
         raise BuildError("the CUDA emulator runs only on Linux")
     chosen = tuple(shlex.split(os.environ.get("CXX", "")))
     for program, *flags in [chosen] if chosen else [("c++",), ("g++",), ("clang++",)]:

@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import math
-import signal
 import sys
 from argparse import Namespace
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from tensorir.artifact.files import save
 from tensorir.auto.tuning import tune as tuning
-from tensorir.auto.tuning.arguments import unknowns
 from tensorir.auto.tuning.history import TuningHistory
 from tensorir.driver.build import build
-from tensorir.errors import ArgumentError, KernelError, did_you_mean
+from tensorir.errors import ArgumentError, KernelError, suggest
 from tensorir.ir import VOID, PrimFunc
-from tensorir.runtime import Kernel
 from tensorir.runtime.gpu_kernel import device_name
 from tensorir.target import Target
+from tensorir.target.system import killed_by_ctrl_c
+from tensorir.testing.arguments import Integers, unknowns, with_defaults
 from tensorir.tools.cli.compiling import check_output, deliver, scheduled
 from tensorir.tools.cli.outcome import Outcome
 from tensorir.tools.cli.scripts import Script
 from tensorir.tools.cli.values import as_npy, read_numbers, read_values
-from tensorir.tools.measure import arguments_with, measure, with_defaults
+from tensorir.tools.measure import arguments_with, measure
 
 
 def run(options: Namespace, outcome: Outcome) -> None:
@@ -36,16 +34,16 @@ def run(options: Namespace, outcome: Outcome) -> None:
     _check_device(target, options.emulate)
     with script.locating(func.name):
         kernel = build(scheduled(script, target, options), target)[func.name]
-        written = _written(kernel, func)
+        written = {func.params[i].name for i in kernel._entry_function().signature.written}
         _require_inputs(func, sizes, {*arrays, *written})
-        names = [param.name for param in func.params]
-        arguments = dict(zip(names, arguments_with(func, sizes, arrays), strict=True))
+        values = arguments_with(func, sizes, arrays, Integers())
+        arguments = {param.name: value for param, value in zip(func.params, values, strict=True)}
         for name in written - arrays.keys():
             arguments[name][...] = 0
         if options.emulate:
             kernel.emulate(*arguments.values())
         else:
-            with _ended_by_ctrl_c():
+            with killed_by_ctrl_c():
                 result = kernel(*arguments.values())
 
     outputs = outcome.data["outputs"] = {}
@@ -65,23 +63,11 @@ def run(options: Namespace, outcome: Outcome) -> None:
         outcome.lines.append(f"returned {result}")
 
 
-@contextmanager
-def _ended_by_ctrl_c() -> Iterator[None]:
-    """Python's handler would wait for native code to return, which an endless loop never does."""
-    handler = signal.getsignal(signal.SIGINT)
-    if handler is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-
-
 def _output_paths(pairs: list[tuple[str, str]], func: PrimFunc, script: Script) -> dict[str, str]:
     buffers = [buffer.name for buffer in func.buffers]
     for name, path in pairs:
         if name not in buffers:
-            hint = did_you_mean(name, buffers) or f"It has {', '.join(buffers) or 'none'}."
+            hint = suggest(name, buffers)
             raise ArgumentError(f'{func.name} has no buffer "{name}"', hint=hint)
         check_output(script, path)
     paths = dict(pairs)
@@ -99,13 +85,6 @@ def _check_device(target: Target, emulates: bool) -> None:
         except KernelError as error:
             hint = "With --emulate, `run` runs the CUDA source on the CPU."
             raise KernelError(error.cause, hint=hint) from None
-
-
-def _written(kernel: Kernel, func: PrimFunc) -> set[str]:
-    if func.name not in kernel._allocating:
-        kernel()  # This says why there can be no call.
-    positions = kernel._allocating[func.name].signature.written
-    return {func.params[position].name for position in positions}
 
 
 def _require_inputs(func: PrimFunc, sizes: Mapping[str, float], buffers: Collection[str]) -> None:
@@ -132,7 +111,7 @@ def bench(options: Namespace, outcome: Outcome) -> None:
     _check_device(target, emulates=False)
     with script.locating(func.name):
         kernel = build(scheduled(script, target, options), target)[func.name]
-        with _ended_by_ctrl_c():
+        with killed_by_ctrl_c():
             timing = measure(kernel, func, sizes, arrays, options.repeat)
     seconds = {name: getattr(timing, name) for name in ("median", "min", "mean", "max", "std")}
     calls = timing.number * len(timing.results)

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorir.auto.tuning.arguments import Array, unknowns
 from tensorir.auto.tuning.tune import checked_sizes
-from tensorir.errors import ArgumentError, did_you_mean
+from tensorir.errors import ArgumentError, suggest
 from tensorir.interpreter.scalars import numpy_type
 from tensorir.ir import Buffer, IRModule, PrimFunc, Var
+from tensorir.ir.arrays import Array
+from tensorir.runtime.call.rules import array_shape
+from tensorir.testing.arguments import unknowns
 
 _TRUTH = {"true": 1, "false": 0}
 
@@ -37,14 +39,13 @@ def read_values(
     buffers, scalars = {buffer.name: buffer for buffer in func.buffers}, unknowns(func)
     for name in values:
         if name not in buffers and name not in scalars:
-            known = [*buffers, *scalars]
-            hint = did_you_mean(name, known) or f"It has {', '.join(known) or 'none'}."
+            hint = suggest(name, [*buffers, *scalars])
             raise ArgumentError(f'{func.name} has no buffer, scalar or size "{name}"', hint=hint)
     numbers = {name: text for name, text in values.items() if name not in buffers}
     sizes = read_numbers(numbers, IRModule.from_expr(func))
     arrays = {name: _load(path, buffers[name]) for name, path in values.items() if name in buffers}
     for name, array in arrays.items():
-        if array.ndim != (rank := len(buffers[name].shape) + (buffers[name].dtype.lanes > 1)):
+        if array.ndim != (rank := len(array_shape(buffers[name]))):
             cause = f'"{name}" has {rank} dimensions, but {values[name]} has {array.ndim}'
             raise ArgumentError(cause)
         for size, length in zip(buffers[name].shape, array.shape, strict=False):

@@ -20,7 +20,7 @@ from tensorir.schedule import diffs
 from tensorir.schedule.state import Snapshot
 from tensorir.schedule.trace import Trace
 from tensorir.target import Target, TargetSpec
-from tensorir.tools.measure import with_defaults
+from tensorir.testing.arguments import with_defaults
 from tensorir.tools.report import timings
 
 
