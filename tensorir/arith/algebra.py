@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tensorir.arith.facts import Facts
-from tensorir.arith.poly import Atom, Poly, compound, variable
+from tensorir.arith.poly import Atom, AtomKind, Poly, compound, variable
 from tensorir.ir import Var
 
 _ONE = Poly.of(1)
@@ -140,19 +140,17 @@ def recombine(poly: Poly, facts: Facts) -> Poly:
 
 
 def minimum(a: Poly, b: Poly, facts: Facts) -> Poly:
-    if facts.at_most(a, b):
-        return a
-    return b if facts.at_most(b, a) else compound("min", *_ordered(a, b))
+    return _extreme("min", a, b, b - a, facts)
 
 
 def maximum(a: Poly, b: Poly, facts: Facts) -> Poly:
-    if facts.at_most(b, a):
+    return _extreme("max", a, b, a - b, facts)
+
+
+def _extreme(kind: AtomKind, a: Poly, b: Poly, lead: Poly, facts: Facts) -> Poly:
+    if facts.nonnegative(lead):
         return a
-    return b if facts.at_most(a, b) else compound("max", *_ordered(a, b))
-
-
-def _ordered(a: Poly, b: Poly) -> list[Poly]:
-    return sorted((a, b), key=Poly.order)
+    return b if facts.nonnegative(-lead) else compound(kind, *sorted((a, b), key=Poly.order))
 
 
 OPERATIONS: Mapping[str, Callable[[Poly, Poly, Facts], Poly]] = {

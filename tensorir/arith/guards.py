@@ -9,7 +9,7 @@ from typing import TypeAlias
 from tensorir.arith.convert import data_poly, index_poly, natural_type, to_expr
 from tensorir.arith.facts import Facts
 from tensorir.arith.poly import Poly
-from tensorir.ir import COMPARISONS, Binary, Call, Expr, IntImm, Not, build
+from tensorir.ir import COMPARISONS, Binary, Call, Expr, IntImm, Not, Operator, build
 
 _MAX_DEPTH = 16
 
@@ -60,8 +60,12 @@ def _comparison(op: str, gap: Poly) -> Guard:
     if op == "==":
         return gap, -gap
     if op == "!=":
-        return (Either(((gap - 1,), (-gap - 1,))),)
+        return (any_nonzero(gap),)
     return ((gap if op[0] == "<" else -gap) - (len(op) == 1),)
+
+
+def any_nonzero(*polys: Poly) -> Either:
+    return Either(tuple((side - 1,) for poly in polys for side in (poly, -poly)))
 
 
 def map_guard(guard: Guard, change: Callable[[Poly], Poly]) -> Guard:
@@ -118,19 +122,9 @@ def decide(guard: Guard, facts: Facts) -> bool | None:
     return verdict
 
 
-def less_than(a: Poly, b: Poly) -> Expr:
+def compare(op: Operator, a: Poly, b: Poly) -> Expr:
     dtype = natural_type(a, b)
-    return build.binary("<", to_expr(a, dtype), to_expr(b, dtype))
-
-
-def at_most(a: Poly, b: Poly) -> Expr:
-    dtype = natural_type(a, b)
-    return build.binary("<=", to_expr(a, dtype), to_expr(b, dtype))
-
-
-def equals(a: Poly, b: Poly) -> Expr:
-    dtype = natural_type(a, b)
-    return build.binary("==", to_expr(a, dtype), to_expr(b, dtype))
+    return build.binary(op, to_expr(a, dtype), to_expr(b, dtype))
 
 
 def guard_expr(guard: Guard) -> Expr:
@@ -144,7 +138,7 @@ def guard_expr(guard: Guard) -> Expr:
         elif -clause in guard[position + 1 :]:
             plus = Poly({m: c for m, c in clause.terms.items() if c > 0})
             sides = (plus, plus - clause) if plus.terms else (-clause + clause.const, clause.const)
-            parts.append(equals(sides[0], Poly.of(sides[1])))
+            parts.append(compare("==", sides[0], Poly.of(sides[1])))
         elif -clause not in guard[:position]:
             parts.append(nonnegative_expr(clause))
     return build.all_of(parts)
@@ -158,6 +152,6 @@ def nonnegative_expr(poly: Poly) -> Expr:
         return nonnegative_expr(quotient.args[1] * (poly.const + 1) - quotient.args[0] - 1)
     minus = plus + poly.const - poly
     if not minus.terms:
-        return at_most(Poly.of(-poly.const), plus)
+        return compare("<=", Poly.of(-poly.const), plus)
     bound = poly.const + 1
-    return less_than(minus + max(-bound, 0), plus + max(bound, 0))
+    return compare("<", minus + max(-bound, 0), plus + max(bound, 0))

@@ -187,8 +187,10 @@ class Poly:
 
         return sum(c * math.prod(map(of, monomial)) for monomial, c in self.items())
 
-    def factor(self, atom: Atom) -> tuple[Poly, Poly]:
+    def factor(self, atom: Atom | Var) -> tuple[Poly, Poly]:
         """`(cofactor, rest)` such that this is `cofactor * atom + rest`."""
+        if isinstance(atom, Var):
+            (atom,) = variable(atom).atoms
         inside = [(without(m, atom), c) for m, c in self.terms.items() if atom in m]
         rest = {m: c for m, c in self.terms.items() if atom not in m}
         return Poly.sum(inside), Poly(rest, self.const)

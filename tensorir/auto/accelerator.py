@@ -9,14 +9,13 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 from tensorir import arith
-from tensorir.auto import sketch as sketching
 from tensorir.auto.choices import log
 from tensorir.auto.cost.model import ceildiv
 from tensorir.auto.cpu.contraction import is_plain, split_groups
-from tensorir.auto.sketch import Sketch
+from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages import grouping, inlining
 from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, MicroKernel, Role, candidates
-from tensorir.auto.stages.nest import Axis, estimate, volume
+from tensorir.auto.stages.nest import Axis, estimate, fusable, volume
 from tensorir.auto.stages.reindexing import Reindexer
 from tensorir.errors import BuildError, ScheduleError, TensorIRError
 from tensorir.ir import Block, Body, PrimFunc
@@ -34,16 +33,13 @@ _ENOUGH_ROWS = 512
 def schedule_stages(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
     blocks: dict[BlockRV, str] = {}
     for block, name in names.items():
-        if part := sketch.attempt(partial(_from_zero, sketch, block)):
+        if part := sketch.attempt(_from_zero, sketch, block):
             blocks[part] = f"{name}/product"
         blocks[block] = name
-    names = blocks
-    nests = inlining.inline_maps(sketch, names)
-    for stage in grouping.stages(sketch, nests, names):
+    for stage in grouping.stages(sketch, inlining.inline_maps(sketch, blocks), blocks):
         _offer(sketch, stage)
-        for block in filter(None, (*stage.feeders, stage.epilogue)):
-            if block.id in sketch.program.paths:
-                _offer(sketch, sketching.AnchorStage(block, names[block]))
+        for block in filter(sketch.has, stage.helpers):
+            _offer(sketch, AnchorStage(block, blocks[block]))
 
 
 def _from_zero(sketch: Sketch, block: BlockRV) -> BlockRV | None:
@@ -54,12 +50,12 @@ def _from_zero(sketch: Sketch, block: BlockRV) -> BlockRV | None:
         return None
     outer, _ = sketch.sch.split(sketch.loops(block, nest)[nest.reducing[0]], [1, None])
     part = sketch.sch.rfactor(outer, 0)
-    if nest.block.init and Stage(sketch, sketching.AnchorStage(part, "")).product() is None:
+    if nest.block.init and Stage(sketch, AnchorStage(part, "")).product() is None:
         raise ScheduleError("no intrinsic would compute it")
     return part
 
 
-def _offer(sketch: Sketch, found: sketching.AnchorStage) -> None:
+def _offer(sketch: Sketch, found: AnchorStage) -> None:
     """A block that no rule takes stays as it is. If it cannot run so, the reasons are wanted."""
     target, nest = sketch.machine.target, sketch.nest(found.block)
     assert target.accelerator is not None
@@ -85,7 +81,7 @@ class Stage:
     """A block that a rule is to schedule. The maps that only it reads, and the one that alone reads
     it, are offered afterwards unless a `Product` has taken them in."""
 
-    def __init__(self, sketch: Sketch, found: sketching.AnchorStage) -> None:
+    def __init__(self, sketch: Sketch, found: AnchorStage) -> None:
         self._sketch, self._found = sketch, found
         self._untouched, self._refusals = set(sketch.func.body[0].bodies[-1]), list[str]()
         self.block = found.block
@@ -182,10 +178,9 @@ class Product:
 
     def __init__(self, stage: Stage, kernel: MicroKernel, block: Contraction) -> None:
         self._stage, self._kernel, self._block = stage, kernel, block
-        self._fused = {role: _fusable(block.groups[role]) for role in ROLES[:2]}
+        self._fused = {role: fusable(block.groups[role], _ENOUGH_ROWS) for role in ROLES[:2]}
         self._fused[Role.DEPTH] = block.groups[Role.DEPTH]
-        inside = {axis for axes in self._fused.values() for axis in axes}
-        self._others = [axis for axis in block.nest.axes if axis not in inside]
+        self._others = block.unfused(self._fused)
 
         self.intrinsic = kernel.name
         self.tile = tuple(map(kernel.tile, ROLES))
@@ -229,11 +224,8 @@ class Product:
         if not epilogue or (found.epilogue and _updates_in_place(sch.get(found.epilogue))):
             found = found._replace(epilogue=None)
         steps = Reindexer(sketch, found, self._block, self._fused, self._others)
-        for feeder in filter(stage.is_copy, found.feeders):
-            made = sketch.nest(feeder).outputs[0].buffer
-            readers = [x for x in (A, B) if self._block.operands[x].buffer is made]
-            if len(readers) == 1:
-                steps.chains[readers[0]].append(feeder)
+        if self._block.a.buffer is not self._block.b.buffer:
+            steps.absorb(filter(stage.is_copy, found.feeders))
         steps.fuse({operand: kernel.layout(operand) for operand in (C, A, B)})
         steps.pad(dict(zip(ROLES, multiples, strict=True)))
         for operand in A, B:
@@ -249,10 +241,3 @@ class Product:
 
 def _updates_in_place(block: Block) -> bool:
     return any(read.buffer is write.buffer for read in block.reads for write in block.writes)
-
-
-def _fusable(axes: Sequence[Axis]) -> list[Axis]:
-    first = len(axes) - 1
-    while first and volume(axes[first:]) < _ENOUGH_ROWS and not axes[first].is_symbolic:
-        first -= 1
-    return list(axes[first:])

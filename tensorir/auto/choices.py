@@ -11,6 +11,14 @@ log = logging.getLogger("tensorir.auto")
 T = TypeVar("T", bound=Hashable)
 Plan = TypeVar("Plan", bound=NamedTuple)
 
+_WORST = 1.6  # An option that the model finds this much slower than the best is not offered.
+
+
+def near_best(costs: Mapping[T, float]) -> dict[T, float]:
+    """The options that are worth offering to a search."""
+    limit = _WORST * min(costs.values(), default=0)
+    return {option: cost for option, cost in costs.items() if cost <= limit}
+
 
 class Choices:
     """Takes the option that the model finds cheapest. A search overrides `choose`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from tensorir import arith
 from tensorir.auto.choices import Choices, log
@@ -13,12 +13,13 @@ from tensorir.auto.cost.machine import Machine
 from tensorir.auto.stages.nest import Axis, Nest, estimate
 from tensorir.errors import ScheduleError
 from tensorir.intrin import TensorIntrin
-from tensorir.ir import For, IntImm, PrimFunc
+from tensorir.ir import Block, For, IntImm, PrimFunc
 from tensorir.schedule import Schedule
 from tensorir.schedule.handles import BlockRV, LoopRV
 from tensorir.schedule.program import Program
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 _LEAST_PARALLEL_WORK = 16_000  # In instructions. Less is done before another thread could join in.
 TASKS_PER_CORE = 8  # With this many, a core that falls behind holds up little.
@@ -31,6 +32,10 @@ class AnchorStage(NamedTuple):
     name: str  # for choices; it is unique in the function
     feeders: tuple[BlockRV, ...] = ()  # maps that only it reads, the last to run first
     epilogue: BlockRV | None = None  # a map that is the one reader of each result
+
+    @property
+    def helpers(self) -> list[BlockRV]:
+        return [*self.feeders, *filter(None, [self.epilogue])]
 
 
 class Shared(NamedTuple):
@@ -91,14 +96,32 @@ class Sketch:
     def size(self, loop: LoopRV) -> int:
         return estimate(arith.index_poly(self.sch.get(loop).extent, arith.Facts()))
 
-    def attempt(self, rule: Callable[[], T]) -> T | None:
-        """What a rule returns; or if one of its steps is refused, None, with none of them taken."""
+    def has(self, block: BlockRV) -> bool:
+        """Whether no step has removed the block."""
+        return block.id in self.program.paths
+
+    def blocks(self) -> list[BlockRV]:
+        """The children of the root block."""
+        match self.func.body:
+            case (Block() as root,):
+                return self.attempt(self.sch.get_child_blocks, root.name_hint) or []
+        return []
+
+    def attempt(self, rule: Callable[[*Args], T], *args: *Args) -> T | None:
+        """The result of `rule(*args)`. If one of its steps is refused, undo all and return None."""
         try:
             with self.sch._atomically():
-                return rule()
+                return rule(*args)
         except ScheduleError as error:
             log.debug("a rule gave way: %s", error)
             return None
+
+    def succeeds(self, rule: Callable[[*Args], object], *args: *Args) -> bool:
+        """As `attempt`, for a rule whose result is not needed."""
+        return self.attempt(lambda: [rule(*args)]) is not None
+
+    def fused(self, loops: Sequence[LoopRV]) -> LoopRV:
+        return self.sch.fuse(*loops) if len(loops) > 1 else loops[0]
 
     def reorder(self, *loops: LoopRV) -> None:
         """A step that would change nothing stays out of the trace."""
@@ -134,12 +157,7 @@ class Sketch:
                 break
         while chosen and self.size(chosen[-1]) == 1:
             chosen.pop()
-
-        def share(loops: Sequence[LoopRV]) -> bool:
-            self.sch.parallel(self.sch.fuse(*loops) if len(loops) > 1 else loops[0])
-            return True
-
-        while chosen and not self.attempt(lambda: share(chosen)):
+        while chosen and not self.succeeds(lambda: self.sch.parallel(self.fused(chosen))):
             chosen.pop()
 
     def work(self, nest: Nest) -> float:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from tensorir.auto import accelerator, gpu
 from tensorir.auto.choices import Choices
 from tensorir.auto.cost.machine import Machine
 from tensorir.auto.cpu import order
 from tensorir.auto.sketch import Sketch
-from tensorir.auto.stages import grouping, inlining
-from tensorir.ir import Block
+from tensorir.auto.stages import inlining
 from tensorir.ir.collector import collector_paused
 from tensorir.schedule import Schedule
 from tensorir.schedule.handles import BlockRV
@@ -44,31 +42,20 @@ class Space:
         names = inlining.skip_inserted_zeros(sketch, self._blocks_left(sketch))
         if self.machine.target.gpu:
             gpu.schedule_kernels(sketch, names)
-            return sketch.sch
-        if self.machine.target.accelerator:
+        elif self.machine.target.accelerator:
             accelerator.schedule_stages(sketch, names)
-            return sketch.sch
-        nests = inlining.inline_maps(sketch, names)
-        sharing = [block for block, nest in nests.items() if not nest.is_whole]
-        for group in list(grouping.groups(sketch, grouping.stages(sketch, nests, names))):
-            order.schedule_group(sketch, group)
-        order.parallelize_shared_loops(sketch, sharing)
-        return sketch.sch
+        else:
+            order.schedule_groups(sketch, names)
+        return sch
 
     def _blocks_left(self, sketch: Sketch) -> dict[BlockRV, str]:
         """The blocks that are for the built-in rules, each with a name of its own."""
-        root = sketch.func.body[0] if len(sketch.func.body) == 1 else None
-        if not isinstance(root, Block):
-            return {}
-        blocks = sketch.attempt(lambda: sketch.sch.get_child_blocks(root.name_hint)) or []
         names = {}
-        for position, block in enumerate(blocks):
-            taken = (partial(_is_taken, sketch, rule, block) for rule in self.rules)
-            if not any(map(sketch.attempt, taken)):
+        for position, block in enumerate(sketch.blocks()):
+            if not any(sketch.attempt(_is_taken, sketch, rule, block) for rule in self.rules):
                 names[block] = f"{position}:{block.name}"
         return {block: name for block, name in names.items() if sketch.is_open(block)}
 
 
 def _is_taken(sketch: Sketch, rule: Rule, block: BlockRV) -> bool:
-    is_gone = block.id not in sketch.program.paths
-    return is_gone or bool(rule(sketch.sch, block, sketch.machine.target))
+    return not sketch.has(block) or bool(rule(sketch.sch, block, sketch.machine.target))

@@ -33,7 +33,7 @@ def schedule(sketch: Sketch, stage: AnchorStage, shared: Shared | None) -> list[
     """The outer loops, which the caller shares among threads; None if this is no rule for it."""
     while is_plain(sketch.nest(stage.block)):
         refused = len(sketch.refused)
-        outer = sketch.attempt(lambda: _schedule(sketch, stage, shared))
+        outer = sketch.attempt(_schedule, sketch, stage, shared)
         if len(sketch.refused) == refused:
             return outer
     log.info("%s is no contraction of two inputs in loops of its own", stage.name)
@@ -51,8 +51,8 @@ def _schedule(sketch: Sketch, stage: AnchorStage, shared: Shared | None) -> list
         return None
     problem, tiling = chosen
 
-    copies, positions = operands.prepare(sketch, stage, problem, tiling)
-    loops = _tile(sketch, stage.block, problem, tiling, positions, shared)
+    copies, loop_of = operands.prepare(sketch, stage, problem, tiling)
+    loops = _tile(sketch, stage.block, problem, tiling, loop_of, shared)
     placed = []
     for operand, copy in enumerate(copies):
         if copy is not None and tiling.packing(operand) == "in loop" and loops.depths[operand]:
@@ -62,7 +62,7 @@ def _schedule(sketch: Sketch, stage: AnchorStage, shared: Shared | None) -> list
     _insert_kernel(sketch, stage.block, problem, loops)
 
     for handle, nest in feeders.items():
-        if handle.id not in sketch.program.paths:
+        if not sketch.has(handle):
             continue
         if shared and nest.outputs[0].buffer is not problem.block.b.buffer:
             sketch.sch.compute_at(handle, loops.outer[-1])
@@ -80,8 +80,7 @@ def _schedule(sketch: Sketch, stage: AnchorStage, shared: Shared | None) -> list
 
 def is_plain(nest: Nest) -> bool:
     """Whether it is a contraction in which each axis is an iterator."""
-    bindings = [it.binding for it in nest.block.iter_vars]
-    is_bound = all(bindings.count(axis.var) == 1 for axis in nest.axes)
+    is_bound = all(nest.bindings.count(axis.var) == 1 for axis in nest.axes)
     return is_bound and nest.is_whole and Contraction.of(nest) is not None
 
 
@@ -95,18 +94,17 @@ def _is_packable(feeder: Nest, block: Contraction) -> bool:
 def split_groups(sketch: Sketch, handle: BlockRV) -> None:
     """A grouped convolution indexes by `o // 8`; as two iterators, `o` is a batch and a column."""
     nest = sketch.nest(handle)
-    bindings = [it.binding for it in nest.block.iter_vars]
     divisors = {
         atom.args[0].atom.var: atom.args[1].value or 1
         for operand in nest.inputs
         for atom in (atom for index in operand.indices for atom in index.atoms)
         if atom.kind == "//" and atom.args[0].atom
     }
-    radices = [1] * len(bindings)
+    radices = [1] * len(nest.bindings)
     for axis in nest.spatial:
         size = divisors.get(axis.var, 1)
         if not axis.is_symbolic and 4 <= size < axis.size and axis.size % size == 0:
-            radices[bindings.index(axis.var)] = size
+            radices[nest.bindings.index(axis.var)] = size
 
     def digits(*iterators: Expr) -> list[Expr]:
         pairs = zip(iterators, radices, strict=True)
@@ -121,13 +119,10 @@ def _tile(
     block: BlockRV,
     problem: Problem,
     tiling: Tiling,
-    positions: Mapping[Axis, int],
+    loop_of: Mapping[Axis, LoopRV],
     shared: Shared | None,
 ) -> _Loops:
     sch, kernel = sketch.sch, problem.kernel
-    by_var = {sch.get(loop).loop_var: loop for loop in sch.get_loops(block)}
-    iterators = sch.get(block).iter_vars
-    loop_of = {axis: by_var[iterators[position].binding] for axis, position in positions.items()}
     others = {axis: loop_of[axis] for axis in problem.others}
     units = sketch.unit_loops(block)
     digits: dict[Role, list[LoopRV]] = {}

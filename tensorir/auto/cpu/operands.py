@@ -12,14 +12,13 @@ from tensorir.auto.stages.matching import A, B, C, Role
 from tensorir.auto.stages.nest import Axis
 from tensorir.auto.stages.reindexing import Reindexer
 from tensorir.ir import Expr, Var
-from tensorir.schedule.handles import BlockRV
+from tensorir.schedule.handles import BlockRV, LoopRV
 
 
 def prepare(
     sketch: Sketch, stage: AnchorStage, problem: Problem, tiling: Tiling
-) -> tuple[list[BlockRV | None], dict[Axis, int]]:
-    """The copy blocks of C, A and B; and the position of each axis among the block's iterators,
-    where the innermost of several that were fused stands for them all."""
+) -> tuple[list[BlockRV | None], dict[Axis, LoopRV]]:
+    """The copy blocks of C, A and B; and the loop of each axis."""
     operands = _Operands(sketch, stage, problem, tiling)
     operands.fuse()
     units = {role: problem.units(tiling)[role] for role in operands.roles}
@@ -28,7 +27,7 @@ def prepare(
     for operand, copy in enumerate(copies):
         if copy is not None:
             operands.lay_out(operand)
-    return copies, operands.positions
+    return copies, operands.axis_loops()
 
 
 class _Operands(Reindexer):
@@ -42,15 +41,13 @@ class _Operands(Reindexer):
 
     def single_copy(self, operand: int, is_padded: bool) -> BlockRV | None:
         """One block that does all that stands between an operand and the kernel."""
-        sch, chain, scope = self.sch, self.chains[operand], self.kernel.scopes[operand]
-        if not is_padded or self.element(operand).buffer.scope != scope:
-            if operand == C and sch.get(self.block).init:
-                chain.append(sch.cache_write(self.block, 0, scope))
-            elif operand != C and self.tiling.packing(operand) != "in place":
-                chain.append(sch.cache_read(self.block, self.read_index(operand), scope))
-            else:
-                return None
-        return self.merged_copy(operand)
+        scope = self.kernel.scopes[operand]
+        if is_padded and self.element(operand).buffer.scope == scope:
+            return self.merged_copy(operand)
+        is_in_place = self.tiling.packing(operand) == "in place"
+        if is_in_place or (operand == C and not self.sch.get(self.block).init):
+            return None
+        return self.cached(operand, scope)
 
     def lay_out(self, operand: int) -> None:
         """Store a copy tile by tile, each as the kernel wants it."""

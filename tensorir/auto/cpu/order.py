@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 
 from tensorir import arith
 from tensorir.auto.cpu import contraction, fusion, maps, reductions
 from tensorir.auto.sketch import AnchorStage, Sketch
-from tensorir.auto.stages import grouping
+from tensorir.auto.stages import grouping, inlining
 from tensorir.auto.stages.grouping import Group
 from tensorir.auto.stages.matching import is_product
 from tensorir.auto.stages.nest import estimate
@@ -18,18 +17,25 @@ from tensorir.ir import For, Stmt
 from tensorir.schedule.handles import BlockRV, LoopRV
 
 
-def schedule_group(sketch: Sketch, group: Group) -> None:
+def schedule_groups(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
+    nests = inlining.inline_maps(sketch, names)
+    for group in list(grouping.groups(sketch, grouping.stages(sketch, nests, names))):
+        _group(sketch, group)
+    _parallelize_shared_loops(sketch, [block for block, nest in nests.items() if not nest.is_whole])
+
+
+def _group(sketch: Sketch, group: Group) -> None:
     if len(group.stages) > 1:
         name = group.stages[0].name
         if sketch.choices.choose(f"{name}.fuse", {True: 1.0, False: 1.4}):
             tile = sketch.choices.choose(f"{name}.shared_rows", grouping.tiles(sketch, group))
-            if sketch.attempt(partial(_fused, sketch, group, tile)):
+            if sketch.succeeds(_fused, sketch, group, tile):
                 return
     for stage in group.stages:
         _alone(sketch, stage)
 
 
-def _fused(sketch: Sketch, group: Group, tile: int) -> bool:
+def _fused(sketch: Sketch, group: Group, tile: int) -> None:
     nests, unfinished = [], []
     for member, stage in enumerate(group.stages):
         shared = group.shared(member, tile)
@@ -48,7 +54,6 @@ def _fused(sketch: Sketch, group: Group, tile: int) -> bool:
     for stage in unfinished:
         _innermost(sketch, stage, is_root=False)
     sketch.parallelize(outer[: outer.index(merged) + 1], sum(map(sketch.work, group.nests)))
-    return True
 
 
 def _outer_loops(sketch: Sketch, stage: AnchorStage) -> list[LoopRV]:
@@ -83,21 +88,21 @@ def _innermost(sketch: Sketch, stage: AnchorStage, is_root: bool) -> list[LoopRV
 def _alone(sketch: Sketch, stage: AnchorStage) -> None:
     nest = sketch.nest(stage.block)
 
-    def whole(stage: AnchorStage) -> bool:
+    def whole(stage: AnchorStage) -> None:
         outer = _outer_loops(sketch, stage)
         sketch.parallelize(outer if nest.is_whole else (), sketch.work(nest))
-        return True
 
     def in_parts() -> bool:
-        part = reductions.spread(sketch, stage)
-        return part is not None and whole(AnchorStage(part, stage.name, stage.feeders))
+        if part := reductions.spread(sketch, stage):
+            whole(AnchorStage(part, stage.name, stage.feeders))
+        return part is not None
 
     is_flat = nest.is_scalar and not any(stmt.bodies for stmt in nest.block.body)
     has_rule = is_flat and bool(nest.axes and nest.outputs)
     may_spread = has_rule and bool(nest.reducing) and nest.is_whole and not is_product(nest)
     if may_spread and sketch.attempt(in_parts):
         _separately(sketch, stage.name, [stage.epilogue])
-    elif has_rule and sketch.attempt(partial(whole, stage)):
+    elif has_rule and sketch.succeeds(whole, stage):
         pass
     elif stage.feeders or stage.epilogue:
         _separately(sketch, stage.name, [*stage.feeders, stage.block, stage.epilogue])
@@ -119,12 +124,12 @@ def _scalar_work(stmt: Stmt) -> int:
     return max(count, 0) * sum(inner) if inner else 4
 
 
-def parallelize_shared_loops(sketch: Sketch, blocks: Sequence[BlockRV]) -> None:
+def _parallelize_shared_loops(sketch: Sketch, blocks: Sequence[BlockRV]) -> None:
     """Share out the loops that the author put around several blocks."""
     outermost = set()
-    for block in blocks:
-        nest = sketch.nest(block) if block.id in sketch.program.paths else None
-        if nest is not None and not nest.is_whole and nest.around[0].id not in outermost:
+    for block in filter(sketch.has, blocks):
+        nest = sketch.nest(block)
+        if not nest.is_whole and nest.around[0].id not in outermost:
             outermost.add(nest.around[0].id)
             shared = sketch.sch.get_loops(block)[: len(nest.around) - len(nest.loops)]
             sketch.parallelize(shared, _scalar_work(nest.around[0]))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from tensorir.auto.choices import log
+from tensorir.auto.choices import log, near_best
 from tensorir.auto.cost.machine import Machine
 from tensorir.auto.cost.model import Problem, Tiling, ceildiv, step_cycles
 from tensorir.auto.sketch import Shared, Sketch
@@ -27,10 +27,7 @@ from tensorir.auto.stages.nest import Axis, Nest, volume
 from tensorir.intrin import TensorIntrin
 from tensorir.ir import For
 
-T = TypeVar("T")
-
 _SHORTLIST = 10  # the assignments whose tilings are costed
-_WORST = 1.6  # An option that the model finds this much slower than the best is not offered.
 _OWN_PASS = 0.7  # cycles for an element of a feeder that is not computed in the packing
 _UNPACKED = 1.4  # how much slower a tile runs on operands as they are
 _PLAIN_CODE = 0.5  # of its estimated speed, so that it wins only where intrinsics fit badly
@@ -76,10 +73,10 @@ def choose(
     costs = {key: min(tilings.values()) for key, (_, tilings) in answers.items()}
     is_free = shared is None and not any(question.insists_on(p.kernel) for p, _ in answers.values())
     if is_free and (direct := _direct_cost(block, machine)):
-        packs = _near_best({True: min(costs.values()), False: direct})
+        packs = near_best({True: min(costs.values()), False: direct})
         if not sketch.choices.choose(f"{name}.packs", packs):
             return None
-    problem, tilings = answers[sketch.choices.choose_plan(name, _near_best(costs))]
+    problem, tilings = answers[sketch.choices.choose_plan(name, near_best(costs))]
     return problem, sketch.choices.choose_plan(name, tilings)
 
 
@@ -93,10 +90,8 @@ def _costed(question: _Question) -> dict[_Assignment, tuple[Problem, dict[Tiling
     for key in sorted(problems, key=lambda key: problems[key].least_cost + extra[key])[:_SHORTLIST]:
         problem, ahead = problems[key], extra[key] / question.machine.cores
         tilings = problem.tilings(shared.tile if shared else 0)
-        answers[key] = (
-            problem,
-            _near_best({t: problem.cost(t, bool(shared)) + ahead for t in tilings}),
-        )
+        costs = {tiling: problem.cost(tiling, bool(shared)) + ahead for tiling in tilings}
+        answers[key] = problem, near_best(costs)
     return answers
 
 
@@ -115,11 +110,6 @@ def _direct_cost(block: Contraction, machine: Machine) -> float | None:
             steps = volume(block.nest.axes) / min(columns[-1].size, vectors * lanes) / rows
             return steps * step_cycles(rows, vectors) * slowness / machine.cores
     return None
-
-
-def _near_best(costs: Mapping[T, float]) -> dict[T, float]:
-    limit = min(costs.values()) * _WORST
-    return {plan: cost for plan, cost in costs.items() if cost <= limit}
 
 
 def _problems(question: _Question) -> Iterator[tuple[_Assignment, Problem]]:

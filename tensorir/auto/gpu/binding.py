@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 
 from tensorir import arith
 from tensorir.analysis.threads import WARP_SIZE
@@ -27,10 +28,6 @@ def most_threads(sketch: Sketch) -> int:
 def covering(size: int, most: int) -> int:
     """The least power of two that holds `size`, or else `most`."""
     return min(1 << max(size - 1, 0).bit_length(), most)
-
-
-def fused(sketch: Sketch, loops: Sequence[LoopRV]) -> LoopRV:
-    return sketch.sch.fuse(*loops) if len(loops) > 1 else loops[0]
 
 
 def own_loops(sketch: Sketch, block: BlockRV) -> list[LoopRV]:
@@ -80,10 +77,11 @@ def split_among(sketch: Sketch, loop: LoopRV, threads: Mapping[str, int], lanes:
 
 def cooperate(sketch: Sketch, block: BlockRV, threads: Mapping[str, int]) -> None:
     """Have the threads of a block share the work of a copy."""
-    loop = fused(sketch, own_loops(sketch, block))
-    count, lanes = sketch.size(loop), vector_lanes(sketch, block, loop)
-    for extent in threads.values():
-        count //= extent
+    loop = sketch.fused(own_loops(sketch, block))
+    count, lanes = (
+        sketch.size(loop) // math.prod(threads.values()),
+        vector_lanes(sketch, block, loop),
+    )
     rounds = split_among(sketch, loop, threads, covering(count, lanes))
     if isinstance(sketch.sch.get(rounds).extent, IntImm) and sketch.size(rounds) <= 16:
         sketch.sch.unroll(rounds)

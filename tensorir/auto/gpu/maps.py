@@ -35,10 +35,10 @@ def spatial_loop(sketch: Sketch, block: BlockRV) -> LoopRV:
     if not outer:
         return sch.add_unit_loop(sch.get_loops(block)[0] if nest.loops else block)
     sketch.reorder(*outer, *(loops[axis] for axis in nest.reducing))
-    return binding.fused(sketch, outer)
+    return sketch.fused(outer)
 
 
-def elementwise(sketch: Sketch, stage: AnchorStage) -> bool:
+def elementwise(sketch: Sketch, stage: AnchorStage) -> None:
     sch, nest = sketch.sch, sketch.nest(stage.block)
     loop = spatial_loop(sketch, stage.block)
     lanes = 1 if nest.reducing else binding.vector_lanes(sketch, stage.block, loop)
@@ -50,7 +50,6 @@ def elementwise(sketch: Sketch, stage: AnchorStage) -> bool:
     sch.bind(binding.split_among(sketch, loop, {"threadIdx.x": threads}, lanes), "blockIdx.x")
     if nest.reducing:
         _sum_in_a_register(sketch, stage, nest)
-    return True
 
 
 def _sum_in_a_register(sketch: Sketch, stage: AnchorStage, nest: Nest) -> None:
@@ -67,7 +66,7 @@ def _sum_in_a_register(sketch: Sketch, stage: AnchorStage, nest: Nest) -> None:
         sch.unroll(loop)
 
 
-def transposed(sketch: Sketch, stage: AnchorStage) -> bool:
+def transposed(sketch: Sketch, stage: AnchorStage) -> None:
     """Through a square in shared memory, so that both the loads and the stores are coalesced."""
     sch, nest = sketch.sch, sketch.nest(stage.block)
     column = contiguous_axis(nest.outputs[0], nest.spatial)
@@ -84,16 +83,10 @@ def transposed(sketch: Sketch, stage: AnchorStage) -> bool:
     reads = [region.buffer for region in sch.get(stage.block).reads]
     square = sch.cache_read(stage.block, reads.index(source.buffer), "shared")
     sch.compute_at(square, j0)
-    sch.storage_align(
-        square, 0, source.position(column) or 0, WARP, 1
-    )  # A column crosses all banks.
+    sch.storage_align(square, 0, source.position(column) or 0, WARP, 1)  # against bank conflicts
     most = binding.most_threads(sketch)
     threads = {"threadIdx.y": max(most // WARP, 1), "threadIdx.x": min(WARP, most)}
     for block in square, stage.block:
-        sch.unroll(
-            binding.split_among(
-                sketch, binding.fused(sketch, binding.own_loops(sketch, block)), threads
-            )
-        )
-    sch.bind(binding.fused(sketch, outer), "blockIdx.x")
-    return True
+        loop = sketch.fused(binding.own_loops(sketch, block))
+        sch.unroll(binding.split_among(sketch, loop, threads))
+    sch.bind(sketch.fused(outer), "blockIdx.x")

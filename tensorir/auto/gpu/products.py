@@ -34,7 +34,7 @@ from tensorir.auto.stages.matching import (
     Role,
     candidates,
 )
-from tensorir.auto.stages.nest import Axis, volume
+from tensorir.auto.stages.nest import Axis, fusable, volume
 from tensorir.auto.stages.reindexing import Reindexer
 from tensorir.errors import ScheduleError
 from tensorir.ir import IntImm
@@ -46,22 +46,20 @@ _UNROLLED_STEPS = 8
 _LEAST_SIDE = 4  # A product that is narrower reuses too little to be worth its tiles.
 
 
-def schedule(sketch: Sketch, stage: AnchorStage, use_tensor_cores: bool) -> bool:
+def schedule(sketch: Sketch, stage: AnchorStage, use_tensor_cores: bool) -> None:
     if not is_plain(sketch.nest(stage.block)):
         raise ScheduleError("it is no contraction in loops of its own")
     split_groups(sketch, stage.block)
     block = Contraction.of(sketch.nest(stage.block))
     if block is None or not block.is_product:
         raise ScheduleError("it is no product")
-    if any(block.c.stride(axis) == 1 for axis in block.groups[Role.ROW]):
-        block = block.swapped()
-    fused = {role: _fusable(block.groups[role]) for role in ROLES}
+    block = block.row_major()
+    fused = {role: fusable(block.groups[role]) for role in ROLES}
     if fused[Role.DEPTH] != block.groups[Role.DEPTH]:
         raise ScheduleError("its depth is not one number")
     if min(volume(fused[role]) for role in _SIDES.values()) < _LEAST_SIDE:
         raise ScheduleError("it is too narrow")
     (_OnTensorCores if use_tensor_cores else _OnThreads)(sketch, stage, block, fused).schedule()
-    return True
 
 
 def in_parts(sketch: Sketch, stage: AnchorStage) -> AnchorStage:
@@ -81,11 +79,6 @@ def in_parts(sketch: Sketch, stage: AnchorStage) -> AnchorStage:
     return AnchorStage(sketch.sch.rfactor(outer, 0), f"{stage.name}/parts", stage.feeders)
 
 
-def _fusable(axes: Sequence[Axis]) -> list[Axis]:
-    """The inner ones, of which only the first may be symbolic."""
-    return list(axes[max((n for n, axis in enumerate(axes) if axis.is_symbolic), default=0) :])
-
-
 class _Product(Reindexer):
     def __init__(
         self,
@@ -94,20 +87,16 @@ class _Product(Reindexer):
         block: Contraction,
         fused: Mapping[Role, Sequence[Axis]],
     ) -> None:
-        inside = {axis for axes in fused.values() for axis in axes}
-        super().__init__(
-            sketch, stage, block, fused, [x for x in block.nest.axes if x not in inside]
-        )
+        super().__init__(sketch, stage, block, fused, block.unfused(fused))
         assert sketch.machine.target.gpu is not None
-        self.sketch, self.name, self.gpu = sketch, stage.name, sketch.machine.target.gpu
+        self.name, self.gpu = stage.name, sketch.machine.target.gpu
         self.is_async = "sm_80" in self.gpu.features
         self.layouts: dict[int, Sequence[Role]] = {C: (Role.ROW, Role.COLUMN)}
         for operand, side in _SIDES.items():
             found = block.operands[operand]
             across, deep = (abs(found.stride(fused[r][-1]) or math.inf) for r in (side, Role.DEPTH))
             self.layouts[operand] = (side, Role.DEPTH) if deep <= across else (Role.DEPTH, side)
-            outputs = {feeder: sketch.nest(feeder).outputs[0].buffer for feeder in stage.feeders}
-            self.chains[operand] += [x for x, buffer in outputs.items() if buffer is found.buffer]
+        self.absorb(stage.feeders)
         m, n, k = (volume(fused[role]) for role in ROLES)
         result, *operands = (found.buffer.dtype.bytes for found in block.operands)
         self.sizes = tilings.Product(volume(self.others), m, n, k, max(operands), result)
@@ -128,7 +117,7 @@ class _Product(Reindexer):
     def bind_blocks(self, batch: Sequence[LoopRV], rows: LoopRV, columns: LoopRV) -> None:
         """Only blockIdx.x may be very long. Otherwise it runs along the columns."""
         sch, sketch = self.sch, self.sketch
-        loops = [columns, rows, *([binding.fused(sketch, batch)] if batch else [])]
+        loops = [columns, rows, *([sketch.fused(batch)] if batch else [])]
 
         def risk(loop: LoopRV) -> tuple[bool, bool]:
             is_known = isinstance(sch.get(loop).extent, IntImm)
@@ -140,8 +129,7 @@ class _Product(Reindexer):
     def staged(self, operand: int, scope: str, k0: LoopRV, k1: LoopRV) -> tuple[BlockRV, BlockRV]:
         """An operand's copies to shared memory and on to registers."""
         sch = self.sch
-        self.chains[operand].append(sch.cache_read(self.block, self.read_index(operand), "shared"))
-        fetch = self.merged_copy(operand)
+        fetch = self.cached(operand, "shared")
         load = sch.cache_read(self.block, self.read_index(operand), scope)
         sch.compute_at(load, k1)
         sch.compute_at(fetch, k0)
@@ -183,8 +171,7 @@ class _OnThreads(_Product):
         )
         # Without an init it adds to what is there, and does so in place.
         if has_init := bool(sch.get(self.block).init):
-            self.chains[C].append(sch.cache_write(self.block, 0, "local"))
-            sch.reverse_compute_at(self.merged_copy(C), tx)
+            sch.reverse_compute_at(self.cached(C, "local"), tx)
         threads = dict(zip(("threadIdx.y", "threadIdx.x"), tiling.workers, strict=True))
         for loop, tag in zip((vy, vx, ty, tx), ("vthread.y", "vthread.x", *threads), strict=True):
             sch.bind(loop, tag)
@@ -249,12 +236,10 @@ class _OnTensorCores(_Product):
         threads = {"threadIdx.y": math.prod(tiling.workers), LANE: WARP}
 
         is_direct = not self.chains[C] and "global" in family.stores
-        if not is_direct:
-            self.chains[C].append(sch.cache_write(self.block, 0, "shared"))
-            result = self.merged_copy(C)
+        result = None if is_direct else self.cached(C, "shared")
         store = sch.cache_write(self.block, 0, kernel.scopes[C])
         sch.reverse_compute_at(store, warp)
-        if not is_direct:
+        if result is not None:
             sch.reverse_compute_at(result, j0)
             self.pad_rows(store, words=2)
             binding.cooperate(sketch, result, threads)

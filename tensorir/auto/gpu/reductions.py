@@ -47,27 +47,23 @@ def in_parts(sketch: Sketch, stage: AnchorStage) -> BlockRV:
     return sketch.sch.rfactor(parts, 0)
 
 
-def across_threads(sketch: Sketch, stage: AnchorStage) -> bool:
+def across_threads(sketch: Sketch, stage: AnchorStage) -> None:
     sch, nest = sketch.sch, sketch.nest(stage.block)
     rows = maps.spatial_loop(sketch, stage.block)
     if runs_along_rows(nest):
         own, tag, count = "threadIdx.y", "threadIdx.x", _threads_for(sketch, stage.name, nest)
     else:  # Neighbouring threads take neighbouring results.
         width = binding.covering(volume(nest.spatial), WARP)
-        own, tag, count = (
-            "threadIdx.x",
-            "threadIdx.y",
-            max(binding.most_threads(sketch) // width, 1),
-        )
+        own, tag = "threadIdx.x", "threadIdx.y"
+        count = max(binding.most_threads(sketch) // width, 1)
     row = _bind_rows(sketch, rows, own, count)
     if stage.epilogue is not None:
         sch.reverse_compute_at(stage.epilogue, row)
         sch.set_scope(stage.block, 0, "local")
     binding.split_among(sketch, _terms(sketch, stage.block), {tag: count})
-    return True
 
 
-def over_rows(sketch: Sketch, stages: Sequence[AnchorStage], last: AnchorStage) -> bool:
+def over_rows(sketch: Sketch, stages: Sequence[AnchorStage], last: AnchorStage) -> None:
     """Reductions of rows and the map that uses them, as in a softmax, with each row read once
     from memory and then from the cache."""
     sch, first, final = sketch.sch, sketch.nest(stages[0].block), sketch.nest(last.block)
@@ -81,7 +77,7 @@ def over_rows(sketch: Sketch, stages: Sequence[AnchorStage], last: AnchorStage) 
     if not inner:
         raise ScheduleError("the map has no columns")
     sketch.reorder(*outer, *inner)
-    rows = binding.fused(sketch, outer) if outer else sch.add_unit_loop(inner[0])
+    rows = sketch.fused(outer) if outer else sch.add_unit_loop(inner[0])
     row = _bind_rows(sketch, rows, "threadIdx.y", count)
     for stage in reversed(stages):
         for block in filter(None, (stage.epilogue, stage.block)):
@@ -92,11 +88,10 @@ def over_rows(sketch: Sketch, stages: Sequence[AnchorStage], last: AnchorStage) 
                 sch.set_scope(block, output, "local")
     for stage in stages:
         binding.split_among(sketch, _terms(sketch, stage.block), {"threadIdx.x": count})
-    columns = binding.fused(sketch, inner)
+    columns = sketch.fused(inner)
     lanes = binding.vector_lanes(sketch, last.block, columns)
     lanes = binding.covering(sketch.size(columns) // count, lanes)
     binding.split_among(sketch, columns, {"threadIdx.x": count}, lanes)
-    return True
 
 
 def _threads_for(sketch: Sketch, name: str, nest: Nest) -> int:
@@ -132,4 +127,4 @@ def _terms(sketch: Sketch, block: BlockRV) -> LoopRV:
         if axes[0].is_symbolic or volume(axes) % binding.most_threads(sketch) == 0:
             break
         axes.insert(0, axis)
-    return binding.fused(sketch, [loops[axis] for axis in axes])
+    return sketch.fused([loops[axis] for axis in axes])

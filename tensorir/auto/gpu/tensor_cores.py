@@ -3,6 +3,7 @@ describe, so a family that a user registers serves as well."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -26,9 +27,7 @@ class Family(NamedTuple):
 def families(block: Contraction, names: Sequence[str]) -> Iterator[Family]:
     """With the block's inputs in their given order."""
     for kernel, ours in candidates(block, names):
-        is_tile = sorted(digit.role.value for digit in kernel.digits) == sorted(
-            r.value for r in ROLES
-        )
+        is_tile = Counter(digit.role for digit in kernel.digits) == Counter(ROLES)
         if ours.a is not block.a or not is_tile or not set(kernel.scopes) <= set(FRAGMENT_SCOPES):
             continue
         assert kernel.description is not None

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tensorir.auto.choices import near_best
 from tensorir.auto.cost.model import ceildiv
 from tensorir.auto.gpu.binding import MULTIPROCESSORS, WARP, WORD_BYTES
 from tensorir.target.gpu import Gpu
@@ -45,13 +46,11 @@ def for_threads(product: Product, gpu: Gpu, is_async: bool) -> Mapping[Tiling, f
     costs = {}
     for tiling in map(Tiling._make, itertools.product(units, workers, depths, (1, 2, 3))):
         threads, (m, n) = math.prod(tiling.workers), tiling.units
-        if (
-            threads <= gpu.max_threads
-            and _shared_bytes(product, tiling, (1, 1)) <= gpu.max_shared_bytes
-        ):
+        needed = _shared_bytes(product, tiling, (1, 1))
+        if threads <= gpu.max_threads and needed <= gpu.max_shared_bytes:
             each = 1 + (m + n) * max(1 / min(m, n, 4), 0.5) / (m * n) * 2
             costs[tiling] = _time(product, tiling, (1, 1), threads, each, 16, is_async)
-    return _best(costs)
+    return near_best(costs)
 
 
 def for_warps(
@@ -62,17 +61,14 @@ def for_warps(
     depths = [unit_depth * count for count in (1, 2, 4)]
     costs = {}
     for tiling in map(Tiling._make, itertools.product(units, workers, depths, (1, 2, 3, 4))):
-        threads, (m, n), (rows, columns) = (
-            math.prod(tiling.workers) * WARP,
-            tiling.units,
-            tiling.block(unit),
-        )
+        threads, (m, n) = math.prod(tiling.workers) * WARP, tiling.units
+        rows, columns = tiling.block(unit)
         staged = rows * (columns + 8) * product.result_bytes
         needed = max(_shared_bytes(product, tiling, unit), staged)
         if threads <= gpu.max_threads and needed <= gpu.max_shared_bytes:
             each = 1 + (m + n) / (m * n)
             costs[tiling] = _time(product, tiling, unit, threads, each, 64, is_async)
-    return _best(costs)
+    return near_best(costs)
 
 
 def _shared_bytes(product: Product, tiling: Tiling, unit: tuple[int, int]) -> int:
@@ -104,8 +100,3 @@ def _time(
     one *= 1 + _shared_bytes(product, tiling, unit) / _SHARED_BYTES / 8
     idle = max(1, 4 * WARP / threads / min(turns, 4)) * max(1, WARP / threads)
     return turns * one * idle
-
-
-def _best(costs: Mapping[Tiling, float]) -> Mapping[Tiling, float]:
-    limit = 1.6 * min(costs.values(), default=0)
-    return {tiling: cost for tiling, cost in costs.items() if cost <= limit}

@@ -55,8 +55,8 @@ def _sole_reader(sketch: Sketch, nests: Mapping[BlockRV, Nest], block: BlockRV) 
         return None
     if not accesses[0].memory.is_temporary or accesses[0] is others[0]:
         return None
-    ids = [found.id for found in filter(None, [others[0].block])]
-    return next((other for other in nests if other.id in ids and nests[other].is_whole), None)
+    found = (other for other in nests if others[0].block and other.id == others[0].block.id)
+    return next((other for other in found if nests[other].is_whole), None)
 
 
 def _is_epilogue(nest: Nest, reader: Nest) -> bool:
@@ -111,7 +111,7 @@ def groups(sketch: Sketch, all_stages: Sequence[AnchorStage]) -> Iterator[Group]
 
 
 def _joined(sketch: Sketch, group: Group, stage: AnchorStage, nest: Nest) -> Group | None:
-    members = [nest, *map(sketch.nest, _helpers(stage))]
+    members = [nest, *map(sketch.nest, stage.helpers)]
     touched = {x.buffer for other in group.nests for x in other.operands}
     touched.update(*(found.positions for found in group.slices))
     passed = sum(n.footprint(x, n.axes) for n in members for x in n.inputs if x.buffer in touched)
@@ -126,10 +126,6 @@ def _joined(sketch: Sketch, group: Group, stage: AnchorStage, nest: Nest) -> Gro
         taken = {found.axes[-1] for found in slices}
         slices += [new for new in options if new and new.axes[-1] not in taken][:1]
     return Group((*group.stages, stage), (*group.nests, nest), tuple(slices))
-
-
-def _helpers(stage: AnchorStage) -> list[BlockRV]:
-    return [*stage.feeders, *filter(None, [stage.epilogue])]
 
 
 def _followed(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
-from functools import partial
+from typing import NamedTuple
 
 from tensorir.auto.sketch import Sketch
 from tensorir.auto.stages.matching import Contraction
@@ -11,8 +12,21 @@ from tensorir.auto.stages.nest import Nest, volume
 from tensorir.ir import Buffer
 from tensorir.schedule.handles import BlockRV
 
-_ROUND_TRIP = 4  # the work of storing a value and having it in the cache again
 _MOST_WORK = 400  # in one block, past which compiling it takes longer than it can save
+
+
+class _CostModel(NamedTuple):
+    """Work is counted in additions."""
+
+    round_trip: int  # storing a value and fetching it again: from the cache, or in the next kernel
+    load: int  # 0 if loads are not counted, however they are strided or masked
+    hoists: bool  # whether a value is computed once if the reader's innermost loop does not move it
+    free_in_rows: int  # A map this cheap is always inlined into reductions and broadcasts.
+    is_tuned: bool  # whether a search may try both options when they are close
+
+
+_CPU = _CostModel(round_trip=4, load=1, hoists=True, free_in_rows=-1, is_tuned=True)
+_GPU = _CostModel(round_trip=48, load=0, hoists=False, free_in_rows=8, is_tuned=False)
 
 
 def skip_inserted_zeros(sketch: Sketch, names: Mapping[BlockRV, str]) -> dict[BlockRV, str]:
@@ -27,7 +41,7 @@ def skip_inserted_zeros(sketch: Sketch, names: Mapping[BlockRV, str]) -> dict[Bl
         if nest.is_map and (maps or is_periodic):
             sparse[nest.outputs[0].buffer] = [block, *maps]
         elif nest.reducing and (maps or is_periodic):
-            made = sketch.attempt(partial(_decompose, sketch, block, maps))
+            made = sketch.attempt(_decompose, sketch, block, maps)
             result = {b: old for b, old in result.items() if not made or b not in maps}
             result |= {new: f"{name}/{n}" for n, new in enumerate(made or ())}
         result[block] = name
@@ -41,7 +55,8 @@ def _decompose(sketch: Sketch, block: BlockRV, maps: Sequence[BlockRV]) -> list[
 
 
 def inline_maps(sketch: Sketch, names: Mapping[BlockRV, str]) -> dict[BlockRV, Nest]:
-    """The blocks that are left, in order."""
+    """Inline each map for which that is cheaper. Returns the remaining blocks, in order."""
+    model = _GPU if sketch.machine.target.gpu else _CPU
     nests = {block: sketch.nest(block) for block in names}
     for block in names:
         nest = nests[block]
@@ -49,27 +64,20 @@ def inline_maps(sketch: Sketch, names: Mapping[BlockRV, str]) -> dict[BlockRV, N
             continue
         buffer = nest.outputs[0].buffer
         readers = {b: n for b, n in nests.items() if any(x.buffer is buffer for x in n.inputs)}
-        if not readers or any(map(has_packing, readers.values())):
+        if not readers or any(map(_has_packing, readers.values())):
             continue
         if any(reader.arithmetic + nest.arithmetic > _MOST_WORK for reader in readers.values()):
             continue
-        uses = sum(_uses(reader, nest) for reader in readers.values())
-        costs = {True: uses * _work(nest), False: uses + volume(nest.axes) * _stored_work(nest)}
-        is_close = max(costs.values()) < 2 * min(costs.values()) and uses > volume(nest.axes)
-        if not is_close:
-            del costs[max(costs, key=costs.__getitem__)]
-
-        def inline(block: BlockRV = block) -> bool:
-            sketch.sch.compute_inline(block)
-            return True
-
-        if sketch.choices.choose(f"{names[block]}.inline", costs) and sketch.attempt(inline):
+        costs = _costs(model, nest, list(readers.values()))
+        choice = f"{names[block]}.inline"
+        is_wanted = sketch.choices.choose(choice, costs) if model.is_tuned else True in costs
+        if is_wanted and sketch.succeeds(sketch.sch.compute_inline, block):
             del nests[block]
             nests |= {reader: sketch.nest(reader) for reader in readers}
     return nests
 
 
-def has_packing(reader: Nest) -> bool:
+def _has_packing(reader: Nest) -> bool:
     """A product reads each element many times; the copy that packs it will compute it instead."""
     found = Contraction.of(reader)
     if found is None:
@@ -79,23 +87,21 @@ def has_packing(reader: Nest) -> bool:
     )
 
 
-def _uses(reader: Nest, producer: Nest) -> float:
-    """How often a reader needs a value. One that its innermost loop does not move is kept."""
-    operands = [x for x in reader.inputs if x.buffer is producer.outputs[0].buffer]
-    return sum(
-        volume(reader.axes if not reader.axes or x.uses(reader.axes[-1]) else reader.axes[:-1])
-        for x in operands
-    )
-
-
-def _work(nest: Nest) -> float:
-    work = max(nest.arithmetic + len(nest.inputs), 1)
-    for axis in nest.axes[-1:]:
-        for operand in nest.inputs:
+def _costs(model: _CostModel, nest: Nest, readers: Sequence[Nest]) -> dict[bool, float]:
+    """The work with a map inlined (True) and stored (False). A clear loser is left out."""
+    uses, size, work = 0, volume(nest.axes), nest.arithmetic
+    for reader in readers:
+        for operand in (x for x in reader.inputs if x.buffer is nest.outputs[0].buffer):
+            is_hoisted = model.hoists and reader.axes and not operand.uses(reader.axes[-1])
+            uses += volume(reader.axes[:-1] if is_hoisted else reader.axes)
+    if work <= model.free_in_rows and all(x.reducing or volume(x.axes) > size for x in readers):
+        return {True: 1}
+    if model.load:
+        work = max(work + model.load * len(nest.inputs), 1)
+        for axis, operand in itertools.product(nest.axes[-1:], nest.inputs):
             work += 8 * (operand.stride(axis) not in (-1, 0, 1))
             work += 2 * any(axis.var in poly.variables for poly in operand.conditions)
-    return work
-
-
-def _stored_work(nest: Nest) -> float:
-    return _work(nest) + _ROUND_TRIP
+    inlined, stored = uses * work, uses * model.load + size * (work + model.round_trip)
+    if model.is_tuned and uses > size and max(inlined, stored) < 2 * min(inlined, stored):
+        return {True: inlined, False: stored}
+    return {True: inlined} if inlined <= stored else {False: stored}

@@ -88,6 +88,13 @@ class Contraction:
     def swapped(self) -> Contraction:
         return Contraction(self.nest, self.store, self.b, self.a)
 
+    def row_major(self) -> Contraction:
+        """With the inputs in the order for which the output is not contiguous down its columns."""
+        return self.swapped() if any(self.c.stride(x) == 1 for x in self.groups[Role.ROW]) else self
+
+    def unfused(self, fused: Mapping[Role, Sequence[Axis]]) -> list[Axis]:
+        return [x for x in self.nest.axes if not any(x in axes for axes in fused.values())]
+
     def role(self, axis: Axis) -> Role:
         vector = tuple(operand.uses(axis) for operand in self.operands)
         return next((role for role in ROLES if role.value == vector), Role.BATCH)
@@ -241,8 +248,7 @@ def _micro_kernel(name: str, intrin: TensorIntrin) -> MicroKernel | None:
     found = Contraction.of(Nest(Program(desc), blocks[-1])) if blocks else None
     if found is None or found.nest.loops != loops or len(desc.buffers) != 3:
         return None
-    if any(found.c.stride(axis) == 1 for axis in found.groups[Role.ROW]):
-        found = found.swapped()
+    found = found.row_major()
     digits = [Digit(found.role(x), None if x.is_symbolic else x.size) for x in found.nest.axes]
     depth = next(digit for digit in digits if digit.role is Role.DEPTH)
     if any(d.role is Role.BATCH or (d.size is None and d is not depth) for d in digits):

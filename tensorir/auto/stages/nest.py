@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -45,6 +45,14 @@ def volume(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
+def fusable(axes: Sequence[Axis], enough: float = math.inf) -> list[Axis]:
+    """The inner axes, up to a symbolic one or until they have `enough` iterations."""
+    first = max(len(axes) - 1, 0)
+    while first and volume(axes[first:]) < enough and not axes[first].is_symbolic:
+        first -= 1
+    return list(axes[first:])
+
+
 @dataclass(frozen=True, eq=False)
 class Operand:
     """An element that a block loads or stores, in terms of its loops."""
@@ -63,9 +71,7 @@ class Operand:
 
     def stride(self, axis: Axis) -> int | None:
         """In elements, from one iteration to the next; None if that is not always the same."""
-        atom = arith.variable(axis.var).atom
-        assert atom is not None
-        step, rest = self.offset.factor(atom)
+        step, rest = self.offset.factor(axis.var)
         is_gathered = any(index.is_data for index in self.indices[-1:])
         return (
             None if is_gathered or axis.var in step.variables | rest.variables else estimate(step)
@@ -81,6 +87,7 @@ class Operand:
 class Nest:
     def __init__(self, program: Program, block: Block) -> None:
         self.block = block
+        self.bindings = [it.binding for it in block.iter_vars]
         self.around = program.loops(block)
         self.loops = nests.own_loops(self.around)
         site = program.site(block)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, Role
@@ -24,13 +25,21 @@ class Reindexer:
         fused: Mapping[Role, Sequence[Axis]],
         others: Sequence[Axis],
     ) -> None:
-        self.sch, self.block = sketch.sch, stage.block
+        self.sketch, self.sch, self.block = sketch, sketch.sch, stage.block
         self.contraction, self.fused, self.others = contraction, fused, others
         self.roles = [role for role in ROLES if fused[role]]
-        bindings = [it.binding for it in contraction.nest.block.iter_vars]
-        self.positions = {axis: bindings.index(axis.var) for axis in contraction.nest.axes}
+        self.positions = {x: contraction.nest.bindings.index(x.var) for x in contraction.nest.axes}
         # For each operand, the blocks between it and the product; the product's neighbour is last.
         self.chains: list[list[BlockRV]] = [[stage.epilogue] if stage.epilogue else [], [], []]
+
+    def absorb(self, feeders: Iterable[BlockRV]) -> None:
+        """Have the copy of each input compute the feeder that produces it."""
+        for feeder, operand in itertools.product(feeders, (A, B)):
+            if (
+                self.sketch.nest(feeder).outputs[0].buffer
+                is self.contraction.operands[operand].buffer
+            ):
+                self.chains[operand].append(feeder)
 
     def element(self, operand: int) -> Load | Store:
         """An operand as the block has it now. Each step keeps the shape of the expression."""
@@ -110,14 +119,27 @@ class Reindexer:
             self.chains[operand].append(next(users))
         return padded
 
+    def axis_loops(self) -> dict[Axis, LoopRV]:
+        """The loop of each axis. The innermost of several fused axes stands for them all."""
+        sch = self.sch
+        by_var: dict[Expr, LoopRV] = {sch.get(x).loop_var: x for x in sch.get_loops(self.block)}
+        bindings = [it.binding for it in sch.get(self.block).iter_vars]
+        return {x: by_var[bindings[n]] for x, n in self.positions.items() if bindings[n] in by_var}
+
     def loops(self) -> tuple[list[LoopRV], list[LoopRV]]:
         """The block's loop for each of the others, and for each role."""
-        sch = self.sch
-        by_var = {sch.get(loop).loop_var: loop for loop in sch.get_loops(self.block)}
-        loops = [by_var.get(it.binding) for it in sch.get(self.block).iter_vars]
-        batch = [loops[self.positions[axis]] for axis in self.others]
-        own = [loops[self.position(role)] for role in self.roles]
-        return [*filter(None, batch)], [*filter(None, own)]
+        loops, own = self.axis_loops(), [self.fused[role][-1] for role in self.roles]
+        return [loops[x] for x in self.others if x in loops], [loops[x] for x in own if x in loops]
+
+    def cached(self, operand: int, scope: str) -> BlockRV:
+        """Stage an operand in `scope`, with one block that also does the work of its chain."""
+        if operand == C:
+            self.chains[C].append(self.sch.cache_write(self.block, 0, scope))
+        else:
+            self.chains[operand].append(
+                self.sch.cache_read(self.block, self.read_index(operand), scope)
+            )
+        return self.merged_copy(operand)
 
     def merged_copy(self, operand: int) -> BlockRV:
         """One block that does the work of an operand's whole chain."""

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tensorir import arith
+from tensorir.arith import Poly
 from tensorir.errors import BuildError
 from tensorir.ir import (
     INT64,
@@ -33,13 +33,19 @@ from tensorir.ir import (
 from tensorir.ir.rewrite import map_bodies
 from tensorir.ir.traverse import substmts
 from tensorir.lowering.accelerator.instructions import unit_name
-from tensorir.lowering.common.memory_reuse import lifetimes
-from tensorir.target.accelerator import GLOBAL, Accelerator, Memory
+from tensorir.lowering.common.memory_planning import (
+    Placement,
+    aligned_bytes,
+    first_fit,
+    linear_scan,
+    live_ranges,
+)
+from tensorir.target.accelerator import GLOBAL, Accelerator
 
 _DOUBLE_BUFFER = "double_buffer_scope"  # on a block: the position of a buffer among its writes
 
 
-class Placement(NamedTuple):
+class Allocation(NamedTuple):
     buffer: Buffer
     start: int
     size: int  # of one copy, aligned
@@ -65,7 +71,7 @@ def double_buffered(func: PrimFunc) -> set[Var]:
 
 def assign_addresses(
     func: PrimFunc, machine: Accelerator, doubled: Collection[Var]
-) -> tuple[PrimFunc, dict[Var, Placement]]:
+) -> tuple[PrimFunc, dict[Var, Allocation]]:
     planner = _Planner(machine, doubled)
     body = planner.body(func.body, [], None)
     return replace(func, body=(*map(Allocate, planner.pads.values()), *body)), planner.placements
@@ -75,23 +81,17 @@ class _Planner:
     def __init__(self, machine: Accelerator, doubled: Collection[Var]) -> None:
         self.machine, self.doubled = machine, doubled
         self.pads: dict[str, Buffer] = {}
-        self.placements: dict[Var, Placement] = {}
+        self.placements: dict[Var, Allocation] = {}
 
     def body(self, body: Body, outer: Sequence[Placement], count: Expr | None) -> Body:
         """`outer` are in use throughout. `count` numbers the executions of the body."""
         allocated = (stmt.buffer for stmt in body if isinstance(stmt, Allocate))
-        lives = lifetimes(body, [buffer for buffer in allocated if buffer.scope != GLOBAL])
-        own: dict[Buffer, Placement] = {}
-
-        def in_use(position: int) -> list[Placement]:
-            return [*outer, *(x for buffer, x in own.items() if position in lives[buffer])]
-
-        for buffer in sorted(lives, key=lambda buffer: lives[buffer].start):
-            own[buffer] = self.place(buffer, in_use(lives[buffer].start), count)
+        lives = live_ranges(body, [buffer for buffer in allocated if buffer.scope != GLOBAL])
+        own = linear_scan(lives, lambda buffer, live: self.place(buffer, [*outer, *live], count))
         result: list[Stmt] = []
         for position, stmt in enumerate(body):
-            if isinstance(stmt, Allocate) and stmt.buffer in own:
-                found = own[stmt.buffer]
+            if isinstance(stmt, Allocate) and stmt.buffer in lives:
+                found = self.placements[stmt.buffer.data]
                 start = Address(
                     self.pads[found.buffer.scope], (found.turn * found.size + found.start,)
                 )
@@ -99,7 +99,8 @@ class _Planner:
             elif unit_name(stmt) is not None:
                 result.append(self.instruction(stmt))
             else:
-                result.append(self.inside(stmt, in_use(position), count))
+                live = [x for x in own if position in lives[x.buffer]]
+                result.append(self.inside(stmt, [*outer, *live], count))
         return tuple(result)
 
     def inside(self, stmt: Stmt, outer: Sequence[Placement], count: Expr | None) -> Stmt:
@@ -116,36 +117,28 @@ class _Planner:
                 raise BuildError(cause, hint='Compute it further out, or give it scope "local".')
         return stmt
 
-    def place(self, buffer: Buffer, in_use: Sequence[Placement], count: Expr | None) -> Placement:
+    def place(self, buffer: Buffer, live: Sequence[Placement], count: Expr | None) -> Placement:
         memory = self.machine.memory(buffer.scope)
-        elements = arith.index_poly(buffer.shape[0], arith.Facts()).value
-        if elements is None:
+        if (size := aligned_bytes(buffer, memory.alignment).value) is None:
             raise BuildError(
                 f'the size of {buffer.name} in "{memory.scope}" is not a constant',
                 hint="Split the loops that use it, and compute it in the outer one.",
             )
-        size = -(-max(elements, 1) * buffer.dtype.bytes // memory.alignment) * memory.alignment
-        new = Placement(buffer, 0, size, 1, IntImm(0, INT64))
+        copies, turn = 1, build.const(0, INT64)
         if count is not None and buffer.data in self.doubled:
-            new = new._replace(copies=2, turn=count % 2)
-        neighbours = sorted(
-            (x for x in in_use if x.buffer.scope == memory.scope), key=lambda x: x.start
-        )
-        for other in neighbours:
-            if new.end > other.start and other.end > new.start:
-                new = new._replace(start=other.end)
-        self.require_room(memory, [*neighbours, new])
-        if memory.scope not in self.pads:
-            name, shape = memory.scope.replace(".", "_"), [IntImm(memory.capacity, INT64)]
-            self.pads[memory.scope] = build.new_buffer(name, DType("uint8"), shape, memory.scope)
-        self.placements[buffer.data] = new
-        return new
-
-    def require_room(self, memory: Memory, together: Sequence[Placement]) -> None:
-        if (end := together[-1].end) > memory.capacity:
+            copies, turn = 2, count % 2
+        others = [x for x in live if x.buffer.scope == memory.scope]
+        new = first_fit(buffer, Poly.of(size * copies), others)
+        self.placements[buffer.data] = Allocation(buffer, new.start.const, size, copies, turn)
+        if new.end.const > memory.capacity:
+            together = [*sorted(others, key=lambda x: x.start.const), new]
+            parts = ", ".join(str(self.placements[x.buffer.data]) for x in together)
             raise BuildError(
-                f'"{memory.scope}" would have to hold {end:,} bytes '
-                f"({', '.join(map(str, together))}), "
+                f'"{memory.scope}" would have to hold {new.end.const:,} bytes ({parts}), '
                 f'and on "{self.machine.name}" it holds {memory.capacity:,}',
                 hint="Use smaller tiles, or compute them further in with compute_at.",
             )
+        if memory.scope not in self.pads:
+            name, shape = memory.scope.replace(".", "_"), [IntImm(memory.capacity, INT64)]
+            self.pads[memory.scope] = build.new_buffer(name, DType("uint8"), shape, memory.scope)
+        return new

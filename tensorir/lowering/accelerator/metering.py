@@ -103,22 +103,17 @@ class Meter:
     def timed(self, unit: Unit, reads: list[Buffer], writes: list[Buffer]) -> Iterator[Stmt]:
         clock = "free", unit.name
         for event, buffers in ("written", [*reads, *writes]), ("read", writes):
-            for buffer in buffers:
-                loop, cell = self.each_segment(event, buffer)
-                later = build.binary("max", self.get(*clock), cell)
-                yield replace(loop, body=(self.set(clock, later),))
+            yield from (self.advance(clock, event, buffer, waits=True) for buffer in buffers)
         work = build.cast(_FLOAT64, self.get("work")) / build.const(unit.speed, _FLOAT64)
         cycles = build.cast(INT64, Call("ceil", (work,), _FLOAT64)) + unit.setup
         yield self.add(clock, cycles)
         yield self.add(("busy", unit.name), cycles)
         for event, buffers in ("read", reads), ("written", writes):
-            for buffer in buffers:
-                loop, cell = self.each_segment(event, buffer)
-                later = build.binary("max", self.get(*clock), cell)
-                yield replace(loop, body=(Store(self.counts, cell.indices, later),))
+            yield from (self.advance(clock, event, buffer, waits=False) for buffer in buffers)
 
-    def each_segment(self, event: str, buffer: Buffer) -> tuple[For, Load]:
-        """A loop over a buffer's segments, and when the last such event in one will end."""
+    def advance(self, clock: Key, event: str, buffer: Buffer, waits: bool) -> For:
+        """For each segment of a buffer, take the later of the clock and the end of its last event.
+        Store that in the clock if the unit `waits`, and otherwise as the end of the event."""
         if (x := self.placements.get(buffer.data)) is None:
             first: Expr = self.position(event, buffer.data)
             stop = first + 1
@@ -129,7 +124,9 @@ class Meter:
             first = x.turn * (ends[1] - ends[0]) + ends[0]
             stop = x.turn * (ends[-1] - ends[1]) + ends[1]
         segment = Var("segment", INT64)
-        return For(segment, first, stop - first, ()), Load(self.counts, (segment,))
+        later = build.binary("max", self.get(*clock), Load(self.counts, (segment,)))
+        store = self.set(clock, later) if waits else Store(self.counts, (segment,), later)
+        return For(segment, first, stop - first, (store,))
 
 
 def _wide(value: Expr | int) -> Expr:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tensorir.analysis.accesses import accesses_of
 from tensorir.ir import IRModule, PrimFunc, Var
-from tensorir.lowering.accelerator.addresses import Placement, assign_addresses, double_buffered
+from tensorir.lowering.accelerator.addresses import Allocation, assign_addresses, double_buffered
 from tensorir.lowering.accelerator.instructions import assign_units, mark_intrinsics
 from tensorir.lowering.common.allocations import place_allocations, requested_alignments
 from tensorir.lowering.common.bounds_checks import insert_bounds_checks, verify_bounds
@@ -22,7 +22,7 @@ class Lowered(NamedTuple):
     addresses in the scratchpads. It still means the same, and a CPU can run it."""
 
     func: PrimFunc
-    placements: dict[Var, Placement]  # by a buffer's data
+    placements: dict[Var, Allocation]  # by a buffer's data
 
 
 def lower_for_accelerator(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeGuard
 
 from tensorir.analysis import threads
 from tensorir.ir import (
@@ -12,7 +13,6 @@ from tensorir.ir import (
     Attr,
     Bind,
     Body,
-    Buffer,
     Call,
     DType,
     Expr,
@@ -29,10 +29,14 @@ from tensorir.lowering.gpu.common import number
 
 # The attribute around code that every thread must run, even one for which a condition around it
 # is false. The memory that it allocates needs no checking.
-COLLECTIVE = "collective"
+_COLLECTIVE = "collective"
 _MOST_IN_A_ROW = 16  # partial results that one thread reads
 
 Fold = Callable[[Sequence[Load], Sequence[Expr]], Body]  # folds values into cells
+
+
+def is_collective(stmt: Stmt) -> TypeGuard[Attr]:
+    return isinstance(stmt, Attr) and stmt.key == _COLLECTIVE
 
 
 def allreduce(
@@ -66,7 +70,7 @@ def allreduce(
         body += _through_memory(cells, fold, group, (place // width, count // width), is_leader)
     for tag in reversed(list(extents)):
         body = (For(lanes[tag], number(0), number(extents[tag]), body, "launch_thread", tag),)
-    return Attr(0, COLLECTIVE, 1, body)
+    return Attr(0, _COLLECTIVE, 1, body)
 
 
 def _within_warps(cells: Sequence[Load], fold: Fold, width: int, thread: Expr, total: int) -> Body:
@@ -95,12 +99,8 @@ def _through_memory(
     is_leader: Expr,
 ) -> Body:
     (row, rows), (column, count) = group, slot
-    boards: list[Buffer] = [
-        build.new_buffer(
-            f"{cell.buffer.name}s", cell.dtype, [number(rows), number(count)], "shared"
-        )
-        for cell in cells
-    ]
+    shape = number(rows), number(count)
+    boards = [build.new_buffer(f"{x.buffer.name}s", x.dtype, shape, "shared") for x in cells]
 
     def posted() -> Body:
         return tuple(Store(b, (row, column), x) for b, x in zip(boards, cells, strict=True))

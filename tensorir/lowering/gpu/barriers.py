@@ -16,7 +16,8 @@ from tensorir.analysis.dependences import (
     shared_depth,
 )
 from tensorir.analysis.sites import leaves
-from tensorir.arith import Either, Guard, Poly, variable
+from tensorir.arith import Guard, Poly, variable
+from tensorir.arith.guards import any_nonzero
 from tensorir.ir import Bind, Body, For, If, IntImm, PrimFunc, Stmt, Store, Var, While, build
 from tensorir.ir.rewrite import map_stmts, updated
 from tensorir.lowering.gpu.kernels import by_kernel, map_kernels, thread_variables
@@ -35,7 +36,7 @@ def insert_barriers(func: PrimFunc, sharing: Sharing) -> PrimFunc:
     func = _with_reads_first(func, sharing.as_written) if sharing.as_written else func
     accesses = by_kernel(accesses_of(func))
 
-    def visit(kernel: For) -> For:
+    def visit(kernel: For, body: Body) -> Body:
         common = [
             threads.reborn(access, 0)
             for access in accesses.get(kernel, ())
@@ -43,10 +44,7 @@ def insert_barriers(func: PrimFunc, sharing: Sharing) -> PrimFunc:
             and access.memory.owner.data not in sharing.exclusive
         ]
         lanes = thread_variables(kernel)
-        if not common or not lanes:
-            return kernel
-        body, _ = _Inserter(common, lanes).body(threads.launch_nest(kernel)[1])
-        return threads.with_thread_body(kernel, body)
+        return _Inserter(common, lanes).body(body)[0] if common and lanes else body
 
     return map_kernels(func, visit)
 
@@ -149,7 +147,7 @@ class _Inserter:
             count = len(self.lanes)
             pairs = zip(x.lanes[-count:], y.lanes[-count:], strict=True)
             gaps = [later(variable(theirs)) - variable(mine) for mine, theirs in pairs]
-            apart = Either(tuple((side - 1,) for gap in gaps for side in (gap, -gap)))
+            apart = any_nonzero(*gaps)
             return (apart, earlier(order, later)) if order else (apart,)
 
         return search(x, y, depth, differ) is not None

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tensorir.analysis import threads
 from tensorir.ir import (
     Assert,
     Body,
     Call,
     Expr,
-    For,
     If,
     Load,
     PrimFunc,
@@ -26,10 +24,7 @@ from tensorir.lowering.gpu.kernels import map_kernels
 
 
 def skip_what_fails(func: PrimFunc) -> PrimFunc:
-    def visit(kernel: For) -> For:
-        return threads.with_thread_body(kernel, _Skipper().body(threads.launch_nest(kernel)[1]))
-
-    return map_kernels(func, visit)
+    return map_kernels(func, lambda kernel, body: _Skipper().body(body))
 
 
 class _Skipper(Rewriter):

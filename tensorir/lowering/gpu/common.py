@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import NoReturn
 
 from tensorir.errors import BuildError
-from tensorir.ir import INT64, Body, For, IntImm, PrimFunc, Stmt, printer
+from tensorir.ir import INT64, Allocate, Body, Buffer, For, IntImm, Jump, PrimFunc, Stmt, printer
 from tensorir.ir.rewrite import map_stmts, updated
+from tensorir.ir.traverse import substmts
 
 PER_THREAD = "local.part"  # The scope of memory that is each thread's own, whatever the loops say.
 _ORIGINAL = "repeats_loop"
@@ -19,6 +20,14 @@ def number(value: int) -> IntImm:
 
 def refuse(func: PrimFunc, cause: str, *nodes: object, hint: str = "") -> NoReturn:
     raise BuildError(cause, place=printer.excerpt(func, nodes), hint=hint)
+
+
+def allocated(body: Body) -> list[Buffer]:
+    return [stmt.buffer for stmt in substmts(body) if isinstance(stmt, Allocate)]
+
+
+def has_jumps(body: Body) -> bool:
+    return any(isinstance(stmt, Jump) for stmt in substmts(body))
 
 
 def spliced(func: PrimFunc, old: Stmt, new: Body) -> PrimFunc:

@@ -27,31 +27,25 @@ from tensorir.ir import (
 )
 from tensorir.ir.rewrite import is_index_comparison, map_bodies
 from tensorir.ir.traverse import substmts
-from tensorir.lowering.gpu.allreduce import COLLECTIVE
+from tensorir.lowering.gpu.allreduce import is_collective
 from tensorir.lowering.gpu.common import refuse
-from tensorir.lowering.gpu.kernels import by_kernel, map_kernels, thread_variables
+from tensorir.lowering.gpu.kernels import by_kernel, map_kernels, thread_variation
 
 
 def converge(func: PrimFunc, shown: PrimFunc) -> PrimFunc:
-    if not any(map(_needs_all, substmts(func.body))):
+    if not _has_barrier(func.body):
         return func
     accesses = by_kernel(accesses_of(func))
 
-    def visit(kernel: For) -> For:
-        body, lanes = threads.launch_nest(kernel)[1], thread_variables(kernel)
-        made = accesses.get(kernel, [])
-        variation = Variation(body, lanes, made, lambda m: threads.level_of(m) == "local")
-        return threads.with_thread_body(kernel, _Converger(shown, variation).body(body, TRUE))
+    def visit(kernel: For, body: Body) -> Body:
+        variation = thread_variation(kernel, accesses.get(kernel, []))
+        return _Converger(shown, variation).body(body, TRUE)
 
     return map_kernels(func, visit)
 
 
-def _needs_all(stmt: Stmt) -> bool:
-    return threads.is_barrier(stmt) or (isinstance(stmt, Attr) and stmt.key == COLLECTIVE)
-
-
-def _holds_any(stmt: Stmt) -> bool:
-    return any(map(_needs_all, substmts((stmt,))))
+def _has_barrier(body: Body) -> bool:
+    return any(threads.is_barrier(stmt) or is_collective(stmt) for stmt in substmts(body))
 
 
 class _Converger:
@@ -70,14 +64,14 @@ class _Converger:
         return tuple(result)
 
     def is_plain(self, stmt: Stmt) -> bool:
-        return not (isinstance(stmt, Bind | Allocate | DeclBuffer) or _holds_any(stmt))
+        return not (isinstance(stmt, Bind | Allocate | DeclBuffer) or _has_barrier((stmt,)))
 
     def stmt(self, stmt: Stmt, active: Expr) -> Body:
         if isinstance(stmt, Bind) and active is not TRUE and stmt.var.dtype is not HANDLE:
             return (
                 Bind(stmt.var, build.select(active, stmt.value, build.const(0, stmt.var.dtype))),
             )
-        if isinstance(stmt, Attr) and stmt.key == COLLECTIVE:
+        if is_collective(stmt):
             return self.body(stmt.body, TRUE)
         if isinstance(stmt, If) and (stmt in self.variation.heads or active is not TRUE):
             return self.branch(stmt, active)

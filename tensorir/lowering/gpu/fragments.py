@@ -57,14 +57,12 @@ def require_one_order(func: PrimFunc) -> None:
     first: dict[Var, tuple[Block, object]] = {}
     for block in (stmt for stmt in substmts(func.body) if isinstance(stmt, Block)):
         orders = block.annotations.get(ORDERS)
-        for view, order in zip(
-            block.match_buffers, orders if isinstance(orders, tuple) else (), strict=False
-        ):
-            other, known = (
-                first.setdefault(view.source.buffer.data, (block, order))
-                if order
-                else (block, order)
-            )
+        if not isinstance(orders, tuple):
+            continue
+        for view, order in zip(block.match_buffers, orders, strict=False):
+            if not order:
+                continue
+            other, known = first.setdefault(view.source.buffer.data, (block, order))
             if order != known:
                 cause = f'block "{other.name_hint}" takes {view.source.buffer.name} as {known}, '
                 cause += f'and block "{block.name_hint}" as {order}'

@@ -10,6 +10,7 @@ from tensorir import arith
 from tensorir.analysis import races, threads
 from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.coverage import reads_unwritten
+from tensorir.analysis.divergence import Variation
 from tensorir.errors import BuildError, did_you_mean
 from tensorir.ir import (
     HANDLE,
@@ -69,11 +70,15 @@ def by_kernel(accesses: Iterable[Access]) -> dict[Stmt, list[Access]]:
     return found
 
 
-def map_kernels(func: PrimFunc, visit: Callable[[For], For]) -> PrimFunc:
-    def host(body: Body) -> Body:
-        return tuple(visit(s) if threads.is_bound(s) else map_bodies(s, host) for s in body)
+def map_kernels(func: PrimFunc, visit: Callable[[For, Body], Body]) -> PrimFunc:
+    """Replace the code that each thread of a kernel runs with `visit(kernel, that code)`."""
 
-    return updated(func, body=host(func.body))
+    def host(stmt: Stmt) -> Stmt:
+        if threads.is_bound(stmt):
+            return threads.with_thread_body(stmt, visit(stmt, threads.launch_nest(stmt)[1]))
+        return map_bodies(stmt, lambda body: tuple(map(host, body)))
+
+    return updated(func, body=tuple(map(host, func.body)))
 
 
 def thread_variables(kernel: For) -> list[Var]:
@@ -82,12 +87,18 @@ def thread_variables(kernel: For) -> list[Var]:
     return [loop.loop_var for loop in loops if not build.equals(loop.extent, 1)]
 
 
+def thread_variation(kernel: For, accesses: Sequence[Access]) -> Variation:
+    """What may differ between the threads of a block, in a unified kernel."""
+    body, lanes = threads.launch_nest(kernel)[1], thread_variables(kernel)
+    return Variation(body, lanes, accesses, lambda memory: threads.level_of(memory) == "local")
+
+
 def mark_kernels(func: PrimFunc, accesses: Sequence[Access], target: Target) -> PrimFunc:
     """Each outermost bound loop is a kernel. The host runs the loops and conditions around them."""
     if func.ret_type is not VOID:
         raise BuildError(f"{func.name} returns a value, which a GPU function cannot")
     for param in func.params:
-        if isinstance(param, Var) and (param.dtype is HANDLE or param.dtype.lanes > 1):
+        if isinstance(param, Var) and not _is_number(param):
             cause = f"parameter {param.name} of {func.name} is a {param.dtype}"
             raise BuildError(f"{cause}, and a GPU function takes only buffers and scalars")
     for stmt in substmts(func.body):
@@ -129,20 +140,13 @@ def _cooperates_by_hand(kernel: For, accesses: Sequence[Access]) -> bool:
 
 
 def _require_host_can_run(func: PrimFunc, stmt: Stmt) -> None:
-    nodes = [stmt, *subexprs(*own_exprs(stmt))]
-    touching = [
-        node
-        for node in nodes
-        if isinstance(node, Load | Store)
-        or (isinstance(node, Call) and node.op not in _ON_THE_HOST)
-    ]
-    if touching:
-        refuse(
-            func,
-            f"{func.name} works on memory outside any loop that is bound to GPU threads",
-            touching[0],
-            hint='Bind a loop around it, as in sch.bind(i, "threadIdx.x"), or use auto_schedule.',
-        )
+    for node in (stmt, *subexprs(*own_exprs(stmt))):
+        if isinstance(node, Load | Store) or (
+            isinstance(node, Call) and node.op not in _ON_THE_HOST
+        ):
+            cause = f"{func.name} works on memory outside any loop that is bound to GPU threads"
+            hint = 'Bind a loop around it, as in sch.bind(i, "threadIdx.x"), or use auto_schedule.'
+            refuse(func, cause, node, hint=hint)
     if isinstance(stmt, While | Jump) or (isinstance(stmt, Bind) and not _is_number(stmt.var)):
         refuse(func, "only for loops, conditions and scalar lets can stand outside a kernel", stmt)
 

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tensorir.analysis.accesses import accesses_of
-from tensorir.ir import Allocate, Body, For, IntImm, IRModule, PrimFunc, Stmt, Var
+from tensorir.ir import Body, For, IntImm, IRModule, PrimFunc, Stmt, Var
 from tensorir.ir.rewrite import map_stmts
-from tensorir.ir.traverse import substmts
 from tensorir.lowering.common.allocations import requested_alignments
 from tensorir.lowering.common.bounds_checks import insert_bounds_checks, verify_bounds
 from tensorir.lowering.common.concurrency import verify_concurrency
@@ -19,7 +18,7 @@ from tensorir.lowering.common.remarks import remark
 from tensorir.lowering.common.simplify import simplify
 from tensorir.lowering.gpu.barriers import insert_barriers
 from tensorir.lowering.gpu.checks import skip_what_fails
-from tensorir.lowering.gpu.common import original_id
+from tensorir.lowering.gpu.common import allocated, original_id
 from tensorir.lowering.gpu.converge import converge
 from tensorir.lowering.gpu.fragments import require_one_order, spread_fragments, verify_fragments
 from tensorir.lowering.gpu.kernels import mark_kernels
@@ -102,6 +101,5 @@ def _with_serial(func: PrimFunc, doubt: Unproved, obstacles: Mapping[int, str]) 
 
 def _row_lengths(func: PrimFunc) -> dict[Var, int]:
     """The last extent of each temporary whose rows are contiguous, which flattening forgets."""
-    buffers = (stmt.buffer for stmt in substmts(func.body) if isinstance(stmt, Allocate))
-    plain = (buffer for buffer in buffers if buffer.shape and not buffer.strides)
+    plain = (buffer for buffer in allocated(func.body) if buffer.shape and not buffer.strides)
     return {b.data: size.value for b in plain if isinstance(size := b.shape[-1], IntImm)}

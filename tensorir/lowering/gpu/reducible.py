@@ -14,9 +14,9 @@ from tensorir.analysis.domains import holds
 from tensorir.analysis.reductions import selection
 from tensorir.arith import Poly
 from tensorir.arith.guards import guard_polys, map_guard
-from tensorir.ir import Attr, Bind, DeclBuffer, Expr, For, IntImm, Jump, Load, Stmt, Var, While
+from tensorir.ir import Attr, Bind, DeclBuffer, Expr, For, IntImm, Load, Stmt, Var, While
 from tensorir.ir.traverse import own_exprs, subexprs, substmts, variables
-from tensorir.lowering.gpu.common import PER_THREAD
+from tensorir.lowering.gpu.common import PER_THREAD, has_jumps
 from tensorir.lowering.gpu.kernels import is_as_written
 
 _MOST_PARTS = 1024  # that one thread holds
@@ -113,7 +113,7 @@ def _obstacle(found: Reduction, accesses: Sequence[Access]) -> str:
         return f"other statements use {update.buffer.name} while it is being computed"
     if not _parts_fit(found):
         return f"a thread would hold the parts of more than {_MOST_PARTS} results"
-    if any(isinstance(stmt, While) for stmt in found.path) or _has_jumps(top):
+    if any(isinstance(stmt, While) for stmt in found.path) or has_jumps(top.body):
         return "it is in a while loop, or one that can be left early"
     if _needs_inner_names(found):
         return "the place of its result is worked out inside it"
@@ -147,10 +147,6 @@ def _parts_fit(found: Reduction) -> bool:
     sizes = [loop.extent for loop in found.kept if loop.thread not in threads.TAGS]
     count = math.prod(size.value if isinstance(size, IntImm) else math.inf for size in sizes)
     return count <= _MOST_PARTS and all(isinstance(loop.min, IntImm) for loop in found.kept)
-
-
-def _has_jumps(loop: For) -> bool:
-    return any(isinstance(stmt, Jump) for stmt in substmts(loop.body))
 
 
 def _needs_inner_names(found: Reduction) -> bool:

@@ -8,14 +8,12 @@ from tensorir.analysis import threads
 from tensorir.errors import BuildError
 from tensorir.ir import (
     Address,
-    Allocate,
     Attr,
     Body,
     Call,
     Evaluate,
     For,
     IntImm,
-    Jump,
     Load,
     PrimFunc,
     Stmt,
@@ -27,6 +25,7 @@ from tensorir.ir.rewrite import Substitution, map_stmts
 from tensorir.ir.traverse import body_exprs, substmts, variables
 from tensorir.lowering.common.loop_kinds import with_unroll_pragma
 from tensorir.lowering.common.unroll import require_small
+from tensorir.lowering.gpu.common import allocated, has_jumps
 from tensorir.lowering.gpu.kernels import map_kernels
 
 MAX_LOCAL_BYTES = 256 << 10  # CUDA allows a thread 512 KiB in all.
@@ -36,12 +35,13 @@ _MOST_STEPS = 4096  # from one loop that nobody asked to have unrolled
 
 def unroll_for_registers(func: PrimFunc) -> PrimFunc:
     """The loops are only marked, and the C compiler writes them out."""
-    return map_kernels(func, _settled)
+    body = map_kernels(func, _settled).body
+    body = map_stmts(body, lambda s: (replace(s, annotations={}) if threads.is_bound(s) else s,))
+    return replace(func, body=body)
 
 
-def _settled(kernel: For) -> For:
-    kernel = with_unroll_pragma(kernel)
-    body = threads.launch_nest(kernel)[1]
+def _settled(kernel: For, body: Body) -> Body:
+    body = threads.launch_nest(with_unroll_pragma(kernel))[1]
     indexing = _indexing_registers(body)
 
     def settle(stmt: Stmt) -> Body:
@@ -51,8 +51,7 @@ def _settled(kernel: For) -> For:
             return (
                 () if isinstance(stmt, Evaluate) and not isinstance(stmt.value, Call) else (stmt,)
             )
-        jumps = any(isinstance(inner, Jump) for inner in substmts(stmt.body))
-        if build.equals(stmt.extent, 1) and stmt.min.is_index and not jumps:
+        if build.equals(stmt.extent, 1) and stmt.min.is_index and not has_jumps(stmt.body):
             return Substitution({stmt.loop_var: stmt.min}).body(stmt.body)
         loop = with_unroll_pragma(stmt)
         is_wanted = loop.kind == "unroll" or (
@@ -63,25 +62,21 @@ def _settled(kernel: For) -> For:
 
     body = map_stmts(body, settle)
     require_small(body)
-    return replace(threads.with_thread_body(kernel, body), annotations={})
+    return body
 
 
 def _steps(body: Body) -> int:
     total = 0
     for stmt in body:
-        is_unrolled = isinstance(stmt, For) and stmt.kind == "unroll"
-        count = (
-            stmt.extent.value
-            if isinstance(stmt, For) and is_unrolled and isinstance(stmt.extent, IntImm)
-            else 1
-        )
+        extent = stmt.extent if isinstance(stmt, For) and stmt.kind == "unroll" else None
+        count = extent.value if isinstance(extent, IntImm) else 1
         total += count * sum(map(_steps, stmt.bodies)) if stmt.bodies else 1
     return total
 
 
 def _indexing_registers(body: Body) -> set[Var]:
     small, total = set(), 0
-    for buffer in (stmt.buffer for stmt in substmts(body) if isinstance(stmt, Allocate)):
+    for buffer in allocated(body):
         if threads.scope_level(buffer.scope) in ("local", "fragment"):
             if not isinstance(size := buffer.shape[0], IntImm):
                 raise BuildError(

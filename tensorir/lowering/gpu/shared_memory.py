@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 from tensorir import arith
 from tensorir.analysis import threads
@@ -24,8 +24,15 @@ from tensorir.ir import (
     build,
 )
 from tensorir.ir.rewrite import Substitution, map_stmts
-from tensorir.ir.traverse import defined_variables, substmts, variables
-from tensorir.lowering.common.memory_reuse import lifetimes
+from tensorir.ir.traverse import defined_variables, variables
+from tensorir.lowering.common.memory_planning import (
+    Placement,
+    aligned_bytes,
+    first_fit,
+    linear_scan,
+    live_ranges,
+)
+from tensorir.lowering.gpu.common import allocated
 from tensorir.lowering.gpu.kernels import map_kernels
 from tensorir.target import Target
 
@@ -33,87 +40,64 @@ _ROW_BYTES = 128  # Each buffer starts in the first bank.
 _MOST_STATIC_BYTES = 48 << 10  # CUDA gives more only to a kernel that asks at its launch.
 
 
-class _Tenant(NamedTuple):
-    buffer: Buffer
-    start: Poly
-    size: Poly
-    last: int  # the position of the last statement that uses it
-
-
 def plan_shared_memory(func: PrimFunc, target: Target) -> PrimFunc:
-    return map_kernels(func, lambda kernel: _planned(kernel, target))
+    return map_kernels(func, lambda kernel, body: _planned(kernel, body, target))
 
 
-def _planned(kernel: For, target: Target) -> For:
-    body = threads.launch_nest(kernel)[1]
-    buffers = [
-        stmt.buffer for stmt in substmts(body) if _is_shared(stmt) and isinstance(stmt, Allocate)
-    ]
+def _planned(kernel: For, body: Body, target: Target) -> Body:
+    buffers = [b for b in allocated(body) if threads.scope_level(b.scope) == "shared"]
     if not buffers:
-        return kernel
+        return body
     inner = set(defined_variables((kernel,)))
     for buffer in buffers:
         if not buffer.shape[0].is_index or not inner.isdisjoint(variables(*buffer.shape)):
             raise BuildError(f"the size of {buffer.name} must be known before its kernel starts")
-    body = map_stmts(body, lambda stmt: () if _is_shared(stmt) else (stmt,))
-    tenants, waits = _laid_out(body, buffers)
-    end = Poly.of(0)
-    for tenant in tenants:
-        end = arith.maximum(end, tenant.start + tenant.size, Facts())
-    _require_room(end, tenants, target)
-    body = tuple(
-        new
-        for position, stmt in enumerate(body)
-        for new in ((threads.barrier(), stmt) if position in waits else (stmt,))
+    body = map_stmts(
+        body, lambda s: () if isinstance(s, Allocate) and s.buffer in buffers else (s,)
     )
+    lives = live_ranges(body, buffers, threads.called(body) - {"reinterpret"})
+    placed = linear_scan(lives, lambda b, live: first_fit(b, aligned_bytes(b, _ROW_BYTES), live))
+    end = Poly.of(0)
+    for placement in placed:
+        end = arith.maximum(end, placement.end, Facts())
+    _require_room(end, placed, target)
+    body = _with_barriers(body, placed, lives)
     is_dynamic = end.value is None or any(buffer.scope == "shared.dyn" for buffer in buffers)
     is_dynamic |= target.kind == "cuda" and end.const > _MOST_STATIC_BYTES
     scope = "shared.dyn" if is_dynamic else "shared"
-    overlap = end != sum((tenant.size for tenant in tenants), Poly.of(0))
+    overlap = end != sum((placement.size for placement in placed), Poly.of(0))
     if len(buffers) == 1 or not (is_dynamic or overlap):
         renamed = {buffer: replace(buffer, scope=scope) for buffer in buffers}
         head: list[Stmt] = [*map(Allocate, renamed.values())]
-        return threads.with_thread_body(kernel, (*head, *Substitution({}, renamed).body(body)))
+        return *head, *Substitution({}, renamed).body(body)
     arena = build.new_buffer("arena", DType("uint8"), [arith.to_expr(end, INT64)], scope)
     head = [Allocate(arena)]
-    for tenant in tenants:
-        start = Address(arena, (arith.to_expr(tenant.start, INT64),))
-        head += Bind(tenant.buffer.data, start), DeclBuffer(tenant.buffer)
-    return threads.with_thread_body(kernel, (*head, *body))
+    for placement in placed:
+        start = Address(arena, (arith.to_expr(placement.start, INT64),))
+        head += Bind(placement.buffer.data, start), DeclBuffer(placement.buffer)
+    return *head, *body
 
 
-def _is_shared(stmt: Stmt) -> bool:
-    return isinstance(stmt, Allocate) and threads.scope_level(stmt.buffer.scope) == "shared"
-
-
-def _laid_out(body: Body, buffers: list[Buffer]) -> tuple[list[_Tenant], set[int]]:
-    """Each buffer's place, and the statements that need a barrier before they use it."""
-    lives = lifetimes(body, buffers)
-    tenants: list[_Tenant] = []
+def _with_barriers(body: Body, placed: list[Placement], lives: Mapping[Buffer, range]) -> Body:
+    """All threads must have finished with a buffer before another buffer reuses its memory."""
     barriers = {position for position, stmt in enumerate(body) if threads.is_barrier(stmt)}
-    waits: set[int] = set()
-    for buffer in sorted(buffers, key=lambda buffer: lives[buffer][0]):
-        first, facts = lives[buffer][0], Facts()
-        size = arith.maximum(arith.index_poly(buffer.shape[0], facts), Poly.of(1), facts)
-        size = arith.ceildiv(size * buffer.dtype.bytes, Poly.of(_ROW_BYTES), facts) * _ROW_BYTES
-        start = Poly.of(0)
-        living = [tenant for tenant in tenants if tenant.last >= first]
-        if not all(facts.at_most(size, other.start) for other in living):
-            for other in living:
-                start = arith.maximum(start, other.start + other.size, facts)
-        before = [
-            t.last for t in tenants if t.last < first and not facts.at_most(t.start + t.size, start)
-        ]
-        if before and not any(max(before) < position <= first for position in barriers | waits):
-            waits.add(first)
-        tenants.append(_Tenant(buffer, start, size, lives[buffer][-1]))
-    return tenants, waits
+    stmts: list[Body] = [(stmt,) for stmt in body]
+    for new in placed:
+        first = lives[new.buffer].start
+        ends = [lives[old.buffer].stop for old in placed if not Facts().at_most(old.end, new.start)]
+        freed = [end for end in ends if end <= first]
+        if freed and barriers.isdisjoint(range(max(freed), first + 1)):
+            barriers.add(first)
+            stmts[first] = threads.barrier(), body[first]
+    return tuple(stmt for group in stmts for stmt in group)
 
 
-def _require_room(size: Poly, tenants: list[_Tenant], target: Target) -> None:
+def _require_room(size: Poly, placed: list[Placement], target: Target) -> None:
     assert target.gpu is not None
     if size.value is not None and size.value > target.gpu.max_shared_bytes:
-        parts = ", ".join(f"{tenant.buffer.name} {tenant.size.const:,}" for tenant in tenants)
+        parts = ", ".join(
+            f"{placement.buffer.name} {placement.size.const:,}" for placement in placed
+        )
         raise BuildError(
             f'a block needs {size.value:,} bytes of shared memory ({parts}), and "{target}" '
             f"allows {target.gpu.max_shared_bytes:,}",

@@ -26,11 +26,12 @@ from tensorir.analysis.dependences import (
 from tensorir.analysis.divergence import Variation
 from tensorir.analysis.sites import Memory, site_of
 from tensorir.analysis.threads import Level
-from tensorir.arith import Either, Guard, Poly, index_poly
+from tensorir.arith import Guard, Poly, index_poly
+from tensorir.arith.guards import any_nonzero
 from tensorir.errors import BuildError
-from tensorir.ir import Attr, Call, Evaluate, For, PrimFunc, Stmt, Store, Var, build
+from tensorir.ir import Call, Evaluate, For, PrimFunc, Stmt, Store, Var, build
 from tensorir.ir.traverse import substmts
-from tensorir.lowering.gpu.allreduce import COLLECTIVE
+from tensorir.lowering.gpu.allreduce import is_collective
 from tensorir.lowering.gpu.common import PER_THREAD, refuse
 from tensorir.lowering.gpu.kernels import by_kernel, is_as_written, is_launched
 
@@ -99,7 +100,7 @@ class _Checker:
     def check(self, memory: Memory, uses: Sequence[Access], is_only_kernel: bool) -> bool:
         """Decide how a memory is held. The result is whether threads may pass values through it."""
         data, level = memory.owner.data, threads.level_of(memory)
-        if memory.owner.scope == PER_THREAD or _is_collective(uses[0]):
+        if memory.owner.scope == PER_THREAD or any(map(is_collective, uses[0].site.path)):
             return True
         if memory.owner.scope == "warp" and any(_is_register(access) for access in uses):
             level, self.sharing.scopes[data] = "fragment", "mma.warp"
@@ -282,10 +283,6 @@ def _depth_of(kernel: Stmt, access: Access) -> int:
     return len(site_of(site.scope.func, site.path[: site.path.index(kernel) + 1]).time)
 
 
-def _is_collective(access: Access) -> bool:
-    return any(isinstance(stmt, Attr) and stmt.key == COLLECTIVE for stmt in access.site.path)
-
-
 def _is_warp_call(stmt: Stmt) -> bool:
     return not stmt.bodies and bool(threads.called((stmt,)) & _WARP_CALLS)
 
@@ -321,6 +318,6 @@ def _crossing(a: Access, b: Access, tag: str, depth: int) -> Conflict | None:
     def differ(later: Callable[[Poly], Poly]) -> Guard:
         here = index_poly(mine.loop_var - mine.min, a.site.facts)
         gap = later(index_poly(theirs.loop_var - theirs.min, b.site.facts)) - here
-        return (Either(((gap - 1,), (-gap - 1,))),)
+        return (any_nonzero(gap),)
 
     return search(a, b, depth, differ)

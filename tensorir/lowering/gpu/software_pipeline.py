@@ -28,7 +28,6 @@ from tensorir.ir import (
     For,
     If,
     IntImm,
-    Jump,
     PrimFunc,
     Stmt,
     Store,
@@ -37,7 +36,7 @@ from tensorir.ir import (
 )
 from tensorir.ir.rewrite import fresh_copy, map_stmts, updated
 from tensorir.ir.traverse import substmts
-from tensorir.lowering.gpu.common import number, refuse
+from tensorir.lowering.gpu.common import has_jumps, number, refuse
 from tensorir.lowering.gpu.copies import CopyChooser, can_be_copied, with_copies
 from tensorir.lowering.gpu.kernels import thread_variables
 from tensorir.lowering.gpu.staging import through_registers
@@ -80,11 +79,8 @@ def _marked(body: Body, may_stage: bool) -> Body:
 
 def _is_double_buffered(part: Stmt) -> bool:
     blocks = [stmt for stmt in substmts((part,)) if isinstance(stmt, Block)]
-    return (
-        bool(blocks)
-        and "double_buffer_scope" in blocks[0].annotations
-        and not any(isinstance(stmt, Attr) and stmt.key == _PART for stmt in substmts((part,)))
-    )
+    is_marked = any(map(_is_part, substmts((part,))))
+    return bool(blocks) and "double_buffer_scope" in blocks[0].annotations and not is_marked
 
 
 class _Part(NamedTuple):
@@ -167,7 +163,7 @@ class _Pipeline:
         loop = self.loop
         marked = [stmt for stmt in loop.body if isinstance(stmt, Attr) and _is_part(stmt)]
         is_plain = all(_is_part(stmt) or isinstance(stmt, Allocate) for stmt in loop.body)
-        if not is_plain or any(isinstance(stmt, Jump) for stmt in substmts(loop.body)):
+        if not is_plain or has_jumps(loop.body):
             self._refuse("its body must be blocks and loops, with no lets or jumps between them")
         if not (loop.min.is_index and loop.extent.is_index):
             self._refuse("its bounds depend on data")

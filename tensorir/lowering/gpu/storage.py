@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from tensorir.analysis import threads
 from tensorir.analysis.accesses import Access, accesses_of, by_memory
@@ -10,12 +11,12 @@ from tensorir.analysis.allocation import Storage, is_movable, plan_storage, poss
 from tensorir.analysis.coverage import reads_unwritten
 from tensorir.analysis.divergence import Variation
 from tensorir.errors import BuildError
-from tensorir.ir import Allocate, Buffer, For, Load, PrimFunc, Store
+from tensorir.ir import Buffer, For, Load, PrimFunc, Store
 from tensorir.ir.rewrite import updated
-from tensorir.ir.traverse import substmts
 from tensorir.lowering.common.allocations import Alignments, follow_plans
+from tensorir.lowering.gpu.common import allocated
 from tensorir.lowering.gpu.copies import CopyChooser, can_be_copied, with_copies
-from tensorir.lowering.gpu.kernels import by_kernel, thread_variables
+from tensorir.lowering.gpu.kernels import by_kernel, thread_variables, thread_variation
 from tensorir.lowering.gpu.sharing import Sharing
 
 
@@ -24,9 +25,8 @@ def place_on_chip(func: PrimFunc, sharing: Sharing, alignments: Alignments) -> P
     spread: list[tuple[Buffer, For]] = []
     for kernel, accesses in by_kernel(accesses_of(func)).items():
         assert isinstance(kernel, For)
-        nest, body = threads.launch_nest(kernel)
-        lanes = thread_variables(kernel)
-        variation = Variation(body, lanes, accesses, lambda m: threads.level_of(m) == "local")
+        nest, lanes = threads.launch_nest(kernel)[0], thread_variables(kernel)
+        variation = thread_variation(kernel, accesses)
         for memory, uses in by_memory(accesses).items():
             buffer, level = memory.owner, threads.level_of(memory)
             apart = [loop for loop in nest if loop.thread in sharing.apart.get(buffer.data, ())]
@@ -42,23 +42,21 @@ def place_on_chip(func: PrimFunc, sharing: Sharing, alignments: Alignments) -> P
             if level == "shared":
                 together = [var for var in lanes if all(var is not x.loop_var for x in apart)]
                 uses = [threads.in_lockstep(use, together) for use in uses]
-                homes = _in_step(homes, variation)
+                homes = _uniform_prefix(homes, variation)
                 if buffer.data in sharing.as_written:
                     _require_filled(uses)
             plans[buffer] = plan_storage(uses, homes)
     func = follow_plans(func, plans, alignments)
     for old, loop in spread:
-        allocated = (stmt.buffer for stmt in substmts(func.body) if isinstance(stmt, Allocate))
-        buffer = next(buffer for buffer in allocated if buffer.data is old.data)
+        buffer = next(buffer for buffer in allocated(func.body) if buffer.data is old.data)
         chooser = CopyChooser({buffer: (with_copies(buffer, loop.extent), loop.loop_var)})
         func = updated(func, body=chooser.body(func.body))
     return func
 
 
-def _in_step(loops: Sequence[For], variation: Variation) -> list[For]:
-    """The outer ones, which all threads go through together."""
-    count = next((i for i, loop in enumerate(loops) if loop in variation.heads), len(loops))
-    return list(loops[:count])
+def _uniform_prefix(loops: Sequence[For], variation: Variation) -> list[For]:
+    """The outer loops, of which all threads run the same iterations."""
+    return list(takewhile(lambda loop: loop not in variation.heads, loops))
 
 
 def _require_filled(uses: Sequence[Access]) -> None:
@@ -75,5 +73,6 @@ def _require_filled(uses: Sequence[Access]) -> None:
 
 def _is_copied_on(read: Access) -> bool:
     stmt = read.stmt
-    is_copy = isinstance(stmt, Store) and isinstance(stmt.value, Load)
-    return is_copy and isinstance(stmt, Store) and stmt.buffer.scope != "global"
+    return (
+        isinstance(stmt, Store) and isinstance(stmt.value, Load) and stmt.buffer.scope != "global"
+    )

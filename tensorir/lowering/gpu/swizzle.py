@@ -14,8 +14,6 @@ from tensorir.ir import (
     Address,
     Block,
     Body,
-    Call,
-    DeclBuffer,
     Expr,
     Load,
     PrimFunc,
@@ -24,7 +22,8 @@ from tensorir.ir import (
     Store,
     Var,
 )
-from tensorir.ir.traverse import body_exprs, substmts, used_buffers
+from tensorir.ir.traverse import substmts, used_buffers
+from tensorir.lowering.common.memory_planning import escaping_buffers
 
 PERMUTED = "permuted_layout"  # on a block that uses the buffer
 _CHUNK_BYTES, _CHUNKS_ACROSS_BANKS = 16, 8
@@ -39,15 +38,8 @@ def requested_swizzles(func: PrimFunc) -> set[Var]:
 def swizzle(func: PrimFunc, rows: Mapping[Var, int]) -> PrimFunc:
     """`rows` has the elements in a row of each buffer. It is a hint, so one that is reached in
     larger pieces than a chunk is left as it is."""
-    nodes = list(body_exprs(func.body))
-    in_chunks = [
-        n for n in nodes if isinstance(n, Call) and n.op in ("ptx_ldmatrix", "ptx_cp_async")
-    ]
-    allowed = {arg for call in in_chunks for arg in call.args}
-    pinned = {n.buffer.data for n in nodes if isinstance(n, Address) and n not in allowed}
-    pinned |= {node for node in nodes if isinstance(node, Var)}
-    pinned |= {stmt.buffer.data for stmt in substmts(func.body) if isinstance(stmt, DeclBuffer)}
-    rows = {data: length for data, length in rows.items() if data not in pinned}
+    escaping = escaping_buffers(func.body, ("ptx_ldmatrix", "ptx_cp_async"))
+    rows = {data: length for data, length in rows.items() if data not in escaping}
     return _Swizzler(rows).function(func) if rows else func
 
 

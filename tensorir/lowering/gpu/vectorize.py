@@ -57,11 +57,8 @@ def widen_accesses(func: PrimFunc) -> PrimFunc:
 class _Finder(SiteRewriter):
     def stmt(self, stmt: Stmt) -> Body:
         if isinstance(stmt, For) and stmt.kind == "vectorized":
-            if (
-                isinstance(stmt.extent, IntImm)
-                and stmt.extent.value <= _MOST_LANES
-                and build.equals(stmt.min, 0)
-            ):
+            is_short = isinstance(stmt.extent, IntImm) and stmt.extent.value <= _MOST_LANES
+            if is_short and build.equals(stmt.min, 0):
                 if (new := _Lanes(stmt, self.site).body(stmt.body, False)) is not None:
                     remark(stmt, f"moves {', '.join(_words(new))}")
                     return new
@@ -147,9 +144,7 @@ class _Lanes:
 
     def line(self, value: Poly) -> tuple[Poly, Poly] | None:
         """The step from each lane to the next, if there is one, and the value in the first."""
-        atom = arith.variable(self.var).atom
-        assert atom is not None
-        step, start = value.factor(atom)
+        step, start = value.factor(self.var)
         return None if step.terms or start.varies({self.var}) else (step, start)
 
     def word(self, access: Load | Store) -> tuple[Poly, int]:
@@ -178,17 +173,12 @@ class _Lanes:
             is_async or (guard is None and lanes > 1 and set(levels) != {"local"})
         ):
             return None
-        copies: list[Stmt] = []
+        copies, zero = list[Stmt](), number(0)
         for done in range(0, self.count, lanes):
             to, source = (arith.to_expr(start + done, INT64) for start in (here, there))
             if is_async:
                 size = IntImm(lanes * load.dtype.bytes)
-                ends = (
-                    Address(store.buffer, (to,)),
-                    number(0),
-                    Address(load.buffer, (source,)),
-                    number(0),
-                )
+                ends = Address(store.buffer, (to,)), zero, Address(load.buffer, (source,)), zero
                 args = (*ends, size) if guard is None else (*ends, size, guard)
                 copies.append(Evaluate(Call("ptx_cp_async", args, VOID)))
             else:

@@ -23,15 +23,14 @@ from tensorir.ir import (
     For,
     If,
     IntImm,
-    Jump,
     PrimFunc,
     Stmt,
     Var,
 )
 from tensorir.ir.rewrite import fresh_copy
 from tensorir.ir.traverse import substmts
-from tensorir.lowering.gpu.allreduce import COLLECTIVE
-from tensorir.lowering.gpu.common import spliced
+from tensorir.lowering.gpu.allreduce import is_collective
+from tensorir.lowering.gpu.common import has_jumps, spliced
 from tensorir.lowering.gpu.copies import CopyChooser, can_be_copied, with_copies
 from tensorir.lowering.gpu.kernels import thread_variables
 
@@ -59,7 +58,7 @@ def _interleaved(func: PrimFunc, loop: For, lanes: Sequence[Var]) -> PrimFunc:
 
 
 def _can_interleave(loop: For, accesses: Sequence[Access], lanes: Sequence[Var]) -> bool:
-    if any(isinstance(stmt, Jump) or threads.is_barrier(stmt) for stmt in substmts(loop.body)):
+    if has_jumps(loop.body) or any(map(threads.is_barrier, substmts(loop.body))):
         return False
     for memory, uses in by_memory(accesses).items():
         if memory.born > uses[0].site.time.index(loop.loop_var):
@@ -103,7 +102,7 @@ class _Sinker:
 
     def can_enter(self, stmt: Stmt) -> bool:
         if isinstance(stmt, Attr):
-            return stmt.key != COLLECTIVE
+            return not is_collective(stmt)
         is_vector = isinstance(stmt, For) and stmt.kind == "vectorized"
         return isinstance(stmt, For | If) and not is_vector and stmt not in self.variation.heads
 

@@ -10,7 +10,7 @@ from tensorir.analysis.accesses import by_memory
 from tensorir.analysis.coverage import carried_over
 from tensorir.analysis.regions import touched
 from tensorir.arith import Facts, variable
-from tensorir.arith.guards import at_most
+from tensorir.arith.guards import compare
 from tensorir.ir import Block, Expr, build
 from tensorir.schedule import legality, operands
 from tensorir.schedule.instances import Instances
@@ -59,7 +59,7 @@ def rolling_buffer(program: Program, block: Block, write_buffer_index: int) -> E
         step = span.low.terms.get(tuple(variable(movers[-1].loop_var).atoms), 0) if movers else 0
         if 0 < step < (span.extent.value or 0) and writes[0].indices is not None:
             loop = movers[-1]
-            is_new = at_most(span.extent - step, writes[0].indices[axis] - span.low)
+            is_new = compare("<=", span.extent - step, writes[0].indices[axis] - span.low)
             conditions.append(build.binary("or", loop.loop_var < loop.min + 1, is_new))
             rolls.append((shared.index(loop), axis))
     if not rolls:

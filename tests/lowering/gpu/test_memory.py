@@ -150,6 +150,22 @@ def test_a_buffer_takes_the_place_of_one_that_is_done_with(target):
 
 
 @each_dialect
+def test_a_buffer_fills_the_gap_between_two_live_ones(target):
+    stores = (
+        "P[i] = A[i]",
+        "Q[i] = P[n - 1 - i] + 1.0",
+        "R[i] = Q[n - 1 - i] * 2.0",
+        "S[i] = R[n - 1 - i] + P[i]",
+        "B[i] = S[n - 1 - i]",
+    )
+    steps = "".join(f"\n for i in tx(n):\n  {store}" for store in stores)
+    buffers = [f'{x} = T.alloc_buffer((n,), "float32", scope="shared")' for x in "PQRS"]
+    program = threaded(*buffers, f"for b in bx(1):{steps}", n=64, A="n", B="n")
+    assert_right(program, target)
+    assert "arena[768]" in source(program)
+
+
+@each_dialect
 @pytest.mark.parametrize("size", ["20000", "n"])
 def test_shared_memory_that_is_large_or_of_any_size_is_dynamic(target, size):
     text = f"""
