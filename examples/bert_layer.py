@@ -174,7 +174,7 @@ class Layer:
 
 
 def seconds(call):
-    """The median of a few calls, once the other side's idle threads have stopped spinning."""
+    """The median time of a few calls, after the other library's idle threads stop spinning."""
     time.sleep(0.15)
     times = []
     for _ in range(5):

@@ -1,6 +1,6 @@
-"""A float32 matrix product, made fast one step at a time. `scripts/demo` times the steps.
+"""A float32 matrix multiplication, optimized one step at a time. `scripts/demo` times the steps.
 
-Each function schedules the plain program from the start, and adds one idea to the one before it.
+Each function schedules the original program, and adds one optimization to the previous function's.
 """
 
 import numpy as np
@@ -32,7 +32,7 @@ def unscheduled(sch: Schedule):
 
 
 def blocking(sch: Schedule):
-    """Work on 32 x 32 tiles of C, so that what a tile needs stays in the cache."""
+    """Work on 32 x 32 tiles of C, so that each tile's operands stay in the cache."""
     i, j, k = sch.get_loops("C")
     i0, i1 = sch.split(i, [None, 32])
     j0, j1 = sch.split(j, [None, 32])
@@ -41,13 +41,13 @@ def blocking(sch: Schedule):
 
 
 def vectorizing(sch: Schedule):
-    """Compute a row of the tile at once."""
+    """Compute each row of the tile as a vector."""
     blocking(sch)
     sch.vectorize(sch.get_loops("C")[-1])
 
 
 def loop_order(sch: Schedule):
-    """Take four steps of the sum for each row, which can then stay in registers."""
+    """Do four reduction steps per row at a time, so that the row stays in registers."""
     vectorizing(sch)
     *_, k1, i1, _ = sch.get_loops("C")
     sch.reorder(i1, k1)
@@ -55,7 +55,7 @@ def loop_order(sch: Schedule):
 
 
 def packing(sch: Schedule):
-    """Copy B into panels, so that a tile reads it in order."""
+    """Pack B into panels, so that a tile reads it contiguously."""
     loop_order(sch)
     packed = sch.cache_read("C", 1, "global")
     sch.transform_layout(packed, ("write", 0), lambda k, j: (j // 32, k, j % 32))
@@ -63,7 +63,7 @@ def packing(sch: Schedule):
 
 
 def write_cache(sch: Schedule):
-    """Sum into a small dense tile, and write C once."""
+    """Accumulate in a small contiguous tile, and write C once."""
     packing(sch)
     _, j0, k0, *_ = sch.get_loops("C")
     tile = sch.cache_write("C", 0, "local")
@@ -73,7 +73,7 @@ def write_cache(sch: Schedule):
 
 
 def threads(sch: Schedule):
-    """Share the rows of tiles, and the packing, among the cores."""
+    """Parallelize the loop over rows of tiles, and the packing."""
     write_cache(sch)
     sch.parallel(sch.get_loops("C_update")[0])
     sch.parallel(sch.get_loops("B_global")[0])
@@ -90,7 +90,7 @@ def micro_kernel(target="llvm"):
 
 
 def tensorize(sch: Schedule, target="llvm"):
-    """Hand each register tile to a micro-kernel, with both operands packed for it.
+    """Compute each register tile with a micro-kernel, with both operands packed for it.
 
     A thread packs a few panels of B, which stay in its L2 cache while all of A streams past.
     """

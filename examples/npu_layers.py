@@ -1,7 +1,7 @@
 """Three layers on the simulated NPU: each is scheduled automatically and checked against numpy.
 
-It prints the bytes of global traffic against the least possible, which is each array once, and the
-share of the cube's peak that the useful multiplications reach in the modelled cycles.
+It prints the global memory traffic relative to the minimum (each array moved once), and the cube
+unit's utilisation: useful multiplications as a share of its peak over the modelled cycles.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from tensorir.hardware import Accelerator, Simulation
 
 class Layer(NamedTuple):
     func: tensorir.PrimFunc  # Its last parameter is the output.
-    reference: Callable[..., np.ndarray]  # of the inputs, in float32
+    reference: Callable[..., np.ndarray]  # computes the output from the inputs, in float32
     operations: int
 
 
@@ -72,7 +72,7 @@ def conv_relu(batch: int, size: int, channels: int, filters: int, stride: int = 
 
 
 def simulate(layer: Layer, target: Accelerator = NPU) -> tuple[Simulation, int]:
-    """What the simulator counted, and the bytes of the arrays."""
+    """Return the simulator's statistics, and the total size of the arrays in bytes."""
     kernel = tensorir.build(tensorir.auto_schedule(layer.func, target).mod, target)
     rng = np.random.default_rng(0)
     *inputs, output = arrays = [

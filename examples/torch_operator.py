@@ -53,7 +53,7 @@ def swiglu_backward(
     return d_gate.view(gate.shape), d_up.view(up.shape)
 
 
-# torch.compile asks these for the results' shapes.
+# torch.compile calls these to get the shapes of the results.
 swiglu.register_fake(lambda gate, up: gate.new_empty(gate.shape))
 swiglu_backward.register_fake(
     lambda _, gate, up: (gate.new_empty(gate.shape), up.new_empty(up.shape))

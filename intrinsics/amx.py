@@ -1,8 +1,8 @@
 """Micro-kernels for Intel's AMX, whose eight tile registers each hold 16 rows of 64 bytes.
 
-Four of them hold a 32 by 32 tile of sums, two a step of A, and two a step of B. A call configures
-the registers and releases them, so it leaves a thread as it found it, with no state for the system
-to save. The code generator asks Linux for the use of them wherever it meets `ldtilecfg`.
+Four registers hold a 32 by 32 accumulator tile, two hold one step of A, and two one step of B. Each
+call configures and releases the registers, so it leaves no tile state for the OS to save. The code
+generator requests Linux's permission to use them wherever it sees `ldtilecfg`.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from textwrap import indent
 from tensorir.intrinsics import bfloat16
 from tensorir.intrinsics.products import BF16, Product, Types
 
-_A, _B = 4, 6  # the first registers of each; the sums are in 0 to 3
+_A, _B = 4, 6  # the first register of each; the accumulators are 0 to 3
 _LOAD, _STORE = "llvm.x86.tileloadd64", "llvm.x86.tilestored64"
-_CYCLES = 4 * 16 * 1.5  # four instructions of 16 cycles, which wait for their loads
+_CYCLES = 4 * 16 * 1.5  # four instructions of 16 cycles, plus stalls on their loads
 
 _OPERANDS = """
     a_row, b_step, b_row = T.int64(), T.int64(), T.int64()
@@ -46,7 +46,7 @@ $stores
 
 
 def register_tile_gemm(name: str, types: Types, features: Iterable[str], instruction: str) -> str:
-    """A step of the depth is 64 bytes of each row of A."""
+    """Each step of the reduction consumes 64 bytes of each row of A."""
     size = 2 if types == BF16 else 1
     product = Product(types, 32, 32, group=4 // size, steps=16)
     body, cycles = _body(instruction, size), _CYCLES
@@ -56,7 +56,7 @@ def register_tile_gemm(name: str, types: Types, features: Iterable[str], instruc
 
 
 def _body(instruction: str, size: int) -> str:
-    """Loading the configuration clears the sums. Offsets are in elements, and strides in bytes."""
+    """Loading the configuration zeroes the accumulators. Offsets are elements, strides bytes."""
     step, stores, row = [], [], 64 // size
     for half in range(2):
         a = f'A.access_ptr("r", offset={half * 16} * a_row + k * {row})', f"a_row * {size}"
@@ -71,6 +71,6 @@ def _body(instruction: str, size: int) -> str:
 
 
 def _call(instruction: str, registers: Iterable[int], *others: str) -> str:
-    """LLVM wants the registers as literals, so no loop of the script can count them."""
+    """LLVM requires literal register numbers, so the script cannot loop over them."""
     operands = ", ".join([*(f"T.int8({register})" for register in registers), *others])
     return f'T.call_llvm_intrin("void", "{instruction}", {operands})'

@@ -1,4 +1,4 @@
-"""Intrinsics for AArch64, whose tiles take 24 of its 32 registers."""
+"""Intrinsics for AArch64. The accumulator tiles use 24 of its 32 vector registers."""
 
 from tensorir.intrinsics.gemm import register_dot_gemm, register_gemm
 from tensorir.intrinsics.products import F16, F32, S8S8, U8S8, U8U8, Product, Types, step_cycles

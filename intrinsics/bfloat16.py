@@ -1,8 +1,8 @@
-"""Keeping IEEE results from x86's bfloat16 instructions, which take every subnormal for zero.
+"""Preserves IEEE results with x86's bfloat16 instructions, which treat subnormals as zero.
 
-A bfloat16 of at least 2**-56 is a multiple of 2**-63. So if no input is nearer to zero, without
-being zero, every product and every sum of them is a multiple of 2**-126, the least normal float32,
-and there is nothing to flush. A tile's inputs are searched first, and one that has such a value is
+A bfloat16 of magnitude at least 2**-56 is a multiple of 2**-63. So if no nonzero input is smaller,
+every product and every sum of products is a multiple of 2**-126, the smallest normal float32, and
+nothing is flushed. A tile's inputs are scanned first, and a tile that has a smaller value is
 computed with ordinary multiply-adds.
 """
 
@@ -16,7 +16,7 @@ from tensorir.intrinsics.products import Product
 _LEAST_SAFE = (127 - 56) << 7  # the bits of 2**-56
 _LANES = 32
 
-# Doubling the bits drops the sign, and taking 1 from them then sends zeros to the far end.
+# Doubling the bits drops the sign, and subtracting 1 then wraps zeros to the largest value.
 _GUARDED = """
     Least = T.alloc_buffer(($width,), "uint16", scope="local")
     Least[0:$width] = T.Broadcast(T.uint16(65535), $width)
@@ -41,7 +41,7 @@ $fast
 
 
 def guarded(product: Product, body: str) -> str:
-    """`body`, for the tiles in which it cannot meet a subnormal. It must start its sums at zero."""
+    """Run `body` only on tiles where no subnormal can arise. Its accumulators must start at 0."""
     return Template(_GUARDED).safe_substitute(
         fast=indent(body, "    "),
         width=_LANES,
@@ -52,5 +52,5 @@ def guarded(product: Product, body: str) -> str:
 
 
 def guard_cycles(product: Product) -> float:
-    """For one `k`: three instructions for each vector of inputs, two in a cycle."""
+    """The scan's cycles for one `k`: three instructions per input vector, at two per cycle."""
     return 1.5 * (product.rows + product.columns) * 2 * product.steps / _LANES

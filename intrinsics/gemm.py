@@ -1,7 +1,7 @@
-"""Matrix-multiply micro-kernels that keep a tile of any shape in vector registers.
+"""Matrix multiplication micro-kernels that keep a tile of any shape in vector registers.
 
-The depth is symbolic, so one intrinsic serves every length of sum. Each step of it multiplies a row
-of B, in vector registers, by one element of each row of A, or by one group of them.
+The depth (the reduction extent) is symbolic, so one intrinsic works for any length. Each step
+multiplies a row of B, held in vector registers, by one element or group from each row of A.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ _PLAIN = """
         C[i, 0:$columns] = Tile[i, 0:$columns]
 """
 
-# The instruction that multiplies bytes, pmaddubsw, saturates; so both sides are widened first, A a
-# stretch at a time and B as it is loaded.
+# The byte multiply instruction, pmaddubsw, saturates. So both operands are widened first: A in
+# chunks, and B as it is loaded.
 _WIDENING = """
     Tile = T.alloc_buffer(($rows, $columns), "int32", scope="local")
     Wide = T.alloc_buffer(($rows, 256), "int16", scope="local")
@@ -51,7 +51,7 @@ _WIDENING = """
         C[i, 0:$columns] = Tile[i, 0:$columns]
 """  # noqa: E501
 
-# The instruction never sees C, which may hold a subnormal.
+# C is added afterwards, because it may hold a subnormal that the instruction would flush.
 _DOT = """
     Tile = T.alloc_buffer(($rows, $columns), "$c_type", scope="local")
     for i in T.unroll($rows):
@@ -74,7 +74,7 @@ _DOT = """
 def register_gemm(
     name: str, product: Product, lanes: int, features: Iterable[str], instruction: str = ""
 ) -> str:
-    """Plain vector code, which is right on any CPU, or a fused `instruction(a, b, sum)`."""
+    """Register portable vector code, or code that uses a fused `instruction(a, b, sum)`."""
     rows, columns, vectors = product.rows, product.columns, product.columns // lanes
     a = product.widened("A[k, i]" if product.packed else "A[i, k]")
     a, b = f"T.Broadcast({a}, {columns})", product.widened(f"B[k, 0:{columns}]", columns)
@@ -86,14 +86,14 @@ def register_gemm(
         features,
         step_cycles(rows * vectors, rows + vectors),
         updated=fused if instruction else f"{total} + {a} * {b}",
-        unroll=4 if rows * vectors <= 12 else 2,  # so that counting takes few instructions
+        unroll=4 if rows * vectors <= 12 else 2,  # to reduce loop overhead
     )
 
 
 def register_widening_gemm(
     name: str, product: Product, lanes: int, features: Iterable[str], instruction: str
 ) -> str:
-    """Bytes, summed exactly by an instruction that multiplies pairs of int16 and adds each pair."""
+    """An exact 8-bit product, using an instruction that multiplies int16 pairs and adds each."""
     rows, vectors = product.rows, product.columns // lanes
     cycles = step_cycles((2 * rows + 1) * vectors, rows + vectors)
     return replace(product, group=2).register(
@@ -109,8 +109,8 @@ def register_dot_gemm(
     instruction: str,
     cost: int = 1,
 ) -> str:
-    """`instruction(sum, a, b)` adds to each lane the products of the inputs in its 32 bits, in the
-    time of `cost` multiply-adds."""
+    """`instruction(sum, a, b)` adds to each 32-bit lane the dot product of the inputs in that lane.
+    It takes as long as `cost` multiply-adds."""
     rows, vectors = product.rows, product.columns // lanes
     body, cycles = _DOT, step_cycles(rows * vectors * cost, rows + vectors)
     product = replace(product, group=2 if product.types == BF16 else 4)

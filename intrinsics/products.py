@@ -1,7 +1,7 @@
-"""What every CPU micro-kernel here computes: a tile of a matrix product, to any depth.
+"""The description shared by the CPU micro-kernels: a tile of a matrix product, of any depth.
 
-A `Product` writes the description and the parameters, so a family gives only the implementation's
-body, as TVMScript in which `$rows` and the like stand for the tile's numbers.
+A `Product` generates the description and the parameters. Each family supplies only the body of the
+implementation, as a TVMScript template with placeholders such as `$rows`.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ class Product:
 
     @property
     def work(self) -> int:
-        """The multiply-adds for one `k`."""
+        """The number of multiply-adds for one `k`."""
         return self.rows * self.columns * self.group * self.steps
 
     def register(
@@ -124,11 +124,11 @@ class Product:
         }
 
     def widened(self, value: str, lanes: int = 1) -> str:
-        """An input, in the type of the sum."""
+        """An input, cast to the accumulator's type."""
         dtype = self.types.c + f"x{lanes}" * (lanes > 1)
         return value if self.types.a == self.types.c else f'T.Cast("{dtype}", {value})'
 
 
 def step_cycles(instructions: int, loads: int) -> float:
-    """Two multiply-adds and two loads in a cycle, which hinder each other."""
+    """Assumes two multiply-adds and two loads per cycle, with some contention between them."""
     return max(instructions, loads) / 2 + loads * 0.4

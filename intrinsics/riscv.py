@@ -1,7 +1,7 @@
 """Intrinsics for RISC-V's vector extension, with registers of at least 128 or 256 bits.
 
-A row of a tile is a group of four registers, so seven rows leave one group for a row of B. An
-element of A stays in a scalar register, from which the multiply-add takes it.
+Each row of a tile is a group of four registers, so seven rows leave one group for a row of B. The
+multiply-add reads its element of A directly from a scalar register.
 """
 
 from tensorir.intrinsics.gemm import register_gemm

@@ -4,8 +4,8 @@ from tensorir.intrinsics.amx import register_tile_gemm
 from tensorir.intrinsics.gemm import register_dot_gemm, register_gemm, register_widening_gemm
 from tensorir.intrinsics.products import BF16, F32, S8S8, U8S8, Product
 
-_AVX2 = 8, ["avx2", "fma"]  # lanes and features; it has 16 registers
-_AVX512 = 16, ["avx512f"]  # and this, 32
+_AVX2 = 8, ["avx2", "fma"]  # lanes and features; AVX2 has 16 registers
+_AVX512 = 16, ["avx512f"]  # AVX-512 has 32
 
 GEMM_F32_AVX2 = register_gemm("x86.gemm_f32_avx2", Product(F32, 6, 16, packed=True), *_AVX2)
 GEMM_F32_AVX512 = register_gemm("x86.gemm_f32_avx512", Product(F32, 6, 64, packed=True), *_AVX512)
@@ -25,8 +25,8 @@ register_dot_gemm("x86.gemm_u8s8_avxvnni", Product(U8S8, 6, 16), *_AVX_VNNI)
 register_dot_gemm("x86.gemm_u8s8_vnni", Product(U8S8, 6, 64), *_VNNI)
 register_dot_gemm("x86.gemm_u8s8_vnni_8x32", Product(U8S8, 8, 32), *_VNNI)
 
-# On Intel's cores the instruction is slower than widening and two multiply-adds. Only AMD's have
-# SSE4a, which here stands for their speed.
+# On Intel cores the instruction is slower than widening plus two multiply-adds. Only AMD cores have
+# SSE4a, so that feature selects the variant that declares their higher speed.
 _BF16, _DOT_BF16 = Product(BF16, 6, 64), "llvm.x86.avx512bf16.dpbf16ps.512"
 register_dot_gemm("x86.gemm_bf16_avx512", _BF16, 16, ["avx512bf16"], _DOT_BF16, cost=3)
 register_dot_gemm("x86.gemm_bf16_zen", _BF16, 16, ["avx512bf16", "sse4a"], _DOT_BF16)

@@ -1,12 +1,12 @@
-"""A tensor compiler in pure Python, after the TensorIR paper.
+"""A tensor compiler in pure Python, based on the TensorIR paper.
 
-What needs lark or LLVM loads on first use, so that a program that needs neither does not pay.
+Names that need lark or LLVM are imported on first use, which keeps `import tensorir` fast.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tensorir.version import __version__ as __version__  # First: it notes the time.
+from tensorir.version import __version__ as __version__  # First: it records the import time.
 
 # isort: split
 from tensorir.errors import (
@@ -94,7 +94,7 @@ def _write_report(*arguments: Any) -> None:
     import_module("tensorir.tools.report").write_report(*arguments)
 
 
-# A report builds and times programs, which the schedule package is too low a layer to do.
+# A report builds and times programs, which the schedule package cannot do from its layer.
 Schedule._write_report = staticmethod(_write_report)
 
 

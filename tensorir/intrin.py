@@ -1,4 +1,4 @@
-"""Tensor intrinsics: what a piece of hardware computes, and how to make it do so."""
+"""Tensor intrinsics and their registry. An intrinsic pairs a description with an implementation."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ _lock = threading.RLock()
 
 @dataclass(frozen=True, eq=False)
 class TensorIntrin:
-    """`desc` says in plain loops what `impl` does. Both take the same parameters.
+    """`desc` describes in plain loops what `impl` computes. Both take the same parameters.
 
-    A size that is symbolic in the description matches any extent. Automatic scheduling offers it
-    to targets that have all its `features`, and ranks it by `speed`.
+    A symbolic size in the description matches any extent. Automatic scheduling considers the
+    intrinsic on targets that have all its `features`, and ranks it by `speed`.
     """
 
     desc: PrimFunc
@@ -44,15 +44,15 @@ class TensorIntrin:
         features: Iterable[str] = (),
         speed: float | None = None,
     ) -> TensorIntrin:
-        """Registering an equal pair again, as a notebook cell does, needs no `override`."""
+        """Register an intrinsic. Repeating an equal one, as in a notebook, needs no `override`."""
         if not isinstance(name, str):
             raise TensorIRError(f"an intrinsic's name must be a string, not {type(name).__name__}")
         is_list = isinstance(features, Iterable) and not isinstance(features, str)
         names = list(features) if is_list else [features]
         if not all(isinstance(feature, str) for feature in names):
-            raise TensorIRError(f'features must be names such as "avx2", but is {features!r}')
+            raise TensorIRError(f'features must be names such as "avx2", not {features!r}')
         if speed is not None and not (isinstance(speed, int | float) and 0 < speed < math.inf):
-            raise TensorIRError(f"speed must be a positive number, but is {speed!r}")
+            raise TensorIRError(f"speed must be a positive number, not {speed!r}")
         pair = _as_function(desc, "description"), _as_function(impl, "implementation")
         intrin = TensorIntrin(*pair, frozenset(str(x).removeprefix("+") for x in names), speed)
         intrin._require_same_parameters(name)
@@ -70,7 +70,7 @@ class TensorIntrin:
 
     @staticmethod
     def get(name: str, allow_missing: bool = False) -> TensorIntrin | None:
-        """A name such as "x86.gemm" loads just the installed family "x86"; any other, them all."""
+        """Look up an intrinsic. For "x86.gemm", the plug-in "x86" is loaded before any other."""
         with _lock:
             if name not in _registry:
                 families = plugins.installed(plugins.INTRINSICS)
@@ -96,7 +96,7 @@ class TensorIntrin:
 
     @property
     def has_init(self) -> bool:
-        """Whether the description starts its own result."""
+        """Whether the description initializes its own output."""
         stmts = list(substmts(self.desc.body))
         return (
             any(isinstance(s, Block) and s.init for s in stmts)
@@ -104,7 +104,7 @@ class TensorIntrin:
         )
 
     def correspondence(self) -> Iterator[tuple[Var, Var]]:
-        """Each size and scalar of the description, with the implementation's."""
+        """Pair each size and scalar of the description with that of the implementation."""
         for theirs, own in zip(self.desc.params, self.impl.params, strict=True):
             pairs = (
                 zip(theirs.shape, own.shape, strict=True)
@@ -121,10 +121,10 @@ class TensorIntrin:
             )
 
     def require_faithful(self, name: str) -> None:
-        """Run an implementation that needs no native code against its description, once."""
+        """Test the implementation against the description, once, if both can be interpreted."""
         if self._difference:
             raise ScheduleError(
-                f'the implementation of "{name}" is not what it describes: {self._difference}'
+                f'the implementation of "{name}" differs from its description: {self._difference}'
             )
 
     @cached_property
@@ -134,8 +134,8 @@ class TensorIntrin:
         return self.compare(lambda func: partial(interpret, func), _INTERPRETED_STEPS)
 
     def compare(self, prepare: Callable[[PrimFunc], Callable[..., object]], steps: int) -> str:
-        """How the two differ on random operands, or "". Symbolic sizes are small in one trial, and
-        in another as large as `steps` allow, so that both a vector body and its tail run."""
+        """Describe any difference on random operands, or return "". One trial has small symbolic
+        sizes, and one the largest that `steps` allows, so that a vector body and its tail run."""
         # Imported on first use, so that `import tensorir` does not pay for it.
         from tensorir.testing.compare import embedded, first_difference
 
@@ -166,7 +166,7 @@ def _steps(body: Body) -> int:
 
 
 def outline(func: PrimFunc) -> list[object]:
-    """What a caller must know of the parameters, apart from strides and offsets."""
+    """The parameters without their strides and offsets, for comparing two signatures."""
     return [(p.dtype, p.scope, p.shape) if isinstance(p, Buffer) else p for p in func.params]
 
 

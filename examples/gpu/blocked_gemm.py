@@ -25,8 +25,8 @@ def matmul(m, n, k):
 
 
 def scheduled(m, n, k):
-    """A block of 8 x 8 threads makes 64 x 64 results. A thread has four 4 x 4 tiles of them, far
-    apart, so that neighbouring threads read neighbouring words."""
+    """A block of 8 x 8 threads computes 64 x 64 results. Each thread computes four 4 x 4 tiles,
+    spaced apart so that neighbouring threads read neighbouring words."""
     sch = tensorir.Schedule(matmul(m, n, k))
     sums = sch.cache_write("C", 0, "local")
     i, j, r = sch.get_loops("C")
@@ -49,12 +49,12 @@ def scheduled(m, n, k):
         sch.compute_at(local, k1)
         sch.vectorize(sch.get_loops(local)[-1])
         sch.compute_at(shared, k0)
-        # The threads of the block fetch the tile together, four floats at a time.
+        # The block's threads fetch the tile cooperatively, four floats at a time.
         _, y, x, lane = sch.split(sch.fuse(*sch.get_loops(shared)[-2:]), [None, 8, 8, 4])
         sch.bind(y, "threadIdx.y")
         sch.bind(x, "threadIdx.x")
         sch.vectorize(lane)
-        if operand == 0:  # Rows of 18 put the four that a warp reads at once in different banks.
+        if operand == 0:  # A stride of 18 puts the four rows that a warp reads in different banks.
             sch.storage_align(shared, 0, axis=0, factor=16, offset=2)
     sch.decompose_reduction("C", k0)
     return sch

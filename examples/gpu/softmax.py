@@ -1,4 +1,4 @@
-"""A softmax with a block to each row, whose threads find the maximum and the sum together."""
+"""A softmax with one thread block per row, and cross-thread reductions for the maximum and sum."""
 
 import numpy as np
 from running import run

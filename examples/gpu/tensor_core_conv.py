@@ -1,7 +1,7 @@
 """A float16 convolution with its padding, bias and ReLU, as one kernel on tensor cores.
 
-`auto_schedule` makes it a matrix product whose rows are pixels, and gathers each tile of that
-matrix as it copies it to shared memory. Print `scheduled().trace` to see the steps.
+`auto_schedule` turns it into a matrix multiplication with one row per pixel (im2col), and gathers
+each tile of that matrix while copying it to shared memory. `scheduled().trace` shows the steps.
 """
 
 import numpy as np

@@ -32,7 +32,7 @@ def tensorize_copy(sch, block, intrinsic):
 
 
 def scheduled(m, n, k):
-    """A block of four warps makes 128 x 128 results, and each warp 4 x 4 tiles of 16 x 16."""
+    """A block of four warps computes 128 x 128 results, and each warp 4 x 4 tiles of 16 x 16."""
     intrinsics = mma_intrinsics("float16")
     sch = tensorir.Schedule(matmul(m, n, k))
     i, j, r = sch.get_loops("C")

@@ -1,4 +1,4 @@
-"""A sum of two vectors of any length, with four elements to a thread."""
+"""Adds two vectors of any length, with four elements per thread."""
 
 import numpy as np
 from running import run

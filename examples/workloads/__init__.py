@@ -20,7 +20,7 @@ from . import with_numpy
 
 TOLERANCE = 1e-4  # on the normwise relative error; integers are exact
 
-# 0 marks a kernel that is bound by memory.
+# 0 marks a memory-bound kernel.
 _FLOPS = {
     "gemm_1024": 2_147_483_648,
     "gemm_ragged": 1_999_998_000,
@@ -60,14 +60,14 @@ class Workload:
 
     @property
     def torch(self):
-        """A function of the input tensors that returns the output. Asking for it imports torch."""
+        """A function of the input tensors that returns the output. Accessing it imports torch."""
         return getattr(import_module(".with_torch", __name__), self.name)
 
     def load(self):
         return tensorir.load(self.path)
 
     def arguments(self, seed=0):
-        """Floats in [-1, 1], integers over their range, and a poisoned output."""
+        """Random floats in [-1, 1] or full-range integers. The output holds NaN or the minimum."""
         rng = np.random.default_rng(seed)
         arrays = []
         for buffer in self.load()["main"].buffers:
@@ -81,7 +81,7 @@ class Workload:
         return arrays
 
     def check(self, *arrays):
-        """Raise AssertionError unless the last array is the output for the others."""
+        """Raise AssertionError unless the last array is the correct output for the other arrays."""
         *inputs, output = arrays
         expected = np.empty_like(output)
         self.numpy(*inputs, expected)

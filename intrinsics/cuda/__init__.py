@@ -12,7 +12,7 @@ __all__ = ["get_wmma_intrin_group", "mma_intrinsics"]
 
 
 def __getattr__(constant: str) -> str:
-    """TVM's constants, such as WMMA_LOAD_16x16x16_F16_A_DYN_INTRIN, each of which holds a name."""
+    """Resolve TVM's constants, such as WMMA_LOAD_16x16x16_F16_A_DYN_INTRIN, to intrinsic names."""
     if re.fullmatch(r"(WMMA|DP4A)_\w+_INTRIN", constant):
         name = constant.removesuffix("_INTRIN").lower()
         name = re.sub(r"^(wmma_load\w+?)(_dyn)?$", r"\1_shared\2", name)

@@ -1,7 +1,7 @@
-"""Tensor cores through `mma.sync` m16n8k16 and `ldmatrix`, with float32 sums.
+"""Tensor cores through `mma.sync` m16n8k16 and `ldmatrix`, with float32 accumulators.
 
-A fragment is a 16 by 16 tile, of which each lane holds eight elements: two neighbours from each
-8 by 8 quarter. A product is two instructions, one for each half of the columns.
+A fragment is a 16 by 16 tile. Each lane holds eight of its elements: two adjacent ones from each 8
+by 8 quadrant. A tile product takes two instructions, one for each half of the columns.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def _registers(tile: Tile, skipped: int = 0) -> str:
 
 
 def _register_load(dtype: str, role: str, is_transposed: bool, scope: str) -> None:
-    """Each eight lanes give the rows of one quarter, in the order that `mma.sync` takes them."""
+    """Each group of eight lanes addresses the rows of one quadrant, in `mma.sync`'s order."""
     source, to = Tile("S", dtype, scope), Tile("F", dtype, f"mma.matrix_{role}", is_transposed)
     row, column = (
         ("lane // 16 * 8 + lane % 8", "lane // 8 % 2 * 8")

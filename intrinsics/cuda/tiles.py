@@ -1,4 +1,4 @@
-"""What the tensor-core intrinsics describe: operations on 16 by 16 tiles."""
+"""The descriptions of the tensor-core intrinsics, which operate on 16 by 16 tiles."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Tile(NamedTuple):
 
     @property
     def number(self) -> str:
-        """Which of its buffer's tiles it is, counted row by row."""
+        """The index of this tile within its buffer, in row-major order."""
         offset, row = f"{self.name}.elem_offset", f"{self.name}_row"
         return f"({offset} // {row} // 16 * ({row} // 16) + {offset} % {row} // 16)"
 
@@ -74,7 +74,7 @@ def register(
     feature: str,
     annotations: Mapping[str, object] | None = None,
 ) -> str:
-    """The last tile is written. In the implementation, `X_row` is the row stride of tile X."""
+    """The last tile is the output. In the implementation, `X_row` is the row stride of tile X."""
     notes = {"fragment_orders": [tile.order for tile in tiles], **(annotations or {})}
     *inputs, output = (f"{tile.name}[0:16, 0:16]" for tile in tiles)
     reads = ", ".join([output] * (len(inputs) == 2) + inputs)

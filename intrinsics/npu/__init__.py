@@ -1,4 +1,4 @@
-"""A scratchpad NPU, after the machine that AKG (PLDI 2021) compiles for. Its target is "npu"."""
+"""A scratchpad NPU, the target "npu", modelled on the machine that AKG (PLDI 2021) compiles for."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ __all__ = ["NPU", "with_rules"]
 
 
 def with_rules(fuse: bool = True, double_buffer: bool = True) -> Accelerator:
-    """The NPU, with rules that may leave epilogues unfused or buffers single."""
+    """The NPU, optionally with epilogue fusion or double buffering turned off."""
     copies = 2 if double_buffer else 1
     rules = [
         partial(cube.schedule, copies=copies, fuse=fuse),

@@ -1,12 +1,12 @@
-"""The rule for the cube unit: products, and convolutions through img2col.
+"""The rule for the cube unit: matrix products, and convolutions through img2col.
 
-for each block of the held input:       # it goes to L1
-    for each tile of the other:         # and so does this
-        for each tile of the block:     # a tile of sums in L0C
-            for each chunk:             # If the sum is too deep for L1, both go there here.
+for each block of the held input:       # copied to L1
+    for each tile of the other input:   # copied to L1
+        for each tile of the block:     # accumulates in L0C
+            for each chunk:             # If the reduction is too long for L1, both load here.
                 for each step:          # L1 to L0A and L0B, with padding and img2col
-                    multiply, cube by cube
-            for each slice of the sums: # L0C to the unified buffer, the epilogue, and out
+                    multiply, 16 x 16 x 16 at a time
+            for each slice of the tile: # L0C to the unified buffer, the epilogue, the store
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from tensorir.hardware import Product, Stage
 
 
 def schedule(sch: Schedule, stage: Stage, target: Target, copies: int, fuse: bool) -> bool:
-    """Footprints are estimates, so each tiling that overflows gives way to a smaller one."""
+    """Footprints are estimates, so a tiling that overflows is retried with a smaller one."""
     machine, product = target.accelerator, stage.product()
     if machine is None or product is None:
         return False

@@ -1,4 +1,4 @@
-"""The intrinsics. Each implementation names its unit, and is what the simulator runs."""
+"""The NPU's intrinsics. Each implementation names its unit, and is run by the simulator."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tensorir.intrinsics.npu.machine import MACHINE, SIDE
 import tensorir
 from tensorir.hardware import CopyEngine
 
-DTYPES = "float16", "float32"  # of the sums, and of what a block transfer moves
+DTYPES = "float16", "float32"  # for accumulators and for block transfers
 
 _MULTIPLY = f"""
 for i, j, k in T.grid({SIDE}, {SIDE}, {SIDE}):
@@ -34,7 +34,7 @@ def clear(dtype: str) -> str:
 
 
 def transfer(source: str, destination: str, dtype: str) -> str:
-    """Of a block of any rows and columns, in one instruction."""
+    """The name of the intrinsic that copies a 2-D block of any size in one instruction."""
     return f"npu.{source}_to_{destination}_{dtype}"
 
 

@@ -7,7 +7,7 @@ global --load--> ub --vector--> ub
 from tensorir.hardware import Accelerator, ComputeUnit, CopyEngine, Memory
 
 KIB = 1024
-SIDE = 16  # of the cube
+SIDE = 16  # the side of the cube unit's tile
 
 MACHINE = Accelerator(
     "npu",

@@ -1,4 +1,4 @@
-"""Choosing the tiles of a product: of those that fit every buffer, the fastest by a rough model."""
+"""Chooses a product's tile sizes: the fastest, by a rough model, of those that fit."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from tensorir.intrinsics.npu.machine import SIDE
 from tensorir.hardware import Accelerator, Product
 
 _INPUT_BYTES = 2
-_TRAFFIC = 0.5  # Moving data costs energy, even while the cube hides its time.
+_TRAFFIC = 0.5  # Moving data costs energy, even when computation hides its latency.
 
 
 class Tiling(NamedTuple):
-    """Sizes count cubes of 16. One input is *held* in L1 while the other's tiles pass by."""
+    """Sizes are in units of 16. One input is *held* in L1 while the other's tiles stream past."""
 
     tile: tuple[int, int]  # the rows and the columns in L0C
-    depth: int  # in L0A and L0B
-    steps: int  # of that depth, in L1
-    chunks: int  # of those steps, in the whole sum; with several, nothing is held
-    held: int  # which input
-    span: int  # how many tiles of it
+    depth: int  # the reduction length held in L0A and L0B
+    steps: int  # how many of those depths L1 holds
+    chunks: int  # how many L1 loads cover the reduction; with several, no input is held
+    held: int  # which input is held
+    span: int  # how many of its tiles are held
 
 
 class Option(NamedTuple):
@@ -34,7 +34,7 @@ class Option(NamedTuple):
 
 
 def options(product: Product, machine: Accelerator, copies: int) -> list[Option]:
-    """The cheapest first."""
+    """The tilings that fit, cheapest first."""
     found = (_costed(x, product, machine, copies) for x in _tilings(product, machine, copies))
     return sorted(x for x in found if x.l1_bytes <= machine.memory("l1").capacity)
 
@@ -44,13 +44,13 @@ def _ceildiv(a: int, b: int) -> int:
 
 
 def _even_parts(size: int, most: int) -> list[int]:
-    """Sizes of a part that waste little: one for each power of two, and a third between them."""
+    """Part sizes with little waste: one for each power of two, and one in between."""
     limits = {min(n << shift, most) for n in (2, 3) for shift in range(most.bit_length())} | {1}
     return sorted({_ceildiv(size, _ceildiv(size, limit)) for limit in limits}) if most else []
 
 
 def _tilings(product: Product, machine: Accelerator, copies: int) -> Iterator[Tiling]:
-    """Those that fit the L0 buffers."""
+    """The tilings that fit the L0 buffers."""
     *sides, depth = (_ceildiv(size, SIDE) for size in product.sizes)
     sum_bytes = np.dtype(product.output_dtype).itemsize
     a_cubes, b_cubes, c_cubes = (
@@ -88,7 +88,7 @@ def _costed(tiling: Tiling, product: Product, machine: Accelerator, copies: int)
     l1_bytes = sum(part * min(copies, n) for part, n in zip(parts, counts, strict=True))
 
     def copying(engine: str, total: int, row: int) -> float:
-        """At worst, a copy goes a row at a time."""
+        """In the worst case, a copy takes one instruction per row."""
         unit = machine.unit(engine)
         return total / row * (math.ceil(row / unit.speed) + unit.setup)
 

@@ -1,4 +1,4 @@
-"""Turning a copy block that is in its place into instructions."""
+"""Maps a copy block, once it has been placed, onto transfer instructions."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from tensorir.hardware import BlockRV, Stage
 
 
 def transfer(sch: Schedule, stage: Stage, copy: BlockRV, copies: int = 1) -> None:
-    """One block transfer for its last two loops. One that pads, gathers or stops at a ragged edge
-    is no such block, and goes a row at a time."""
+    """Use one block transfer for the copy's two innermost loops. A copy that pads, gathers or has a
+    partial tile does not match that, and is transferred one row at a time."""
     source, destination = (side[0].buffer for side in (sch.get(copy).reads, sch.get(copy).writes))
     name = instructions.transfer(source.scope, destination.scope, destination.dtype)
     loops = [loop.handle for loop in stage.loops(copy)]
@@ -27,6 +27,6 @@ def transfer(sch: Schedule, stage: Stage, copy: BlockRV, copies: int = 1) -> Non
 
 
 def keep(sch: Schedule, writer: BlockRV, copies: int) -> None:
-    """With two copies of a block's output, it can fill one while the other is read."""
+    """Double-buffer a block's output if `copies` is 2, so one is filled while the other is read."""
     if copies == 2:
         sch.annotate(writer, "double_buffer_scope", 0)

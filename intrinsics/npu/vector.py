@@ -13,7 +13,7 @@ from tensorir.hardware import BlockRV, LoopRV, Stage
 
 
 def schedule(sch: Schedule, stage: Stage, target: Target, copies: int) -> bool:
-    """A stencil or a gather reads more than its tile, so smaller ones are tried too."""
+    """A stencil or a gather reads more than its tile, so smaller tiles are tried too."""
     assert target.accelerator is not None
     room = target.accelerator.memory("ub").capacity
 
@@ -28,7 +28,7 @@ def schedule(sch: Schedule, stage: Stage, target: Target, copies: int) -> bool:
 
 
 def stage_inputs(sch: Schedule, block: BlockRV) -> list[BlockRV]:
-    """The blocks that load a block's inputs. A reduction's own result is not among them."""
+    """Create the blocks that load a block's inputs, excluding a reduction's own accumulator."""
     found = sch.get(block)
     inputs = [
         x.buffer for x in found.reads if not (found.init and x.buffer is found.writes[0].buffer)
@@ -37,7 +37,7 @@ def stage_inputs(sch: Schedule, block: BlockRV) -> list[BlockRV]:
 
 
 def stage_output(sch: Schedule, block: BlockRV) -> BlockRV:
-    """The block that stores a block's results. They wait in the order of its iterators."""
+    """Create the block that stores a block's results, which are cached in iterator order."""
     is_spatial = [it.kind == "spatial" for it in sch.get(block).iter_vars]
     return sch.reindex_cache_write(
         block, 0, "ub", lambda *its: [it for it, kept in zip(its, is_spatial, strict=True) if kept]
@@ -53,7 +53,7 @@ def run_in_tiles(
     room: int,
     copies: int,
 ) -> None:
-    """With tiles that take about `room` bytes in all."""
+    """Tile the block so that its tiles take about `room` bytes in total."""
     buffers = [sch.get(writer).writes[0].buffer for writer in (block, *loads)]
     element = sum(np.dtype(buffer.dtype).itemsize for buffer in buffers)
     results, terms, lanes = _tile(sch, stage, block, room // (element * copies))
@@ -75,7 +75,7 @@ def run_in_tiles(
 def _tile(
     sch: Schedule, stage: Stage, block: BlockRV, elements: int
 ) -> tuple[LoopRV, LoopRV, LoopRV | None]:
-    """The loop over tiles of results, the loop over tiles of their terms, and the vector's loop."""
+    """Return the loop over output tiles, the loop over reduction tiles, and the vector loop."""
     loops = stage.loops(block)
     spatial = [loop for loop in loops if not loop.reduces]
     reducing = [loop for loop in loops if loop.reduces]

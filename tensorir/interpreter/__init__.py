@@ -1,7 +1,7 @@
-"""The reference interpreter: what a program means, stated apart from the compiler.
+"""The reference interpreter, which defines what a program means independently of the compiler.
 
-It shares nothing with the simplifier or the passes, so that it can judge them. Each node is turned
-into a Python closure once, and the closures run the loops in the written order.
+It shares no code with the simplifier or the passes, so that it can test them. Each node is
+translated to a Python closure once, and the closures run the loops in program order.
 """
 
 from tensorir.interpreter.functions import can_interpret, interpret

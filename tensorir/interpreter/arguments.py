@@ -1,4 +1,4 @@
-"""Checking a call's arguments, and putting them in the frame."""
+"""Checks a call's arguments, and stores them in the frame."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tensorir.ir.traverse import substmts
 
 
 class Parameters:
-    """The parameters of a function, and the sizes that it takes from their arrays."""
+    """The parameters of a function, and the symbolic sizes that their arrays determine."""
 
     def __init__(self, statements: Statements) -> None:
         scope = statements.scope
@@ -33,7 +33,7 @@ class Parameters:
         self._views = {buffer: scope.define(buffer) for buffer in func.buffers}
 
     def take_arguments(self, frame: Frame, arguments: Sequence[object]) -> None:
-        """A call from Python."""
+        """Bind the arguments of a call from Python."""
         params = self._func.params
         if len(arguments) != len(params):
             raise ArgumentError(
@@ -58,7 +58,7 @@ class Parameters:
         self._make_views(frame)
 
     def take_values(self, frame: Frame, arguments: Sequence[list[Value]]) -> None:
-        """A call from another function, which passes each buffer as a pointer."""
+        """Bind the arguments of a call from another function, which passes buffers as pointers."""
         for slot, lanes in zip(self.slots, arguments, strict=True):
             frame[slot : slot + len(lanes)] = lanes
         for buffer in self._func.buffers:
@@ -66,7 +66,7 @@ class Parameters:
         for size, slot in self._sizes.items():
             if frame[slot] is None:
                 raise ArgumentError(
-                    f'a call of "{self._func.name}" passes pointers, which do not give {size.name}',
+                    f'a call of "{self._func.name}" passes pointers, so {size.name} is unknown',
                     hint=f"Make {size.name} a parameter.",
                 )
         self._make_views(frame)
@@ -156,7 +156,7 @@ def _check_layout(
 
 
 def _memory(name: str, array: NDArray[Any]) -> tuple[Memory, int]:
-    """The bytes that an array spans, not copied, and where among them its first element is."""
+    """A view of the bytes that an array spans, and the offset of its first element in them."""
     if not array.size:
         return Memory(name, np.empty(0, np.uint8)), 0
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]

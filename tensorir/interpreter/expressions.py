@@ -1,4 +1,4 @@
-"""Expressions as closures, one for each lane, which makes every choice lazy lane by lane."""
+"""Translates expressions to closures, one per lane, so that selects are lazy in each lane."""
 
 from __future__ import annotations
 
@@ -22,16 +22,16 @@ _MAX_DEPTH = 32
 @dataclass(slots=True)
 class _Code:
     data: Sequence[Closure]
-    exact: Sequence[Closure] | None = None  # where it differs: the value in an index position
+    exact: Sequence[Closure] | None = None  # the value in an index position, if that differs
     depth: int = 0
 
     @property
     def index(self) -> Sequence[Closure]:
-        return self.exact or [known(lane, "decides an index or a bound") for lane in self.data]
+        return self.exact or [known(lane, "is used as an index or a bound") for lane in self.data]
 
 
 class _Needs(Exception):
-    """Asks the root of an expression to evaluate a deep piece from there, and to try again."""
+    """Unwinds to the root of an expression, which evaluates a deep piece and then retries."""
 
     def __init__(self, piece: Closure) -> None:
         self.piece = piece
@@ -42,12 +42,12 @@ def _fixed(value: Value) -> Closure:
 
 
 def _lane(lanes: Sequence[Closure], lane: int) -> Closure:
-    """A scalar stands for every lane."""
+    """The closure for one lane. A scalar is broadcast."""
     return lanes[lane % len(lanes)]
 
 
 def _strict(function: Function, *operands: Closure) -> Closure:
-    """`function` of the operands, or poison if one of them is."""
+    """Apply `function` to the operands, propagating poison."""
 
     def pair(frame: Frame) -> Value:
         a, b = first(frame), last(frame)
@@ -96,7 +96,7 @@ class Expressions:
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        # Of the expression in hand: the slot of its remembered results, its lets and its nodes.
+        # For the current expression: the slot of its memoized results, its lets and its nodes.
         self._memo: int | None = None
         self._lets: dict[Var, Expr] = {}
         self._codes: dict[int, _Code] = {}
@@ -143,7 +143,7 @@ class Expressions:
         return self._memo
 
     def _once(self, closure: Closure) -> Closure:
-        """Evaluated at most once in each evaluation of the whole expression."""
+        """Memoize, so that it runs at most once per evaluation of the whole expression."""
         memo = self._memo_slot()
 
         def run(frame: Frame) -> Value:
@@ -341,5 +341,5 @@ _CALLS: dict[str, Callable[..., _Code]] = {
     "call_func": Expressions._call_func,
 }
 
-# The calls that have a meaning without native code.
+# The calls that can be evaluated without native code.
 KNOWN_CALLS = frozenset({*calls.LANEWISE, *calls.HINTS, *_CALLS})

@@ -1,4 +1,4 @@
-"""Running a function, and those that it calls."""
+"""Runs a function and its callees."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from tensorir.ir.traverse import body_exprs
 
 
 def interpret(mod_or_func: IRModule | PrimFunc, *arrays: object) -> Value:
-    """Run a function, or a module's entry function, as it is written. Outputs change in place.
+    """Run a function, or a module's entry function, as written. Outputs are modified in place.
 
-    Returns what the function returns. Raises `ArgumentError` for wrong arguments, and
-    `KernelError` for an access out of bounds, a failed assertion, a call of native code, or a
-    result that depends on a cell that was never written. Block signatures are not enforced.
+    Returns the function's result. Raises `ArgumentError` for invalid arguments, and `KernelError`
+    for an out-of-bounds access, a failed assertion, a call of native code, or a result that depends
+    on uninitialized memory. Block signatures are not enforced.
     """
     mod = ir.as_module(mod_or_func, ArgumentError)
     if (func := mod.entry) is None:
@@ -45,13 +45,13 @@ def interpret(mod_or_func: IRModule | PrimFunc, *arrays: object) -> Value:
 
 
 def can_interpret(mod_or_func: IRModule | PrimFunc) -> bool:
-    """Whether it has a meaning without native code: no extern, LLVM or opaque calls."""
+    """Whether it can run without native code: it has no extern, LLVM or opaque calls."""
     mod = ir.as_module(mod_or_func, ArgumentError)
     return mod.entry is not None and _obstacle(mod, mod.entry) is None
 
 
 def _obstacle(mod: IRModule, entry: PrimFunc) -> KernelError | None:
-    """The error for the first call that cannot be run, in `entry` or in what it calls."""
+    """The error for the first call that cannot be interpreted, in `entry` or its callees."""
     reached = [entry]
     for func in reached:
         for call in body_exprs(func.body):
@@ -68,7 +68,7 @@ def _obstacle(mod: IRModule, entry: PrimFunc) -> KernelError | None:
             if call.op == "call_func":
                 if name is None or name not in mod.functions:
                     hint = "Interpret the module that has both functions."
-                    return site.error(f'{site.actor} calls "{name}", which is not there', hint)
+                    return site.error(f'{site.actor} calls "{name}", which is not defined', hint)
                 if mod[name] not in reached:
                     reached.append(mod[name])
     return None
@@ -103,7 +103,7 @@ class _Function:
 
 
 class _Program:
-    """Translates each function when it is first called, which lets one call itself."""
+    """Translates each function on its first call, which allows recursion."""
 
     def __init__(self, mod: IRModule) -> None:
         self._mod = mod

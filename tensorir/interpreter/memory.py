@@ -1,4 +1,4 @@
-"""Memory that knows its bounds and which of its bytes have been written."""
+"""Memory with bounds checks, which tracks the bytes that have been initialized."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from tensorir.interpreter.scalars import Value, numpy_type
 from tensorir.interpreter.scope import Closure, Frame, Site
 from tensorir.ir import Buffer, DType
 
-Cells: TypeAlias = Any  # a typed window on memory: a memoryview, or an ndarray for floats
+Cells: TypeAlias = Any  # a typed view of memory: a memoryview, or an ndarray for floats
 
-WRITTEN = -1  # the mark of a cell, of any size, all of whose bytes are written
+WRITTEN = -1  # the mark of a fully initialized element, of any size
 
 
 def _as_python_ints(cells: Cells) -> Cells:
-    # By way of bytes, because a memoryview cannot index numpy's format for unaligned arrays.
+    # Cast through bytes, because a memoryview cannot index numpy's format for unaligned arrays.
     return cells.view(np.uint8).data.cast(cells.dtype.char) if len(cells) else ()
 
 
@@ -31,10 +31,10 @@ def _element(buffer: Buffer, indices: Sequence[int]) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Poison:
-    """What reading an unwritten cell gives, and all that is computed from it.
+    """The value of an uninitialized element, and of everything computed from it.
 
-    Schedules copy bounding boxes, so moving it between temporaries is no error. Letting it decide
-    anything that the caller can see is one.
+    Schedules copy bounding boxes, so copying poison between temporaries is allowed. It is an error
+    for poison to affect anything that the caller can observe.
     """
 
     site: Site
@@ -45,12 +45,12 @@ class Poison:
         return self.site.error(
             f"{self.site.actor} reads {_element(self.buffer, self.indices)}, which was never "
             f"written, and the value {use}",
-            hint="A new buffer holds nothing until it is written; a reduction needs T.init().",
+            hint="A new buffer is uninitialized until it is written; a reduction needs T.init().",
         )
 
 
 def known(closure: Closure, use: str) -> Closure:
-    """The same value, refused if it is poison."""
+    """Wrap `closure` so that it raises an error if its value is poison."""
 
     def run(frame: Frame) -> Value:
         value = closure(frame)
@@ -74,13 +74,13 @@ class Memory:
 
     name: str
     data: NDArray[np.uint8]
-    # Of each byte, 255 once it is written. An argument has none: all of its bytes hold values.
+    # 255 for each initialized byte. Arguments have no marks, since they are fully initialized.
     marks: NDArray[np.uint8] | None = None
-    poison: dict[int, Poison] = field(default_factory=dict)  # what was stored, by byte address
+    poison: dict[int, Poison] = field(default_factory=dict)  # stored poison, by byte address
     _windows: dict[tuple[DType, int], tuple[Cells, Cells]] = field(default_factory=dict)
 
     def window(self, dtype: DType, first: int) -> tuple[Cells, Cells]:
-        """The bytes from `first` on as cells of a scalar type, and their marks."""
+        """The bytes from `first` on as elements of a scalar type, and their marks."""
         if (dtype, first) not in self._windows:
             size = dtype.bytes
             whole = slice(first, first + max(len(self.data) - first, 0) // size * size)
@@ -102,7 +102,7 @@ def row_major(shape: Sequence[int]) -> list[int]:
 
 
 class View:
-    """A buffer at run time. Positions count cells, which are single lanes."""
+    """A buffer at run time. Positions are counted in scalar elements, so each lane counts."""
 
     def __init__(
         self,
@@ -120,11 +120,11 @@ class View:
         self.cells, self.marks = data.memory.window(scalar, self._first_byte)
         self.start = before + offset * lanes
         self.end = len(self.cells) - lanes + 1
-        # Of each axis: the first valid index, the one past the last, and the stride in cells.
+        # For each axis: the first valid index, one past the last, and the stride in elements.
         self.axes = [(0, size, stride * lanes) for size, stride in zip(shape, strides, strict=True)]
 
     def matched(self, buffer: Buffer, corner: Sequence[int], shape: Sequence[int]) -> View:
-        """A view of the region at `corner`. The part that overhangs this one cannot be touched."""
+        """A view of the region at `corner`. Any part of it outside this view is out of bounds."""
         extra = len(corner) - len(shape)
         offset = self.offset + sum(i * s for i, s in zip(corner, self.strides, strict=True))
         view = View(buffer, self.data, offset, shape, self.strides[extra:])
@@ -147,7 +147,7 @@ class View:
         return range(self._first_byte + position * size, self._first_byte + (position + 1) * size)
 
     def stored_poison(self, position: int) -> Poison | None:
-        """The poison that was copied into a cell that holds no value, if any was."""
+        """The poison that was copied into an uninitialized element, if any."""
         poison = self.data.memory.poison
         return next((poison[byte] for byte in self._bytes(position) if byte in poison), None)
 
@@ -236,7 +236,7 @@ def locator(slot: int, indices: Sequence[Closure], site: Site, verb: str) -> Clo
 
 
 def loader(slot: int, indices: Sequence[Closure], lane: int, site: Site) -> Closure:
-    """One lane of an element."""
+    """A closure that loads one lane of an element."""
     locate = locator(slot, indices, site, "reads")
 
     def load(frame: Frame) -> Value:

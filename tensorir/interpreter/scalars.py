@@ -1,7 +1,7 @@
-"""What each operator, cast and math function does to one lane.
+"""The semantics of each operator, cast and math function, on one lane.
 
-An integer or a bool is a Python int. A float is a numpy scalar of its own type, so that every
-operation rounds as that type does.
+An integer or a bool is a Python int. A float is a numpy scalar of the same type, so that every
+operation rounds correctly for that type.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from tensorir.ir import BOOL, DType
 Value: TypeAlias = Any  # an int, a numpy float, a Pointer or Poison
 Function: TypeAlias = Callable[..., Value]
 
-# The bits of the fraction, and the exponent of the least normal number.
+# The number of fraction bits, and the exponent of the smallest normal number.
 _FORMATS = {
     "float16": (10, -14),
     "bfloat16": (7, -126),
@@ -55,7 +55,7 @@ def constant(value: float | Fraction, dtype: DType) -> Value:
         value = float(value)
     if isinstance(value, float) and (dtype != "bfloat16" or not value or not math.isfinite(value)):
         return make(value)
-    # numpy would reach these through another float type, and so round twice.
+    # numpy would convert through another float type, and so round twice.
     exact = Fraction(value)
     digits, least = _FORMATS[dtype.scalar]
     exponent = exact.numerator.bit_length() - exact.denominator.bit_length()
@@ -120,7 +120,7 @@ _ON_FLOATS: dict[str, Function] = {
     "max": _maximum,
 }
 
-# Before wrapping.
+# The exact results, before wrapping to the type.
 ON_INTEGERS: dict[str, Function] = {
     "+": operator.add,
     "-": operator.sub,
@@ -154,7 +154,7 @@ def binary(op: str, dtype: DType) -> Function:
     return lambda a, b: wrap(exact(a, b))
 
 
-# In float64, from which the result is rounded.
+# These are computed in float64, and the result is then rounded.
 _FLOAT_MATH: dict[str, Function] = {
     "exp": np.exp, "exp2": np.exp2, "exp10": lambda x: np.power(10.0, x),
     "log": np.log, "log2": np.log2, "log10": np.log10, "log1p": np.log1p,

@@ -1,4 +1,4 @@
-"""Where a running function keeps its values, and where in the source an error comes from."""
+"""Variable slots of a running function, and source locations for its errors."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Callee: TypeAlias = Callable[[list[list[Value]]], list[Value]]  # lanes of each 
 
 @dataclass(frozen=True, slots=True)
 class Site:
-    """A node, and the function and block that it stands in."""
+    """A node, with its enclosing function and block."""
 
     func: PrimFunc
     block: str | None
@@ -53,7 +53,7 @@ class Scope:
         return self.frame_size - count
 
     def define(self, name: Var | Buffer) -> int:
-        """A new slot for a name; a vector variable's lanes follow it."""
+        """Allocate a slot for a name. The lanes of a vector variable take consecutive slots."""
         self._hidden.append((name, self._slots.get(name)))
         self._slots[name] = self.reserve(name.dtype.lanes if isinstance(name, Var) else 1)
         return self._slots[name]
@@ -69,7 +69,7 @@ class Scope:
 
     @contextmanager
     def nested(self) -> Iterator[None]:
-        """Definitions made inside, and the current block, end with it."""
+        """A nested scope. On exit, its definitions and the current block are reverted."""
         depth, block = len(self._hidden), self.block
         yield
         self.block = block

@@ -1,4 +1,4 @@
-"""Statements as closures."""
+"""Translates statements to closures."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Statements:
             return _in_order([_TRANSLATIONS[type(stmt)](self, stmt) for stmt in body])
 
     def sizes(self, roots: Iterable[Expr]) -> Closure:
-        """The list of their values."""
+        """A closure that evaluates the sizes to a list."""
         closures = [self.exprs.index(root) for root in roots]
         return lambda frame: [closure(frame) for closure in closures]
 
@@ -63,7 +63,7 @@ class Statements:
 
     def declare(self, buffer: Buffer) -> Closure:
         """A view of the memory that the buffer's `data` points to."""
-        data = known(self.exprs.value(buffer.data), "decides an address")
+        data = known(self.exprs.value(buffer.data), "is used as an address")
         layout, slot = self.layout(buffer), self.scope.define(buffer)
 
         def run(frame: Frame) -> None:
@@ -72,7 +72,7 @@ class Statements:
         return run
 
     def _condition(self, root: Expr) -> Closure:
-        return known(self.exprs.value(root), "decides a branch")
+        return known(self.exprs.value(root), "is used as a condition")
 
     def _store(self, stmt: ir.Store) -> Closure:
         slot, site = self.scope.slot(stmt.buffer), self.scope.site(stmt)
@@ -87,7 +87,7 @@ class Statements:
         predicate = self.exprs.values(ir.TRUE if stmt.predicate is None else stmt.predicate)
 
         def run(frame: Frame) -> None:
-            computed, mask = values(frame), all_known(predicate(frame), "decides a mask")
+            computed, mask = values(frame), all_known(predicate(frame), "is used as a mask")
             active = [k for k in lanes if mask[k * len(mask) // len(lanes)]]
             positions = [locators[k](frame) + k % width for k in active]
             for k, position in zip(active, positions, strict=True):
@@ -101,7 +101,7 @@ class Statements:
 
         def run(frame: Frame) -> None:
             lanes = values(frame)
-            frame[slots] = all_known(lanes, "decides an index") if is_index else lanes
+            frame[slots] = all_known(lanes, "is used as an index") if is_index else lanes
 
         return run
 
@@ -143,7 +143,7 @@ class Statements:
         return run
 
     def _take(self, stated: Sequence[Expr]) -> Callable[[Frame, Sequence[int]], None]:
-        """Defines the bare variables that are new, to be given the values in the same places."""
+        """Define the new variables in `stated`; the closure binds each to its value in `actual`."""
         places = [
             (place, self.scope.define(size))
             for place, size in enumerate(stated)

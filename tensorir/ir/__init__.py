@@ -1,7 +1,7 @@
 """The intermediate representation.
 
-Methods such as `Expr.__add__` and `PrimFunc.script` reach the modules that do their work through
-this package at call time, which lets those modules import the node classes.
+Methods such as `Expr.__add__` and `PrimFunc.script` look up their implementations through this
+package at call time. That lets the implementing modules import the node classes without a cycle.
 """
 
 from tensorir.ir import attributes, build, calls, printer, specialize

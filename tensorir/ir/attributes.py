@@ -17,7 +17,7 @@ def as_key(key: str) -> str:
 
 
 def as_attribute(value: object, depth: int = 0) -> Attribute:
-    """An immutable attribute in its one spelling: `T.bool(True)` is `True`, a list is a tuple."""
+    """The canonical, immutable form of a value: `T.bool(True)` is `True`, and a list is a tuple."""
     if depth > MAX_DEPTH:
         raise ScriptError(f"an attribute is nested more than {MAX_DEPTH} deep")
     if isinstance(value, IntImm) and value.dtype in (BOOL, INT32):

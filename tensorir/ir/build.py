@@ -1,4 +1,4 @@
-"""Constructors that check and promote their operands, and fold what is exact to fold."""
+"""Node constructors that type-check and promote operands, and fold constants where it is exact."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _FOLDED = frozenset({"+", "-", "*", "//", "%", "min", "max", *COMPARISONS})
 
 
 def const(value: float, dtype: DType) -> Expr:
-    """`value` in every lane of `dtype`."""
+    """A constant of `dtype`, broadcast if that is a vector type."""
     if dtype.lanes > 1:
         return Broadcast(const(value, dtype.scalar), dtype.lanes)
     if dtype.is_float:
@@ -53,7 +53,7 @@ def const(value: float, dtype: DType) -> Expr:
 
 
 def index(value: int, dtype: DType = INT32) -> IntImm:
-    """An index constant, of `dtype` if that holds it."""
+    """An index constant, of `dtype` if it fits."""
     return IntImm(value, dtype if dtype.holds(value) else INT64)
 
 
@@ -94,7 +94,7 @@ def cast(dtype: DType, value: Expr) -> Expr:
 
 
 def common_type(a: DType, b: DType) -> DType:
-    """A float wins over an integer, then the wider type, then the unsigned one."""
+    """Type promotion: a float wins over an integer, then the wider type, then the unsigned one."""
     if a is b:
         return a
     lanes = max(a.lanes, b.lanes)
@@ -106,7 +106,7 @@ def common_type(a: DType, b: DType) -> DType:
 
 
 def unify(a: Operand, b: Operand) -> tuple[Expr, Expr]:
-    """Both operands in their common type. A Python float loses no digits on the way."""
+    """Promote both operands to their common type. A Python float keeps its full precision."""
     left, right = as_expr(a), as_expr(b)
     dtype = common_type(left.dtype, right.dtype)
     return (
@@ -140,14 +140,14 @@ def unfolded(op: Operator, a: Operand, b: Operand) -> Binary:
 
 
 def _like(value: Operand, other: Operand) -> Operand:
-    """As in TVM and numpy, a Python integer does not widen the other side of a bit operation."""
+    """As in TVM and numpy, a Python integer does not widen the other operand of a bit operation."""
     if type(value) is int and isinstance(other, Expr) and other.dtype.is_integer:
         return const(value, other.dtype) if other.dtype.holds(value) else value
     return value
 
 
 def fold(node: Binary) -> Expr | None:
-    """What an operator on integer constants or on an identity comes to, if it is one of those."""
+    """Fold an operator whose operands are integer constants, or one of which is an identity."""
     op, a, b = node.op, node.a, node.b
     x = a.value if isinstance(a, IntImm) else None
     y = b.value if isinstance(b, IntImm) else None
@@ -221,10 +221,10 @@ def select(
         wide = left.dtype.with_lanes(condition.dtype.lanes)
         left, right = cast(wide, left), cast(wide, right)
     if condition.dtype.lanes not in (1, left.dtype.lanes):
-        raise ScriptError(f"a {condition.dtype} condition cannot choose a {left.dtype}")
+        raise ScriptError(f"a {condition.dtype} condition cannot select a {left.dtype}")
     return Select(condition, left, right, spelling)
 
 
 def new_buffer(name: str, dtype: DType, shape: Sequence[Expr], scope: str = "global") -> Buffer:
-    """A row-major buffer with memory of its own."""
+    """A row-major buffer with its own data pointer."""
     return Buffer(name, dtype, tuple(shape), Var(name, HANDLE), scope)

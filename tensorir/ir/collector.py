@@ -1,4 +1,4 @@
-"""Keeping Python's cycle collector out of the way while many nodes are made."""
+"""Pauses Python's cyclic garbage collector while many nodes are created."""
 
 import gc
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Nodes form no cycles, but each full collection visits them all, which makes the time for a
-    large program grow faster than its size."""
+    large program superlinear in its size."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

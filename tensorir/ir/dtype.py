@@ -22,7 +22,7 @@ SCALAR_NAMES = tuple(_SCALARS)
 
 
 class DType(str):
-    """A type such as "float32" or "int8x16". It is its own name, and there is one of each."""
+    """A type such as "float32" or "int8x16". Instances are interned, and equal to their names."""
 
     _interned: ClassVar[dict[str, DType]] = {}
 
@@ -43,7 +43,7 @@ class DType(str):
         if lanes > MAX_LANES:
             raise ScriptError(f'"{name}" has more lanes than the limit of {MAX_LANES}')
         if lanes > 1 and parts[1] in ("handle", "void"):
-            raise ScriptError(f"there are no vectors of {parts[1]}")
+            raise ScriptError(f"vectors of {parts[1]} are not supported")
         self = super().__new__(cls, name)
         self.kind, self.bits = _SCALARS[parts[1]]
         self.lanes = lanes

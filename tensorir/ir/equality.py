@@ -1,7 +1,7 @@
 """Structural equality and hashing.
 
-Both read a program as one stream of tokens, in which a variable or buffer is the order of its
-definition. Names and ids are left out, except the names of a module's functions.
+Both flatten a program to a stream of tokens, in which variables and buffers are numbered in order
+of definition. Names and ids are ignored, except for the names of a module's functions.
 """
 
 from __future__ import annotations
@@ -25,21 +25,21 @@ _DEFINING = frozenset(
         *("Block.alloc_buffers", "MatchBuffer.buffer", "Allocate.buffer", "DeclBuffer.buffer"),
     }
 )
-# Definitions come before their uses, and a body before the claims that follow from it.
+# Definitions come before their uses, and a body before the regions inferred from it.
 _BLOCK_ORDER = (
     *("iter_vars", "predicate", "alloc_buffers", "match_buffers"),
     *("init", "body", "reads", "writes", "annotations"),
 )
 
 
-# A value, the step that leads to it, the place of its parent, and whether it is a definition.
+# A value, the field or index that leads to it, its parent's place, and whether it is a definition.
 _Place = tuple[Any, object, "_Place | None", bool]
 _PLAIN = frozenset({int, bool, float, str, DType, type(None)})
 
 
 @functools.cache
 def _fields(kind: type) -> tuple[tuple[str, bool], ...]:
-    """The fields that count, last first, and whether each defines what it holds."""
+    """The compared fields in reverse order, each with whether it is a definition."""
     if not dataclasses.is_dataclass(kind):
         return ()
     names = [f.name for f in dataclasses.fields(kind) if f.init and f.name not in _HINTS]
@@ -95,7 +95,7 @@ def _first_difference(a: object, b: object, map_free_vars: bool) -> tuple[_Place
 
 
 def structural_equal(a: object, b: object, map_free_vars: bool = False) -> bool:
-    """Whether two programs, or parts of programs, are the same but for their names."""
+    """Whether two programs, or parts of programs, are equal apart from their names."""
     return a is b or _first_difference(a, b, map_free_vars) is None
 
 
@@ -111,7 +111,7 @@ def assert_structural_equal(a: object, b: object, map_free_vars: bool = False) -
 
 
 class StructuralMismatch(AssertionError, ValueError):
-    """Both kinds, so that it fails a test plainly and is caught where TVM's error would be."""
+    """Has both base classes, so that it fails a test and is also caught like TVM's error."""
 
 
 def _describe(place: _Place) -> str:
@@ -135,7 +135,7 @@ def _describe(place: _Place) -> str:
 
 
 def structural_hash(program: object) -> int:
-    """A 64-bit hash that equal programs share, in every process."""
+    """A 64-bit hash, equal for structurally equal programs and stable across processes."""
     digest = hashlib.blake2b(digest_size=8)
     for token, _ in _tokens(program, map_free_vars=True):
         digest.update(f"{token!r};".encode())

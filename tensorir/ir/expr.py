@@ -1,7 +1,7 @@
 """Expressions and buffers.
 
-Nodes are immutable and compare by identity, except that integer constants compare by value. A
-node's constructor checks nothing; `tensorir.ir.build` has the ones that check and promote.
+Nodes are immutable and compare by identity, except that integer constants compare by value. Node
+constructors do no checking. Those in `tensorir.ir.build` check and promote their operands.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ next_serial = itertools.count(1).__next__
 
 
 class Foreign:
-    """A value of another kind whose reflected operators take precedence over an `Expr`'s."""
+    """Base of non-IR values whose reflected operators take precedence over those of `Expr`."""
 
     __slots__ = ()
 
@@ -46,7 +46,7 @@ def _operator(op: Operator, reflected: bool = False) -> Callable[[Expr, Operand]
 
 
 class Expr:
-    """A value. Python's operators build expressions, except `==` and `!=`."""
+    """An expression. Python's operators build new expressions, except for `==` and `!=`."""
 
     __slots__ = ()
     dtype: DType
@@ -61,10 +61,10 @@ class Expr:
 
     @property
     def is_index(self) -> bool:
-        """Whether this is arithmetic on loop variables, iterators, sizes and constants alone.
+        """Whether this is arithmetic on only loop variables, iterators, sizes and constants.
 
-        Such an expression is exact (64 bits wide, whatever its type) where it is an index, a
-        bound or a binding, or is compared with another such. Elsewhere it is data, and wraps.
+        Such an expression is evaluated exactly (in 64 bits, whatever its type) as an index, a bound
+        or a binding, or when compared with another such expression. Elsewhere it wraps like data.
         """
         return False
 
@@ -94,7 +94,7 @@ class Expr:
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Var(Expr):
-    """A variable; its name is a hint. `is_data` marks the ones that a let defines."""
+    """A variable. Its name is only a hint. `is_data` is true for variables defined by a let."""
 
     name: str
     dtype: DType = INT32
@@ -207,7 +207,7 @@ class Not(Expr):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Select(Expr):
-    """One of two values. Under either spelling, only the chosen one is evaluated."""
+    """A conditional expression. With either spelling, only the selected value is evaluated."""
 
     condition: Expr
     true_value: Expr
@@ -276,7 +276,7 @@ class Ramp(Expr):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Broadcast(Expr):
-    """A scalar in every lane."""
+    """A vector with the same scalar in every lane."""
 
     value: Expr
     lanes: int
@@ -295,7 +295,7 @@ class Broadcast(Expr):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Shuffle(Expr):
-    """The given lanes of the vectors (or scalars) laid end to end."""
+    """Selects lanes from the concatenation of the vectors (or scalars)."""
 
     vectors: tuple[Expr, ...]
     indices: tuple[int, ...]
@@ -348,7 +348,7 @@ class Address(Expr):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Call(Expr):
-    """A built-in function; `tensorir.ir.calls` lists them."""
+    """A call of a built-in function. `tensorir.ir.calls` lists them."""
 
     op: str
     args: tuple[Expr, ...]
@@ -372,9 +372,9 @@ FALSE = IntImm(0, BOOL)
 class Buffer:
     """An array. Element `i` is at `data + elem_offset + sum(i * strides)`, counted in elements.
 
-    Empty `strides` mean row-major. Buffers that share `data` share memory. In a parameter or a
-    `MatchBuffer`, a bare variable among the shape, strides and offset that is not yet defined
-    takes its value from the array that is passed or matched.
+    Empty `strides` mean row-major. Buffers with the same `data` alias each other. In a parameter or
+    a `MatchBuffer`, an undefined variable that is a whole size, stride or offset is bound to the
+    corresponding value of the array that is passed or matched.
     """
 
     name: str
@@ -384,12 +384,12 @@ class Buffer:
     scope: str = "global"
     strides: tuple[Expr, ...] = ()
     elem_offset: Expr = ZERO
-    align: int = 0  # in bytes; 0 asks for nothing
-    offset_factor: int = 0  # elem_offset is a multiple of this; 0 asks for nothing
+    align: int = 0  # in bytes; 0 means no requirement
+    offset_factor: int = 0  # elem_offset is a multiple of this; 0 means no requirement
 
     @property
     def layout(self) -> tuple[Expr, ...]:
-        """Every expression that places the elements."""
+        """The expressions of the shape, the strides and the offset."""
         return *self.shape, *self.strides, self.elem_offset
 
     def __repr__(self) -> str:

@@ -30,7 +30,7 @@ class _Printable:
     ) -> None:
         """Print the script, highlighted in a terminal or a notebook.
 
-        The first two arguments are TVM's, and have no effect.
+        The first two arguments exist for compatibility with TVM, and have no effect.
         """
         ir.printer.display.show(self.script(dialect))
 
@@ -45,7 +45,7 @@ class _Printable:
 class PrimFunc(_Printable):
     """A kernel. Each parameter is a buffer or a scalar.
 
-    A function that has blocks has one statement, its root block, which has no iterators.
+    If a function has blocks, its body is a single root block, which has no iterators.
     """
 
     name: str
@@ -64,20 +64,20 @@ class PrimFunc(_Printable):
         return replace(self, attrs={**self.attrs, **entry})
 
     def specialize(self, values: Mapping[Key, object]) -> PrimFunc:
-        """Fix sizes and scalar parameters; see `tensorir.ir.specialize`."""
+        """Substitute constants for sizes and scalar parameters; see `tensorir.ir.specialize`."""
         return ir.specialize.specialize(self, values)
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:
-        """Only another kernel can call one, and that call is read, not run."""
+        """Always raises. A call from another kernel is parsed, so it never reaches this method."""
         raise TensorIRError(
-            f"{self.name} is a program, and has not been compiled",
+            f"{self.name} cannot be called, because it has not been compiled",
             hint=f"Call tensorir.build({self.name})(...), or tensorir.interpret({self.name}, ...).",
         )
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class IRModule(_Printable):
-    """Functions by name."""
+    """A mapping from names to functions."""
 
     functions: Mapping[str, PrimFunc]
     attrs: Attributes = field(default_factory=no_attributes)
@@ -86,7 +86,7 @@ class IRModule(_Printable):
         named = {}
         for name, func in self.functions.items():
             if not isinstance(name, str) or not isinstance(func, PrimFunc):
-                raise TensorIRError(f"a module maps names to PrimFuncs, but {name!r} does not")
+                raise TensorIRError(f"a module must map names to PrimFuncs; {name!r} is invalid")
             named[name] = func if func.name == name else replace(func, name=name)
         object.__setattr__(self, "functions", MappingProxyType(named))
 
@@ -110,7 +110,7 @@ class IRModule(_Printable):
 
     @property
     def entry(self) -> PrimFunc | None:
-        """The function that a call means when it names none: "main", or the only public one."""
+        """The function that is called by default: "main", or the only public one."""
         public = [func for func in self.functions.values() if not func.private]
         candidates = public or list(self.functions.values())
         return self.functions.get("main", candidates[0] if len(candidates) == 1 else None)
@@ -121,7 +121,7 @@ class _NoSuchFunction(TensorIRError, KeyError):
 
 
 def with_root(func: PrimFunc, body: Body) -> PrimFunc:
-    """The function with another body, inside a root block if that needs one."""
+    """The function with a new body, wrapped in a root block if it needs one."""
     is_root = len(body) == 1 and isinstance(body[0], Block) and not body[0].iter_vars
     if not is_root and any(isinstance(stmt, Block) for stmt in substmts(body)):
         body = (Block("root", (), body),)
@@ -129,7 +129,7 @@ def with_root(func: PrimFunc, body: Body) -> PrimFunc:
 
 
 def as_module(program: object, error: type[TensorIRError] = TensorIRError) -> IRModule:
-    """A module as it is; a lone function as a module, under its own name."""
+    """Return a module unchanged, or wrap a function in a module under its own name."""
     if isinstance(program, IRModule):
         return program
     if isinstance(program, PrimFunc):

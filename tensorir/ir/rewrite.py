@@ -1,4 +1,4 @@
-"""Rebuilding the IR. A rewrite returns the same object wherever nothing changed."""
+"""Rewriting the IR. A rewrite returns the same object wherever nothing changed."""
 
 from __future__ import annotations
 
@@ -85,28 +85,28 @@ def map_stmts(body: Body, visit: Callable[[Stmt], Iterable[Stmt]]) -> Body:
 
 
 class Rewriter:
-    """Rebuilds every part of the statements that it is given; a subclass overrides some parts.
+    """Base class that rebuilds statements recursively. Subclasses override the parts they change.
 
-    A buffer is rebuilt where it is declared, and `buffers` sends its uses to the new one.
+    A buffer is rebuilt at its declaration, and `buffers` redirects its uses to the new one.
     """
 
     def __init__(self, buffers: Mapping[Buffer, Buffer] | None = None) -> None:
         self.buffers = dict(buffers or {})
 
     def node(self, node: Expr) -> Expr:
-        """An expression node whose children and buffer have been rewritten."""
+        """Rewrite an expression node whose children and buffer have already been rewritten."""
         return node
 
     def definition(self, var: Var) -> Var:
-        """A variable, at the place that defines it."""
+        """Rewrite a variable at its definition."""
         return var
 
     def expr(self, root: Expr) -> Expr:
-        """An expression in a data position."""
+        """Rewrite an expression in a data position."""
         return fold_expr(root, self._combine)
 
     def index(self, root: Expr) -> Expr:
-        """A stored index, a bound, a binding or a size."""
+        """Rewrite an expression in an index position: a store's index, a bound, binding or size."""
         return self.expr(root)
 
     def _combine(self, node: Expr, children: Sequence[Expr]) -> Expr:
@@ -160,7 +160,7 @@ class Rewriter:
         return body if identical(result, body) else tuple(result)
 
     def stmt(self, stmt: Stmt) -> Body:
-        """The statements that take the place of `stmt`."""
+        """The statements that replace `stmt`."""
         return (self.parts(stmt),)
 
     def parts(self, stmt: N) -> N:
@@ -224,7 +224,7 @@ _PARTS: dict[type, Callable[[Rewriter, Any], dict[str, Any]]] = {
 
 
 class IndexRewriter(Rewriter):
-    """Treats each whole index expression as one thing, by whether its position is exact."""
+    """Rewrites each maximal index expression as a unit, with `exact` or `wrapping` by position."""
 
     def exact(self, index: Expr) -> Expr:
         return index
@@ -233,7 +233,7 @@ class IndexRewriter(Rewriter):
         return index
 
     def data_index(self, index: Expr) -> Expr:
-        """An index that is data, once it has been rewritten."""
+        """Post-process a data-dependent index after it has been rewritten."""
         return as_data(index)
 
     def expr(self, root: Expr) -> Expr:
@@ -241,7 +241,7 @@ class IndexRewriter(Rewriter):
             return self.wrapping(root)
         if _is_pure(root):
             return rebuilt(root, [*map(self.wrapping, root.children)])
-        # What is pure is left for its parent, which knows its position.
+        # Leave index expressions to their parent, which knows their position.
         return fold_expr(root, self._combine, lambda node: node if _is_pure(node) else None)
 
     def index(self, root: Expr) -> Expr:
@@ -262,7 +262,7 @@ class IndexRewriter(Rewriter):
             else:
                 operands.append(self.expr(old) if _is_pure(old) else new)
         if type(node) is Binary and node.op in COMPARISONS and all(x.is_index for x in operands):
-            operands[0] = Cast(operands[0].dtype, operands[0])  # It compared data.
+            operands[0] = Cast(operands[0].dtype, operands[0])  # Keep it a data comparison.
         return super()._combine(node, operands)
 
 
@@ -277,7 +277,7 @@ def is_index_comparison(node: Expr) -> bool:
 
 
 def as_data(value: Expr) -> Expr:
-    """A value that was data, kept from being taken for exact index arithmetic."""
+    """Wrap `value` in a cast if it would otherwise be treated as exact index arithmetic."""
     return Cast(value.dtype, value) if value.is_index and value.children else value
 
 
@@ -321,6 +321,6 @@ def fresh_copy(
     values: Mapping[Var, Expr] | None = None,
     buffers: Mapping[Buffer, Buffer] | None = None,
 ) -> Body:
-    """A substituted copy that can stand beside the original: its definitions and ids are new."""
+    """A substituted copy with new definitions and ids, so it can coexist with the original."""
     renamed = {var: replace(var) for var in defined_variables(body)}
     return _Copy({**renamed, **(values or {})}, buffers).body(body)

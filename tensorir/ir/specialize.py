@@ -1,4 +1,4 @@
-"""Fixing a function's symbolic sizes and scalar parameters."""
+"""Substitutes constants for a function's symbolic sizes and scalar parameters."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from tensorir.ir.traverse import variables
 
 
 def specialize(func: PrimFunc, values: Mapping[Key, object]) -> PrimFunc:
-    """A key is a parameter or a size, or the name of one.
+    """Each key of `values` is a parameter or a symbolic size, or the name of one.
 
-    A scalar takes a number, and stops being a parameter. A buffer takes a shape, or anything
-    that has one, which fixes the sizes in its own.
+    A scalar takes a number, and is removed from the parameters. A buffer takes a shape, or an
+    object with a `shape`, which determines the symbolic sizes in the buffer's shape.
     """
     if not isinstance(values, Mapping):
         raise ScriptError(f"specialize takes a dictionary, but got {type(values).__name__}")
@@ -59,7 +59,7 @@ def specialize(func: PrimFunc, values: Mapping[Key, object]) -> PrimFunc:
     for buffer, shape in shapes:
         for size, given in zip(rewrite.declared(buffer).shape, shape, strict=True):
             if not isinstance(size, IntImm):
-                raise ScriptError(f"the size {size} of {buffer.name} needs its variables given")
+                raise ScriptError(f"the size {size} of {buffer.name} still has unknown variables")
             if size.value != given:
                 raise ScriptError(f"{buffer.name} has a size of {size.value}, not {given}")
     kept = [param for param in func.params if param not in fixed]

@@ -1,7 +1,7 @@
 """Statements.
 
-A body is a flat tuple. `Bind`, `Allocate` and `DeclBuffer` define a name for the rest of the body
-that holds them. Loops and blocks have an `id` that rebuilding keeps; a schedule's handles are ids.
+A body is a flat tuple. `Bind`, `Allocate` and `DeclBuffer` define a name for the rest of their
+body. Loops and blocks have an `id` that rewrites preserve, and a schedule's handles are these ids.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ class Store(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Bind(Stmt):
-    """A let."""
+    """A let binding."""
 
     var: Var
     value: Expr
@@ -68,14 +68,14 @@ class Bind(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Allocate(Stmt):
-    """Fresh, unwritten memory; defines the buffer and its `data`."""
+    """Allocates uninitialized memory. Defines the buffer and its `data`."""
 
     buffer: Buffer
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class DeclBuffer(Stmt):
-    """Another view of memory whose `data` is already defined."""
+    """Declares a buffer that aliases existing memory: its `data` is already defined."""
 
     buffer: Buffer
 
@@ -169,8 +169,8 @@ class BufferRegion:
 class MatchBuffer:
     """`buffer` is a view of `source`, whose extra leading axes have extent 1.
 
-    It defines the buffer and its `data`. That is the source's if the view's `elem_offset` is a
-    variable; if the offset is stated, `data` points that far before the view's first element.
+    Defines the buffer and its `data`. If the view's `elem_offset` is a variable, `data` is the
+    source's. Otherwise `data` points `elem_offset` elements before the view's first element.
     """
 
     buffer: Buffer
@@ -189,11 +189,11 @@ class IterVar:
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Block(Stmt):
-    """A unit of computation, with its signature and its place in the loops.
+    """A unit of computation, with its signature and its bindings to the enclosing loops.
 
-    If `predicate` holds, the iterators are bound, the buffers allocated and matched, `init` runs
-    if every reduce iterator is at the start of its domain, and `body` runs. The predicate and the
-    bindings cannot mention the block's own iterators. `reads` and `writes` are claims only.
+    If `predicate` holds, the iterators are bound, the buffers are allocated and matched, `init`
+    runs if every reduce iterator is at the start of its domain, and `body` runs. The predicate and
+    the bindings cannot use the block's own iterators. `reads` and `writes` are not trusted.
     """
 
     name_hint: str
@@ -207,9 +207,7 @@ class Block(Stmt):
     match_buffers: tuple[MatchBuffer, ...] = ()
     annotations: Attributes = field(default_factory=no_attributes)
     id: int = field(default_factory=next_serial)
-    intrinsic: str = (
-        ""  # that it was tensorized with; a note, which is neither printed nor compared
-    )
+    intrinsic: str = ""  # set by tensorize; informational, and neither printed nor compared
 
     @property
     def bodies(self) -> tuple[Body, ...]:

@@ -1,4 +1,4 @@
-"""Reading the IR. Expression walks are iterative, because a sum may be thousands of terms deep."""
+"""IR traversals. Expression walks are iterative, because a sum may be thousands of terms deep."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ R = TypeVar("R")
 
 
 def subexprs(*roots: Expr) -> Iterator[Expr]:
-    """Every node under the roots, parents first, left to right; a shared subtree comes once."""
+    """Every node under the roots, in preorder. A shared subtree is visited once."""
     seen: set[int] = set()
     pending = list(reversed(roots))
     while pending:
@@ -67,7 +67,7 @@ def fold_expr(
 
 
 def substmts(body: Iterable[Stmt]) -> Iterator[Stmt]:
-    """Every statement of a body at any depth, in the written order."""
+    """Every statement of a body at any depth, in program order."""
     pending = list(body)[::-1]
     while pending:
         stmt = pending.pop()
@@ -77,7 +77,7 @@ def substmts(body: Iterable[Stmt]) -> Iterator[Stmt]:
 
 
 def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
-    """The expressions that a statement itself evaluates: not its bodies', nor a block's claims."""
+    """The expressions that a statement itself evaluates, excluding its bodies and block regions."""
     match stmt:
         case Store(predicate=None):
             return *stmt.indices, stmt.value
@@ -137,7 +137,7 @@ def defined_variables(body: Body) -> list[Var]:
 
 
 def view_variables(body: Body) -> list[Var]:
-    """The bare variables in the layouts of views, which define those that are new."""
+    """The variables that are a whole size, stride or offset of a view, and that it may define."""
     views = [
         view for stmt in substmts(body) if isinstance(stmt, Block) for view in stmt.match_buffers
     ]

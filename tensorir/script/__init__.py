@@ -1,8 +1,8 @@
-"""Kernels in TVM's script syntax, from text, a file or a decorated def.
+"""The TVMScript parser, for text, files and decorated Python functions.
 
-A text becomes a syntax tree (`grammar.lark`, `reader`, `tree`). `evaluate` gives each expression a
-value, using the functions of `T` (`expressions`, `foreign`, `forms`). `statements` and `frames` put
-those together, and `functions` and `modules` finish the job.
+`grammar.lark`, `reader` and `tree` turn text into a syntax tree. `evaluate` evaluates its
+expressions, using the functions of `T` (`expressions`, `foreign`, `forms`). `statements` and
+`frames` build IR statements, and `functions` and `modules` assemble the result.
 """
 
 from tensorir.script import ir, tir

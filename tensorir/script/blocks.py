@@ -1,4 +1,4 @@
-"""A block's header, gathered line by line."""
+"""Collects a block's header (iterators, predicate, regions, buffers) while its body is parsed."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Header:
         return var
 
     def _outside(self, expr: Expr) -> Expr:
-        """A binding or predicate is evaluated before the iterators exist."""
+        """Replace iterators with their bindings: a binding or predicate is evaluated first."""
         bindings: dict[Expr, Expr] = {it.var: it.binding for it in self.iterators}
         return map_expr(expr, lambda node: bindings.get(node, node))
 
@@ -87,7 +87,7 @@ class Header:
         )
 
     def completed(self, block: Block, outer: Sequence[Buffer]) -> Block:
-        """`block`, with the regions that were left out inferred."""
+        """Return `block` with its omitted read and write regions inferred."""
         if len(self.claims) == 2:
             return block
         reads, writes = infer_regions(block, outer)

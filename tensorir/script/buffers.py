@@ -1,4 +1,4 @@
-"""Buffers as script sees them: how they are described, indexed and pointed into."""
+"""Buffers during parsing: their declarations, subscripts, slices and pointers."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ from tensorir.script.values import Value, counted
 
 @record
 class BufferSpec(Value):
-    """A buffer that has no name yet. Its sizes are as they were written, so strings among them."""
+    """A buffer that has no name yet. Its sizes are unevaluated, and may be strings."""
 
     role: Literal["Buffer", "match", "block", "classic alloc", "alloc", "declare", "pointer"]
     shape: object
@@ -47,9 +47,9 @@ class BufferSpec(Value):
     scope: object = None
     align: object = 0
     offset_factor: object = 0
-    source: object = None  # what it matches
-    contents: object = None  # the constants that it starts with
-    noun = "a buffer that has not been given a name"
+    source: object = None  # the argument of T.match_buffer
+    contents: object = None  # the initial values, for T.allocate_const
+    noun = "a buffer that is not assigned to a name"
 
 
 @record
@@ -62,7 +62,7 @@ class Span:
 
 @record
 class Region(Value):
-    """A subscript with slices: a part of a buffer, or a vector if it is used as a value."""
+    """A subscript with slices: a region of a buffer, or a vector load if it is used as a value."""
 
     buffer: Buffer
     spans: Sequence[Span]
@@ -83,7 +83,7 @@ class Region(Value):
 
 
 def region(value: object) -> BufferRegion:
-    """What an argument of T.reads, T.writes or T.match_buffer covers."""
+    """Convert an argument of T.reads, T.writes or T.match_buffer to a buffer region."""
     value = values.plain(value)
     if isinstance(value, Array):
         value = value[(slice(None),) * len(value.shape)]
@@ -92,7 +92,7 @@ def region(value: object) -> BufferRegion:
             raise ScriptError("a region cannot have a step")
         return BufferRegion(value.buffer, tuple(span.range for span in value.spans))
     if not isinstance(value, Load):
-        raise ScriptError(f"expected a part of a buffer, but got {values.describe(value)}")
+        raise ScriptError(f"expected a buffer region, but got {values.describe(value)}")
     return BufferRegion(value.buffer, tuple(map(_range_of, value.indices)))
 
 
@@ -107,7 +107,7 @@ def _span(key: object, size: Expr) -> Span:
     if isinstance(key, Span):
         return key
     if not isinstance(key, slice):
-        return Span(_range_of(values.integer(key, "an index beside a slice")))
+        return Span(_range_of(values.integer(key, "an index used with a slice")))
     step = 1 if key.step is None else values.whole(key.step, "a slice's step", 1, 2**31 - 1)
     start, stop = 0 if key.start is None else key.start, size if key.stop is None else key.stop
     if isinstance(start, IntImm) and start == 0 and isinstance(stop, Expr):
@@ -160,7 +160,7 @@ class Array(Value):
         return found.as_expr() if isinstance(found, Region) else found
 
     def _access(self, begin: object, dtype: DType | None, predicate: object) -> Load:
-        """As many elements from `begin` as make up a `dtype`."""
+        """An access to one value of `dtype`, which may be a vector, starting at `begin`."""
         load = self.element(begin)
         if dtype and load.indices and load.dtype is self.dtype and dtype.lanes > load.dtype.lanes:
             *leading, last = load.indices
@@ -191,7 +191,7 @@ class Array(Value):
     ) -> Expr:
         if isinstance(access_mask, str):
             if not access_mask or access_mask.strip("rw"):
-                raise ScriptError(f'an access mask is "r", "w" or "rw", not "{access_mask[:40]}"')
+                raise ScriptError(f'the mask must be "r", "w" or "rw", not "{access_mask[:40]}"')
             access_mask = calls.READ * ("r" in access_mask) + calls.WRITE * ("w" in access_mask)
         mask = IntImm(values.whole(access_mask, "an access mask", 0, 3))
         lanes = values.whole(content_lanes, "content_lanes", 1, MAX_LANES)
@@ -207,7 +207,7 @@ class Array(Value):
         return address(self.element(indices))
 
     def pointer(self) -> Expr:
-        """To the first element."""
+        """A pointer to the first element."""
         data: Var = self.data
         return data if self.elem_offset == 0 else Address(self.buffer, (ZERO,) * len(self.shape))
 
@@ -221,7 +221,7 @@ class Array(Value):
         return (offset + self.elem_offset,)
 
     def view(self, *shape: object) -> BufferSpec:
-        """The same memory with another shape, or as another type."""
+        """A buffer that aliases this one, with another shape or dtype."""
         if self.strides:
             raise ScriptError(f"{self.name} has strides, so it cannot be viewed in another shape")
         dtype, offset = self.dtype, self.elem_offset
@@ -239,10 +239,10 @@ class Array(Value):
 
 
 def store(place: Load, value: object) -> Store:
-    """Assign `value`, in the buffer's type, to what `place` would read."""
+    """A store of `value`, cast to the buffer's dtype, to the elements that `place` loads."""
     number = values.operand(value)
     if isinstance(number, Expr) and number.dtype.lanes not in (1, place.dtype.lanes):
-        raise ScriptError(f"cannot store a {number.dtype} where a {place.dtype} goes")
+        raise ScriptError(f"cannot store a {number.dtype} value to a {place.dtype} location")
     return Store(
         place.buffer, place.indices, values.converted(number, place.dtype), place.predicate
     )

@@ -1,4 +1,4 @@
-"""From the description of a buffer to the buffer."""
+"""Builds and validates IR buffers from their declarations in a script."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ from tensorir.script.buffers import BufferSpec, region
 from tensorir.script.limits import MAX_RANK
 from tensorir.script.values import counted
 
-Symbols = Callable[[str], object]  # gives the value of a size that is written as a string
+Symbols = Callable[[str], object]  # evaluates a size that is written as a string
 
 
 def make_buffer(
     spec: BufferSpec, name: str, symbols: Symbols, source: BufferRegion | None = None
 ) -> Buffer:
-    """A view takes from its `source` whatever it leaves out."""
+    """Create the buffer. For a view, omitted properties are inherited from `source`."""
 
     def size(value: object, what: str) -> Expr:
         return values.bounds(what, symbols(value) if isinstance(value, str) else value)[0]
@@ -101,7 +101,7 @@ def make_view(spec: BufferSpec, name: str, symbols: Symbols) -> MatchBuffer:
 
 
 def initial_stores(spec: BufferSpec, buffer: Buffer) -> list[Store]:
-    """What fills the flat buffer of a T.allocate_const."""
+    """The stores that initialize the flat buffer of a T.allocate_const."""
     if spec.contents is None:
         return []
     contents = values.one_or_more(spec.contents)

@@ -1,4 +1,4 @@
-"""What the decorators in a text say. They are read, never run."""
+"""Interprets the decorators in a script's text, without executing them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def checked_options(decorator: str, options: Mapping[str, object]) -> dict[str, 
 
 
 def decoration(node: s.Def, evaluator: Evaluator) -> tuple[str, dict[str, bool]]:
-    """The kind, "prim_func" or "macro", and the options. A def without a decorator is a macro."""
+    """Return the kind ("prim_func" or "macro") and options. An undecorated def is a macro."""
     source = evaluator.scope.source
     for decorator in node.decorators:
         kind = s.last_name(decorator)
@@ -37,7 +37,7 @@ def decoration(node: s.Def, evaluator: Evaluator) -> tuple[str, dict[str, bool]]
         options: dict[str, bool] = {}
         for argument in decorator.arguments if isinstance(decorator, s.Call) else ():
             if not isinstance(argument, s.Keyword):
-                raise source.error(argument, f"the options of T.{kind} are given by name")
+                raise source.error(argument, f"the options of T.{kind} must be keyword arguments")
             with source.at(argument):
                 options |= checked_options(kind, {argument.name.name: evaluator(argument.value)})
         return "prim_func" if kind == "prim_func" else "macro", options

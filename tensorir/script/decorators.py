@@ -1,7 +1,7 @@
 """@T.prim_func, @T.macro and @I.ir_module.
 
-They never call the function that they are given. They find its source, send that through the same
-grammar as any text, and look up its free names where Python would.
+These never call the decorated function. They retrieve its source, parse it with the same grammar as
+any script, and resolve its free names by Python's scoping rules.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ Kernel = Callable[..., object]
 if TYPE_CHECKING:
 
     class _Module(IRModule):
-        """Inside its own kernels a module has its functions as attributes: `Module.helper(...)`."""
+        """Lets a module's kernels refer to its functions as attributes: `Module.helper(...)`."""
 
         def __getattr__(self, name: str) -> Any: ...
 
@@ -48,7 +48,7 @@ def prim_func(**options: bool) -> Callable[[Kernel], PrimFunc]: ...
 def prim_func(
     func: Kernel | None = None, /, **options: bool
 ) -> PrimFunc | Callable[[Kernel], PrimFunc]:
-    """Read a def as a kernel. The options are `private`, `s_tir` and `check_well_formed`."""
+    """Parse a def as a kernel. The options are `private`, `s_tir` and `check_well_formed`."""
     checked = checked_options("prim_func", options)
 
     def decorate(kernel: Kernel) -> PrimFunc:
@@ -61,7 +61,7 @@ def prim_func(
 
 
 def macro(func: Kernel | None = None, /, *, hygienic: bool = True) -> Callable[..., Any]:
-    """Read a def as statements to be expanded wherever a kernel calls it."""
+    """Parse a def as a macro, whose statements are expanded wherever a kernel calls it."""
 
     def decorate(body: Kernel) -> Callable[..., object]:
         node, scope, _ = _read_def(_plain_function(body, "T.macro"))
@@ -79,11 +79,11 @@ def ir_module(
 def ir_module(
     mod: type | None = None, /, *, check_well_formed: bool = True, s_tir: bool = False
 ) -> IRModule | Callable[[type], IRModule]:
-    """Gather the kernels of a class into a module."""
+    """Collect the kernels of a class into an IRModule."""
     if mod is None:
         return ir_module
     if not isinstance(mod, type):
-        raise ScriptError(f"I.ir_module decorates a class, but got {type(mod).__name__}")
+        raise ScriptError(f"I.ir_module must decorate a class, but got {type(mod).__name__}")
     members = {name: getattr(member, "__func__", member) for name, member in vars(mod).items()}
     functions = {name: func for name, func in members.items() if isinstance(func, PrimFunc)}
     for name, member in members.items():
@@ -93,14 +93,14 @@ def ir_module(
 
 
 def module_attrs(attrs: Mapping[str, object]) -> None:
-    """Give attributes to the module in whose class body this is called."""
+    """Set attributes of the module whose class body contains this call."""
     sys._getframe(1).f_locals[_MODULE_ATTRS] = forms.attributes(attrs)
 
 
 def _plain_function(given: object, decorator: str) -> FunctionType:
     function = inspect.unwrap(given) if callable(given) else given
     if not isinstance(function, FunctionType) or function.__code__.co_name == "<lambda>":
-        raise ScriptError(f"{decorator} decorates a def, but got {type(given).__name__}")
+        raise ScriptError(f"{decorator} must decorate a def, but got {type(given).__name__}")
     return function
 
 
@@ -110,9 +110,9 @@ def _read_def(function: FunctionType) -> tuple[s.Def, Scope, list[str]]:
     node, source = _definition(s.Def, code, lines)
     cells = {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # A name that is yet to be assigned.
+        with suppress(ValueError):  # The name has not been assigned yet.
             cells[name] = cell.cell_contents
-    # A name that only an annotation uses is in no closure, but is in the frames round the def.
+    # A name used only in an annotation is not in the closure, but is in an enclosing frame.
     frames = list(_enclosing_frames(code))
     names = ChainMap(cells, *(dict(frame.f_locals) for frame in frames), function.__globals__)
     scope = Scope(source, names, trusted=True)
@@ -131,7 +131,7 @@ def _source_lines(code: CodeType, namespace: dict[str, object]) -> list[str]:
 
 
 def _definition(kind: type[N], code: CodeType, lines: list[str]) -> tuple[N, Source]:
-    """The syntax of a def or class, less its decorators, which Python has already run."""
+    """The syntax tree of a def or class, without its decorators, which Python has already run."""
     block = inspect.getblock(lines[code.co_firstlineno - 1 :]) if lines else []
     words = "def" if kind is s.Def else "class"
     for skipped, line in enumerate(block):
@@ -144,13 +144,13 @@ def _definition(kind: type[N], code: CodeType, lines: list[str]) -> tuple[N, Sou
                 return node, source
             break
     raise ScriptError(
-        f"cannot read {code.co_name}: Python has not kept the source of {code.co_filename}",
-        hint="Put the kernel in a file or a notebook cell, or give its text to tensorir.parse.",
+        f"cannot parse {code.co_name}: the source code of {code.co_filename} is not available",
+        hint="Put the kernel in a file or a notebook cell, or pass its text to tensorir.parse.",
     )
 
 
 def _enclosing_frames(code: CodeType) -> Iterator[FrameType]:
-    """The running functions and class bodies whose text holds `code`, the innermost first."""
+    """The running functions and class bodies that lexically enclose `code`, innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if any(constant is code for constant in frame.f_code.co_consts):
@@ -161,7 +161,7 @@ def _enclosing_frames(code: CodeType) -> Iterator[FrameType]:
 
 
 def _class_being_defined(code: CodeType, lines: list[str], scope: Scope) -> Namespace:
-    """What `Module` means in `Module.helper(...)`, which may come before `helper` does."""
+    """Resolve `Module` in `Module.helper(...)`, where `helper` may be defined later."""
 
     def member(name: str) -> object:
         node, source = _definition(s.Class, code, lines)

@@ -1,7 +1,7 @@
-"""The check that each variable is defined where it is used.
+"""Checks that each variable is defined where it is used.
 
-Names are scoped as they are read, which leaves two ways to go wrong: a size that is declared but
-given a value by nothing, and a line of a block's header that uses what the body defines.
+The parser already scopes names, which leaves two possible errors: a symbolic size that is declared
+but never bound, and a block header that uses a name defined in the block's body.
 """
 
 from __future__ import annotations
@@ -32,13 +32,13 @@ from tensorir.ir.traverse import own_exprs, variables
 from tensorir.script.frames import Place
 
 _UNBOUND = "A declared size takes its value from the shape or strides of a matched buffer."
-_TOO_LATE = "A block's iterators, regions and buffers come before everything in its body."
+_TOO_LATE = "A block's iterators, regions and buffers cannot use names defined in its body."
 
 
 def with_checked_definitions(
     func: PrimFunc, places: Mapping[Stmt, Place], strict: bool
 ) -> PrimFunc:
-    """`func`, in which each declared variable that a let went on to define is marked as data."""
+    """Check `func`, and return it with each declared variable that a let binds marked as data."""
     checker = _Checker(places, strict)
     for param in func.params:
         checker.defined.add(param)

@@ -1,7 +1,7 @@
-"""The value of an expression's syntax.
+"""Evaluates the syntax tree of an expression.
 
-The handler of a node with operands is a generator: it yields an operand and is sent its value. One
-loop drives them all, so an expression of any depth takes no more of Python's stack than a flat one.
+The handler of a node with operands is a generator, which yields an operand and is sent its value. A
+single loop drives these generators, so a deep expression does not use more of Python's stack.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class Evaluator:
         self.scope = scope
 
     def __call__(self, root: s.Node) -> object:
-        """The value of `root`. That of a T.meta_var is left wrapped, for an assignment to see."""
+        """Evaluate `root`. A T.meta_var stays wrapped, so that an assignment can recognise it."""
         running: list[tuple[s.Node, Steps]] = []
         node = root
         try:
@@ -59,14 +59,14 @@ class Evaluator:
         return Evaluator(self.session, scope)
 
     def parsed(self, text: str) -> s.Node:
-        """The expression that a string holds."""
+        """Parse a string as an expression."""
         match read(Source(text.strip(), "<string>")):
             case [s.Assign(targets=[], value=value)]:
                 return value
         raise ScriptError("it is not an expression")
 
     def embedded(self, text: str, sizes: Callable[[str], object] | None = None) -> object:
-        """The value of an expression in a string. `sizes` takes the place of Python's names."""
+        """Evaluate an expression given as a string. If given, `sizes` resolves its names."""
         scope = self.scope.child(Source(text.strip(), "<string>"))
         if sizes is not None:
             scope.outside, scope.undefined = {}, sizes
@@ -97,7 +97,7 @@ class Evaluator:
                 yield inner(node.element)
                 return
             target, source, conditions = node.clauses[clause]
-            sequence = python.sequence(inner(source), "what a comprehension runs over")
+            sequence = python.sequence(inner(source), "a comprehension's iterable")
             self.session.repeat(len(sequence) * (node.end - node.start))
             for item in sequence:
                 for name, value in unpacked(target, item, self.scope.source):
@@ -112,7 +112,7 @@ class Evaluator:
         found: list[object] = []
         for node in nodes:
             if isinstance(node, s.Starred) and node.stars == "*":
-                found += python.sequence((yield node.value), 'what follows "*"')
+                found += python.sequence((yield node.value), 'the operand of "*"')
                 self.session.repeat(len(found))
             else:
                 found.append((yield node))
@@ -126,7 +126,7 @@ class Evaluator:
         for entry in node.entries:
             if isinstance(entry, s.Starred):
                 found |= values.expect(
-                    (yield entry.value), dict, 'what follows "**"', "a dictionary"
+                    (yield entry.value), dict, 'the operand of "**"', "a dictionary"
                 )
                 continue
             key = yield entry[0]
@@ -201,7 +201,7 @@ class Evaluator:
                 case s.Keyword() | s.Starred(stars="**"):
                     named.append(argument)
                 case _ if named:
-                    cause = "a plain argument cannot follow a named one"
+                    cause = "a positional argument cannot follow a keyword argument"
                     raise self.scope.source.error(argument, cause)
                 case _:
                     positional.append(argument)
@@ -210,7 +210,7 @@ class Evaluator:
         for argument in named:
             value = yield argument.value
             more = {argument.name.name: value} if isinstance(argument, s.Keyword) else value
-            for key, item in values.expect(more, dict, 'what follows "**"', "a dictionary").items():
+            for key, item in values.expect(more, dict, 'a "**" argument', "a dictionary").items():
                 if values.text(key, "an argument's name") in keywords:
                     raise self.scope.source.error(argument, f'"{key}" is given twice')
                 keywords[key] = item
@@ -249,7 +249,7 @@ class Evaluator:
         return result if is_ours else adopted(result)
 
     def _exported(self, value: object, to_ours: bool) -> object:
-        """A value in a form that a Python function can compute with."""
+        """Convert a script value for passing to a Python function."""
         if isinstance(value, Closure):
             return lambda *arguments, **keywords: self.apply(value, arguments, keywords)
         return value.as_expr() if isinstance(value, Region) and not to_ours else values.plain(value)
@@ -312,7 +312,7 @@ class Evaluator:
 
 
 def _connected(op: str, left: object, right: object) -> object:
-    """`left and right` or `left or right`, where a constant `left` does not decide it."""
+    """`left and right` or `left or right`, when a constant `left` does not short-circuit."""
     if not is_dynamic(left):
         return right
     a, b = values.truth(left, vector=True), values.truth(right, vector=True)
@@ -320,7 +320,7 @@ def _connected(op: str, left: object, right: object) -> object:
 
 
 def _span(start: object, extent: object) -> Span:
-    """A Python integer takes the other's type; two expressions keep theirs."""
+    """A Python integer takes the other operand's type. Two expressions keep their types."""
     first, size = (values.integer(x, "a slice's bound") for x in (start, extent))
     if not (isinstance(start, Expr) and isinstance(extent, Expr)):
         first, size = build.unify(first, size)
@@ -345,7 +345,7 @@ def _misplaced(evaluator: Evaluator, node: s.Starred) -> object:
 
 
 def unpacked(target: s.Node, value: object, source: Source) -> list[tuple[s.Node, object]]:
-    """Each simple target in `target`, with its part of `value`."""
+    """Pair each simple target in `target` with its part of `value`."""
     found: list[tuple[s.Node, object]] = []
     pending = [(target, value)]
     while pending:
@@ -364,7 +364,7 @@ def unpacked(target: s.Node, value: object, source: Source) -> list[tuple[s.Node
                 break
         if len(parts) != len(targets):
             names, given = values.counted(len(targets), "name"), values.counted(len(parts), "value")
-            raise source.error(target, f"{names} cannot take {given}")
+            raise source.error(target, f"cannot unpack {given} into {names}")
         pending += reversed(list(zip(targets, parts, strict=True)))
     return found
 

@@ -1,6 +1,6 @@
-"""The functions of `T` that give expressions. They work in ordinary Python as they do in script.
+"""The functions of `T` that return expressions. They also work in ordinary Python.
 
-A `dtype=` that only repeats what the operands say is accepted and ignored, as in TVM.
+As in TVM, a redundant `dtype=` argument is accepted and ignored.
 """
 
 from __future__ import annotations
@@ -163,7 +163,7 @@ def _cast(value: object, dtype: object) -> Expr:
 
 
 def _cast_node(dtype: object, value: object) -> Expr:
-    """T.Cast, which is kept as it is written."""
+    """T.Cast, which builds the node without constant folding."""
     target, source = data_type(dtype), expression(value)
     converted = values.converted(value, target)
     if source.dtype.lanes != target.lanes or (isinstance(value, float) and target == "float64"):
@@ -244,7 +244,7 @@ def _let(expr: object, where: object) -> Expr:
     if not isinstance(where, Mapping) or len(where) != 1:
         raise ScriptError("T.Let needs where={variable: value}, with one entry")
     [(key, value)] = where.items()
-    var = values.expect(key, Var, "what T.Let defines", "a variable")
+    var = values.expect(key, Var, "the key in T.Let's `where`", "a variable")
     return Let(var, values.converted(value, var.dtype), expression(expr))
 
 
@@ -323,7 +323,7 @@ def _check_bounds(index: object, extent: object, message: object) -> Expr:
 def _storage_sync(
     storage_scope: object, is_load: object = FALSE, num_blocks: object = -1, dtype: object = INT32
 ) -> Expr:
-    """TVM 0.27 prints two more arguments than are typed; at their defaults they are dropped."""
+    """TVM 0.27 prints two extra arguments. Drop them when they have their default values."""
     extra = (expression(is_load), expression(num_blocks))
     arguments = (argument(storage_scope), *(extra if extra != (FALSE, IntImm(-1)) else ()))
     return Call("tvm_storage_sync", arguments, data_type(dtype))

@@ -1,4 +1,4 @@
-"""The functions of `T` that call out of a kernel: to C, to LLVM, to a sibling, or opaquely."""
+"""The functions of `T` that make calls: to C, LLVM intrinsics, module functions and opaque ops."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _arguments(operands: Sequence[object]) -> tuple[Expr, ...]:
 
 
 def named_call(op: str, s_tir: bool = False) -> Function:
-    """T.call_extern and its kin: the type, unless it is given as `dtype=`, the name, the rest."""
+    """T.call_extern and similar: the result type (or `dtype=`), the name, then the arguments."""
 
     def function(*operands: object, dtype: object = None) -> Expr:
         if len(operands) < 1 + (dtype is None):
@@ -34,7 +34,7 @@ def named_call(op: str, s_tir: bool = False) -> Function:
 
 
 def _is_count(first: object, others: int) -> bool:
-    """Whether the first operand of a classic LLVM call only counts the rest, or some of them."""
+    """Whether the first operand of a classic LLVM call is an argument count."""
     if isinstance(first, IntImm) and first.dtype == "uint32":
         return first.value <= others
     return type(first) is int and first == others
@@ -59,7 +59,7 @@ def opaque(op: str) -> Function:
 
 
 def call_intrin(dtype: object, func_name: object, *args: object) -> object:
-    """Any call, by its name in the IR."""
+    """Build any call from its name in the IR."""
     op = values.text(func_name, "the name of the intrinsic")
     op = op.partition(".")[2] if op.startswith(("tir.", "tirx.")) else op
     if op in calls.EFFECTFUL or op in ("call_pure_extern", "call_llvm_pure_intrin"):
@@ -97,5 +97,5 @@ def comm_reducer(combiner: object, identity: object) -> Expr:
         raise ScriptError(f"a combiner must be a lambda, but got {values.describe(combiner)}")
     results = tuple(map(values.expression, values.one_or_more(combiner(*operands))))
     if not units or len(results) != len(units):
-        raise ScriptError("a combiner gives one result for each identity")
+        raise ScriptError("a combiner must return one result for each identity")
     return Call("comm_reducer", (*results, *units), HANDLE)

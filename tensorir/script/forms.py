@@ -1,7 +1,7 @@
 """The functions of `T` that stand for statements.
 
-They build nothing. Each checks its arguments and returns a form, which the statement that holds the
-call then acts on. No builder is open in the background, so calling one from Python is harmless.
+Each validates its arguments and returns a *form*: a plain value from which the enclosing statement
+builds IR. There is no global builder state, so calling one from Python has no side effects.
 """
 
 from __future__ import annotations
@@ -58,35 +58,35 @@ class Init(Value):
 @record
 class Axis(Value):
     kind: IterKind
-    dom: Range | None  # None takes the range of the loop that it is bound to
+    dom: Range | None  # None means the range of the loop that it is bound to
     binding: Expr
-    noun = "a block iterator, which must be given a name"
+    noun = "a block iterator, which must be assigned to a name"
 
 
 @record
 class Claim(Value):
     field: Literal["reads", "writes"]
     regions: tuple[BufferRegion, ...]
-    noun = "a block's reads or writes, which stand on a line of their own"
+    noun = "a block's reads or writes, which must be a statement of their own"
 
 
 @record
 class Where(Value):
     predicate: Expr
-    noun = "a block's predicate, which stands on a line of its own"
+    noun = "a block's predicate, which must be a statement of its own"
 
 
 @record
 class Annotations(Value):
     owner: Literal["block", "function", "module"]
     attrs: Attributes
-    noun = "a set of attributes, which stands on a line of its own"
+    noun = "a set of attributes, which must be a statement of its own"
 
 
 @record
 class FuncName(Value):
     name: str
-    noun = "a function's name, which stands on a line of its own"
+    noun = "a function's name, which must be a statement of its own"
 
 
 @record
@@ -105,7 +105,7 @@ class Launch(Value):
 
 @record
 class Hints(Value):
-    """T.attr: each is a node, a key and a value."""
+    """The entries of a T.attr, each of which is a node, a key and a value."""
 
     entries: Sequence[tuple[Attribute, str, Attribute]]
     noun = "an attribute statement"
@@ -115,7 +115,7 @@ class Hints(Value):
 class Binding(Value):
     value: Expr
     var: Var | None = None
-    noun = "a let, which must be given a name"
+    noun = "a let binding, which must be assigned to a name"
 
 
 @record
@@ -123,7 +123,7 @@ class Scalar(Value):
     """A mutable scalar with no value yet."""
 
     dtype: DType
-    noun = "a scalar, which must be given a name"
+    noun = "a scalar, which must be assigned to a name"
 
 
 @record
@@ -137,8 +137,8 @@ class LetType(Value):
         return LetType(values.data_type(dtype))
 
     def __call__(self, v: object, value: object, body: object = None) -> object:
-        """The classic function of the same name."""
-        var = values.expect(v, Var, "what T.let defines", "a variable")
+        """T.let(...) as a function, as in the classic dialect."""
+        var = values.expect(v, Var, "the first argument of T.let", "a variable")
         if body is None:
             return _bind(value, var=var)
         return expressions.FUNCTIONS["Let"](body, {var: value})
@@ -241,7 +241,7 @@ def _axis_of(kind: IterKind) -> Function:
             dom = dom.min, dom.min + dom.extent
         ends = values.one_or_more(dom)
         if len(ends) not in (1, 2):
-            raise ScriptError("an iterator's domain is an extent, or a pair (start, stop)")
+            raise ScriptError("an iterator's domain must be an extent or a pair (start, stop)")
         typed = build.const(0, values.data_type(dtype))
         what = "an iterator's domain or value"
         start, stop, value, _ = values.bounds(what, *(0, *ends)[-2:], binding, typed)
@@ -279,7 +279,7 @@ def _range(begin: object, end: object = None) -> Range:
 # Buffers
 
 _FIELDS = ("dtype", "data", "strides", "elem_offset", "scope", "align", "offset_factor")
-# TVM's further keywords, with the values at which they ask for nothing.
+# Other keyword arguments of TVM's, with the values at which they have no effect.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "buffer_type": ("", "default"),
     "axis_separators": ((), []),
@@ -291,7 +291,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 
 @record
 class BufferMaker(Value):
-    """T.Buffer, T.alloc_buffer and their kin, which share their arguments."""
+    """T.Buffer, T.alloc_buffer and the other buffer constructors, which take the same arguments."""
 
     role: Literal["Buffer", "block", "classic alloc", "alloc", "declare"]
     scope: str | None = None
@@ -338,7 +338,7 @@ def _allocate(
     condition: object = True,
     annotations: object = None,
 ) -> BufferSpec:
-    """Memory that goes unused where `condition` fails may as well be there."""
+    """Ignores `condition`, since allocating memory that is never used is harmless."""
     return BufferSpec("pointer", extents, dtype, scope=scope or "global")
 
 
@@ -364,13 +364,13 @@ def _attr(node: object, attr_key: object = None, value: object = None) -> Hints 
 
 
 def _iter_var(v: object, dom: object, iter_type: object, thread_tag: object) -> object:
-    """Only the subject of a T.attr, where the variable or its thread will do."""
+    """Used only as the subject of a T.attr, so the variable or its thread tag is enough."""
     return v if isinstance(v, Thread | Var) else values.text(thread_tag, "a thread")
 
 
 def _bind(value: object, type_annotation: object = None, *, var: object = None) -> Binding:
     if var is not None:
-        declared = values.expect(var, Var, "what a let defines", "a variable")
+        declared = values.expect(var, Var, "the target of a let", "a variable")
         return Binding(values.converted(value, declared.dtype), declared)
     if type_annotation is None:
         return Binding(values.argument(value))

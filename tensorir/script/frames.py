@@ -1,4 +1,4 @@
-"""The function that is being built, and what each form does to it."""
+"""The state of the function being built, and how each form (see `forms`) changes it."""
 
 from __future__ import annotations
 
@@ -46,24 +46,24 @@ from tensorir.script.source import Source
 
 Place = tuple[Source, s.Node]
 
-IMMUTABLE = "Use a one-element buffer, or @T.prim_func(s_tir=True), in which scalars can change."
+IMMUTABLE = "Use a one-element buffer, or @T.prim_func(s_tir=True), in which scalars are mutable."
 
 
 class Cell(Region):
-    """A mutable scalar: the one element of a local buffer."""
+    """A mutable scalar, represented as the only element of a local buffer."""
 
     noun = "a scalar variable"
 
 
 class Frame:
-    """A body whose statements are being gathered."""
+    """A body whose statements are being collected."""
 
     def __init__(self, header: Header | None) -> None:
-        self.header = header  # of the block or function whose own body this is
+        self.header = header  # set if this is the top-level body of a block or function
         self.stmts: list[Stmt] = []
-        # A T.attr or T.launch_thread on a line of its own takes in the rest of the body.
+        # A T.attr or T.launch_thread written without `with` wraps the rest of the body.
         self.wrappers: list[tuple[int, Callable[[Body], Stmt], Place]] = []
-        self.hiding: dict[str, Bind] = {}  # the last let of each name that an outer body has too
+        self.hiding: dict[str, Bind] = {}  # the last let of each name that shadows an outer one
 
 
 class Frames:
@@ -78,13 +78,13 @@ class Frames:
         self.root = self.block = Header("root")
         self.frame = Frame(self.root)
         self.places: dict[Stmt, Place] = {}
-        self.owners: list[Buffer] = []  # the buffers in scope that have memory of their own
-        self.memories: dict[Var, str] = {}  # the storage scope that each pointer is in
+        self.owners: list[Buffer] = []  # the buffers in scope that own their memory
+        self.memories: dict[Var, str] = {}  # the storage scope of each pointer
         self.loops: dict[Expr, Range] = {}
         self.threads: dict[Var, str] = {}
         self.can_break = False
         self.declared: dict[str, DType] = {}  # sizes that the body declares, for the signature
-        self.early: set[Var] = set()  # those that the signature has used
+        self.early: set[Var] = set()  # the declared sizes that the signature uses
 
     def value(self, node: s.Node) -> object:
         return Evaluator(self.session, self.scope)(node)
@@ -104,7 +104,7 @@ class Frames:
 
     @contextmanager
     def opened(self, header: Header | None = None, levels: int = 1) -> Iterator[list[Stmt]]:
-        """A new body with names of its own. The list holds its statements once it is closed."""
+        """Open a body with its own scope. The list holds its statements once it is closed."""
         outer = self.frame, self.scope, self.block, self.can_break, self.statement
         owners = len(self.owners)
         self.frame, self.scope, self.block = Frame(header), self.scope.child(), header or self.block
@@ -116,13 +116,13 @@ class Frames:
         del self.owners[owners:]
 
     def _warn_of_lost_updates(self) -> None:
-        """A let that hides another and is never read was meant to change that one."""
+        """A let that shadows another and is never read was probably meant as an update."""
         used = set(body_exprs(tuple(self.frame.stmts))) if self.frame.hiding else ()
         for name, let in self.frame.hiding.items():
             if let.var not in used:
                 source, node = self.places[let]
                 cause = (
-                    f"this makes a new {name}, which is never read; the outer one does not change"
+                    f"this defines a new {name}, which is never read; the outer one is unchanged"
                 )
                 error = source.error(node, cause)
                 message = f"{cause}. {IMMUTABLE}"
@@ -147,7 +147,7 @@ class Frames:
     # Forms
 
     def perform(self, value: object) -> None:
-        """A value on a line of its own."""
+        """Handle an expression statement."""
         match value:
             case None | str():
                 pass
@@ -173,11 +173,11 @@ class Frames:
             case _:
                 hint = 'To assign, use "=".' if isinstance(value, Expr) else ""
                 raise ScriptError(
-                    f"this line does nothing: it is {values.describe(value)}", hint=hint
+                    f"this statement has no effect: it is {values.describe(value)}", hint=hint
                 )
 
     def named(self, value: object, name: str) -> object:
-        """Act on a form that is given a name, and return what the name then stands for."""
+        """Handle a form that is assigned to a name, and return the value to bind the name to."""
         match value:
             case BufferSpec():
                 return self._buffer(value, name or "buffer")
@@ -196,14 +196,14 @@ class Frames:
                 is_early = isinstance(earlier, Var) and earlier in self.early
                 return earlier if is_early else replace(value, name=name)
             case Stmt() | forms.Claim() | forms.Where() | forms.Hints() | forms.Annotations():
-                raise ScriptError(f"this statement has no value to give to {name}")
+                raise ScriptError(f"this statement has no value to assign to {name}")
             case forms.BlockStart() | forms.Init():
-                raise ScriptError(f"{name} cannot stand for {value.noun}")
+                raise ScriptError(f"{name} cannot be assigned {value.noun}")
         return value
 
     def let(self, name: str, value: Expr, var: Var | None = None) -> Var:
         if value.dtype is VOID:
-            raise ScriptError(f"this call has no value to give to {name}")
+            raise ScriptError(f"this call returns no value to assign to {name}")
         var = Var(name, value.dtype, is_data=True) if var is None else var
         self.emit(Bind(var, value))
         return var
@@ -219,7 +219,7 @@ class Frames:
         thread, extent = launch.thread, launch.extent
         if isinstance(thread, Var):
             if thread not in self.threads:
-                raise ScriptError(f"{thread.name} is not a thread", hint="T.env_thread makes one.")
+                raise ScriptError(f"{thread.name} is not a thread", hint="Use T.env_thread.")
             thread = forms.Thread(self.threads[thread], thread.name)
         var = Var(thread.name or name or thread.tag.replace(".", "_"), extent.dtype)
         self.threads[var] = thread.tag
@@ -233,7 +233,7 @@ class Frames:
     # Buffers
 
     def size_named(self, name: str) -> object:
-        """A size that is written as a string. The first mention of a name defines it."""
+        """Resolve a size that is written as a string. The first use of a name defines it."""
         known = self.scope.own(name)
         if known is None:
             known = self.scope.names[name] = Var(name, self.declared.get(name, INT32))
@@ -254,10 +254,10 @@ class Frames:
     def _buffer(self, spec: BufferSpec, name: str) -> object:
         if spec.role == "match":
             return self._matched(spec, name)
-        # Once TVM has applied its calling convention, it prints buffers that have lost their data.
+        # After applying its calling convention, TVM prints buffers without a data pointer.
         if spec.role == "Buffer" and spec.data is None and "calling_conv" not in self.attrs:
-            hint = "T.alloc_buffer makes a buffer with memory of its own."
-            raise ScriptError(f"{name} has no memory: T.Buffer only describes one", hint=hint)
+            hint = "Use T.alloc_buffer to allocate a buffer."
+            raise ScriptError(f"{name} has no memory: T.Buffer is only a type", hint=hint)
         if isinstance(spec.data, Expr) and not isinstance(spec.data, Var):
             spec = replace(spec, data=self.let(f"{name}_data", pointer(spec.data)))
         buffer = make_buffer(spec, name, self.symbols)
@@ -277,7 +277,7 @@ class Frames:
 
     def _matched(self, spec: BufferSpec, name: str) -> Array:
         header, source = self.frame.header, values.plain(spec.source)
-        spec = replace(spec, data=None)  # The memory is the source's, whatever it is called.
+        spec = replace(spec, data=None)  # A view always uses its source's memory.
         if not isinstance(source, Var):
             if header is None:
                 raise ScriptError("T.match_buffer belongs directly inside a block or the function")
@@ -288,9 +288,7 @@ class Frames:
                 f"the parameter {source.name} must be matched at the top of the function"
             )
         if source.dtype != "handle" or source not in self.params:
-            raise ScriptError(
-                f"{source.name} is not a T.handle parameter that is yet to be matched"
-            )
+            raise ScriptError(f"{source.name} is not an unmatched T.handle parameter")
         buffer = make_buffer(spec, name, self.symbols)
         self.params[self.params.index(source)] = buffer
         if self.scope.names.get(source.name) is source:

@@ -1,4 +1,4 @@
-"""From the syntax of a `def` to a PrimFunc: the dialect, the signature and the root block."""
+"""Builds a PrimFunc from the syntax of a `def`: its dialect, signature and root block."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def build_function(
     session: Session,
     annotations: Mapping[str, object] | None = None,
 ) -> PrimFunc:
-    """`annotations` are the parameters' as Python evaluated them, if it did."""
+    """`annotations` holds the parameter annotations that Python has already evaluated, if any."""
     session.s_tir = options.get("s_tir", False) or _is_s_tir(node.body, options.get("tirx", False))
     builder = _FunctionBuilder(session, outside.child(), node)
     session.expand = builder.expand
@@ -51,7 +51,7 @@ def build_function(
 
 
 def sibling(node: s.Def, evaluator: Evaluator) -> Sibling:
-    """A function as the others of its module see it, before it has been read."""
+    """The declaration that other functions of the module use to call this one."""
     name = node.name
     for line in node.body[:2]:
         match line:
@@ -68,7 +68,7 @@ def _result_type(node: s.Def, evaluator: Evaluator) -> DType:
 
 
 def _is_s_tir(body: Sequence[s.Node], imports_tirx: bool) -> bool:
-    """Blocks tell the dialect. Failing that, a name that only one has, or the import line."""
+    """Detect the dialect from block names, then dialect-specific names, then the import line."""
     used = set()
     for node in s.statements(body):
         if isinstance(node, s.Annotate):
@@ -114,7 +114,7 @@ class _FunctionBuilder(StatementBuilder):
         for parameter in node.parameters:
             if parameter.stars or parameter.default or parameter.name in seen:
                 cause = (
-                    "is there twice" if parameter.name in seen else 'cannot have a default or a "*"'
+                    "is repeated" if parameter.name in seen else 'cannot have a default or a "*"'
                 )
                 raise source.error(parameter, f"the parameter {parameter.name} {cause}")
             seen.add(parameter.name)
@@ -124,7 +124,7 @@ class _FunctionBuilder(StatementBuilder):
 
     def _annotation(self, parameter: s.Parameter, evaluated: Mapping[str, object]) -> object:
         if parameter.annotation is None:
-            hint = 'Give it one, such as T.Buffer((8, 8), "float32"), T.handle or T.int32.'
+            hint = 'Annotate it, for example with T.Buffer((8, 8), "float32"), T.handle or T.int32.'
             raise ScriptError(f"the parameter {parameter.name} has no type", hint=hint)
         try:
             written = values.plain(self.value(parameter.annotation))
@@ -144,9 +144,9 @@ class _FunctionBuilder(StatementBuilder):
             self.scope.names[name] = array
             return
         if not isinstance(annotation, values.Type | Var) or annotation.dtype is VOID:
-            hint = 'Use T.Buffer((8, 8), "float32"), T.handle, T.int32 or the like.'
-            raise ScriptError(f"{values.describe(annotation)} is not a parameter's type", hint=hint)
-        var = self.scope.names.get(name)  # An earlier buffer's shape may have named it.
+            hint = 'Use T.Buffer((8, 8), "float32"), T.handle, or a scalar type such as T.int32.'
+            raise ScriptError(f"{values.describe(annotation)} is not a parameter type", hint=hint)
+        var = self.scope.names.get(name)  # An earlier buffer's shape may have defined it.
         if not isinstance(var, Var):
             var = self.scope.names[name] = Var(name, annotation.dtype)
         if var.dtype is not annotation.dtype:
@@ -154,7 +154,7 @@ class _FunctionBuilder(StatementBuilder):
         self.params.append(var)
 
     def finished_body(self, node: s.Def) -> Body:
-        """The body, inside a root block if it needs one and is not one already."""
+        """The body, wrapped in a root block if it needs one and does not have one."""
         self.wrap_up()
         body = tuple(self.frame.stmts)
         if not self.root.buffers and not self.root.views:

@@ -1,4 +1,4 @@
-"""Limits on a script. They are far above real use, and keep a mistake from taking the process."""
+"""Limits on a script. They are far above real use, and only stop runaway time or memory use."""
 
 from tensorir.ir import stmt
 

@@ -1,4 +1,4 @@
-"""From a whole text to a module."""
+"""Parses a whole script into a module."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from tensorir.script.reader import read
 from tensorir.script.scope import Scope, Session
 from tensorir.script.source import Source, imports_tirx
 
-# What a file does when Python runs it is no part of the script, and may be any Python at all.
+# The `__main__` section is skipped, so it may contain any Python code.
 _MAIN_GUARD = re.compile(
     r"""\nif __name__ *== *['"]__main__['"] *:.*(?:\n(?:[ \t#].*)?$)*+""", re.M
 )
@@ -31,26 +31,26 @@ _MAIN_GUARD = re.compile(
 
 @collector_paused()
 def parse(text: str, filename: str = "<script>") -> IRModule:
-    """The functions of a text, each under its own name. The text is read, never run."""
+    """Parse a script into a module, with each function under its own name. Nothing is executed."""
     return _ModuleReader(text, filename, {}).module()
 
 
 @collector_paused()
 def parse_with_places(text: str, filename: str) -> tuple[IRModule, Mapping[Stmt | str, Place]]:
-    """Also where each statement stands in the text, and by its name each function."""
+    """Like `parse`, but also return the source location of each statement and function name."""
     reader = _ModuleReader(text, filename, {})
     return reader.module(), reader.session.places
 
 
 def load(path: str | os.PathLike[str]) -> IRModule:
-    """The functions of a script file, in UTF-8 or, with a byte-order mark, UTF-16."""
+    """Parse a script file into a module. It must be UTF-8, or UTF-16 with a byte-order mark."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(4 * MAX_SOURCE + 1)
     except (OSError, ValueError, TypeError) as error:
         is_text = isinstance(path, str) and "\n" in path
         reason = getattr(error, "strerror", None) or error
-        cause = "load takes a file's name" if is_text else f"cannot read {path}: {reason}"
+        cause = "load expects a file name" if is_text else f"cannot read {path}: {reason}"
         raise ScriptError(cause, hint="For text, use tensorir.parse." * is_text) from None
     return parse(decoded(data, os.fspath(path)), os.fspath(path))
 
@@ -69,14 +69,14 @@ def decoded(data: bytes, filename: str) -> str:
 def from_source(
     program: str, extra_vars: Mapping[str, object] | None = None
 ) -> IRModule | PrimFunc:
-    """As `parse`, but a lone function comes back as itself. The text may use `extra_vars`."""
+    """Like `parse`, but return a single function as a PrimFunc. The text may use `extra_vars`."""
     reader = _ModuleReader(program, "<script>", extra_vars or {})
     mod = reader.module()
     return mod if reader.has_class or len(mod.functions) > 1 else next(iter(mod.functions.values()))
 
 
 def parse_function(text: str, scope: Mapping[str, object]) -> PrimFunc:
-    """The one function of a text that the caller wrote, with `scope` as its Python scope."""
+    """Parse trusted text that defines one function, with `scope` as its Python scope."""
     functions = _ModuleReader(text, "<script>", scope, trusted=True).module().functions
     if len(functions) != 1:
         raise ScriptError(f"expected one function, but found {len(functions)}")
@@ -106,7 +106,7 @@ class _ModuleReader:
         self._run(body)
         if not self.functions and not self.has_class:
             first = next((node for node in body if isinstance(node, s.Def)), s.Node(0, 0))
-            hint = "A function is a def under @T.prim_func."
+            hint = "Define one with a def decorated with @T.prim_func."
             raise self.source.error(first, "the script has no function", hint)
         return IRModule(self.functions, self.attrs)
 
@@ -130,7 +130,7 @@ class _ModuleReader:
                 self._def(node)
             case s.Class():
                 if self.has_class:
-                    raise ScriptError("a script holds one module, but this is a second class")
+                    raise ScriptError("a script can have only one module class")
                 self.has_class = True
                 self._run(node.body, node.name)
             case s.Import():
@@ -151,7 +151,7 @@ class _ModuleReader:
                     holds = python.holds(values.plain(self.evaluator(node.condition)))
                     self._run(node.body if holds else node.otherwise)
             case _:
-                hint = "Outside a function there can be imports, constants, macros and a module."
+                hint = "Outside functions, use only imports, constants, macros and a module."
                 raise ScriptError("this statement belongs inside a function", hint=hint)
 
     def _assign(self, targets: s.Node, value: object) -> None:
@@ -168,5 +168,5 @@ class _ModuleReader:
             return
         func = build_function(node, self.scope, {**options, "tirx": self.tirx}, self.session)
         if func.name in self.functions:
-            raise ScriptError(f"two functions are called {func.name}")
+            raise ScriptError(f"two functions are named {func.name}")
         self.functions[func.name] = func

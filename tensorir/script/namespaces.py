@@ -1,6 +1,6 @@
-"""`T`, `I` and the packages that hold them, as script sees them.
+"""The namespaces `T` and `I`, and their parent packages, as a script sees them.
 
-Text reaches only what is listed here. It never holds a Python module.
+A script can access only what is listed here, and never gets a real Python module.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _SHORT_TYPES = {
 class Namespace(Value):
     name: str
     entries: Mapping[str, object]
-    others: Callable[[str], object] = lambda name: None  # gives those that follow a pattern
+    others: Callable[[str], object] = lambda name: None  # resolves names that follow a pattern
 
     @property
     def noun(self) -> str:  # type: ignore[override]
@@ -46,14 +46,14 @@ class Namespace(Value):
 
 @record
 class Decorator(Value):
-    """T.prim_func and its kin, which the reader of a text recognises by name."""
+    """T.prim_func and the other decorators, which the parser recognises by name."""
 
     noun = "a decorator"
 
 
 @record
 class Vendor(Value):
-    """A dotted name such as T.ptx.cp_async.wait_group, which ends as an opaque call."""
+    """A dotted name such as T.ptx.cp_async.wait_group. Calling it builds an opaque call."""
 
     path: str
     noun = "a function"
@@ -107,7 +107,7 @@ IR = Namespace(
 
 _SCRIPT = {"tir": T, "tirx": T, "ir": IR, "ir_module": Decorator()}
 
-# What a text may use without importing it.
+# The names that a script may use without importing them.
 PREDEFINED: dict[str, object] = {
     "T": T,
     "I": IR,
@@ -121,7 +121,7 @@ PREDEFINED: dict[str, object] = {
 
 
 def imported(node: Import) -> dict[str, object]:
-    """The names that an import line gives to `T`, `I` and their parts. Others stay undefined."""
+    """The names that an import binds to `T`, `I` or their members. Other imports are ignored."""
     found = {}
     for name, path in node.names.items():
         package, *parts = path.split(".")

@@ -1,6 +1,6 @@
-"""Python's operators and built-in functions, on its own values and on expressions.
+"""Python's operators and built-in functions, on parse-time values and on IR expressions.
 
-A script can make these run, so each one refuses a result that would be enormous.
+Untrusted scripts can run these, so each one limits the size of its result.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], object]] = {
 
 
 def is_dynamic(value: object) -> bool:
-    """Whether `value` is not Python's own, so that operators on it build expressions."""
+    """Whether `value` is a run-time value, so that operators on it build IR expressions."""
     return isinstance(value, Expr | Value)
 
 
@@ -38,7 +38,7 @@ def binary(op: str, a: object, b: object) -> object:
     if op in ("is", "is not") or not (is_dynamic(a) or is_dynamic(b)):
         return _on_python_values(op, a, b)
     if op in ("in", "not in"):
-        options = (binary("==", a, option) for option in values.items(b, 'the right of "in"'))
+        options = (binary("==", a, option) for option in values.items(b, 'the operand of "in"'))
         found = expressions.reduction("or")(False, *options)
         return found if op == "in" else build.logical_not(found)
     if op == "**":
@@ -88,7 +88,7 @@ def unary(op: str, value: Any) -> object:
 
 
 def holds(value: object) -> bool:
-    """A condition that must be known while the script is read."""
+    """Evaluate a condition that must be known at parse time."""
     if is_dynamic(value) and not isinstance(value, IntImm):
         raise ScriptError(f"this condition must be a constant, but it is {describe(value)}")
     try:
@@ -98,7 +98,7 @@ def holds(value: object) -> bool:
 
 
 def bounded(value: V) -> V:
-    """`value`, if it is a number, string or container within the limits."""
+    """Return `value`, after checking it against the size limits."""
     if isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
         raise _too_large()
     if isinstance(value, str) and len(value) > MAX_ITEMS:
@@ -125,14 +125,14 @@ def _too_many() -> ScriptError:
 
 def _check_format(spec: str) -> None:
     if re.search(r"\d{4}|\*", spec):
-        raise ScriptError("a formatted field has a width of at most 999")
+        raise ScriptError("the width of a formatted field must be at most 999")
 
 
 def formatted(value: object, conversion: str = "", spec: str = "") -> str:
     if isinstance(value, IntImm | Var):
         value = value.value if isinstance(value, IntImm) else value.name
     if is_dynamic(value) or callable(value) or isinstance(value, tuple | dict):
-        raise ScriptError(f"{describe(value)} cannot be written into a string")
+        raise ScriptError(f"{describe(value)} cannot be formatted as a string")
     _check_format(spec)
     try:
         return format(repr(value) if conversion == "r" else value, spec)
@@ -145,7 +145,7 @@ def subscript(container: Any, key: object) -> object:
         raise ScriptError(f"{describe(container)} cannot be indexed")
     is_computed = isinstance(key, Expr) and not isinstance(key, IntImm)
     if is_computed and not isinstance(container, Mapping | Value):
-        raise ScriptError(f"{describe(container)} needs a constant index; only a buffer takes any")
+        raise ScriptError(f"{describe(container)} is not a buffer, so its index must be a constant")
     try:
         return values.plain(container[key])
     except (LookupError, TypeError, ValueError):
@@ -153,7 +153,7 @@ def subscript(container: Any, key: object) -> object:
 
 
 def _range(start: object, stop: object = None, step: object = None) -> object:
-    """A loop's range is the same text as a comprehension's, so constants stay Python's for now."""
+    """Constant bounds give a Python range, which a loop or a comprehension can then iterate."""
     given = [x for x in (start, stop, step) if x is not None]
     if all(type(x) is int for x in given) and step != 0 and (stop is not None or step is None):
         return range(*cast(list[int], given)) if given else forms.loop("serial", start)
@@ -216,7 +216,7 @@ def _number(kind: Callable[[Any], object]) -> Callable[[object], object]:
     def function(x: object) -> object:
         value = x.value if isinstance(x, IntImm) else x
         if not isinstance(value, int | float | str):
-            hint = 'Convert a value of the program with T.cast(x, "float32") or the like.'
+            hint = 'To convert a run-time value, use a cast such as T.cast(x, "float32").'
             raise ScriptError(f"expected a constant, but got {describe(value)}", hint=hint)
         try:
             return bounded(kind(value))

@@ -1,4 +1,4 @@
-"""From text to a syntax tree, through the grammar."""
+"""Parses text into a syntax tree, using the grammar."""
 
 from __future__ import annotations
 
@@ -34,7 +34,6 @@ _STATEMENT_WORDS = (
 
 
 def read(source: Source) -> list[s.Node]:
-    """The statements of a text."""
     try:
         tree: object = _parser().parse(source.text)
     except Malformed as error:
@@ -56,10 +55,10 @@ def _parser() -> Lark:
 
 
 class _Layout(PostLex):
-    """Turns line breaks into the grammar's _NEWLINE, _INDENT and _DEDENT, and pairs brackets.
+    """Turns line breaks into the grammar's _NEWLINE, _INDENT and _DEDENT, and matches brackets.
 
-    Unlike lark's own Indenter it lets the first line set the margin, keeps no state between texts,
-    and says where a mistake is.
+    Unlike lark's Indenter, it lets the first line set the base indentation, keeps no state between
+    texts, and reports the location of an error.
     """
 
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
@@ -98,7 +97,7 @@ def _indentation(margins: list[int], margin: int, token: Token) -> Iterator[Toke
     while margin < margins[-1]:
         margins.pop()
         if not margins or margin > margins[-1]:
-            raise Malformed(s.Node(*span(token)), "this line's indent matches no line above it")
+            raise Malformed(s.Node(*span(token)), "the indentation matches no outer level")
         yield Token.new_borrow_pos("_DEDENT", "", token)
 
 
@@ -109,14 +108,14 @@ def _pair(opened: list[Token], bracket: Token) -> None:
             cause = f"brackets are nested deeper than the limit of {MAX_PARENTHESES}"
             raise Malformed(s.Node(*span(bracket)), cause)
     elif not opened:
-        raise Malformed(s.Node(*span(bracket)), f'"{bracket}" closes nothing')
+        raise Malformed(s.Node(*span(bracket)), f'"{bracket}" has no opening bracket')
     elif _CLOSERS[(opener := opened.pop()).value] != bracket.value:
         cause = f'"{bracket}" cannot close the "{opener}" before it'
         raise Malformed(s.Node(*span(bracket)), cause)
 
 
 def _explained(error: UnexpectedToken, text: str) -> tuple[s.Node, str, str]:
-    """The place, cause and hint for a token that no rule takes."""
+    """The location, cause and hint for an unexpected token."""
     token, expected = error.token, error.expected
     start = len(text) if token.type == "$END" else token.start_pos
     node = s.Node(start, start + (1 if token.type == "_NEWLINE" else len(token.value)))
@@ -138,7 +137,7 @@ def _explained(error: UnexpectedToken, text: str) -> tuple[s.Node, str, str]:
         if wants_colon or not line.rstrip().endswith(":"):
             return node, 'expected ":"' if wants_colon else "this line ends too early", ""
     if keyword.iskeyword(first) and first not in (*_STATEMENT_WORDS, "import", "from", "pass"):
-        return node, f'script has no "{first}" statement', ""
+        return node, f'"{first}" statements are not supported', ""
     hint = ""
     if line.strip() == first and first not in _STATEMENT_WORDS:
         hint = did_you_mean(first, _STATEMENT_WORDS)

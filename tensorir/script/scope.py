@@ -1,4 +1,4 @@
-"""What names mean at a place in a script."""
+"""Name resolution in a script."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _size_for(symbol: TypeVar) -> Var:
 
 
 def adopted(value: object) -> object:
-    """A value from Python, as script sees it."""
+    """Convert a Python value to the form that a script uses."""
     if isinstance(value, ModuleType):
         return _MODULES.get(value.__name__, value)
     if isinstance(value, TypeVar):
@@ -39,9 +39,9 @@ def adopted(value: object) -> object:
 
 
 class Scope:
-    """Names, and the text that they are used in.
+    """The names in scope, and the source text that uses them.
 
-    Only a `trusted` scope, which comes from running Python, may look inside Python's objects.
+    Only a `trusted` scope, which comes from running Python code, may inspect Python objects.
     """
 
     def __init__(self, source: Source, outside: Mapping[str, object], trusted: bool) -> None:
@@ -50,7 +50,7 @@ class Scope:
         self.trusted = trusted
         self.names: dict[str, object] = {}
         self.enclosing: tuple[dict[str, object], ...] = ()  # the innermost first
-        self.undefined: Callable[[str], object] | None = None  # makes up a name that is not found
+        self.undefined: Callable[[str], object] | None = None  # defines a missing name on demand
 
     def child(self, source: Source | None = None) -> Scope:
         inner = Scope(source or self.source, self.outside, self.trusted)
@@ -58,7 +58,7 @@ class Scope:
         return inner
 
     def own(self, name: str) -> object:
-        """What the function itself calls `name`, or a symbolic size from outside; else None."""
+        """Look up `name` among the function's own names and outer symbolic sizes, or give None."""
         for names in self.names, *self.enclosing:
             if name in names:
                 return names[name]
@@ -82,7 +82,7 @@ class Scope:
             raise ScriptError(f'"{name}" is not defined', hint=f'Did you mean "T.{name}"?')
         own = [known for names in (self.names, *self.enclosing) for known in names]
         if name in ("np", "numpy", "math", "torch"):
-            raise ScriptError(f'"{name}" is not defined', hint="Use T.sqrt, T.exp and their kin.")
+            raise ScriptError(f'"{name}" is not defined', hint="Use T.sqrt, T.exp and so on.")
         hint = did_you_mean(name, own) or did_you_mean(name, self.outside)
         if not hint and len(name) == 1:
             hint = f"To make it a symbolic size, first write {name} = T.int32()."
@@ -92,7 +92,7 @@ class Scope:
 
 @record
 class Closure(values.Value):
-    """A lambda or a macro. Unless it is hygienic, it sees the names of the place that calls it."""
+    """A lambda or a macro. A non-hygienic one resolves names in its caller's scope."""
 
     node: s.Lambda | s.Def
     scope: Scope
@@ -106,7 +106,7 @@ class Closure(values.Value):
     def entered(
         self, caller: Scope, arguments: Sequence[object], keywords: Mapping[str, object]
     ) -> Scope:
-        """The scope of the body, in which each parameter has its value."""
+        """The scope for the body, with the arguments bound to the parameters."""
         scope = (self.scope if self.hygienic else caller).child(self.scope.source)
         title = self.node.name if isinstance(self.node, s.Def) else "the lambda"
         rest, named = list(arguments), dict(keywords)
@@ -121,23 +121,23 @@ class Closure(values.Value):
             elif name in self.defaults:
                 scope.names[name] = self.defaults[name]
             else:
-                raise ScriptError(f'{title} needs a value for "{name}"')
+                raise ScriptError(f'{title} is missing the argument "{name}"')
         if rest:
             raise ScriptError(f"{title} is given {values.counted(len(rest), 'argument')} too many")
         for name in named:
             hint = did_you_mean(name, scope.names)
-            raise ScriptError(f'{title} cannot take "{name}" here', hint=hint)
+            raise ScriptError(f'{title} got an unexpected or repeated argument "{name}"', hint=hint)
         return scope
 
 
 class Session:
-    """What one reading of a text shares: its limits, and the function that is being built."""
+    """State shared during one parse: the limits, and the function that is being built."""
 
     def __init__(self) -> None:
         self.depth = 0
         self.expanded = 0
         self.s_tir = False
-        self.places: dict[Stmt | str, tuple[Source, s.Node]] = {}  # A function goes by its name.
+        self.places: dict[Stmt | str, tuple[Source, s.Node]] = {}  # A function's key is its name.
         self.expand: Callable[[s.Def, Scope], object] | None = None  # runs a macro's statements
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""The text of a script, and errors that point into it."""
+"""The source text of a script, and errors with locations in it."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _IMPORT_OF_T = re.compile(r"^[# \t]*from [\w.]+ import .*\b(tirx?) as T\b", re.M
 
 
 def imports_tirx(text: str) -> bool:
-    """Whether `T` is only ever imported by TVM 0.27's name, if only in a printed header."""
+    """Whether `T` is imported only as `tirx`, TVM 0.27's name. Commented-out imports count."""
     return "tirx" in text and set(_IMPORT_OF_T.findall(text)) == {"tirx"}
 
 
@@ -23,7 +23,7 @@ class Source:
     def __init__(self, text: str, filename: str = "<script>", first_line: int = 1) -> None:
         if len(text) > MAX_SOURCE:
             raise ScriptError(f"{filename} is longer than the limit of {MAX_SOURCE} characters")
-        # With a line break in front, the first line's indent is read as any other's is.
+        # A leading line break lets the first line's indentation be handled like any other's.
         self.text = "\n" + text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
         self.filename = filename
         self.first_line = first_line
@@ -32,7 +32,7 @@ class Source:
         return self.locate(ScriptError(cause, hint=hint), node)
 
     def locate(self, error: ScriptError, node: Node) -> ScriptError:
-        """Give `error` the place of `node`, unless it has a place already."""
+        """Set the location of `error` to `node`, unless it already has one."""
         if not error.line:
             start = max(1, min(node.start, len(self.text.rstrip())))
             line_start = self.text.rfind("\n", 0, start) + 1
@@ -46,7 +46,7 @@ class Source:
 
     @contextmanager
     def at(self, node: Node) -> Iterator[None]:
-        """Errors that are raised inside, and have no place yet, are about `node`."""
+        """Errors that are raised inside without a location get that of `node`."""
         try:
             yield
         except ScriptError as error:

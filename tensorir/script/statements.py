@@ -1,4 +1,4 @@
-"""From the syntax of statements to the IR's."""
+"""Translates the syntax of statements into IR statements."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class _Return(Exception):
 
 
 class _Assignments:
-    """Where a function or macro assigns to each name, which tells a let from a mutable scalar."""
+    """Where each name is assigned in a function or macro, to tell lets from mutable scalars."""
 
     def __init__(self, body: Sequence[s.Node]) -> None:
         self.offsets: dict[str, list[int]] = defaultdict(list)
@@ -66,7 +66,7 @@ class StatementBuilder(Frames):
         super().__init__(session, scope, node)
         self.assignments = _Assignments(node.body)
         self.scope_end = s.end_of(node.body)
-        self.macro_frame: Frame | None = None  # the one that the current macro was called in
+        self.macro_frame: Frame | None = None  # the frame from which the current macro was called
         self.tested: list[str] = []  # the names in the conditions of the open while loops
         self.uninferred: dict[Block, Block] = {}
 
@@ -137,7 +137,7 @@ class StatementBuilder(Frames):
         self.emit(store(place, value))
 
     def _evaluated(self, value: object, name: str) -> object:
-        """`value`, with whatever reads memory or has an effect held in a let."""
+        """Evaluate `value` now, into a let, if it reads memory or has an effect."""
         if type(value) is tuple:
             return tuple(self._evaluated(item, name) for item in value)
         if type(value) is dict:
@@ -148,7 +148,7 @@ class StatementBuilder(Frames):
         return value
 
     def _define(self, name: str, value: object, dtype: DType | None = None) -> None:
-        """Give a name to a value. A number becomes a let, or a scalar if it is assigned again."""
+        """Bind a name. A number becomes a let, or a mutable scalar if it is assigned again."""
         if dtype is None and not _is_number(value):
             is_meta = isinstance(value, values.Meta)
             bound = (
@@ -177,7 +177,7 @@ class StatementBuilder(Frames):
             self.scope.names[name] = number
 
     def _check_rebinding(self, name: str, is_fresh: bool) -> None:
-        """A let may hide another, except where the writer plainly means to update that one."""
+        """A let may shadow another, except where the author clearly means to update it."""
         earlier = None if name in self.scope.names or is_fresh else self.scope.own(name)
         if earlier is None or not _is_number(earlier):
             return
@@ -251,7 +251,7 @@ class StatementBuilder(Frames):
         before = len(self.frame.stmts)
         condition = self._condition(node.condition, self.value(node.condition))
         if len(self.frame.stmts) > before:
-            raise ScriptError("a while's condition cannot use a macro that has statements")
+            raise ScriptError("the condition of a while cannot use a macro that has statements")
         outer = self.tested
         self.tested = outer + re.findall(r"\w+", self.scope.source[node.condition])
         self.emit(While(condition, self._suite(node.body, is_loop=True)))
@@ -297,7 +297,7 @@ class StatementBuilder(Frames):
             ):
                 name = name_of(target, source)
                 if name in self.scope.names and name != "_":
-                    raise source.error(target, f"two loops are called {name}")
+                    raise source.error(target, f"two loops are named {name}")
                 if isinstance(at, tuple):
                     self.scope.names[name] = tuple(variable(f"{name}_{i}", i) for i in at)
                 else:
@@ -318,7 +318,7 @@ class StatementBuilder(Frames):
         elif isinstance(value, forms.Init):
             self.header("T.init").set_init(self._suite(node.body))
         elif isinstance(value, forms.Launch | forms.Hints | forms.Binding | BufferSpec | Assert):
-            wraps = isinstance(value, forms.Launch | forms.Hints)  # which counts its own level
+            wraps = isinstance(value, forms.Launch | forms.Hints)  # counts its own nesting level
             with self.opened(levels=0 if wraps else 1) as stmts:
                 if node.target is None:
                     self.perform(value)
@@ -353,7 +353,7 @@ def _is_number(value: object) -> bool:
 
 
 def _is_symbol(value: Expr) -> bool:
-    """A size, index or pointer on its own. Under a second name it stays what it is."""
+    """Whether it is a bare size, index or pointer variable, for which another name is an alias."""
     return not value.children and (value.is_index or value.dtype is HANDLE)
 
 

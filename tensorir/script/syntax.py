@@ -11,8 +11,8 @@ C = TypeVar("C", bound=type)
 
 @dataclass_transform(eq_default=False)
 def record(cls: C) -> C:
-    """A dataclass with a constructor and nothing else, which is several times quicker to import."""
-    cls.__doc__ = cls.__doc__ or cls.__name__  # Else dataclass works one out, slowly.
+    """A dataclass with only a constructor, which is several times faster to create at import."""
+    cls.__doc__ = cls.__doc__ or cls.__name__  # Otherwise dataclass generates one, slowly.
     return dataclass(eq=False, repr=False)(cls)  # type: ignore[return-value]
 
 
@@ -55,7 +55,7 @@ class Dictionary(Node):
 
 @record
 class Comprehension(Node):
-    """Each clause is a target, what it runs over, and the conditions on it."""
+    """Each clause is a target, its iterable and its conditions."""
 
     element: Node
     clauses: list[tuple[Node, Node, list[Node]]]
@@ -142,7 +142,7 @@ class Lambda(Node):
 
 @record
 class Assign(Node):
-    """With no targets, an expression on its own."""
+    """With no targets, this is an expression statement."""
 
     targets: list[Node]
     value: Node
@@ -178,7 +178,7 @@ class Jump(Node):
 
 @record
 class Import(Node):
-    """The dotted path of what each name stands for."""
+    """Maps each imported name to its dotted path."""
 
     names: dict[str, str]
 
@@ -225,7 +225,7 @@ class Class(Compound):
 
 
 def statements(body: Sequence[Node]) -> Iterator[Node]:
-    """The statements of a body at any depth, in the written order."""
+    """The statements of a body at any depth, in source order."""
     pending = list(reversed(body))
     while pending:
         node = pending.pop()

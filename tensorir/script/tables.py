@@ -1,8 +1,8 @@
 """The grammar's LALR tables.
 
-Working them out takes longer than parsing and scheduling a kernel, so they are kept beside the
-grammar in tables.json. That file is only a cache: it is passed over if the grammar or lark's
-version has changed. `python scripts/parser_tables.py` writes it again.
+Generating them takes longer than parsing and scheduling a kernel, so they are cached next to the
+grammar in tables.json. The cache is ignored if the grammar or lark's version has changed. `python
+scripts/parser_tables.py` regenerates it.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """`T`: the names that a kernel is written with. docs/language.md lists them.
 
-Those that give expressions, such as `T.max` and `T.float32`, work in ordinary Python too.
+Those that return expressions, such as `T.max` and `T.float32`, also work in ordinary Python.
 """
 
 import inspect
@@ -23,7 +23,7 @@ _E = TypeVar("_E", bound=ScriptError)
 
 
 class _NoSuchName(ScriptError, AttributeError):
-    """Both kinds, since Python looks up the names in an annotation before a decorator runs."""
+    """Also a ScriptError, because Python evaluates annotations before the decorator runs."""
 
 
 def __getattr__(name: str) -> Any:
@@ -40,7 +40,7 @@ def __dir__() -> list[str]:
 
 
 def _at_caller(error: _E) -> _E:
-    """Give `error` the place of the Python code that called into this module."""
+    """Set the location of `error` to the Python code that called into this module."""
     frame = sys._getframe(2)
     where = inspect.getframeinfo(frame, context=0).positions
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).encode()
@@ -72,17 +72,17 @@ def Select(condition: object, true_value: object, false_value: object) -> Any:
 
 
 def _built(condition: object) -> object:
-    """Outside script, `x == 0` asks whether x is that node, and would choose a side in silence."""
+    """Reject a Python bool: outside a script, `x == 0` gives one and would silently pick a side."""
     if isinstance(condition, bool):
         cause = f"the condition is Python's {condition}, not an expression"
-        hint = 'In a Python function "==" and "!=" build nothing: use T.EQ(a, b) and T.NE(a, b).'
+        hint = 'In a Python function, "==" and "!=" give a bool. Use T.EQ(a, b) and T.NE(a, b).'
         raise ScriptError(cause, hint=hint)
     return condition
 
 
 # For editors and type checkers; at run time these names come from `__getattr__`. A kernel's values
-# are all Any, since script gives Python's operators and statements meanings of its own. The types,
-# such as `float32`, stay undeclared: nothing else passes both as an annotation and as a function.
+# are all Any, since a script redefines Python's operators and statements. Types such as `float32`
+# are undeclared, because no declaration is valid both as an annotation and as a function.
 if TYPE_CHECKING:
     _Scope = AbstractContextManager[Any, None]
 
@@ -99,7 +99,7 @@ if TYPE_CHECKING:
     def parallel(
         start: Any, stop: Any = None, *, annotations: Any = None, step: Any = None, **options: Any
     ) -> Iterable[Any]:
-        """A loop whose iterations are shared among the CPU's threads."""
+        """A loop whose iterations run in parallel on the CPU's threads."""
 
     def vectorized(
         start: Any, stop: Any = None, *, annotations: Any = None, step: Any = None, **options: Any
@@ -109,7 +109,7 @@ if TYPE_CHECKING:
     def unroll(
         start: Any, stop: Any = None, *, annotations: Any = None, step: Any = None, **options: Any
     ) -> Iterable[Any]:
-        """A loop whose body is written out for each iteration."""
+        """A loop that is fully unrolled."""
 
     def thread_binding(
         start: Any, stop: Any = None, thread: Any = None, *, annotations: Any = None
@@ -122,14 +122,14 @@ if TYPE_CHECKING:
     sblock = block
 
     def init() -> _Scope:
-        """What a reduction block does before its first update."""
+        """The initialization of a reduction block, which runs before its first update."""
 
     class axis:
         """The iterators of a block. A domain is an extent, or a pair (start, stop)."""
 
         @staticmethod
         def spatial(dom: Any, binding: Any, dtype: str = "int32") -> Any:
-            """An iterator each of whose values gives outputs of its own."""
+            """A spatial iterator: each of its values produces different outputs."""
 
         @staticmethod
         def reduce(dom: Any, binding: Any, dtype: str = "int32") -> Any:
@@ -137,7 +137,7 @@ if TYPE_CHECKING:
 
         @staticmethod
         def remap(kinds: str, bindings: Any, dtype: str = "int32") -> Any:
-            """An iterator for each loop: "S" for a spatial one, "R" for a reduction's."""
+            """Declare an iterator for each loop: "S" for spatial, "R" for reduction."""
 
         S = scan = opaque = spatial
         R = reduce
@@ -160,39 +160,39 @@ if TYPE_CHECKING:
         """Annotate the function."""
 
     def match_buffer(param: Any, shape: Any = None, *arguments: Any, **options: Any) -> Any:
-        """A buffer on a `T.handle` parameter, or in a block a view of a region. The dtype follows
-        the shape; the options are strides, elem_offset, scope, align and offset_factor."""
+        """Bind a buffer to a `T.handle` parameter or, in a block, to a region. The dtype comes
+        after the shape. The options are strides, elem_offset, scope, align and offset_factor."""
 
     def alloc_buffer(shape: Any, *arguments: Any, **options: Any) -> Any:
-        """A temporary. The dtype follows the shape; the options are those of `match_buffer`."""
+        """Allocate a temporary. The dtype and options are the same as for `match_buffer`."""
 
     sblock_alloc_buffer = alloc_local = alloc_shared = decl_buffer = alloc_buffer
 
     def cast(value: Any, dtype: Any) -> Any:
-        """Convert a value. A float that becomes an integer saturates."""
+        """Convert a value. Conversion from float to integer saturates."""
 
     def min(a: Any, *others: Any, dtype: Any = None) -> Any:
-        """The least, or NaN if any is."""
+        """The minimum, or NaN if any operand is NaN."""
 
     def max(a: Any, *others: Any, dtype: Any = None) -> Any:
-        """The greatest, or NaN if any is."""
+        """The maximum, or NaN if any operand is NaN."""
 
     def Shuffle(vectors: Sequence[Any], indices: Sequence[int]) -> Any:
-        """The given lanes of the vectors, laid end to end."""
+        """Select lanes from the concatenation of the vectors."""
 
     # Floats
     exp = exp2 = exp10 = log = log2 = log10 = log1p = sqrt = rsqrt = pow = power = erf = _function
     sigmoid = sin = cos = tan = asin = acos = atan = atan2 = sinh = cosh = tanh = asinh = _function
     acosh = atanh = floor = ceil = trunc = round = nearbyint = fabs = negative = fmod = _function
     fma = hypot = copysign = nextafter = ldexp = isfinite = isinf = isnan = _function
-    # Integers and truth
+    # Integers and booleans
     abs = floordiv = floormod = indexdiv = indexmod = truncdiv = truncmod = ceildiv = _function
     clz = popcount = bitwise_and = bitwise_or = bitwise_xor = bitwise_not = shift_left = _function
     shift_right = all = any = likely = _function
     # Constants, variables and casts
     const = min_value = max_value = infinity = var = meta_var = bind = Bind = LetStmt = _function
     local_scalar = alloc_scalar = reinterpret = _function
-    # Exact nodes
+    # Node constructors
     Add = Sub = Mul = Div = Mod = FloorDiv = FloorMod = Min = Max = EQ = NE = LT = LE = _function
     GT = GE = And = Or = Not = BitwiseAnd = BitwiseOr = BitwiseXor = BitwiseNot = LShift = _function
     RShift = Cast = Let = IntImm = FloatImm = StringImm = Var = SizeVar = Range = _function

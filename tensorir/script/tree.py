@@ -1,4 +1,4 @@
-"""What each rule of the grammar builds. The parser calls these as it reduces, without recursion."""
+"""Builds the syntax tree. The parser calls these actions as it reduces, without recursion."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MAX_DIGITS = 600
 
 
 class Malformed(ScriptError):
-    """An error at a span of whatever text is being read."""
+    """A syntax error at a span of the text being parsed."""
 
     def __init__(self, node: s.Node, cause: str, hint: str = "") -> None:
         super().__init__(cause, hint=hint)
@@ -182,7 +182,7 @@ class Builder:
     def number(self, children: list[Any]) -> s.Node:
         token, text = children[0], children[0].value
         if len(text) > _MAX_DIGITS:
-            raise Malformed(s.Node(*span(token)), f"a number has at most {_MAX_DIGITS} digits")
+            raise Malformed(s.Node(*span(token)), f"a number can have at most {_MAX_DIGITS} digits")
         is_integer = text.replace("_", "").isdigit() or text[:2].lower() in ("0x", "0o", "0b")
         try:
             return s.Constant(*span(token), int(text, 0) if is_integer else float(text))
@@ -226,7 +226,7 @@ class Builder:
     def list_(self, children: list[Any]) -> s.Node:
         items = _nodes(children)
         first = items[0] if items else None
-        # In brackets of its own, a comprehension starts before its element, and is one item.
+        # A comprehension with its own brackets starts before its element, and is a single item.
         if isinstance(first, s.Comprehension) and first.start == first.element.start:
             return self.parenthesized(children)
         return s.Display(*span(children[0], children[-1]), items)
@@ -254,7 +254,7 @@ class _Chain:
     def __init__(self) -> None:
         self.operands: list[s.Node] = []
         self.waiting: list[tuple[int, str, Token | None]] = []  # the token, if it is a prefix
-        self.comparisons: set[s.Node] = set()  # those that a further comparison extends
+        self.comparisons: set[s.Node] = set()  # those that a further comparison chains onto
 
     def grouped(self, children: list[Any]) -> s.Node:
         wants_operand = True

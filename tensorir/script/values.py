@@ -1,6 +1,6 @@
-"""The values that script computes with, and the checks that turn them into parts of the IR.
+"""Parse-time values, and their checked conversions to IR.
 
-Numbers, strings, tuples and dictionaries stay Python's own until the IR needs them.
+Numbers, strings, tuples and dictionaries remain Python objects until the IR needs them.
 """
 
 from __future__ import annotations
@@ -38,10 +38,10 @@ V = TypeVar("V")
 
 
 class Value:
-    """A value that only script has."""
+    """A value that exists only while a script is parsed."""
 
-    noun = "a value"  # what an error calls it
-    members: frozenset[str] = frozenset()  # the attributes that a script may ask for
+    noun = "a value"  # how error messages refer to it
+    members: frozenset[str] = frozenset()  # the attributes that a script may access
 
     def as_expr(self) -> Expr:
         raise ScriptError(f"expected a number or an expression, but got {self.noun}")
@@ -49,14 +49,14 @@ class Value:
 
 @record
 class Meta(Value):
-    """The result of T.meta_var: a name bound to it stands for the value itself."""
+    """The result of T.meta_var. A name assigned to it is bound to the value, without a let."""
 
     value: object
 
 
 @record
 class Type(Value):
-    """T.float32 and its kin: an annotation, and a function that makes constants and variables."""
+    """A type such as T.float32: both an annotation and a constructor of constants and variables."""
 
     dtype: DType
     noun = "a type"
@@ -65,7 +65,7 @@ class Type(Value):
         if expr is None:
             if self.dtype is VOID:
                 raise ScriptError("a variable cannot be void")
-            return Var("", self.dtype)  # The assignment that receives it gives it its name.
+            return Var("", self.dtype)  # The enclosing assignment supplies the name.
         if isinstance(expr, str) and self.dtype.is_float:
             if expr.lstrip("+-") not in ("inf", "nan"):
                 raise ScriptError(f'expected a number, "inf" or "nan", but got "{expr[:40]}"')
@@ -77,7 +77,7 @@ class Type(Value):
 
 
 class Pointer(Type):
-    """T.handle. What it points to is said by the buffer that uses it."""
+    """T.handle. The pointee type comes from the buffer that uses the pointer."""
 
     def __call__(self, *_: object, **__: object) -> Expr:
         return Var("", HANDLE)
@@ -103,7 +103,7 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def plain(value: object) -> object:
-    """Python's own number for a numpy scalar, and what a T.meta_var holds."""
+    """Unwrap a T.meta_var, and convert a numpy scalar to a Python number."""
     if isinstance(value, Meta):
         return value.value
     if type(value).__module__ in ("numpy", "ml_dtypes") and getattr(value, "shape", None) == ():
@@ -147,7 +147,7 @@ def one_or_more(value: object) -> tuple[object, ...]:
 
 
 def data_type(value: object) -> DType:
-    """A type given by its name, as T.float32, or as numpy's."""
+    """Convert a type given as a name, as T.float32, or as a numpy dtype."""
     value = plain(value)
     if isinstance(value, Type) or (isinstance(value, Var) and not value.name):
         return value.dtype
@@ -159,7 +159,7 @@ def data_type(value: object) -> DType:
 
 
 def operand(value: object) -> Operand:
-    """An expression, or a Python number that has yet to be given a type."""
+    """An expression, or a Python number that has no IR type yet."""
     if isinstance(value, Expr | int | float):
         return value
     value = plain(value)
@@ -177,12 +177,12 @@ def expression(value: object) -> Expr:
 
 
 def argument(value: object) -> Expr:
-    """What a call may be given: a string too."""
+    """An argument of a call, which may also be a string."""
     return StringImm(str(value)) if isinstance(value, str) else expression(value)
 
 
 def converted(value: object, dtype: DType) -> Expr:
-    """`value` as it is stored in a place of type `dtype`."""
+    """Convert `value` for storing in a location of type `dtype`."""
     number = argument(value) if dtype is HANDLE else operand(value)
     if isinstance(number, Call) and number.dtype is HANDLE and "." in number.op:
         return replace(number, dtype=dtype)  # TVM prints no type for a vendor's call.
@@ -197,7 +197,7 @@ def integer(value: object, what: str, vector: bool = False) -> Expr:
     result = expression(value)
     if not result.dtype.is_integer:
         is_whole = isinstance(result, FloatImm) and result.value.is_integer()
-        hint = 'Integers are divided with "//".' if is_whole else ""
+        hint = 'Use "//" for integer division.' if is_whole else ""
         raise ScriptError(f"{what} must be an integer, but this one is {result.dtype}", hint=hint)
     if result.dtype.lanes > 1 and not vector:
         raise ScriptError(f"{what} must be a scalar, but this one is {result.dtype}")
@@ -205,14 +205,14 @@ def integer(value: object, what: str, vector: bool = False) -> Expr:
 
 
 def bounds(what: str, *values: object) -> list[Expr]:
-    """Scalar integers in one type, which is int32 if that holds them all and else int64."""
+    """Convert to scalar integers of one type: int32 if they all fit, and otherwise int64."""
     found = [integer(value, what) for value in values]
     narrow = all(value.dtype.bits < 32 or value.dtype is INT32 for value in found)
     return [build.cast(INT32 if narrow else INT64, value) for value in found]
 
 
 def between(start: Expr, stop: Expr) -> Range:
-    """The range up to `stop`, of the same type. If that is `start + extent`, with that extent."""
+    """The range from `start` to `stop`. If `stop` is `start + extent`, that extent is reused."""
     if build.equals(start, 0):
         return Range(start, stop)
     if isinstance(stop, Binary) and stop.op == "+" and structural_equal(stop.a, start):
@@ -222,7 +222,7 @@ def between(start: Expr, stop: Expr) -> Range:
 
 
 def truth(value: object, vector: bool = False) -> Expr:
-    """A condition. As in Python, an integer holds if it is not zero."""
+    """Convert to a condition. As in Python, a nonzero integer is true."""
     result = expression(value)
     if result.dtype.is_integer:
         result = build.binary("!=", result, build.const(0, result.dtype))

@@ -1,4 +1,4 @@
-"""Tensor expressions: a tensor is defined by what each of its elements is."""
+"""Tensor expressions: each tensor is defined by an expression for its elements."""
 
 from tensorir.te.blocks import create_prim_func
 from tensorir.te.functions import const, max_value, min_value, var

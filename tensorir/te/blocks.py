@@ -1,4 +1,4 @@
-"""From operations to a function, with a block for each."""
+"""Converts operations to a function with one block per operation."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from tensorir.te.values import Value, Variable
 
 
 class Step(NamedTuple):
-    """An operation as a schedule has it, which may be with other inputs and outputs."""
+    """An operation as scheduled, whose inputs and outputs may have been replaced by caches."""
 
     op: Operation
     outputs: Sequence[Tensor]
@@ -50,7 +50,7 @@ def plain_step(op: Operation) -> Step:
 
 
 def in_order(ops: Iterable[Operation], step_of: Callable[[Operation], Step]) -> list[Operation]:
-    """The operations and all that they read, each after its inputs."""
+    """The operations and everything that they read, in topological order."""
     done: dict[Operation, None] = {}
     pending = [(op, False) for op in reversed(list(ops))]
     while pending:
@@ -63,7 +63,7 @@ def in_order(ops: Iterable[Operation], step_of: Callable[[Operation], Step]) -> 
 
 
 def create_prim_func(ops: Sequence[Tensor | Variable]) -> PrimFunc:
-    """The function of these parameters. A tensor that is not among them is a temporary."""
+    """Create a function with these parameters. Any other tensor becomes a temporary."""
     tensors = [x for x in checked_arguments(ops) if isinstance(x, Tensor)]
     steps = map(plain_step, in_order((tensor.op for tensor in tensors), plain_step))
     return function_of(list(steps), ops, "main")[0]
@@ -76,14 +76,14 @@ def checked_arguments(args: object) -> Sequence[Tensor | Variable]:
         if not isinstance(arg, Tensor) and type(arg) is not Variable:
             raise TensorIRError(f"a parameter must be a tensor or a te.var, but one is {arg!r}")
         if any(arg is other for other in args[:position]):
-            raise TensorIRError(f"{arg.name} is among the parameters twice")
+            raise TensorIRError(f"{arg.name} is listed twice in the parameters")
     return args
 
 
 def function_of(
     steps: Sequence[Step], args: Sequence[Tensor | Variable], name: str
 ) -> tuple[PrimFunc, list[list[str]]]:
-    """The function, and for each step the names of its blocks."""
+    """Return the function, and the names of each step's blocks."""
     given = {arg for arg in args if isinstance(arg, Tensor)}
     buffers = {tensor._buffer: _fresh(tensor, "global") for tensor in given}
     temporaries, taken = [], {"root"}
@@ -176,7 +176,7 @@ def _require_defined(func: PrimFunc) -> None:
     strays = [*(var for var in sizes if var not in bare), stray_name(func)]
     if (stray := strays[0]) is not None:
         raise TensorIRError(
-            f"nothing gives {stray.name} a value",
-            hint="A te.var must be a parameter, or a whole size of one. A reduce axis must be "
+            f"the variable {stray.name} is never bound to a value",
+            hint="A te.var must be a parameter, or a dimension of one. A reduce axis must be "
             "named in the `axis` of the reduction that uses it.",
         )

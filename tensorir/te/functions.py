@@ -1,4 +1,4 @@
-"""Constants, variables, and functions of scalars. They are the script's own, on wrapped values."""
+"""Constants, variables and scalar functions: those of `T`, applied to wrapped values."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorir.te.values import Value, Variable, applied, as_value, data_type
 
 
 def var(name: str = "tindex", dtype: object = "int32") -> Variable:
-    """A size that is known only at a call, or a scalar parameter."""
+    """A symbolic size, whose value is known only at call time, or a scalar parameter."""
     return Variable(name, data_type(dtype))
 
 

@@ -1,4 +1,4 @@
-"""Taking the steps that stages have recorded."""
+"""Applies the steps that stages have recorded to a `Schedule`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def lower(
     name: str = "main",
     simple_mode: bool = False,
 ) -> PrimFunc:
-    """The scheduled function of these parameters. `simple_mode` is TVM's, and has no effect."""
+    """Return the scheduled function with these parameters. TVM's `simple_mode` is ignored."""
     if not isinstance(sch, StageSchedule):
         raise TensorIRError(f"te.lower takes the result of te.create_schedule, not {sch!r}")
     stages, given = sch.stages, {x for x in checked_arguments(args) if isinstance(x, Tensor)}
@@ -46,7 +46,7 @@ def lower(
         for block in blocks.pop(stage):
             with _explained(stage, "compute_inline()"):
                 schedule.compute_inline(block)
-    # A stage's place is in the loops of its readers, so those are shaped first.
+    # A stage is placed in the loops of its consumers, so those are scheduled first.
     nests: dict[Stage, list[Loops]] = {}
     for stage in reversed(blocks):
         nests[stage] = [_shaped(schedule, stage, block, nests) for block in blocks[stage]]
@@ -81,14 +81,14 @@ def _shaped(sch: Schedule, stage: Stage, block: BlockRV, nests: dict[Stage, list
         parent, axis = stage._place
         with _explained(stage, f"compute_at(s[{parent.op.name}], {axis.name})"):
             if len(nests.get(parent, ())) != 1 or axis not in parent._leaves:
-                raise ScheduleError(f"{parent.op.name} has no such loop around a reader of it")
+                raise ScheduleError(f"{parent.op.name} has no such loop around a consumer")
             sch.compute_at(block, nests[parent][0][axis], preserve_unit_loops=True)
     axes = *stage.op.axis, *stage.op.reduce_axis
     loops = dict(zip(reversed(axes), reversed(sch.get_loops(block)), strict=False))
     for text, take in (*stage._shaping, *stage._hints):
         with _explained(stage, text):
             take(sch, block, loops)
-    _mark(sch, stage, loops, binding=True)  # What is fetched to shared memory depends on them.
+    _mark(sch, stage, loops, binding=True)  # Fetches to shared memory depend on the bindings.
     return loops
 
 
@@ -100,8 +100,8 @@ def _mark(sch: Schedule, stage: Stage, loops: Loops, binding: bool) -> None:
 
 
 def _lift_init(sch: Schedule, stage: Stage, block: BlockRV, loops: Loops) -> None:
-    """A reduction starts in loops of its own, unless threads share its terms."""
+    """Hoist a reduction's init into its own loops, unless it is a cross-thread reduction."""
     reducing = [axis for axis in stage._leaves if axis._reduces]
     if reducing and all(stage._marks.get(axis, ("",))[0] != "bind" for axis in reducing):
-        with suppress(ScheduleError):  # It is right either way.
+        with suppress(ScheduleError):  # The program is correct without this step.
             sch.decompose_reduction(block, loops[reducing[0]])

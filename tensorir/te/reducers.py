@@ -15,7 +15,7 @@ _select = functions.lifted("if_then_else")
 
 
 class Reducer:
-    """Call it with an `axis` to reduce, or with several values to combine them."""
+    """Call it with an `axis` to reduce over, or with several values to combine them."""
 
     def __init__(
         self, fcombine: Callable[..., object], fidentity: Callable[..., object], name: str
@@ -59,7 +59,7 @@ class Reducer:
         return results if is_tuple else results[0]
 
     def _is_axes(self, given: object, expr: object) -> bool:
-        """`te.min(i, k)` and `te.min(I[i], i)` are of two indices; `te.min(A[i, k], k)` reduces."""
+        """`te.min(i, k)` and `te.min(I[i], i)` compare indices; `te.min(A[i, k], k)` reduces."""
         if not isinstance(given, Axis):
             return isinstance(given, tuple | list)
         is_index = isinstance(expr, int | Value) and not as_value(expr).dtype.is_float
@@ -86,7 +86,7 @@ def _several(given: object) -> Sequence[object]:
 def comm_reducer(
     fcombine: Callable[..., object], fidentity: Callable[..., object], name: str = "reduce"
 ) -> Reducer:
-    """`fcombine(x, y)` joins two values, or two tuples; `fidentity(*dtypes)` is where it starts."""
+    """`fcombine(x, y)` combines two values or tuples. `fidentity(*dtypes)` gives the identity."""
     if not (callable(fcombine) and callable(fidentity)):
         raise TensorIRError("te.comm_reducer takes two functions: a combiner and an identity")
     return Reducer(fcombine, fidentity, name)

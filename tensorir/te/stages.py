@@ -1,7 +1,7 @@
-"""The older way to schedule, in which each operation has a stage that says how its loops run.
+"""TVM's older scheduling API, in which each operation has a stage that controls its loops.
 
-A stage only records what it is asked, so the order of calls on different stages does not matter.
-`lower` takes the recorded steps on a `Schedule`, which proves each.
+A stage only records its steps, so the order of calls on different stages does not matter. `lower`
+applies the recorded steps to a `Schedule`, which checks each one.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ Loops = dict[Axis, LoopRV]
 
 
 class Request(NamedTuple):
-    text: str  # as the user wrote it, for an error
+    text: str  # the call as the user wrote it, for error messages
     take: Callable[[Schedule, BlockRV, Loops], object]
 
 
@@ -31,7 +31,7 @@ class ThreadAxis:
 
 
 def thread_axis(dom: object = None, tag: str = "", name: str = "") -> ThreadAxis:
-    """`thread_axis("threadIdx.x")`. A range may come first; the bound axis decides the extent."""
+    """A GPU thread axis, such as "threadIdx.x". An optional leading range is ignored."""
     tag = dom if isinstance(dom, str) else tag
     if not tag or not isinstance(tag, str):
         raise TensorIRError('te.thread_axis needs a tag, such as "threadIdx.x"')
@@ -53,18 +53,18 @@ class Stage:
 
     @property
     def leaf_iter_vars(self) -> list[Axis]:
-        """The loops as they are now, outermost first."""
+        """The current loops, outermost first."""
         return list(self._leaves)
 
     def split(
         self, parent: Axis, factor: object = None, nparts: object = None
     ) -> tuple[Axis, Axis]:
-        """Into an outer and an inner axis; `factor` is the inner extent, or `nparts` the outer."""
+        """Split into outer and inner axes. `factor` is the inner extent, `nparts` the outer."""
         if (factor is None) == (nparts is None):
             raise ScheduleError("split takes either a factor or nparts")
-        size = as_size(nparts if factor is None else factor, "the size of a split")
+        size = as_size(nparts if factor is None else factor, "a split factor")
         if not isinstance(size, IntImm) or size.value < 1:
-            raise ScheduleError(f"the size of a split must be a positive number, but is {size}")
+            raise ScheduleError(f"a split factor must be a positive number, but is {size}")
         factors = [size.value, None] if factor is None else [None, size.value]
         outer, inner = self._replace([parent], [f"{_name(parent)}.outer", f"{_name(parent)}.inner"])
 
@@ -77,7 +77,7 @@ class Stage:
     def tile(
         self, x_parent: Axis, y_parent: Axis, x_factor: object, y_factor: object
     ) -> tuple[Axis, Axis, Axis, Axis]:
-        """Returns the outer parts of both axes and then the inner, which is now their order."""
+        """Split both axes, and return them in their new order: both outer, then both inner."""
         self._positions([x_parent, y_parent])
         (xo, xi), (yo, yi) = self.split(x_parent, x_factor), self.split(y_parent, y_factor)
         self.reorder(xo, yo, xi, yi)
@@ -87,7 +87,7 @@ class Stage:
         positions = self._positions(args)
         axes = [self._leaves[position] for position in sorted(positions)]
         if not axes or max(positions) - min(positions) >= len(axes):
-            raise ScheduleError(f"fuse takes axes that are next to each other in {self._leaves}")
+            raise ScheduleError(f"the axes to fuse must be adjacent in {self._leaves}")
         (fused,) = self._replace(axes, [".".join([*map(_name, axes), "fused"])])
 
         def take(sch: Schedule, block: BlockRV, loops: Loops) -> None:
@@ -119,7 +119,7 @@ class Stage:
         self._mark(ivar, "bind", thread_ivar.tag)
 
     def compute_at(self, parent: Stage, scope: Axis) -> None:
-        """In each iteration of another stage's axis, compute what that iteration reads."""
+        """In each iteration of another stage's axis, compute the region that it reads."""
         if not isinstance(parent, Stage) or parent is self:
             raise ScheduleError(f"compute_at takes another stage, such as s[C], not {parent!r}")
         self._positions([])
@@ -137,7 +137,7 @@ class Stage:
         self._step = self._step._replace(scope=scope)
 
     def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
-        """Make the stride of one of `op.axis` be `offset` past a multiple of `factor`."""
+        """Pad so that the stride of an axis of `op.axis` equals `offset` modulo `factor`."""
         if axis not in self.op.axis:
             raise ScheduleError(f"storage_align takes one of {list(self.op.axis)}, not {axis!r}")
         args = 0, self.op.axis.index(axis), factor, offset
@@ -162,9 +162,9 @@ class Stage:
         for axis in axes:
             if not isinstance(axis, Axis) or axis not in self._leaves:
                 raise ScheduleError(
-                    f"{axis!r} is not one of the loops that {self.op.name} has now: {self._leaves}",
-                    hint="A split or fused axis is gone, and after cache_write the reduce axes are "
-                    "the cache's.",
+                    f"{axis!r} is not one of the current loops of {self.op.name}: {self._leaves}",
+                    hint="split and fuse replace their axes, and cache_write moves the reduce axes "
+                    "to the cache's stage.",
                 )
         if len(set(axes)) < len(axes):
             raise ScheduleError(f"an axis is given twice: {list(axes)}")
@@ -194,7 +194,7 @@ class StageSchedule:
 
     @property
     def stages(self) -> list[Stage]:
-        """Each after those that it reads."""
+        """The stages, in topological order."""
         return [self._stages[op] for op in in_order(self.outputs, lambda op: self[op]._step)]
 
     def __getitem__(self, key: object) -> Stage:
@@ -208,7 +208,7 @@ class StageSchedule:
     def cache_read(
         self, tensor: Tensor, scope: str, readers: Sequence[Tensor | Operation] | Tensor | Operation
     ) -> Tensor:
-        """A copy of a tensor, which the readers read instead."""
+        """Create a copy of a tensor, and redirect the readers to it."""
         stages = [self[x] for x in (readers if isinstance(readers, tuple | list) else [readers])]
         for stage in stages:
             if not any(tensor is read for read in stage._step.inputs):
@@ -226,7 +226,7 @@ class StageSchedule:
         return op.output(0)
 
     def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Tensor | list[Tensor]:
-        """A tensor that takes over the computing. The original's stage then only copies it."""
+        """Move the computation to a new tensor. The original stage then only copies from it."""
         stage = self[tensor[0] if isinstance(tensor, tuple | list) and tensor else tensor]
         stage._positions([])
         old = stage.op
@@ -243,7 +243,7 @@ class StageSchedule:
 
 
 def create_schedule(ops: Operation | Sequence[Operation]) -> StageSchedule:
-    """A stage for each operation that these need."""
+    """Create a schedule with a stage for each of these operations and all their producers."""
     outputs = []
     for given in ops if isinstance(ops, tuple | list) else [ops]:
         if not isinstance(given, Operation | Tensor):

@@ -1,4 +1,4 @@
-"""Tensors, and the operations that give each element of one."""
+"""Tensors, and the operations that define their elements."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Axis(Variable):
 
 @dataclass(frozen=True, eq=False)
 class Fold:
-    """A reduction. `combine` takes the running values and the terms, and gives the new values."""
+    """A reduction. `combine` takes the accumulators and the terms, and returns the new values."""
 
     axes: tuple[Axis, ...]
     terms: tuple[Value, ...]
@@ -52,10 +52,10 @@ class Reduced:
 
     fold: Fold
     position: int
-    _misuse = "A reduction must be a whole te.compute. Do the rest in another."
+    _misuse = "A reduction must be the whole body of a te.compute. Put the rest in a second one."
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise TensorIRError("nothing can be done with the result of a reduction", hint=self._misuse)
+        raise TensorIRError("a reduction cannot be part of a larger expression", hint=self._misuse)
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = astype = _refuse
     __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __lt__ = __gt__ = _refuse
@@ -66,7 +66,7 @@ class Reduced:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Operation:
-    """A placeholder has no `body`. A reduction has its terms there."""
+    """A placeholder has no `body`. For a reduction, `body` holds the terms."""
 
     name: str
     axis: tuple[Axis, ...]
@@ -122,7 +122,7 @@ class Tensor:
     def __call__(self, *indices: object) -> Value:
         return self._element(indices)
 
-    __iter__ = None  # Indexing alone would make it iterate without end.
+    __iter__ = None  # Otherwise __getitem__ would make iteration endless.
 
     def _element(self, indices: Sequence[object]) -> Value:
         if len(indices) < self.ndim and indices:
@@ -158,7 +158,7 @@ def _wrong_rank(tensor: Tensor, count: int) -> TensorIRError:
 
 
 def placeholder(shape: object, dtype: object = None, name: str = "placeholder") -> Tensor:
-    """An input."""
+    """An input tensor."""
     sizes = as_shape(shape, require_name(name))
     kind = data_type("float32" if dtype is None else dtype)
     return Operation(
@@ -182,9 +182,9 @@ def compute(
     attrs: Mapping[str, object] | None = None,
     varargs_names: Sequence[str] | None = None,
 ) -> Any:
-    """The tensor whose element at each index is `fcompute(*index)`; several, if that gives several.
+    """The tensor whose elements are `fcompute(*index)`, or several tensors if that gives a tuple.
 
-    `attrs` become its block's annotations. `tag` is TVM's, and has no effect.
+    `attrs` become the annotations of its block. TVM's `tag` is ignored.
     """
     sizes = as_shape(shape, require_name(name))
     axes = axes_over(sizes, _axis_names(fcompute, len(sizes), name, varargs_names))
@@ -198,9 +198,9 @@ def compute(
     ]:
         body = fold.terms
     else:
-        raise TensorIRError(f"{name} must give all the results of one reduction, in their order")
+        raise TensorIRError(f"{name} must return all the results of one reduction, in order")
     if not body:
-        raise TensorIRError(f"{name} gives no value")
+        raise TensorIRError(f"{name} returns no value")
     annotations = {key: as_attribute(value) for key, value in (attrs or {}).items()}
     op = Operation(name, axes, body, tuple(value.dtype for value in body), fold, annotations)
     return op.output(0) if len(body) == 1 else op._outputs
@@ -213,7 +213,7 @@ def axes_over(sizes: Sequence[Expr], names: Sequence[str]) -> tuple[Axis, ...]:
 def _axis_names(
     function: Callable[..., object], rank: int, name: str, spare: Sequence[str] | None
 ) -> list[str]:
-    """The function's own, if it has them."""
+    """The function's parameter names, if they are available."""
     if not callable(function):
         raise TensorIRError(f"{name} needs a function of the indices, but got {function!r}")
     signature = inspect.signature(function)

@@ -1,7 +1,7 @@
-"""The values that a user's function computes with.
+"""The values that a user's compute function operates on.
 
-An `Expr` compares by identity, as the compiler needs. Here `i == j` must build a comparison, and a
-value must remember the tensors that it reads, so each is wrapped.
+They wrap `Expr`, for two reasons: `i == j` must build a comparison, whereas an `Expr` compares by
+identity; and a value must record the tensors that it reads.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _is_defining = ContextVar("is_defining", default=False)
 
 
 def defined_by(function: Callable[..., object], *args: object) -> object:
-    """Call a user's function, which is to give an expression."""
+    """Call a user's function, which must return an expression."""
     token = _is_defining.set(True)
     try:
         return function(*args)
@@ -37,7 +37,7 @@ def _operator(op: Operator, reflected: bool = False) -> Callable[[Value, object]
         operands = (other, self) if reflected else (self, other)
         result = applied(lambda a, b: build.binary(op, a, b), *operands)
         if op == "/" and not result.dtype.is_float:
-            cause = f"{result!r} divides integers, which could round either way"
+            cause = f"{result!r} divides integers, so its rounding is ambiguous"
             raise TensorIRError(cause, hint='Use // or te.truncdiv, or .astype("float32").')
         return result
 
@@ -45,9 +45,9 @@ def _operator(op: Operator, reflected: bool = False) -> Callable[[Value, object]
 
 
 class Value(Foreign):
-    """A scalar. Python's operators build others, with `&`, `|` and `~` for and, or and not."""
+    """A scalar. Python's operators build new values, with `&`, `|` and `~` for and, or and not."""
 
-    __array_ufunc__ = None  # So that a numpy scalar on the left gives way.
+    __array_ufunc__ = None  # Makes a numpy scalar on the left defer to our operators.
 
     def __init__(self, expr: Expr, reads: Iterable[Tensor] = ()) -> None:
         self._expr = expr
@@ -112,8 +112,8 @@ class Value(Foreign):
         return self._compared("!=", other)
 
     def _compared(self, op: Operator, other: object) -> Value:
-        """Two axes or variables also compare as objects, so that a list can be searched for one.
-        Not in a tensor's definition, where `if i == j` would seem to ask about their values."""
+        """Two axes or variables also compare by identity, so that `in` and `list.index` work. That
+        is disabled inside a tensor's definition, where `if i == j` would look like a value test."""
         if not isinstance(other, Value | Expr | numbers.Real):
             return NotImplemented  # type: ignore[no-any-return]
         result = _operator(op)(self, other)
@@ -128,7 +128,7 @@ class Value(Foreign):
         if self._truth is None and not isinstance(self._expr, IntImm):
             raise TensorIRError(
                 f"{self!r} has no truth value until the kernel runs",
-                hint="Use te.if_then_else for if, and te.all and te.any for and and or.",
+                hint='Replace "if" with te.if_then_else, "and" with te.all, and "or" with te.any.',
             )
         return bool(self._expr) if self._truth is None else self._truth
 
@@ -157,7 +157,7 @@ def as_value(value: object) -> Value:
 
 
 def _operand(value: object) -> Operand:
-    """A Python number stays one, so that it can take the type of what it meets."""
+    """A Python number stays untyped, so that it can take the type of the other operand."""
     if isinstance(value, Value):
         return value._expr
     if isinstance(value, Expr | bool):
@@ -175,12 +175,12 @@ def applied(function: Callable[..., object], *args: object) -> Value:
 
 
 def as_size(size: object, what: str) -> Expr:
-    """A whole float will do, since tutorials write `N / 32`."""
+    """A float with an integer value is accepted, since tutorials write `N / 32`."""
     if isinstance(size, numbers.Real) and not isinstance(size, bool) and float(size).is_integer():
         size = int(float(size))
     value = as_value(size)
     if value._reads or not value._expr.is_index:
-        raise TensorIRError(f"{what} must be a whole number, or made of te.var, but is {size!r}")
+        raise TensorIRError(f"{what} must be an integer or an expression of te.var, not {size!r}")
     return value._expr
 
 
@@ -201,14 +201,14 @@ def index_type(*sizes: Expr) -> DType:
 
 
 def data_type(dtype: object) -> DType:
-    """From a name, or from one of numpy's types."""
+    """Convert a type name or a numpy dtype."""
     found = DType(str(getattr(dtype, "__name__", dtype)))
     if found.kind in ("handle", "void") or found.lanes > 1:
-        raise TensorIRError(f'a tensor expression has a scalar type, not "{found}"')
+        raise TensorIRError(f'a tensor expression must have a scalar type, not "{found}"')
     return found
 
 
 def require_name(name: object) -> str:
     if not isinstance(name, str) or not name:
-        raise TensorIRError(f"a name must be a string that is not empty, but is {name!r}")
+        raise TensorIRError(f"a name must be a non-empty string, not {name!r}")
     return name

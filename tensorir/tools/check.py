@@ -101,7 +101,7 @@ def verify_intrinsic(name: str, target: TargetSpec = "llvm") -> None:
     assert intrin is not None
     if difference := intrin.compare(lambda func: build(func, target), _COMPILED_STEPS):
         raise NotEquivalent(
-            f'the implementation of "{name}" is not what it describes: {difference}'
+            f'the implementation of "{name}" differs from its description: {difference}'
         )
 
 

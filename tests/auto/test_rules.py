@@ -157,7 +157,7 @@ def test_a_faulty_intrinsic_falls_back_with_a_warning():
     right = TensorIntrin.get(register_cube("test.cube", features=["test"]))
     wrong = tensorir.parse(right.impl.script().replace("i * 8", "i * 7"))
     TensorIntrin.register("test.faulty", right.desc, wrong, features=["test"], speed=1000)
-    with pytest.warns(UserWarning, match="test.faulty.*not what it describes"):
+    with pytest.warns(UserWarning, match="test.faulty.*differs from its description"):
         sch = scheduled(k.gemm(8, 8, 8, dtype="int32"), intrinsics=["test.faulty", "test.cube"])
     assert "test.cube" in str(sch.trace)
 

@@ -62,7 +62,7 @@ def test_an_intrinsic_is_tried_at_a_size_that_runs_its_vector_body():
     TensorIntrin.register("test.wrong_body", desc, impl)
     sch = Schedule(desc.specialize({"n": 128}))
     (loop,) = sch.get_loops("B")
-    with refused(sch, "not what it describes"):
+    with refused(sch, "differs from its description"):
         sch.tensorize(loop, "test.wrong_body")
 
 
@@ -96,7 +96,7 @@ def test_an_intrinsic_is_tried_on_parts_of_larger_arrays(offset, stride):
     (i0, i1), (j0, j1) = (sch.split(loop, [None, 4]) for loop in sch.get_loops("B"))
     sch.reorder(i0, j0, i1, j1)
     if offset == "0" or stride == "4":
-        with refused(sch, "not what it describes"):
+        with refused(sch, "differs from its description"):
             sch.tensorize(i1, name)
         return
     sch.tensorize(i1, name)

@@ -72,9 +72,9 @@ def test_unwritten_cells_may_be_copied_and_overwritten():
     [
         ("A[0, 0] = Tmp[0] * 0", "is stored to the parameter A"),
         ("A[0, 0] = T.Select(Tmp[0] > 0, 1, 2)", "is stored to the parameter A"),
-        ("Tmp[1] = A[Tmp[0], 0]", "decides an index"),
-        ("if Tmp[0] > 0:\n    Tmp[1] = 0", "decides a branch"),
-        ("for i in range(Tmp[0]):\n    Tmp[1] = 0", "decides an index or a bound"),
+        ("Tmp[1] = A[Tmp[0], 0]", "is used as an index"),
+        ("if Tmp[0] > 0:\n    Tmp[1] = 0", "is used as a condition"),
+        ("for i in range(Tmp[0]):\n    Tmp[1] = 0", "is used as an index or a bound"),
     ],
 )
 def test_the_error_names_the_first_read(statement, use):

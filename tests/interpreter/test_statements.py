@@ -124,7 +124,7 @@ def test_a_function_apart_from_those_it_calls():
     mod = parse(CALLS)
     assert can_interpret(mod)
     assert not can_interpret(mod["main"])
-    with pytest.raises(KernelError, match='calls "bump", which is not there'):
+    with pytest.raises(KernelError, match='calls "bump", which is not defined'):
         interpret(mod["main"], np.zeros((3, 2), "int32"))
 
 

@@ -70,7 +70,7 @@ def test_sizes_can_be_fixed_one_at_a_time():
         ({"A": 4}, "A needs a shape of 2 sizes"),
         ({"B": (4, 7, 3), "m": 6}, "B has a size of 2, not 3"),
         ({"A": (4, 6), "B": (4, 9, 2)}, "B has a size of 7, not 9"),
-        ({"B": (4, 7, 2)}, r"m \+ 1 of B needs its variables given"),
+        ({"B": (4, 7, 2)}, r"m \+ 1 of B still has unknown variables"),
     ],
 )
 def test_refusals(values, cause):

@@ -230,7 +230,7 @@ def test_source_that_python_has_not_kept():
         capture_output=True,
         text=True,
     )
-    assert "Python has not kept the source of <stdin>" in run.stderr
+    assert "the source code of <stdin> is not available" in run.stderr
 
 
 def test_parse_function_takes_a_python_scope():

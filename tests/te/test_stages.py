@@ -134,10 +134,10 @@ def test_mistakes():
     s, (i, j), (k,) = te.create_schedule(C.op), C.op.axis, C.op.reduce_axis
     outer, _ = s[C].split(i, 2)
     for mistake, cause in [
-        (lambda: s[C].parallel(i), "i is not one of the loops that C has now"),
+        (lambda: s[C].parallel(i), "i is not one of the current loops of C"),
         (lambda: s[C].split(j), "either a factor or nparts"),
         (lambda: s[C].split(j, 0), "must be a positive number"),
-        (lambda: s[C].fuse(outer, j), "next to each other"),
+        (lambda: s[C].fuse(outer, j), "must be adjacent"),
         (lambda: s[C].reorder(j, j), "given twice"),
         (lambda: s[C].bind(j, "threadIdx.x"), "takes a te.thread_axis"),
         (lambda: s[A].compute_inline(), "A is a placeholder"),

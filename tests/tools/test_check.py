@@ -102,7 +102,7 @@ def test_verify_intrinsic_runs_native_code():
         native = unary(f'T.call_pure_extern("float32", "{name}", A[0])')
         tensorir.TensorIntrin.register(f"test.{name}", unary("T.sin(A[0])"), native)
     tensorir.verify_intrinsic("test.sinf")
-    with pytest.raises(tensorir.TensorIRError, match=r"not what it describes: B\[0\] is"):
+    with pytest.raises(tensorir.TensorIRError, match=r"differs from its description: B\[0\] is"):
         tensorir.verify_intrinsic("test.cosf")
 
 

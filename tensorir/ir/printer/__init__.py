@@ -1,4 +1,4 @@
-"""The IR as script, in the classic dialect or in TVM 0.27's ("s_tir")."""
+"""Prints the IR as TVMScript, in the classic dialect or in TVM 0.27's ("s_tir")."""
 
 from tensorir.ir.printer import display
 from tensorir.ir.printer.excerpts import Excerpt, excerpt, summary, underlined

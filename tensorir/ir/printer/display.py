@@ -1,4 +1,4 @@
-"""Text in colour, for a terminal or a page. Pygments is imported only where colour is wanted."""
+"""Syntax highlighting for terminals and HTML. Pygments is imported only when it is needed."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ def show(text: str, language: Language = "python") -> None:
 
 
 def _for_terminal(text: str, language: Language) -> str:
-    """In the terminal's own sixteen colours, which suit its background."""
+    """Highlight with the terminal's own sixteen colours, which suit its background."""
     from pygments import highlight, token
     from pygments.formatters import TerminalFormatter
     from pygments.lexers import get_lexer_by_name
 
-    # Pygments' own schemes are each for one background: blue vanishes on black, and grey on white.
+    # Each Pygments scheme suits one background: blue vanishes on black, and grey on white.
     colours = {
         token.Token: "",
         token.Comment: "brightblack",
@@ -56,12 +56,12 @@ def _for_terminal(text: str, language: Language) -> str:
 
 
 def as_html(text: str, language: Language = "python") -> str:
-    """An element that needs no style sheet."""
+    """An HTML element with inline styles."""
     return f'<pre style="line-height: 1.3; overflow-x: auto">{spans(text, language)}</pre>'
 
 
 def for_notebook(text: str, language: Language = "python") -> str | None:
-    """What a `_repr_html_` returns. With None, a notebook shows the plain text."""
+    """The result for `_repr_html_`. If it is None, a notebook shows the plain text."""
     return None if os.environ.get("NO_COLOR") else as_html(text, language)
 
 
@@ -80,7 +80,7 @@ def _html_formatter() -> HtmlFormatter[str]:
     from pygments.style import Style
 
     class MidTones(Style):
-        """A notebook does not say whether it is light or dark, so these can be read on both."""
+        """A notebook does not report its theme, so these colours are legible on light and dark."""
 
         styles = {  # noqa: RUF012
             token.Comment: "italic #808890",

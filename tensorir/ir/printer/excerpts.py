@@ -1,4 +1,4 @@
-"""The few lines of a program that an error is about, numbered and underlined."""
+"""Source excerpts for error messages, with line numbers and underlining."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MAX_WIDTH = 110
 
 
 class Excerpt(str):
-    """It keeps what it is about, so that whoever has the program's file can point into that."""
+    """Keeps its nodes, so that a caller with the original file can report locations in that."""
 
     function: str
     nodes: Sequence[object]
@@ -25,7 +25,7 @@ class Excerpt(str):
 
 
 def summary(node: For | Block) -> str:
-    """What a loop runs over, or what a block writes, on one line."""
+    """A one-line summary of a loop's range, or of what a block writes."""
     printer = FunctionPrinter(False)
     if isinstance(node, For):
         text = printer.loop_range(node)
@@ -38,9 +38,9 @@ def summary(node: For | Block) -> str:
 
 
 def excerpt(func: PrimFunc, nodes: Iterable[object]) -> str:
-    """The lines of `func.script()` that hold the nodes. Nodes that are not there are skipped.
+    """The lines of `func.script()` that contain the nodes. Nodes not in `func` are skipped.
 
-    A loop or block is found by its `id`, so an older version of it will do.
+    Loops and blocks are found by `id`, so an older version of the node also matches.
     """
     nodes = list(nodes)
     ids = {node.id for node in nodes if isinstance(node, For | Block)}

@@ -1,7 +1,7 @@
-"""Expressions as text.
+"""Prints expressions.
 
-Each kind of node gives a list of pieces, which are text or further nodes, and one loop unfolds
-them. So the time is linear and the stack is flat, however deep the expression.
+Each node expands to a list of pieces, which are text or other nodes, and a single loop expands them
+all. This takes linear time and no recursion, however deep the expression.
 """
 
 from __future__ import annotations
@@ -45,14 +45,14 @@ from tensorir.ir.stmt import Attribute, BufferRegion, Range
 
 Pieces: TypeAlias = "list[str | Expr]"
 
-# Round the text of a marked node. Script holds no control characters of its own.
+# These delimit the text of a marked node. A script contains no other control characters.
 MARK_START, MARK_END = "\x02", "\x03"
 
 _TYPE_FIRST = frozenset({"reinterpret", "type_annotation", "call_extern", "call_pure_extern"})
 _LLVM = frozenset({"call_llvm_intrin", "call_llvm_pure_intrin"})
 _PLAIN = frozenset({*calls.LANEWISE, *calls.HINTS, calls.CHECK_BOUNDS, "tvm_access_ptr"})
 
-# For each operator, the left and the right operands with which TVM's drops or refuses it.
+# For each operator, the left and right constant operands that TVM folds away or rejects.
 _FOLDED_BY_TVM: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
     "+": ((0,), (0,)),
     "*": ((0, 1), (0, 1)),
@@ -66,7 +66,7 @@ class ExprPrinter:
         self.s_tir = s_tir
         self.marked = marked  # the id() of each node to mark
         self.names = Names()
-        self.undeclared: list[Var] = []  # met where no statement had defined them
+        self.undeclared: list[Var] = []  # used without a definition
         self.let_vars: set[Var] = set()
         self.siblings: Mapping[str, tuple[str, DType]] = {}  # how to call, and return type
 
@@ -212,12 +212,12 @@ def _joined(parts: Iterable[Pieces]) -> Pieces:
 
 
 def _typed(node: Expr) -> str | Expr:
-    """A constant that Python's own arithmetic must not get hold of."""
+    """Print a constant with its type, so that Python's arithmetic does not evaluate it."""
     return f"T.int32({node.value})" if isinstance(node, IntImm) and node.dtype is INT32 else node
 
 
 def _beside(node: Expr, other: Expr) -> str | Expr:
-    """An int64 constant needs no type where it is promoted to that of `other`."""
+    """An int64 constant needs no explicit type if it is promoted to the type of `other`."""
     if isinstance(node, IntImm) and node.dtype is INT64 and not isinstance(other, IntImm):
         return str(node.value)
     return node
@@ -232,7 +232,7 @@ def _level(node: str | Expr, s_tir: bool) -> int:
 
 
 def _function_for(node: Binary, s_tir: bool) -> str | None:
-    """The function that spells this node, if no operator does."""
+    """The name of the function that prints this node, if it cannot be printed as an operator."""
     if build.fold(node) is not None or (node.op == "/" and not node.dtype.is_float):
         return CONSTRUCTORS[node.op]
     if isinstance(node.a, IntImm) and isinstance(node.b, IntImm):
@@ -243,7 +243,7 @@ def _function_for(node: Binary, s_tir: bool) -> str | None:
 
 
 def _tvm_folds(node: Binary) -> bool:
-    """TVM's operators fold more than ours do, floats included. Its constructors fold nothing."""
+    """TVM's operators fold more than ours do, including floats. Its node constructors do not."""
     a, b = (x.value if isinstance(x, IntImm | FloatImm) else None for x in node.children)
     if node.op in ("min", "max") and node.a is node.b and isinstance(node.a, Var):
         return True

@@ -1,4 +1,4 @@
-"""Functions and modules as text."""
+"""Prints functions and modules."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ DIALECTS = ("classic", "s_tir")
 
 
 def to_script(node: object, dialect: str = "classic") -> str:
-    """A module or function as text that parses back to an equal one; or a part of a program."""
+    """Print any IR node. The text of a module or function parses back to an equal one."""
     if dialect not in DIALECTS:
         raise TensorIRError(
-            f'the dialect is "classic" or "s_tir", not {dialect!r}',
+            f'the dialect must be "classic" or "s_tir", not {dialect!r}',
             hint=did_you_mean(str(dialect), DIALECTS),
         )
     printer = FunctionPrinter(dialect == "s_tir")
@@ -97,7 +97,7 @@ class FunctionPrinter(StmtPrinter):
             self.lines[decorator] += f"({chosen})"
 
     def _signature(self, func: PrimFunc, name: str) -> dict[Buffer, str]:
-        """Print the `def` line. A buffer with symbolic sizes goes by a handle, to be matched."""
+        """Print the `def` line. A buffer with symbolic sizes becomes a matched handle."""
         names = [self.names.define(param) for param in func.params]
         handles, parameters = {}, []
         for param, own_name in zip(func.params, names, strict=True):
@@ -115,7 +115,7 @@ class FunctionPrinter(StmtPrinter):
 
 
 def _implicit_root(func: PrimFunc) -> Block | None:
-    """The root block, if the parser would put back the very same one."""
+    """The root block, if it can be omitted because the parser would recreate it exactly."""
     if len(func.body) != 1 or not isinstance(root := func.body[0], Block):
         return None
     signature = (root.iter_vars, root.reads, root.writes, root.init, root.match_buffers)

@@ -12,7 +12,7 @@ _RESERVED = frozenset({*keyword.kwlist, "T", "I", "Module", "range", "float", "_
 
 
 def identifier(hint: str) -> str:
-    """The nearest thing to `hint` that is spelt like a Python name."""
+    """The valid Python identifier that is closest to `hint`."""
     name = unicodedata.normalize("NFKC", hint)
     if name.isidentifier():
         return name
@@ -31,7 +31,7 @@ class Names:
         return self._texts.get(thing)
 
     def define(self, thing: Var | Buffer, outermost: bool = False) -> str:
-        """Name `thing` until the current scope closes, or for good."""
+        """Name `thing`, either until the current scope closes or permanently."""
         return self.reserve(thing.name, thing, outermost)
 
     def reserve(self, hint: str, thing: Var | Buffer | None = None, outermost: bool = False) -> str:

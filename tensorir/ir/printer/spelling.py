@@ -18,7 +18,7 @@ PRECEDENCE = {
 }
 COMPARISON, UNARY, ATOM = 4, 11, 13
 
-# T.Add(a, b) and its kin build exactly that node, where a + b would fold constants.
+# Constructors such as T.Add(a, b) build exactly that node, whereas a + b folds constants.
 CONSTRUCTORS: dict[Operator, str] = {
     "+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "truncmod": "Mod", "//": "FloorDiv",
     "%": "FloorMod", "min": "Min", "max": "Max", "==": "EQ", "!=": "NE", "<": "LT", "<=": "LE",

@@ -1,4 +1,4 @@
-"""Statements as lines of text."""
+"""Prints statements."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ class StmtPrinter(ExprPrinter):
     def buffer_arguments(
         self, buffer: Buffer, typed: bool = False, data: bool = False, source: Buffer | None = None
     ) -> str:
-        """Everything that differs from the parser's defaults, which a view takes from `source`."""
+        """The arguments that differ from the parser's defaults, which for a view are `source`'s."""
         parts = [self._sizes(buffer.shape)]
         if typed or buffer.dtype is not FLOAT32:
             parts.append(quoted(buffer.dtype))

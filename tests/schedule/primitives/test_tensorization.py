@@ -251,7 +251,7 @@ def test_an_operand_that_is_not_contiguous():
 def test_an_implementation_that_disagrees():
     sch = Schedule(matmul())
     name = intrinsic(impl=MMA_BY_ROWS.replace("A[i, k]", "A[k, i]"))
-    mismatch(sch, update_tile(sch, 4, 4, 4), name, f'"{name}" is not what it describes', "C[")
+    mismatch(sch, update_tile(sch, 4, 4, 4), name, f'"{name}" differs from its description', "C[")
 
 
 def test_an_unknown_intrinsic():
