@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Run the schedule fuzzer for long, and report what it accepted, refused and got wrong.
 
-Each seed is one program and one schedule. A failure is printed as Python that repeats it; run that
+Each seed is one program and its schedules. A failure is printed as Python that repeats it; run that
 with tests/ on PYTHONPATH.
 """
 
@@ -12,37 +12,60 @@ import multiprocessing
 import os
 import sys
 import time
-from collections import Counter, defaultdict
-from contextlib import suppress
+from collections import defaultdict
+from contextlib import closing, suppress
 from functools import partial
+from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.fuzz import Failure, Outcome, fuzz
+from support.fuzz.runner import SCHEDULES
 
 PATIENCE = 120  # Seconds for one seed, not counting any for which the run is suspended.
 
+PROGRAMS_HELP = """classic: loop nests over separate buffers, the only kind for a GPU; memory: also
+views, pointers, calls and effects; all (the default): one classic program in five"""
+CHANGES = ("Reordered", "Recomputed", "Redirected", "Reassociated")
 
-def serve(connection, run):
+
+def switch_off(changes):
+    """Make the verifier accept every change of these kinds, in this process."""
+    if changes:
+        checks = import_module("tensorir.schedule.verify").CHECKS
+        kinds = {kind.__name__: kind for kind in checks}
+        for name in changes:
+            checks[kinds[name]] = lambda before, after, change: None
+
+
+def serve(connection, run, without):
+    switch_off(without)
     gc.freeze()  # Or each collection would visit all that has been imported.
     gc.set_threshold(50_000, 20, 20)
     while True:
-        connection.send(run(connection.recv()))
+        seed, isolated = connection.recv()
+        start = time.process_time()
+        outcome = run(seed, isolated=isolated)
+        outcome.seconds = time.process_time() - start
+        connection.send(outcome)
 
 
 class Worker:
-    """A process of its own, so that a crash or a hang in native code costs one seed."""
+    """A process of its own, so that a crash or a hang in native code costs one seed.
 
-    def __init__(self, run):
-        self.run = run
+    Such a seed is run again with each kernel in a child process, so that it can be shrunk.
+    """
+
+    def __init__(self, run, without):
+        self.run, self.without = run, without
         self.start()
 
     def start(self):
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, self.run), daemon=True)
+        self.process = context.Process(target=serve, args=(theirs, self.run, self.without))
         self.process.start()
         theirs.close()
 
@@ -50,9 +73,9 @@ class Worker:
         self.process.kill()
         self.process.join()
 
-    def give(self, seed):
-        self.seed, self.waited, self.last = seed, 0.0, time.monotonic()
-        self.connection.send(seed)
+    def give(self, seed, crash=None):
+        self.seed, self.crash, self.waited, self.last = seed, crash, 0.0, time.monotonic()
+        self.connection.send((seed, crash is not None))
 
     def outcome(self):
         """None while it is still at work."""
@@ -60,7 +83,9 @@ class Worker:
         self.waited, self.last = self.waited + min(now - self.last, 1), now
         if self.connection.poll():
             try:
-                return self.connection.recv()
+                outcome = self.connection.recv()
+                outcome.failure = outcome.failure or self.crash
+                return outcome
             except (EOFError, ConnectionError):
                 self.process.join()
                 cause = f"the process died with status {self.process.exitcode}"
@@ -70,27 +95,35 @@ class Worker:
             return None
         self.stop()
         self.start()
+        if self.crash:
+            return Outcome(failure=self.crash)
         report = f"# Seed {self.seed}: {cause}. See its steps with --only {self.seed}."
-        return Outcome(failure=Failure(self.seed, cause, report))
+        self.give(self.seed, Failure(self.seed, cause, report))
+        return None
 
 
-def outcomes(first_seed, jobs, run):
-    seeds, workers = itertools.count(first_seed), [Worker(run) for _ in range(jobs)]
+def outcomes(seeds, jobs, run, without):
+    workers, busy = [Worker(run, without) for _ in range(jobs)], []
     try:
-        for worker in workers:
-            worker.give(next(seeds))
-        while True:
-            wait([worker.connection for worker in workers], timeout=1)
-            for worker in workers:
+        for worker, seed in zip(workers, seeds, strict=False):
+            worker.give(seed)
+            busy.append(worker)
+        while busy:
+            wait([worker.connection for worker in busy], timeout=1)
+            for worker in list(busy):
                 if outcome := worker.outcome():
-                    worker.give(next(seeds))
+                    if (seed := next(seeds, None)) is None:
+                        busy.remove(worker)
+                    else:
+                        worker.give(seed)
                     yield outcome
     finally:
         for worker in workers:
             worker.stop()
 
 
-def summarize(programs, accepted, refused, failures):
+def summarize(programs, total, failures):
+    accepted, refused = total.accepted, total.refused
     by_count = sorted(failures.items(), key=lambda item: -len(item[1]))
     for _, group in by_count:
         print(min((failure.report for failure in group), key=len), end="\n\n")
@@ -100,6 +133,11 @@ def summarize(programs, accepted, refused, failures):
     print(f"{'all':26}{accepted.total():9}{refused.total():9}\n")
     for cause, group in by_count:
         print(f"{len(group):5} {cause} (seeds {', '.join(str(f.seed) for f in group[:4])})")
+    print("schedules:", ", ".join(f"{count} {how}" for how, count in sorted(total.checks.items())))
+    if total.seconds:
+        share = accepted.total() / max(accepted.total() + refused.total(), 1)
+        rate = accepted.total() / total.seconds
+        print(f"{share:.1%} accepted; {total.seconds:.0f} CPU seconds, {rate:.0f} steps a second")
     print(f"{programs} programs, {sum(map(len, failures.values()))} failed")
 
 
@@ -108,36 +146,57 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--steps", type=int, default=10_000, help="stop after this many accepted")
+    parser.add_argument("--seeds", type=int, help="run this many seeds, whatever --steps says")
+    parser.add_argument("--programs", choices=["classic", "memory", "all"], help=PROGRAMS_HELP)
+    parser.add_argument("--schedules", type=int, default=SCHEDULES, help="of each memory program")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--max-failures", type=int, default=200, help="stop after this many")
     parser.add_argument("--only", type=int, metavar="SEED", help="run one seed, showing its steps")
     parser.add_argument("--unchecked", action="store_true", help="switch the legality checks off")
+    parser.add_argument(
+        "--without", action="append", default=[], choices=CHANGES, help="switch one check off"
+    )
+    parser.add_argument("--every-step", action="store_true", help="compare after each step too")
     parser.add_argument("--target", default="llvm", choices=["llvm", "cuda", "opencl"])
     options = parser.parse_args()
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
+    if options.target != "llvm" and options.programs not in (None, "classic"):
+        parser.error("only classic programs are scheduled for a GPU")
 
-    run = partial(fuzz, unchecked=options.unchecked, target=options.target)
+    run = partial(
+        fuzz,
+        programs=options.programs or ("all" if options.target == "llvm" else "classic"),
+        schedules=options.schedules,
+        unchecked=options.unchecked,
+        target=options.target,
+        every_step=options.every_step,
+    )
     if options.only is None:
-        source = outcomes(options.seed, options.jobs, run)
+        seeds = itertools.islice(itertools.count(options.seed), options.seeds)
+        source = outcomes(seeds, options.jobs, run, options.without)
     else:
-        source = [run(options.only, log=partial(print, flush=True))]
-    programs, accepted, refused, failures = 0, Counter(), Counter(), defaultdict(list)
-    with suppress(KeyboardInterrupt):
+        switch_off(options.without)
+        source = (run(seed, log=partial(print, flush=True)) for seed in [options.only])
+    programs, total, failures = 0, Outcome(), defaultdict(list)
+    with suppress(KeyboardInterrupt), closing(source):
         for outcome in source:
             programs += 1
-            accepted += outcome.accepted
-            refused += outcome.refused
+            total.accepted += outcome.accepted
+            total.refused += outcome.refused
+            total.checks += outcome.checks
+            total.seconds += outcome.seconds
             if failure := outcome.failure:
                 if failure.cause not in failures:
                     print(f"seed {failure.seed}: {failure.cause}", file=sys.stderr)
                 failures[failure.cause].append(failure)
             if programs % 500 == 0:
-                print(f"{programs} programs, {accepted.total()} steps", file=sys.stderr)
+                print(f"{programs} programs, {total.accepted.total()} steps", file=sys.stderr)
             failed = sum(map(len, failures.values()))
-            if accepted.total() >= options.steps or failed >= options.max_failures:
+            is_enough = options.seeds is None and total.accepted.total() >= options.steps
+            if is_enough or failed >= options.max_failures:
                 break
-    summarize(programs, accepted, refused, failures)
+    summarize(programs, total, failures)
     return bool(failures)
 
 

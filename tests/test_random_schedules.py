@@ -1,14 +1,33 @@
 """A short, seeded run of the schedule fuzzer. scripts/fuzz.py runs it long."""
 
+import random
+import re
 from collections import Counter
+from typing import get_args
 
 import pytest
 from support import assert_round_trips, random_arguments, symbolic_sizes
-from support.fuzz import fuzz, random_program
+from support.fuzz import Reference, fuzz, random_memory_program, random_program
+from support.fuzz.choices import ModuleChooser
 from support.fuzz.programs import LONGEST
 from support.gpu import each_dialect
 
 import tensorir
+from tensorir import ir
+from tensorir.ir.traverse import body_exprs, substmts
+
+# Seeds of the programs with views, pointers and calls whose schedules are checked here.
+MEMORY_SEEDS = ()
+
+# They copy between a GPU's memories, and appear only in the implementations of tensor-core
+# intrinsics, which tests/intrinsics runs under the emulator.
+GPU_CALLS = {"ptx_cp_async", "ptx_ldmatrix", "tvm_load_matrix_sync", "mma_store"}
+
+NOT_PRIMITIVES = {
+    *("mod", "trace", "func_working_on", "get", "show", "report", "diff", "copy", "undo"),
+    *("seed", "fork_seed", "remove_rv", "unchecked", "enter_postproc"),
+    "get_sblock",  # another name for get_block
+}
 
 
 @pytest.mark.parametrize("first", range(0, 100, 25))
@@ -24,13 +43,29 @@ def test_random_programs_are_valid_and_round_trip(first):
 def test_random_schedules_keep_the_result(first):
     accepted = Counter()
     for seed in range(first, first + 10):
-        outcome = fuzz(seed)
+        outcome = fuzz(seed, every_step=seed % 2 == 0)
         if outcome.failure:
             pytest.fail(outcome.failure.report, pytrace=False)
         accepted += outcome.accepted
     # Refusing is not a way to pass.
     assert accepted.total() >= 40
     assert len(accepted) >= 10
+
+
+def test_random_memory_programs_are_valid_and_round_trip():
+    for seed in range(30):
+        mod = tensorir.parse(random_memory_program(seed))
+        assert_round_trips(mod, ["s_tir" if seed % 2 else "classic"])
+        if "T.call_" not in mod.script():
+            Reference(mod, seed)  # The interpreter raises at an invalid access.
+
+
+@pytest.mark.parametrize("seed", MEMORY_SEEDS)
+def test_random_schedules_of_memory_programs_keep_the_result(seed):
+    outcome = fuzz(seed, programs="memory", schedules=2, isolated=True)
+    if outcome.failure:
+        pytest.fail(outcome.failure.report, pytrace=False)
+    assert outcome.accepted.total() >= 8
 
 
 @each_dialect
@@ -49,3 +84,52 @@ def test_random_gpu_schedules_keep_the_result(first, target):
 def test_the_fuzzer_notices_when_legality_checks_are_off():
     failures = (fuzz(seed, unchecked=True).failure for seed in range(100))
     assert any(failure and failure.cause.startswith("interpreted result") for failure in failures)
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    """The nodes of a few programs, which together have all the words and operators of many."""
+    texts = map(random_memory_program, range(1500))
+    words = {text: set(re.findall(r"T\.\w+|[a-z_.]+| [^\w\s]+ |~", text)) for text in texts}
+    missing, found = set().union(*words.values()), []
+    while missing:
+        text = max(words, key=lambda text: len(words[text] & missing))
+        missing -= words[text]
+        for func in tensorir.parse(text).functions.values():
+            found += [*substmts(func.body), *body_exprs(func.body)]
+    return found
+
+
+def test_every_node_type_and_operator_is_generated(nodes):
+    classes = [kind for kind in vars(ir).values() if isinstance(kind, type)]
+    kinds = {kind for kind in classes if issubclass(kind, ir.Expr | ir.Stmt)} - {ir.Expr, ir.Stmt}
+    assert kinds - set(map(type, nodes)) == set()
+    operators = {node.op for node in nodes if isinstance(node, ir.Binary)}
+    assert set(get_args(ir.Operator)) - operators == set()
+    assert {node.kind for node in nodes if isinstance(node, ir.Jump)} == {
+        "break",
+        "continue",
+        "return",
+    }
+
+
+def test_every_call_is_generated(nodes):
+    tables = [
+        value for name, value in vars(ir.calls).items() if re.fullmatch(r"[A-Z][A-Z_]*", name)
+    ]
+    tables = [table for table in tables if table is not ir.calls.SCALAR_NAMES]
+    names = {name for table in tables if isinstance(table, dict | frozenset) for name in table}
+    names.add(ir.calls.CHECK_BOUNDS)
+    assert names - {node.op for node in nodes if isinstance(node, ir.Call)} == GPU_CALLS
+
+
+def test_every_primitive_is_chosen():
+    missing = {name for name in dir(tensorir.Schedule) if name[0] != "_"} - NOT_PRIMITIVES
+    for seed in range(100):
+        sch = tensorir.Schedule(tensorir.parse(random_memory_program(seed)))
+        chooser = ModuleChooser(sch, random.Random(seed))
+        for step in (step for _ in range(100) for step in chooser.steps()):
+            missing -= set(re.findall(r"sch\.(\w+)", step.text))
+        if not missing:
+            break
+    assert missing == set()

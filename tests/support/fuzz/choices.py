@@ -3,6 +3,8 @@
 A choice is a generator of steps, which is dropped at the first step that is refused.
 """
 
+from dataclasses import replace
+
 import tensorir
 from support.fuzz.steps import function_of_indices, step
 from support.fuzz.survey import constant, survey
@@ -43,16 +45,20 @@ class Chooser:
     def __init__(self, sch, rng):
         self.sch, self.rng = sch, rng
 
+    @property
+    def func(self):
+        return self.sch.mod[self.sch.func_working_on]
+
     def steps(self):
         """The steps of one random choice, among the primitives that `Schedule` has."""
         (name,) = self.rng.choices(list(self.weights), self.weights.values())
-        self.blocks = survey(self.sch.mod["main"])
+        self.blocks = survey(self.func)
         try:
             for chosen in getattr(self, name)():
                 if not all(hasattr(tensorir.Schedule, method) for method in chosen.primitives):
                     return
                 yield chosen
-                self.blocks = survey(self.sch.mod["main"])
+                self.blocks = survey(self.func)
         except NoCandidate:
             return
 
@@ -91,6 +97,7 @@ class Chooser:
         return self.pick(pairs, lambda pair: pair[0].feeds(pair[1]) and likely(*pair))
 
     def is_temporary(self, buffer):
+        """Whether the arguments of the module's entry function do not depend on its layout."""
         return buffer not in self.sch.mod["main"].params
 
     def access(self, side, likely=lambda block, buffer: True):
@@ -430,3 +437,15 @@ class Chooser:
                 step("work_on", "main"),
             ]
         )
+
+
+class ModuleChooser(Chooser):
+    """Also schedules the functions that "main" calls."""
+
+    def steps(self):
+        mod, current = self.sch.mod, self.sch.func_working_on
+        others = [name for name in mod.functions if name != current and survey(mod[name])]
+        if others and self.chance(0.25 if current == "main" else 0.1):
+            # It changes nothing, so it is not counted as a step.
+            yield replace(step("work_on", self.rng.choice(others)), primitives=())
+        yield from super().steps()

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from support.fuzz.choices import WEIGHTS, Chooser
 from support.fuzz.steps import step
+from support.fuzz.survey import is_bound
 from tensorir import ir
-from tensorir.analysis.threads import is_bound
 from tensorir.ir.traverse import substmts
 
 GPU_WEIGHTS = {

@@ -10,6 +10,10 @@ from tensorir import ir
 from tensorir.ir.traverse import substmts, variables
 
 
+def is_bound(stmt):
+    return isinstance(stmt, ir.For) and bool(stmt.thread)
+
+
 def constant(expr):
     return expr.value if isinstance(expr, ir.IntImm) else None
 
@@ -62,6 +66,8 @@ def survey(func):
     """Every block but the root."""
     names = Counter(stmt.name_hint for stmt in substmts(func.body) if isinstance(stmt, ir.Block))
     root = func.body[0]
+    if not isinstance(root, ir.Block):
+        return []
     found = [BlockAt(root, step("get_block", root.name_hint), None)]
     for parent in found:
         for position, (node, loops) in enumerate(_children(parent.node.bodies)):

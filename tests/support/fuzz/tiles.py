@@ -35,11 +35,23 @@ _PRODUCT_BY_ROWS = """\
         for k, i in T.grid(2, 2):
             C[i, 0:2] = C[i, 0:2] + T.broadcast(A[i, k], 2) * B[k, 0:2]"""
 
+_PAIR = """\
+        for i in range(2):
+            with T.block("lane"):
+                vi = T.axis.spatial(2, i)
+                B[vi] = A[vi] + 1
+                C[vi] = A[vi] - 1"""
+
+_PAIR_BY_VECTORS = """\
+        B[0:2] = A[0:2] + 1
+        C[0:2] = A[0:2] - 1"""
+
 # Rank, buffers, the buffers that are read, description, implementation.
 _KINDS = {
     "copy": (1, "AC", "A", _LANES.format("A[vi]"), "        C[0:2] = A[0:2]"),
     "add": (1, "ABC", "AB", _LANES.format("A[vi] + B[vi]"), _LANES.format("B[vi] + A[vi]")),
     "product": (2, "ABC", "CAB", _PRODUCT, _PRODUCT_BY_ROWS),
+    "pair": (1, "ABC", "A", _PAIR, _PAIR_BY_VECTORS),
 }
 
 
@@ -55,7 +67,9 @@ def _function(rank, buffers, reads, body, dtype, *, strided):
         strides="\n".join(f"    row_{name} = T.int32()" for name in buffers if strided),
         buffers="\n".join(matches),
         reads=", ".join(f"{name}[{whole}]" for name in reads),
-        writes=f"C[{whole}]",
+        writes=", ".join(
+            f"{name}[{whole}]" for name in buffers if name not in reads or name == "C"
+        ),
         body=body,
     )
     return tensorir.parse(text).entry
@@ -81,6 +95,8 @@ def tile_for(block):
             kind, depth = "add", 1
         case (ir.Store(value=ir.Binary(op="+", b=ir.Binary(op="*", a=ir.Load(), b=ir.Load()))),):
             kind, depth = "product", 3
+        case (ir.Store(value=ir.Binary(op="+", a=ir.Load())), ir.Store(value=ir.Binary(op="-"))):
+            kind, depth = "pair", 1
         case _:
             return None
     dtype = block.body[0].buffer.dtype

@@ -50,6 +50,7 @@ class Nest:
     where: str = ""  # in terms of {0}, {1}, ...: the bindings of the axes
     written: str = ""  # an element, for a signature that claims only this
     plain: bool = False  # no surprises in the loops or the signature
+    views: list = field(default_factory=list)  # the block's T.match_buffer lines
 
 
 def is_float(dtype):
@@ -213,7 +214,8 @@ class Writer:
     def nest(self, nest):
         """The lines of a block in its loops, which are spelt in one of many ways."""
         odd = not nest.plain and self.chance(0.3)
-        if odd and self.chance(0.15) and not any(axis.binding for axis in nest.axes):
+        needs_block = nest.views or any(axis.binding for axis in nest.axes)
+        if odd and self.chance(0.15) and not needs_block:
             return self._without_block(nest)
         loops, bindings, guards = self._loops(nest, odd)
         head = []
@@ -228,6 +230,7 @@ class Writer:
             head.append(f"T.where({' and '.join(guards)})")
         if nest.written and not nest.plain and self.chance(0.08):
             head += [f"T.reads({self.rng.choice(['', nest.written])})", f"T.writes({nest.written})"]
+        head += nest.views
         if nest.init:
             head += ["with T.init():", *indented(nest.init)]
         lines = [f'with T.block("{self.name(nest.name)}"):', *indented(head + nest.body)]
