@@ -13,8 +13,8 @@ from tensorir.errors import KernelError
 from tensorir.ir import IRModule
 from tensorir.ir.traverse import substmts
 from tensorir.lowering.accelerator import Lowered
+from tensorir.lowering.accelerator.cycle_model import Meter
 from tensorir.lowering.accelerator.instructions import unit_name
-from tensorir.lowering.accelerator.metering import Meter
 from tensorir.runtime import Kernel
 from tensorir.runtime.call.kernel import Origin
 from tensorir.runtime.call.timing import Timing

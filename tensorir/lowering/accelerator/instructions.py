@@ -1,7 +1,7 @@
-"""Cut a function into instructions, and give each to the unit that can run it.
+"""Split a function into instructions, and assign each to a unit that can run it.
 
-An instruction is a call of an intrinsic, a vectorized loop, or another statement that touches
-memory. The loops and conditions around instructions are the sequencer's, and depend on no data.
+An instruction is a call of an intrinsic, a vectorized loop, or another statement that accesses
+memory. The sequencer runs the loops and conditions around instructions; they depend on no data.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def _instruction(unit: str, body: Body) -> Attr:
 
 
 def mark_intrinsics(func: PrimFunc) -> PrimFunc:
-    """While blocks still have their annotations."""
+    """Mark each intrinsic as an instruction. Runs while blocks still have their annotations."""
 
     def marked(stmt: Stmt) -> Body:
         if isinstance(stmt, Block) and UNIT in stmt.annotations:
@@ -84,7 +84,7 @@ def assign_units(func: PrimFunc, machine: Accelerator) -> PrimFunc:
         if any(x.dtype is HANDLE and not isinstance(x, StringImm) for x in call.args):
             raise BuildError(
                 f"{func.name} passes a pointer to T.{call.op}, which the simulator cannot follow",
-                hint="Write what it does in loops, loads and stores.",
+                hint="Replace the call with loops, loads and stores.",
             )
 
     def assigned(body: Body, named: str | None = None) -> Attr:
@@ -109,7 +109,7 @@ def assign_units(func: PrimFunc, machine: Accelerator) -> PrimFunc:
 
 
 def _end_of_uses(body: Body, start: int) -> int:
-    """The first place after `start` from which nothing defined in between is used."""
+    """The first position after `start` from which nothing defined in between is used."""
     defined, end = set[object](), start
     for position in range(start, len(body)):
         here = body[position : position + 1]
@@ -131,7 +131,7 @@ def _has_loads(*roots: Expr) -> bool:
 
 
 def _plain(stmt: Stmt) -> Body:
-    """There is one sequencer, so loops run in order; and an instruction holds no other."""
+    """Make loops serial, since there is one sequencer, and unwrap nested instructions."""
     if isinstance(stmt, For) and stmt.kind != "unroll":
         return (replace(stmt, kind="serial", thread=""),)
     return (stmt,) if unit_name(stmt) is None else stmt.bodies[0]
@@ -151,7 +151,7 @@ def operands(body: Body) -> tuple[list[Buffer], list[Buffer]]:
 
 
 def is_copy(body: Body) -> bool:
-    """Whether each store only moves an element, or puts a constant where there is none to move."""
+    """Whether each store only copies an element, or writes a constant as padding."""
 
     def moves(value: Expr) -> bool:
         while isinstance(value, Select) and not _has_loads(value.condition):
@@ -189,7 +189,7 @@ def _unit_for(body: Body, machine: Accelerator, named: str | None) -> Unit:
     if found := next(filter(can_run, engines_first), None):
         return found
     if named is not None:
-        raise BuildError(f'the unit "{named}" cannot make {_listed(writes)} of {_listed(reads)}')
+        raise BuildError(f'unit "{named}" cannot compute {_listed(writes)} from {_listed(reads)}')
     if path is not None and path[0] != path[1]:
         raise BuildError(
             f'"{machine.name}" has no path from "{path[0]}" to "{path[1]}", '

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tensorir.analysis.accesses import accesses_of
 from tensorir.ir import IRModule, PrimFunc, Var
-from tensorir.lowering.accelerator.addresses import Allocation, assign_addresses, double_buffered
 from tensorir.lowering.accelerator.instructions import assign_units, mark_intrinsics
+from tensorir.lowering.accelerator.scratchpads import Allocation, assign_addresses, double_buffered
 from tensorir.lowering.common.allocations import place_allocations, requested_alignments
 from tensorir.lowering.common.bounds_checks import insert_bounds_checks, verify_bounds
 from tensorir.lowering.common.concurrency import verify_concurrency
@@ -18,8 +18,8 @@ from tensorir.target.accelerator import Accelerator
 
 
 class Lowered(NamedTuple):
-    """Serial loops around instructions, each marked with its unit, on flat buffers that have their
-    addresses in the scratchpads. It still means the same, and a CPU can run it."""
+    """Serial loops around instructions, each marked with its unit, on flat buffers with scratchpad
+    addresses. It computes the same results as the source, and a CPU can run it."""
 
     func: PrimFunc
     placements: dict[Var, Allocation]  # by a buffer's data
@@ -39,7 +39,7 @@ def lower_for_accelerator(
 
 
 def require_runnable(source: PrimFunc, machine: Accelerator) -> None:
-    """Just the passes that find out whether every buffer fits and every statement has a unit."""
+    """Run only the passes that check that every buffer fits and every statement has a unit."""
     func = _as_instructions(open_blocks(mark_intrinsics(source)), source, machine)
     assign_addresses(func, machine, double_buffered(source))
 

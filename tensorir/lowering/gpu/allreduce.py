@@ -1,4 +1,4 @@
-"""Code by which some threads of a block combine a value each, and all get the result."""
+"""All-reduce: some threads of a block combine one value each, and all of them get the result."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def allreduce(
     lanes = {tag: Var(f"thread_{tag[-1]}", INT64) for tag in extents}
 
     def counted(tags: Collection[str]) -> tuple[Expr, int]:
-        """A thread's place among those that differ from it only along `tags`, and their count."""
+        """A thread's index among those that differ from it only along `tags`, and their count."""
         place: Expr = number(0)
         for tag in (tag for tag in extents if tag in tags and extents[tag] > 1):
             place = lanes[tag] if build.equals(place, 0) else place * extents[tag] + lanes[tag]
@@ -74,7 +74,7 @@ def allreduce(
 
 
 def _within_warps(cells: Sequence[Load], fold: Fold, width: int, thread: Expr, total: int) -> Body:
-    """Each step swaps with the thread whose number differs in one bit."""
+    """A butterfly: each step exchanges with the thread whose index differs in one bit."""
     word = DType("uint32")
     whole, rest = divmod(total, threads.WARP_SIZE)
     mask: Expr = IntImm(2 ** (threads.WARP_SIZE if whole else rest) - 1, word)
@@ -100,24 +100,24 @@ def _through_memory(
 ) -> Body:
     (row, rows), (column, count) = group, slot
     shape = number(rows), number(count)
-    boards = [build.new_buffer(f"{x.buffer.name}s", x.dtype, shape, "shared") for x in cells]
+    scratches = [build.new_buffer(f"{x.buffer.name}s", x.dtype, shape, "shared") for x in cells]
 
-    def posted() -> Body:
-        return tuple(Store(b, (row, column), x) for b, x in zip(boards, cells, strict=True))
+    def published() -> Body:
+        return tuple(Store(b, (row, column), x) for b, x in zip(scratches, cells, strict=True))
 
     def gathered(first: Expr, step: int, end: int) -> Stmt:
         turn = Var("turn", INT64)
         at = first + turn * step
-        folded = If(at < end, fold(cells, [Load(board, (row, at)) for board in boards]))
+        folded = If(at < end, fold(cells, [Load(scratch, (row, at)) for scratch in scratches]))
         return For(turn, number(1), number(-(-end // step) - 1), (folded,))
 
-    body: Body = (*map(Allocate, boards), If(is_leader, posted()))
+    body: Body = (*map(Allocate, scratches), If(is_leader, published()))
     if count > _MOST_IN_A_ROW:
         fewer = math.isqrt(count - 1) + 1
         is_busy = build.all_of([is_leader, column < fewer])
-        body, count = (*body, If(is_busy, (gathered(column, fewer, count), *posted()))), fewer
+        body, count = (*body, If(is_busy, (gathered(column, fewer, count), *published()))), fewer
     starts = (
-        Store(cell.buffer, cell.indices, Load(board, (row, number(0))))
-        for cell, board in zip(cells, boards, strict=True)
+        Store(cell.buffer, cell.indices, Load(scratch, (row, number(0))))
+        for cell, scratch in zip(cells, scratches, strict=True)
     )
     return *body, *starts, gathered(number(0), 1, count)

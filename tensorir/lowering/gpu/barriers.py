@@ -1,4 +1,4 @@
-"""Put a barrier wherever two threads of a block could otherwise meet in a cell."""
+"""Insert a barrier wherever two threads of a block could otherwise race on an element."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from tensorir.arith.guards import any_nonzero
 from tensorir.ir import Bind, Body, For, If, IntImm, PrimFunc, Stmt, Store, Var, While, build
 from tensorir.ir.rewrite import map_stmts, updated
 from tensorir.lowering.gpu.kernels import by_kernel, map_kernels, thread_variables
-from tensorir.lowering.gpu.sharing import Sharing
+from tensorir.lowering.gpu.thread_safety import Sharing
 
 
 class _Exposure(NamedTuple):
-    """The accesses of a statement that no barrier is sure to come before, and to come after."""
+    """A statement's accesses that may run before its first barrier, and after its last."""
 
     first: list[Access]
     last: list[Access]
@@ -33,7 +33,7 @@ class _Exposure(NamedTuple):
 
 
 def insert_barriers(func: PrimFunc, sharing: Sharing) -> PrimFunc:
-    func = _with_reads_first(func, sharing.as_written) if sharing.as_written else func
+    func = _with_reads_first(func, sharing.simt) if sharing.simt else func
     accesses = by_kernel(accesses_of(func))
 
     def visit(kernel: For, body: Body) -> Body:
@@ -49,18 +49,18 @@ def insert_barriers(func: PrimFunc, sharing: Sharing) -> PrimFunc:
     return map_kernels(func, visit)
 
 
-def _with_reads_first(func: PrimFunc, as_written: Container[Var]) -> PrimFunc:
-    """`S[x] += S[x - 1]` becomes two statements, so that a barrier can stand between them."""
+def _with_reads_first(func: PrimFunc, simt: Container[Var]) -> PrimFunc:
+    """`S[x] += S[x - 1]` becomes two statements, so that a barrier can go between them."""
     unsafe = set()
     for kernel, accesses in by_kernel(accesses_of(func)).items():
         assert isinstance(kernel, For)
         shared = [a for a in accesses if threads.level_of(a.memory) == "shared"]
-        shared = [threads.reborn(a, 0) for a in shared if a.memory.owner.data in as_written]
+        shared = [threads.reborn(a, 0) for a in shared if a.memory.owner.data in simt]
         if lanes := thread_variables(kernel):
             inserter = _Inserter(shared, lanes)
             for stmt, made in inserter.made.items():
                 pairs = ((a, b) for a, b in conflicting_pairs(made, made) if not a.is_write)
-                unsafe |= {stmt} if any(inserter.meet(a, b, None) for a, b in pairs) else set()
+                unsafe |= {stmt} if any(inserter.race(a, b, None) for a, b in pairs) else set()
 
     def visit(stmt: Stmt) -> Body:
         if stmt not in unsafe or not isinstance(stmt, Store):
@@ -82,8 +82,8 @@ class _Inserter:
     def body(
         self, body: Body, before: Sequence[Access] = (), loop: Stmt | None = None
     ) -> tuple[Body, _Exposure]:
-        """`before` are the accesses of the statement that holds the body. If that is a `loop`, its
-        next iteration follows the end of the body."""
+        """`before` are the accesses of the enclosing statement. If that is a `loop`, dependences
+        carried to its next iteration need barriers too."""
         items = [self.stmt(stmt) for stmt in body]
         items = self._separated(items, before, None)
         if loop is not None:
@@ -95,7 +95,7 @@ class _Inserter:
     ) -> list[tuple[Stmt, _Exposure]]:
         result = []
         for stmt, exposure in items:
-            if any(self.meet(a, b, loop) for a, b in conflicting_pairs(pending, exposure.first)):
+            if any(self.race(a, b, loop) for a, b in conflicting_pairs(pending, exposure.first)):
                 result.append(self.stmt(threads.barrier()))
                 pending = []
             result.append((stmt, exposure))
@@ -115,7 +115,7 @@ class _Inserter:
         first = [*own, *(access for exposure in inner for access in exposure.first)]
         last = [access for exposure in inner for access in exposure.last]
         if isinstance(stmt, While) and any(
-            self.meet(a, b, None) for a, b in conflicting_pairs(last, own)
+            self.race(a, b, None) for a, b in conflicting_pairs(last, own)
         ):
             bodies = [(*bodies[0], threads.barrier())]  # Its condition is read again.
         is_sure = not isinstance(stmt, For | While | If) or (
@@ -128,9 +128,9 @@ class _Inserter:
             first, last if has_barrier else [*own, *last], has_barrier
         )
 
-    def meet(self, a: Access, b: Access, loop: Stmt | None) -> bool:
-        """Whether two threads can, with `b` in the same iteration of every loop that they share,
-        or else in a later iteration of `loop`."""
+    def race(self, a: Access, b: Access, loop: Stmt | None) -> bool:
+        """Whether two threads can touch one element, with `b` in the same iteration of all common
+        loops as `a`, or, if `loop` is given, in a later iteration of that."""
         time = a.site.time
         if set(self.lanes) <= forced_equal(a, b, time.index(self.lanes[0])):
             return False

@@ -1,4 +1,4 @@
-"""What many of the passes need."""
+"""Helpers shared by the GPU passes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tensorir.ir import INT64, Allocate, Body, Buffer, For, IntImm, Jump, PrimFu
 from tensorir.ir.rewrite import map_stmts, updated
 from tensorir.ir.traverse import substmts
 
-PER_THREAD = "local.part"  # The scope of memory that is each thread's own, whatever the loops say.
+PER_THREAD = "local.part"  # a scope that is private to each thread, wherever it is allocated
 _ORIGINAL = "repeats_loop"
 
 
@@ -34,8 +34,8 @@ def spliced(func: PrimFunc, old: Stmt, new: Body) -> PrimFunc:
     return updated(func, body=map_stmts(func.body, lambda stmt: new if stmt is old else (stmt,)))
 
 
-def echo(loop: For) -> For:
-    """A copy of a loop's head. A bound one remembers its original, to be made serial with it."""
+def copy_header(loop: For) -> For:
+    """A copy of a loop's header. A bound copy records its original, and is made serial with it."""
     return replace(loop, annotations={_ORIGINAL: original_id(loop)} if loop.thread else {})
 
 

@@ -1,5 +1,5 @@
-"""Spread the tiles of tensor-core instructions over the registers of a warp, and prove the
-addresses that those instructions are given aligned."""
+"""Lower tensor-core fragments to the registers of a warp, and prove that the addresses passed to
+tensor-core instructions are aligned."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ from tensorir.ir.traverse import fold_expr, own_exprs, subexprs, substmts
 from tensorir.lowering.gpu.common import number, refuse
 
 ORDERS = "fragment_orders"  # on a block: for each view "row_major", "col_major" or ""
-# For each call, where it has a pointer that an offset follows.
+# For each call, the positions of the pointer arguments that are followed by an offset.
 _POINTERS = {
     "ptx_mma": (6, 8, 10),
     "ptx_ldmatrix": (3, 5),
@@ -52,8 +52,8 @@ _POINTERS = {
 
 
 def require_one_order(func: PrimFunc) -> None:
-    """A fragment's registers depend on whether its tile is transposed, which no signature shows.
-    So each intrinsic says how it takes each of its views, and all must agree."""
+    """A fragment's register layout depends on whether its tile is transposed, which signatures do
+    not show. So each intrinsic declares the order of each view, and all must agree."""
     first: dict[Var, tuple[Block, object]] = {}
     for block in (stmt for stmt in substmts(func.body) if isinstance(stmt, Block)):
         orders = block.annotations.get(ORDERS)
@@ -73,14 +73,14 @@ def require_one_order(func: PrimFunc) -> None:
 
 
 def verify_fragments(func: PrimFunc) -> None:
-    """Runs once buffers have their final shapes. An intrinsic finds a tile by its number, so the
-    tiles of a buffer must lie on one grid."""
+    """Check that fragments are accessed only by intrinsics, in aligned tiles, since a tile is
+    addressed by its number. Runs once buffers have their final shapes."""
     for stmt, site in walk(func.body, Site.of(func)):
         for node in (stmt, *subexprs(*own_exprs(stmt))):
             if isinstance(node, Load | Store) and _is_fragment(node.buffer, site):
                 raise BuildError(
                     f'{node.buffer.name} is in scope "{node.buffer.scope}", whose elements only '
-                    "tensor-core intrinsics can reach",
+                    "tensor-core intrinsics can access",
                     hint="Tensorize every block that reads or writes it.",
                 )
         for view in stmt.match_buffers if isinstance(stmt, Block) else ():
@@ -138,25 +138,25 @@ class _Spreader(SiteRewriter):
                 fill = Store(buffer, (start + i,), build.const(0, buffer.dtype))
                 return (For(i, number(0), number(count), (fill,), "unroll"),)
             case "mma_store", (IntImm(16), IntImm(8 | 16 as n), to, Address() as tile, _, stride):
-                return self.stored(n, self.address(to, number(0)), tile, self.exactly(stride))
+                return self.stored(n, self.address(to, number(0)), tile, self.as_int64(stride))
             case "ptx_ldmatrix", (*_, Address() as row, _):
                 self.require_aligned(call, row, 16)
             case "ptx_cp_async", (Address() as to, _, Address() as source, _, IntImm(size), *_):
                 self.require_aligned(call, to, size)
                 self.require_aligned(call, source, size)
             case "tvm_mma_sync", _:
-                args[1::2] = map(self.exactly, args[1::2])
+                args[1::2] = map(self.as_int64, args[1::2])
             case "tvm_fill_fragment", (_, _, _, _, index, _):
-                args[4] = self.exactly(index)
+                args[4] = self.as_int64(index)
             case _, (_, _, _, _, index, pointer, stride, StringImm()) if "matrix" in call.op:
                 start = self.address(pointer, number(0))
-                args[4:7] = self.exactly(index), start, self.exactly(stride)
+                args[4:7] = self.as_int64(index), start, self.as_int64(stride)
                 self.require_aligned(call, start, 16 if start.buffer.dtype.bytes == 1 else 32)
                 self.require_aligned(call, Address(start.buffer, (args[6],)), 16, "the stride of")
         return (Evaluate(Call(call.op, tuple(args), call.dtype)),)
 
-    def exactly(self, offset: Expr) -> Expr:
-        """Scripts compute offsets in int32, which the buffers behind their views may outgrow."""
+    def as_int64(self, offset: Expr) -> Expr:
+        """Widen an offset. Scripts use int32, which can overflow in a view's source buffer."""
 
         def widened(node: Expr, operands: Sequence[Expr]) -> Expr:
             return build.binary(node.op, *operands) if isinstance(node, Binary) else operands[0]
@@ -178,13 +178,13 @@ class _Spreader(SiteRewriter):
                 pass
             case Call("tvm_access_ptr", (unit, base, start, _, _)):
                 origin = self.address(base, number(0))
-                buffer, start = origin.buffer, self.exactly(start) * unit.dtype.bytes
+                buffer, start = origin.buffer, self.as_int64(start) * unit.dtype.bytes
                 start = start // buffer.dtype.bytes + origin.indices[0]
             case Var():
                 buffer, start = self.buffer_of(pointer), number(0)
             case _:
-                raise BuildError(f"{pointer} is not a pointer that a GPU kernel can follow")
-        index = self.exactly(start) + self.exactly(offset)
+                raise BuildError(f"{pointer} cannot be traced to a buffer in a GPU kernel")
+        index = self.as_int64(start) + self.as_int64(offset)
         if buffer.scope == "mma.warp":  # TVM's layout: tiles, then lanes, then each lane's share.
             width = self.widths[buffer.data]
             index = index // (width * threads.WARP_SIZE) * width + index % width
@@ -201,11 +201,11 @@ class _Spreader(SiteRewriter):
             if len(b.shape) == 1 and not b.strides and build.equals(b.elem_offset, 0)
         ]
         if not flat:
-            raise BuildError(f"{data.name} is not a pointer that a GPU kernel can follow")
+            raise BuildError(f"{data.name} cannot be traced to a buffer in a GPU kernel")
         return flat[0]
 
     def require_aligned(
-        self, call: Call, at: Address, size: int, what: str = "its place in"
+        self, call: Call, at: Address, size: int, what: str = "the offset into"
     ) -> None:
         facts = self.site.facts
         offset = arith.index_poly(at.indices[0], facts) * at.buffer.dtype.bytes
@@ -217,7 +217,7 @@ class _Spreader(SiteRewriter):
             )
 
     def stored(self, columns: int, to: Address, tile: Address, stride: Expr) -> Body:
-        """A lane holds two neighbours in each 8 by 8 quarter of an accumulator."""
+        """Each lane holds two adjacent elements in each 8 by 8 quarter of an accumulator."""
         loop = threads.owners(self.site.path)[threads.LANE]
         lane, pair, i = loop.loop_var % threads.WARP_SIZE, Var("pair", INT64), Var("i", INT64)
         row, column = pair % 2 * 8 + lane // 4, pair // 2 * 8 + lane % 4 * 2 + i

@@ -1,4 +1,4 @@
-"""Divide a function into kernels and the host's part, and find the threads that each launches."""
+"""Split a function into kernels and host code, and find each kernel's launch dimensions."""
 
 from __future__ import annotations
 
@@ -56,13 +56,13 @@ def is_kernel(stmt: Stmt) -> TypeGuard[Attr]:
     return isinstance(stmt, Attr) and stmt.key == _KERNEL
 
 
-def is_as_written(kernel: Stmt) -> bool:
-    """Whether it is the program of one thread, as in CUDA C, and does not mean its loops."""
+def is_simt(kernel: Stmt) -> bool:
+    """Whether the kernel is SIMT code, as in CUDA C, which does not have serial semantics."""
     return isinstance(kernel, Attr) and kernel.value is True
 
 
 def by_kernel(accesses: Iterable[Access]) -> dict[Stmt, list[Access]]:
-    """Under each kernel's attribute or, once that is gone, its outermost loop."""
+    """Group accesses by their kernel's attribute or, after unification, its outermost loop."""
     found: dict[Stmt, list[Access]] = {}
     for access in accesses:
         kernel = next(s for s in access.site.path if is_kernel(s) or threads.is_bound(s))
@@ -82,7 +82,7 @@ def map_kernels(func: PrimFunc, visit: Callable[[For, Body], Body]) -> PrimFunc:
 
 
 def thread_variables(kernel: For) -> list[Var]:
-    """Those that tell the threads of a block apart, in a unified kernel."""
+    """The thread indices of a unified kernel, without those of extent 1."""
     loops = (loop for loop in threads.launch_nest(kernel)[0] if loop.thread in threads.THREAD_TAGS)
     return [loop.loop_var for loop in loops if not build.equals(loop.extent, 1)]
 
@@ -96,7 +96,7 @@ def thread_variation(kernel: For, accesses: Sequence[Access]) -> Variation:
 def mark_kernels(func: PrimFunc, accesses: Sequence[Access], target: Target) -> PrimFunc:
     """Each outermost bound loop is a kernel. The host runs the loops and conditions around them."""
     if func.ret_type is not VOID:
-        raise BuildError(f"{func.name} returns a value, which a GPU function cannot")
+        raise BuildError(f"{func.name} returns a value, which a GPU function cannot do")
     for param in func.params:
         if isinstance(param, Var) and not _is_number(param):
             cause = f"parameter {param.name} of {func.name} is a {param.dtype}"
@@ -113,7 +113,7 @@ def mark_kernels(func: PrimFunc, accesses: Sequence[Access], target: Target) -> 
         for stmt in body:
             if threads.is_bound(stmt):
                 launch_extents(func, (stmt,), target)
-                result.append(Attr(0, _KERNEL, _cooperates_by_hand(stmt, accesses), (stmt,)))
+                result.append(Attr(0, _KERNEL, _uses_simt_features(stmt, accesses), (stmt,)))
             else:
                 _require_host_can_run(func, stmt)
                 if not isinstance(stmt, Evaluate):
@@ -123,9 +123,9 @@ def mark_kernels(func: PrimFunc, accesses: Sequence[Access], target: Target) -> 
     return updated(func, body=host(func.body))
 
 
-def _cooperates_by_hand(kernel: For, accesses: Sequence[Access]) -> bool:
-    """A schedule makes none of these: a launch, a barrier, or a read of shared memory that only
-    another iteration can have written."""
+def _uses_simt_features(kernel: For, accesses: Sequence[Access]) -> bool:
+    """Whether it has what no schedule generates: `T.launch_thread`, a barrier, or a read of shared
+    memory that only another iteration can have written."""
     if is_launched((kernel,)) or threads.BARRIER in threads.called((kernel,)):
         return True
     memories = by_memory(a for a in accesses if threads.level_of(a.memory) == "shared")
@@ -133,8 +133,8 @@ def _cooperates_by_hand(kernel: For, accesses: Sequence[Access]) -> bool:
         loops = races.concurrent_loops(uses)
         if kernel in loops and reads_unwritten(uses, 0):
             for loop in (loop for loop in loops if loop.thread in threads.THREAD_TAGS):
-                is_vouched = loop.annotations.get(races.INDEPENDENT)
-                if any(c.cell or not is_vouched for c in races.races(loop, loops[loop], memories)):
+                is_trusted = loop.annotations.get(races.INDEPENDENT)
+                if any(c.cell or not is_trusted for c in races.races(loop, loops[loop], memories)):
                     return True
     return False
 
@@ -144,11 +144,11 @@ def _require_host_can_run(func: PrimFunc, stmt: Stmt) -> None:
         if isinstance(node, Load | Store) or (
             isinstance(node, Call) and node.op not in _ON_THE_HOST
         ):
-            cause = f"{func.name} works on memory outside any loop that is bound to GPU threads"
+            cause = f"{func.name} accesses memory outside any loop that is bound to GPU threads"
             hint = 'Bind a loop around it, as in sch.bind(i, "threadIdx.x"), or use auto_schedule.'
             refuse(func, cause, node, hint=hint)
     if isinstance(stmt, While | Jump) or (isinstance(stmt, Bind) and not _is_number(stmt.var)):
-        refuse(func, "only for loops, conditions and scalar lets can stand outside a kernel", stmt)
+        refuse(func, "only for loops, conditions and scalar lets may be outside a kernel", stmt)
 
 
 def _is_number(var: Var) -> bool:
@@ -183,7 +183,7 @@ def launch_extents(func: PrimFunc, kernel: Body, target: Target) -> dict[str, Ex
 
 
 def is_launched(kernel: Body) -> bool:
-    """Whether its author wrote the program of one thread, under `T.launch_thread`."""
+    """Whether all of its outermost bound loops are written with `T.launch_thread`."""
     return all(loop.kind == "launch_thread" for loop in threads.kernels(kernel))
 
 

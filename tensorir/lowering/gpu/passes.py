@@ -17,20 +17,20 @@ from tensorir.lowering.common.open_blocks import open_blocks
 from tensorir.lowering.common.remarks import remark
 from tensorir.lowering.common.simplify import simplify
 from tensorir.lowering.gpu.barriers import insert_barriers
-from tensorir.lowering.gpu.checks import skip_what_fails
 from tensorir.lowering.gpu.common import allocated, original_id
-from tensorir.lowering.gpu.converge import converge
+from tensorir.lowering.gpu.compact_buffers import place_on_chip
+from tensorir.lowering.gpu.failed_checks import skip_failed_accesses
 from tensorir.lowering.gpu.fragments import require_one_order, spread_fragments, verify_fragments
+from tensorir.lowering.gpu.hoist_barriers import hoist_barriers
 from tensorir.lowering.gpu.kernels import mark_kernels
 from tensorir.lowering.gpu.reductions import split_reductions
 from tensorir.lowering.gpu.registers import unroll_for_registers
 from tensorir.lowering.gpu.scalarize import scalarize
 from tensorir.lowering.gpu.shared_memory import plan_shared_memory
-from tensorir.lowering.gpu.sharing import Unproved, plan_sharing
 from tensorir.lowering.gpu.software_pipeline import mark_parts, overlap_iterations
-from tensorir.lowering.gpu.storage import place_on_chip
 from tensorir.lowering.gpu.swizzle import requested_swizzles, swizzle
-from tensorir.lowering.gpu.unify import unify_threads
+from tensorir.lowering.gpu.thread_safety import Unproved, plan_sharing
+from tensorir.lowering.gpu.unify_threads import unify_threads
 from tensorir.lowering.gpu.vectorize import widen_accesses
 from tensorir.lowering.gpu.virtual_threads import interleave_virtual_threads
 from tensorir.target import Target
@@ -39,13 +39,13 @@ from tensorir.target import Target
 def lower_for_gpu(
     source: PrimFunc, module: IRModule, target: Target, check_bounds: bool
 ) -> PrimFunc:
-    """Each kernel is one nest of `launch_thread` loops, with flat buffers and every barrier."""
+    """Lower each kernel to one nest of `launch_thread` loops, with flat buffers and barriers."""
     accesses = accesses_of(source)
     is_in_bounds = verify_bounds(source, accesses, module)
     require_one_order(source)
     func = verify_concurrency(source, accesses)
 
-    # While the program still means its loops, run in order.
+    # Stage 1: serial semantics. A bound loop means the same as a serial one.
     func = mark_kernels(func, accesses_of(func) if func is not source else accesses, target)
     marked = mark_parts(func)
     while True:
@@ -54,10 +54,10 @@ def lower_for_gpu(
         try:
             sharing = plan_sharing(func, source)
             break
-        except Unproved as doubt:
-            marked = _with_serial(marked, doubt, obstacles)
+        except Unproved as unproved:
+            marked = _with_serial(marked, unproved, obstacles)
 
-    # With threads that advance together.
+    # Stage 2: the threads of a block run in lockstep.
     func = unify_threads(func, sharing, target)
     if check_bounds and not is_in_bounds:
         func = insert_bounds_checks(func, module)
@@ -67,24 +67,24 @@ def lower_for_gpu(
     verify_fragments(func)
     func = insert_barriers(func, sharing)
 
-    # With threads that run freely, and flat buffers.
+    # Stage 3: threads run independently between barriers, and buffers are flat.
     rows = _row_lengths(func)
     func = flatten(func)
     func = spread_fragments(func, rows)
     func = scalarize(func)
-    func = skip_what_fails(func)
+    func = skip_failed_accesses(func)
     func = simplify(func, keep_bounds=True)
-    func = converge(func, source)
+    func = hoist_barriers(func, source)
     func = widen_accesses(func)
     func = swizzle(func, {data: rows[data] for data in requested_swizzles(source) & rows.keys()})
     func = unroll_for_registers(func)
     return plan_shared_memory(func, target)
 
 
-def _with_serial(func: PrimFunc, doubt: Unproved, obstacles: Mapping[int, str]) -> PrimFunc:
-    loop, reason = doubt.loop, doubt.reason
+def _with_serial(func: PrimFunc, unproved: Unproved, obstacles: Mapping[int, str]) -> PrimFunc:
+    loop, reason = unproved.loop, unproved.reason
     if obstacle := obstacles.get(original_id(loop)):
-        reason = f"The threads cannot share its reduction: {obstacle}."
+        reason = f"Cannot reduce across threads: {obstacle}."
     outcome = f"runs serially, not on {loop.thread}. {reason}"
     remark(loop, outcome)
     warnings.warn(f"loop {loop.loop_var.name} of {func.name} {outcome}", stacklevel=6)
@@ -100,6 +100,6 @@ def _with_serial(func: PrimFunc, doubt: Unproved, obstacles: Mapping[int, str]) 
 
 
 def _row_lengths(func: PrimFunc) -> dict[Var, int]:
-    """The last extent of each temporary whose rows are contiguous, which flattening forgets."""
+    """The last extent of each temporary with contiguous rows, which flattening discards."""
     plain = (buffer for buffer in allocated(func.body) if buffer.shape and not buffer.strides)
     return {b.data: size.value for b in plain if isinstance(size := b.shape[-1], IntImm)}

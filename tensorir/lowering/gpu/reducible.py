@@ -1,4 +1,4 @@
-"""Which reductions the threads of a block can share, and why others they cannot."""
+"""Find the reductions that can be computed across threads, and say why the others cannot."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ from tensorir.arith.guards import guard_polys, map_guard
 from tensorir.ir import Attr, Bind, DeclBuffer, Expr, For, IntImm, Load, Stmt, Var, While
 from tensorir.ir.traverse import own_exprs, subexprs, substmts, variables
 from tensorir.lowering.gpu.common import PER_THREAD, has_jumps
-from tensorir.lowering.gpu.kernels import is_as_written
+from tensorir.lowering.gpu.kernels import is_simt
 
-_MOST_PARTS = 1024  # that one thread holds
+_MOST_PARTS = 1024  # partial results in one thread
 
 
 class Reduction(NamedTuple):
     updates: list[Access]  # one store for each result
     inits: list[Access]
-    loops: list[For]  # from the outermost that is taken apart, inward
-    reduced: list[For]  # those of them that do not move the result
+    loops: list[For]  # the nest that is rewritten, outermost first
+    reduced: list[For]  # those that do not index the result
     choices: tuple[Expr, ...] | None  # the new values, if it selects
     obstacle: str = ""
 
@@ -46,7 +46,7 @@ class Reduction(NamedTuple):
 
     @property
     def has_first_term(self) -> bool:
-        """Whether a result that gets any term is sure to get one in the first step."""
+        """Whether a result that has any term is sure to have one in the first iteration."""
         site = self.updates[0].site
         if any(poly is None or poly.is_data for poly in guard_polys(site.guard)):
             return False
@@ -56,12 +56,12 @@ class Reduction(NamedTuple):
 
 
 def reductions(kernel: Attr, accesses: Sequence[Access]) -> Iterator[Reduction]:
-    """Those over a loop that is bound to threads. Each is taken from as far out as it can be, so
-    that the threads combine their parts as seldom as possible."""
+    """The reductions over a loop that is bound to threads. Each includes as many outer loops as
+    possible, so that the all-reduce runs as seldom as possible."""
     for update in accesses:
         if not update.is_write or update.reduction is None or update.indices is None:
             continue
-        is_private = is_as_written(kernel) and threads.level_of(update.memory) == "local"
+        is_private = is_simt(kernel) and threads.level_of(update.memory) == "local"
         if is_private or update.memory.owner.scope == PER_THREAD:
             continue
         options = [x for x in _options(kernel, update, accesses) if _crosses_threads(x)]
@@ -96,38 +96,38 @@ def _crosses_threads(found: Reduction) -> bool:
 
 
 def _obstacle(found: Reduction, accesses: Sequence[Access]) -> str:
-    """The results are to be left alone until the loops end, and then found again by a copy of the
-    loops that stops after one step of the reduction."""
+    """Why it cannot be lowered, or "". Nothing may use the results until the loops end, and a copy
+    of the loops with one reduction iteration must be able to address them."""
     update, top = found.updates[0], found.loops[0]
     inside = [access for access in accesses if access.under(top)]
     results = {access.memory for access in found.updates}
     own = [access for access in inside if access.memory in results]
     stores = {access.stmt for access in (*found.updates, *found.inits)}
     if update.lanes or update.buffer.dtype.lanes > 1:
-        return "it is of vectors"
+        return "it reduces vectors"
     if any(index.is_data for index in update.indices or ()):
-        return "which result a term goes to depends on data"
+        return "the index of its result depends on data"
     if {a.stmt for a in own if a.is_write} != stores or not all(
         a.indices == update.indices and (a.is_write or a.reduction == update.reduction) for a in own
     ):
         return f"other statements use {update.buffer.name} while it is being computed"
     if not _parts_fit(found):
-        return f"a thread would hold the parts of more than {_MOST_PARTS} results"
+        return f"a thread would hold more than {_MOST_PARTS} partial results"
     if any(isinstance(stmt, While) for stmt in found.path) or has_jumps(top.body):
-        return "it is in a while loop, or one that can be left early"
+        return "it is in a while loop, or a loop with an early exit"
     if _needs_inner_names(found):
-        return "the place of its result is worked out inside it"
+        return "the address of its result uses a let or a view defined inside it"
     if found.choices and not found.has_first_term:
-        return "it selects among terms of which the first may be left out"
+        return "it is a selection whose first term may be skipped"
     return _init_obstacle(found, inside) if found.inits or found.choices else ""
 
 
 def _init_obstacle(found: Reduction, inside: Sequence[Access]) -> str:
     update, started = found.updates[0], [init.memory for init in found.inits]
     if len(set(started)) != len(started) or len(started) not in (0, len(found.updates)):
-        return "its init does not start each result once"
+        return "its init does not initialize each result exactly once"
     if not all(_is_at_start(init, found.starts) for init in found.inits):
-        return "its init may run after its first step"
+        return "its init may run after its first iteration"
     depth = update.site.time.index(found.loops[0].loop_var)
     if not {loop.loop_var for loop in found.kept} <= forced_equal(update, update, depth):
         return "different iterations of its spatial loops may share a result"

@@ -1,7 +1,7 @@
-"""Turn a reduction over a loop that is bound to threads into three steps: each thread reduces its
-own part, the threads combine their parts, and the total is folded into the result.
+"""Lower a cross-thread reduction in three steps: each thread computes a partial result, the threads
+combine these with an all-reduce, and the total is folded into the output.
 
-A reduction that `reducible` turns down is left as it is, and its loop then runs serially.
+A reduction that `reducible` rejects is left unchanged, and its loop then runs serially.
 """
 
 from __future__ import annotations
@@ -36,14 +36,14 @@ from tensorir.ir import (
 )
 from tensorir.ir.rewrite import Rewriter, fresh_copy
 from tensorir.lowering.gpu.allreduce import allreduce
-from tensorir.lowering.gpu.common import PER_THREAD, echo, number, spliced
+from tensorir.lowering.gpu.common import PER_THREAD, copy_header, number, spliced
 from tensorir.lowering.gpu.kernels import by_kernel, launch_extents
 from tensorir.lowering.gpu.reducible import Reduction, reductions
 from tensorir.target import Target
 
 
 def split_reductions(func: PrimFunc, target: Target) -> tuple[PrimFunc, dict[int, str]]:
-    """Also, for each loop whose reduction is left as it is, why."""
+    """Returns the new function, and the reason for each loop whose reduction was rejected."""
     obstacles: dict[int, str] = {}
     for kernel, accesses in by_kernel(accesses_of(func)).items():
         assert isinstance(kernel, Attr)
@@ -56,7 +56,7 @@ def split_reductions(func: PrimFunc, target: Target) -> tuple[PrimFunc, dict[int
 
 
 class _Splitter(Rewriter):
-    """As a rewriter, it sends the reduction to the parts."""
+    """As a rewriter, it redirects the reduction to the partial results."""
 
     def __init__(self, found: Reduction) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class _Splitter(Rewriter):
         self.parts_of = {
             s.buffer: self.part(f"{s.buffer.name}_part", s.buffer.dtype) for s in self.stores
         }
-        # Where only the terms can tell whether a result has any, each thread notes that it met one.
+        # If a result may have no terms at all, each thread records whether it has seen one.
         self.flags = [] if found.has_first_term else [self.part("has_terms", BOOL)]
         self.cells = [*self.parts_of.values(), *self.flags]
 
@@ -99,7 +99,7 @@ class _Splitter(Rewriter):
         return before, (*self.first_step(inits), *self.first_step(if_any, is_guarded=False))
 
     def around_choices(self) -> tuple[Body, Body]:
-        """There is no identity, but to choose a value twice changes nothing."""
+        """A selection has no identity, but is idempotent, so each thread starts at the result."""
         results = [Load(store.buffer, store.indices) for store in self.stores]
         starts = {init.stmt: (self.redirected(init.stmt),) for init in self.found.inits}
         begun = tuple(map(_assign, self.cells, results))
@@ -137,8 +137,8 @@ class _Splitter(Rewriter):
         return fresh_copy(body)
 
     def first_step(self, leaves: Mapping[Stmt, Body], is_guarded: bool = True) -> Body:
-        """The loops with only the given statements in them, replaced, and one step of reduction.
-        Unless it `is_guarded`, that step is taken whatever the conditions around it."""
+        """A copy of the nest with only `leaves`, replaced, and one iteration of each reduction
+        loop. Unless it `is_guarded`, the conditions around that iteration are dropped."""
 
         def pruned(stmt: Stmt) -> Body:
             bodies = [tuple(new for s in body for new in pruned(s)) for body in stmt.bodies]
@@ -176,7 +176,7 @@ class _Splitter(Rewriter):
 
 
 class _Chooser(Rewriter):
-    """Makes a selecting block's body choose between other cells and other values."""
+    """Rewrites the body of a selection (argmax) to use other destinations and values."""
 
     def __init__(self, cells: Mapping[Buffer, Load], values: Sequence[tuple[Expr, Expr]]) -> None:
         super().__init__()
@@ -201,4 +201,4 @@ def _assign(cell: Load, value: Expr) -> Store:
 
 
 def _plain(loop: For) -> For:
-    return echo(loop if loop.thread else replace(loop, kind="serial"))
+    return copy_header(loop if loop.thread else replace(loop, kind="serial"))

@@ -1,4 +1,4 @@
-"""Keep local arrays in registers, which needs each of their indices to be a constant."""
+"""Unroll the loops that index local arrays: only constant indices let them stay in registers."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ from tensorir.lowering.gpu.common import allocated, has_jumps
 from tensorir.lowering.gpu.kernels import map_kernels
 
 MAX_LOCAL_BYTES = 256 << 10  # CUDA allows a thread 512 KiB in all.
-_REGISTER_BYTES = 4096  # A larger array is not in registers whatever is done.
-_MOST_STEPS = 4096  # from one loop that nobody asked to have unrolled
+_REGISTER_BYTES = 4096  # A larger array never fits in registers.
+_MOST_STEPS = 4096  # statements from one loop that is unrolled automatically
 
 
 def unroll_for_registers(func: PrimFunc) -> PrimFunc:
-    """The loops are only marked, and the C compiler writes them out."""
+    """The loops are only marked here; the C compiler unrolls them."""
     body = map_kernels(func, _settled).body
     body = map_stmts(body, lambda s: (replace(s, annotations={}) if threads.is_bound(s) else s,))
     return replace(func, body=body)
@@ -89,7 +89,7 @@ def _indexing_registers(body: Body) -> set[Var]:
                 raise BuildError(
                     f"with {buffer.name}, each thread needs {total:,} bytes of local memory, and "
                     f"the limit is {MAX_LOCAL_BYTES:,}",
-                    hint="Move its producer further in with compute_at.",
+                    hint="Move its producer into an inner loop with compute_at.",
                 )
             small |= {buffer.data} if used <= _REGISTER_BYTES else set()
     found: set[Var] = set()

@@ -1,5 +1,5 @@
-"""Write each statement on vectors as a loop over its lanes. A GPU thread computes on scalars;
-`widen_accesses` brings back the wide loads and stores."""
+"""Rewrite each vector statement as a loop over its lanes, since a GPU thread computes on scalars.
+`widen_accesses` later restores the vector loads and stores."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class _Scalarizer(SiteRewriter):
     def __init__(self) -> None:
         super().__init__()
         self.scalars: dict[Buffer, Buffer] = {}
-        self.arrays: dict[Var, Buffer] = {}  # that hold the lanes of a let
+        self.arrays: dict[Var, Buffer] = {}  # the local array for each vector let
 
     def scalar(self, buffer: Buffer) -> Buffer:
         if buffer.dtype.lanes > 1 and buffer not in self.scalars:
@@ -120,7 +120,7 @@ class _Scalarizer(SiteRewriter):
         return self.scalar(buffer), (self.lane(index, at // width) * width + at % width,)
 
     def lane(self, root: Expr, at: Expr) -> Expr:
-        """One lane of a vector, or a scalar with no vector inside it."""
+        """Lane `at` of a vector expression. For a scalar one, remove the vectors inside it."""
 
         def whole(node: Expr) -> Expr | None:
             here = at if node.dtype.lanes > 1 else number(0)
@@ -169,7 +169,7 @@ class _Scalarizer(SiteRewriter):
         return fold_expr(root, combine, whole)
 
     def argument(self, value: Expr) -> Expr:
-        """C functions take four bytes as one word."""
+        """An argument of a C function. A vector of four bytes is passed as one 32-bit integer."""
         if value.dtype in ("int8x4", "uint8x4"):
             return self.reinterpreted(value, DType(f"{value.dtype.kind}32"), number(0))
         if value.dtype.lanes > 1:
@@ -186,7 +186,7 @@ class _Scalarizer(SiteRewriter):
         return result
 
     def reinterpreted(self, value: Expr, dtype: DType, at: Expr) -> Expr:
-        """Lanes lie in memory with the least significant first."""
+        """One lane of a bit cast. Lanes are in little-endian order."""
         old, new = value.dtype.scalar, dtype.scalar
         narrow, wide = (DType(f"uint{8 * size}") for size in sorted((old.bytes, new.bytes)))
         count = wide.bits // narrow.bits
@@ -219,7 +219,7 @@ def _reads(value: Expr, buffer: Buffer) -> bool:
     return any(other.data is buffer.data for other in used_buffers((Bind(Var(""), value),)))
 
 
-def _over_lanes(count: int, make: Callable[[Expr], Stmt], is_ordered_freely: bool) -> Stmt:
+def _over_lanes(count: int, make: Callable[[Expr], Stmt], is_independent: bool) -> Stmt:
     if count == 1:
         return make(number(0))
     lane = Var("lane", INT64)
@@ -228,5 +228,5 @@ def _over_lanes(count: int, make: Callable[[Expr], Stmt], is_ordered_freely: boo
         number(0),
         number(count),
         (make(lane),),
-        "vectorized" if is_ordered_freely else "unroll",
+        "vectorized" if is_independent else "unroll",
     )

@@ -1,4 +1,4 @@
-"""Lay out a kernel's shared memory. A buffer may take the place of those that are done with."""
+"""Lay out a kernel's shared memory. Buffers with disjoint live ranges may share addresses."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ from tensorir.lowering.gpu.kernels import map_kernels
 from tensorir.target import Target
 
 _ROW_BYTES = 128  # Each buffer starts in the first bank.
-_MOST_STATIC_BYTES = 48 << 10  # CUDA gives more only to a kernel that asks at its launch.
+_MOST_STATIC_BYTES = 48 << 10  # CUDA provides more only as dynamic shared memory.
 
 
 def plan_shared_memory(func: PrimFunc, target: Target) -> PrimFunc:
@@ -101,5 +101,5 @@ def _require_room(size: Poly, placed: list[Placement], target: Target) -> None:
         raise BuildError(
             f'a block needs {size.value:,} bytes of shared memory ({parts}), and "{target}" '
             f"allows {target.gpu.max_shared_bytes:,}",
-            hint="Use smaller tiles, or compute them further in with compute_at.",
+            hint="Use smaller tiles, or compute them in an inner loop with compute_at.",
         )

@@ -1,7 +1,7 @@
-"""Overlap the iterations of a loop that has TVM's `software_pipeline_*` annotations.
+"""Software pipelining of a loop that has TVM's `software_pipeline_*` annotations.
 
-The statements of its body are its parts. In step j of the new loop, a part of stage s runs its
-iteration j - s, and the parts run in the given order. A buffer that is in use by several iterations
+The statements of its body are called parts. In step j of the new loop, a part of stage s runs its
+iteration j - s, and the parts run in the given order. A buffer that is live in several iterations
 at once gets a copy for each.
 """
 
@@ -37,21 +37,21 @@ from tensorir.ir import (
 from tensorir.ir.rewrite import fresh_copy, map_stmts, updated
 from tensorir.ir.traverse import substmts
 from tensorir.lowering.gpu.common import has_jumps, number, refuse
-from tensorir.lowering.gpu.copies import CopyChooser, can_be_copied, with_copies
 from tensorir.lowering.gpu.kernels import thread_variables
-from tensorir.lowering.gpu.staging import through_registers
+from tensorir.lowering.gpu.multibuffer import CopyChooser, can_be_copied, with_copies
+from tensorir.lowering.gpu.register_staging import through_registers
 from tensorir.target import Target
 
 STAGE, ORDER, ASYNC_STAGES = (f"software_pipeline_{x}" for x in ("stage", "order", "async_stages"))
 _KEYS = STAGE, ORDER, ASYNC_STAGES
-ASYNC = "async_scope"  # around a copy that need not have arrived until it is waited for
+ASYNC = "async_scope"  # around a copy that may be incomplete until the next wait
 _PART = "pipeline_part"
 _MOST_STAGES = 32
 
 
 def mark_parts(func: PrimFunc) -> PrimFunc:
-    """Later passes turn one statement into several, so the parts are marked while they are whole.
-    A loop that fills a `double_buffer_scope` is a pipeline of two stages."""
+    """Mark the parts before later passes split statements. A loop that fills a
+    `double_buffer_scope` becomes a pipeline of two stages."""
 
     def visit(stmt: Stmt) -> Body:
         if not isinstance(stmt, For) or stmt.thread:
@@ -100,7 +100,7 @@ def overlap_iterations(func: PrimFunc, shown: PrimFunc, target: Target) -> PrimF
 
 
 def _with_phases(func: PrimFunc, loop: For, steps: Body) -> PrimFunc:
-    """To a pipeline around it, a pipeline is three parts, whose buffers are its own."""
+    """Replace a loop with its prologue, steady state and epilogue: three parts of an outer one."""
 
     def visit(stmt: Stmt) -> Body:
         if stmt is loop:
@@ -128,7 +128,7 @@ class _Pipeline:
             self.parts, accesses = [_Part(x.stmt, 0, i) for i, x in enumerate(self.parts)], []
         self.last = max(part.stage for part in self.parts)
         self.copies: dict[Buffer, Buffer] = {}
-        self.early: dict[Stmt, int] = {}  # asynchronous copies, and the steps that they may take
+        self.delays: dict[Stmt, int] = {}  # the steps that each asynchronous copy may take
         wanted = self._numbers(ASYNC_STAGES, ()) if "sm_80" in target.features else ()
         for memory, uses in by_memory(accesses).items():
             depth = uses[0].site.time.index(loop.loop_var)
@@ -137,7 +137,7 @@ class _Pipeline:
                 uses = [threads.in_lockstep(use, lanes) for use in uses]
             count = self._copies_needed([threads.reborn(a, depth) for a in uses], depth, is_own)
             if count > 1 and not can_be_copied(uses):
-                self._refuse(f"{memory.owner.name} needs several copies, but is reached by pointer")
+                self._refuse(f"{memory.owner.name} needs several copies, but is used by pointer")
             if count > 1:
                 self.copies[memory.owner] = with_copies(memory.owner, number(count))
             if is_own and level == "shared":
@@ -145,7 +145,7 @@ class _Pipeline:
         # A copy may read its source at any time until it is waited for.
         written = {access.memory for access in accesses if access.is_write}
         for read in (a for a in accesses if not a.is_write and a.memory in written):
-            self.early.pop(read.stmt, None)
+            self.delays.pop(read.stmt, None)
 
     def _refuse(self, reason: str, hint: str = "") -> None:
         cause = f"cannot pipeline loop {self.loop.loop_var.name}: {reason}"
@@ -184,14 +184,14 @@ class _Pipeline:
         return next(i for i, part in enumerate(self.parts) if part.stmt in access.site.path)
 
     def _copies_needed(self, uses: Sequence[Access], depth: int, is_own: bool) -> int:
-        """Each iteration has a memory to itself if it `is_own`. Any other must stay in order."""
+        """Memory that `is_own` is private to an iteration. Other dependences must keep order."""
         count, name = 1, uses[0].memory.owner.name
         for a, b in conflicting_pairs(uses, uses):
             i, j = self._part_of(a), self._part_of(b)
             first, second = self.parts[i], self.parts[j]
-            # The least number of iterations by which `b` must follow `a`, to come after it still.
+            # The least dependence distance at which `b` still runs after `a` in the pipeline.
             distance = first.stage - second.stage + (first.order > second.order)
-            least = 1 if i > j else 0  # by which it does follow, as the loop is written
+            least = 1 if i > j else 0  # the least distance in the original loop
             if i == j or distance <= least or not search(a, b, depth, lambda later: ()):
                 continue
             if i < j or not is_own:
@@ -206,7 +206,7 @@ class _Pipeline:
         if len(writes) == 1 and reads:
             stage = self.parts[self._part_of(writes[0])].stage
             if stage in stages and min(reads) > stage:
-                self.early[writes[0].stmt] = min(reads) - stage
+                self.delays[writes[0].stmt] = min(reads) - stage
 
     def steps(self) -> Body:
         loop, last = self.loop, number(self.last)
@@ -224,17 +224,17 @@ class _Pipeline:
         return *allocations, *(Attr(0, _PART, 1, (new,)) for new in loops)
 
     def _step(self, step: Expr, is_full: bool) -> Body:
-        """Each step commits a group of copies, if only an empty one, so that a wait can count."""
+        """Every step commits a group of copies, even an empty one, since waits count groups."""
         loop, body = self.loop, list[Stmt]()
-        if self.early:
-            body += _instruction("ptx_wait_group", min(self.early.values()) - 1), threads.barrier()
+        if self.delays:
+            body += _instruction("ptx_wait_group", min(self.delays.values()) - 1), threads.barrier()
         ordered = sorted(self.parts, key=lambda part: part.order)
-        copying = [p for p in ordered if not self.early.keys().isdisjoint(substmts(p.stmt.body))]
+        copying = [p for p in ordered if not self.delays.keys().isdisjoint(substmts(p.stmt.body))]
         for part in ordered:
             turn = step - part.stage
             chosen = {old: (new, turn % new.shape[0]) for old, new in self.copies.items()}
             marked = map_stmts(
-                part.stmt.body, lambda s: (Attr(0, ASYNC, 1, (s,)) if s in self.early else s,)
+                part.stmt.body, lambda s: (Attr(0, ASYNC, 1, (s,)) if s in self.delays else s,)
             )
             work = fresh_copy(CopyChooser(chosen).body(marked), {loop.loop_var: loop.min + turn})
             body += work if is_full else [If(build.all_of([turn >= 0, turn < loop.extent]), work)]

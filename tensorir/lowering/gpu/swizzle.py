@@ -1,5 +1,5 @@
-"""Permute the 16-byte chunks within each row of a shared buffer, so that the same chunk of eight
-rows in a run lies in eight different sets of banks. `ldmatrix` reads just such chunks."""
+"""Swizzle a shared buffer: permute the 16-byte chunks within each row, so that the same chunk of
+eight consecutive rows lies in eight different sets of banks. `ldmatrix` reads such chunks."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ def requested_swizzles(func: PrimFunc) -> set[Var]:
 
 
 def swizzle(func: PrimFunc, rows: Mapping[Var, int]) -> PrimFunc:
-    """`rows` has the elements in a row of each buffer. It is a hint, so one that is reached in
-    larger pieces than a chunk is left as it is."""
+    """`rows` has each buffer's row length in elements. Swizzling is a hint, so a buffer that may be
+    accessed in pieces larger than a chunk is left unchanged."""
     escaping = escaping_buffers(func.body, ("ptx_ldmatrix", "ptx_cp_async"))
     rows = {data: length for data, length in rows.items() if data not in escaping}
     return _Swizzler(rows).function(func) if rows else func
@@ -51,7 +51,7 @@ class _Swizzler(SiteRewriter):
     def moved(self, access: Load | Store | Address) -> tuple[Expr, ...]:
         (index,), length = access.indices, self.rows[access.buffer.data]
         chunk = _CHUNK_BYTES // access.buffer.dtype.bytes
-        count = math.gcd(length // chunk, _CHUNKS_ACROSS_BANKS)  # of chunks that trade places
+        count = math.gcd(length // chunk, _CHUNKS_ACROSS_BANKS)  # chunks in one permutation
         if length % chunk or count == 1:
             return (index,)
         start = index.base if isinstance(index, Ramp) else index

@@ -1,7 +1,7 @@
-"""Move the data of a vectorized loop in words of up to 16 bytes, where they are provably aligned.
+"""Use loads and stores of up to 16 bytes in a vectorized loop, where they are provably aligned.
 
-The arithmetic stays a loop over the lanes. A copy to shared memory that a pipeline has marked as
-asynchronous becomes `cp.async`.
+The arithmetic stays a loop over the lanes. A copy to shared memory that a software pipeline has
+marked as asynchronous becomes `cp.async`.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ class _Finder(SiteRewriter):
                 )
                 stmt = replace(stmt, kind="unroll")
             else:
-                remark(stmt, f"stays a loop, as it is not over a constant {_MOST_LANES} or fewer")
+                remark(stmt, f"stays a loop, as its extent is not a constant <= {_MOST_LANES}")
                 stmt = replace(stmt, kind="serial")
         if isinstance(stmt, Attr) and stmt.key == ASYNC:
             one = For(Var("lane", INT64), number(0), number(1), stmt.body)
@@ -93,7 +93,7 @@ class _Lanes:
         self.facts = site.facts.with_range(self.var, Poly.of(0), Poly.of(self.count - 1))
 
     def body(self, body: Body, is_async: bool) -> Body | None:
-        """None unless it is one store, under conditions, and something is gained."""
+        """The widened body, or None unless it is one (conditional) store that can be widened."""
         match body:
             case (Attr(key=key, body=inner),) if key == ASYNC:
                 return self.body(inner, True)
@@ -124,7 +124,7 @@ class _Lanes:
         return (If(guard[0], wide, other if guard[1] else (self.looped(whole),)),)
 
     def in_all_lanes(self, condition: Expr) -> tuple[Expr, bool] | None:
-        """The test that a condition holds in every lane, and whether it otherwise holds in none."""
+        """A test that `condition` holds in all lanes, and whether failing it means in none."""
         tests, is_all_or_none = [], True
         for part in build.conjuncts(condition):
             if not is_index_comparison(part):
@@ -143,12 +143,12 @@ class _Lanes:
         return build.all_of(tests), is_all_or_none
 
     def line(self, value: Poly) -> tuple[Poly, Poly] | None:
-        """The step from each lane to the next, if there is one, and the value in the first."""
+        """The stride between lanes and the value in lane 0, if the stride is constant."""
         step, start = value.factor(self.var)
         return None if step.terms or start.varies({self.var}) else (step, start)
 
     def word(self, access: Load | Store) -> tuple[Poly, int]:
-        """Where the lanes start, and how many of them one access can take; 0 if it is no use."""
+        """The first lane's index, and the lanes in one aligned access (0 if there is none)."""
         line = self.line(arith.index_poly(access.indices[0], self.facts))
         is_whole = self.site.placement(access.buffer).origin is not None
         if line is not None and (line[0] == 1 or self.count == 1) and is_whole:
@@ -187,7 +187,7 @@ class _Lanes:
         return tuple(copies)
 
     def staged(self, store: Store) -> Body | None:
-        """With the operands fetched into registers first, and the results sent from there."""
+        """Load the operands into registers with wide accesses, and store the results likewise."""
         before: list[Stmt] = []
         held: list[tuple[Load, Load]] = []
 
@@ -205,7 +205,7 @@ class _Lanes:
             if isinstance(node, Select | Let) or (
                 isinstance(node, Binary) and node.op in ("and", "or")
             ):
-                return node  # What is not always read may not be there.
+                return node  # A conditional load may be out of bounds, so it is not hoisted.
             if not isinstance(node, Load) or node.dtype.lanes > 1:
                 return None
             known = next((new for old, new in held if structural_equal(old, node)), None)

@@ -1,7 +1,7 @@
 """Interleave the iterations of each loop that is bound to a virtual thread.
 
-The loop sinks to the statements that depend on it, so that a cooperative fetch inside it is made
-once for all its iterations. Where that cannot be proved right, it stays a plain loop.
+The loop is sunk to the statements that depend on it, so that a cooperative fetch inside it runs
+once for all its iterations. If that cannot be proved correct, it stays a plain loop.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ from tensorir.ir.rewrite import fresh_copy
 from tensorir.ir.traverse import substmts
 from tensorir.lowering.gpu.allreduce import is_collective
 from tensorir.lowering.gpu.common import has_jumps, spliced
-from tensorir.lowering.gpu.copies import CopyChooser, can_be_copied, with_copies
 from tensorir.lowering.gpu.kernels import thread_variables
+from tensorir.lowering.gpu.multibuffer import CopyChooser, can_be_copied, with_copies
 
 _MOST_UNROLLED = 64
 

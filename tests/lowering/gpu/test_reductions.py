@@ -138,7 +138,7 @@ def test_terms_that_may_be_left_out(target, statement):
 @needs_cxx
 def test_the_warning_says_what_is_in_the_way():
     program = threaded("for k in tx(n):\n B[At[k] % 2] += A[k]", A="n", At="n: int32", B="2")
-    with pytest.warns(UserWarning, match="cannot share its reduction"):
+    with pytest.warns(UserWarning, match="Cannot reduce across threads"):
         assert_same_on_gpu(program, program)
 
 

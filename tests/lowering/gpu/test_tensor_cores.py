@@ -142,7 +142,7 @@ def test_the_lanes_of_a_warp_must_agree():
 
 
 def test_a_fragment_has_no_elements_to_reach():
-    assert_refused(wmma_schedule(skip="init"), "only tensor-core intrinsics can reach")
+    assert_refused(wmma_schedule(skip="init"), "only tensor-core intrinsics can access")
 
 
 def test_a_load_and_a_product_must_agree_on_transposing():

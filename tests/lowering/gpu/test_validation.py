@@ -129,7 +129,7 @@ def test_a_fetch_that_depends_on_the_thread_around_it_is_not_shared_out():
     sch.bind(row, "threadIdx.x")
     sch.compute_at("B", row)
     sch.bind(sch.get_loops("B")[-1], "threadIdx.x")
-    with pytest.warns(UserWarning, match="depends on loop i, which has those threads"):
+    with pytest.warns(UserWarning, match="depends on loop i, which uses the same threads"):
         assert_same_on_gpu(program, sch)
 
 

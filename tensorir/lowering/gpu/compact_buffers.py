@@ -1,4 +1,4 @@
-"""Cut each on-chip buffer down to what its block, warp or thread uses at one time."""
+"""Shrink each on-chip buffer to the region that its block, warp or thread uses at one time."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from tensorir.ir import Buffer, For, Load, PrimFunc, Store
 from tensorir.ir.rewrite import updated
 from tensorir.lowering.common.allocations import Alignments, follow_plans
 from tensorir.lowering.gpu.common import allocated
-from tensorir.lowering.gpu.copies import CopyChooser, can_be_copied, with_copies
 from tensorir.lowering.gpu.kernels import by_kernel, thread_variables, thread_variation
-from tensorir.lowering.gpu.sharing import Sharing
+from tensorir.lowering.gpu.multibuffer import CopyChooser, can_be_copied, with_copies
+from tensorir.lowering.gpu.thread_safety import Sharing
 
 
 def place_on_chip(func: PrimFunc, sharing: Sharing, alignments: Alignments) -> PrimFunc:
@@ -29,21 +29,21 @@ def place_on_chip(func: PrimFunc, sharing: Sharing, alignments: Alignments) -> P
         variation = thread_variation(kernel, accesses)
         for memory, uses in by_memory(accesses).items():
             buffer, level = memory.owner, threads.level_of(memory)
-            apart = [loop for loop in nest if loop.thread in sharing.apart.get(buffer.data, ())]
-            if apart and not can_be_copied(uses):
+            private = [loop for loop in nest if loop.thread in sharing.private.get(buffer.data, ())]
+            if private and not can_be_copied(uses):
                 raise BuildError(
-                    f"each thread needs its own {buffer.name}, which is reached by a pointer",
+                    f"each thread needs its own {buffer.name}, which is accessed through a pointer",
                     hint='Give it the scope "local".',
                 )
-            spread += [(buffer, loop) for loop in reversed(apart)]
+            spread += [(buffer, loop) for loop in reversed(private)]
             if level == "global" or not is_movable(uses[0]):
                 continue
             homes = possible_homes(uses)
             if level == "shared":
-                together = [var for var in lanes if all(var is not x.loop_var for x in apart)]
+                together = [var for var in lanes if all(var is not x.loop_var for x in private)]
                 uses = [threads.in_lockstep(use, together) for use in uses]
                 homes = _uniform_prefix(homes, variation)
-                if buffer.data in sharing.as_written:
+                if buffer.data in sharing.simt:
                     _require_filled(uses)
             plans[buffer] = plan_storage(uses, homes)
     func = follow_plans(func, plans, alignments)
@@ -60,18 +60,18 @@ def _uniform_prefix(loops: Sequence[For], variation: Variation) -> list[For]:
 
 
 def _require_filled(uses: Sequence[Access]) -> None:
-    """Merely to copy a cell that was never written is no fault, since padded layouts do that."""
-    counted = [use for use in uses if use.is_write or not _is_copied_on(use)]
+    """Refuse reads of unwritten elements. Copying one is allowed, since padded layouts do that."""
+    counted = [use for use in uses if use.is_write or not _is_only_copied(use)]
     if (gap := reads_unwritten(counted, 0)) and gap.cell:
         raise BuildError(
             f"the threads of a block do not fill all of {uses[0].buffer.name} that they read: "
             f"{gap.cell} is read{gap.when}, and no thread has written it",
             place=f"    {gap.at.access.stmt}".splitlines()[0],
-            hint="Between them, the threads that fetch a tile must cover all of it.",
+            hint="Together, the threads that fetch a tile must write all of it.",
         )
 
 
-def _is_copied_on(read: Access) -> bool:
+def _is_only_copied(read: Access) -> bool:
     stmt = read.stmt
     return (
         isinstance(stmt, Store) and isinstance(stmt.value, Load) and stmt.buffer.scope != "global"

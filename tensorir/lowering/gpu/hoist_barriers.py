@@ -1,4 +1,4 @@
-"""Take barriers out from under conditions that only some threads of a block meet."""
+"""Hoist barriers out of divergent branches, so that every thread of a block reaches them."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ from tensorir.lowering.gpu.common import refuse
 from tensorir.lowering.gpu.kernels import by_kernel, map_kernels, thread_variation
 
 
-def converge(func: PrimFunc, shown: PrimFunc) -> PrimFunc:
+def hoist_barriers(func: PrimFunc, shown: PrimFunc) -> PrimFunc:
     if not _has_barrier(func.body):
         return func
     accesses = by_kernel(accesses_of(func))
 
     def visit(kernel: For, body: Body) -> Body:
         variation = thread_variation(kernel, accesses.get(kernel, []))
-        return _Converger(shown, variation).body(body, TRUE)
+        return _Hoister(shown, variation).body(body, TRUE)
 
     return map_kernels(func, visit)
 
@@ -48,12 +48,12 @@ def _has_barrier(body: Body) -> bool:
     return any(threads.is_barrier(stmt) or is_collective(stmt) for stmt in substmts(body))
 
 
-class _Converger:
+class _Hoister:
     def __init__(self, shown: PrimFunc, variation: Variation) -> None:
         self.shown, self.variation = shown, variation
 
     def body(self, body: Body, active: Expr) -> Body:
-        """All threads run the result, and those that are `active` do what the body does."""
+        """All threads run the result, but the body's effects are predicated on `active`."""
         result: list[Stmt] = []
         for is_plain, group in itertools.groupby(body, self.is_plain):
             run = tuple(group)
@@ -76,7 +76,7 @@ class _Converger:
         if isinstance(stmt, If) and (stmt in self.variation.heads or active is not TRUE):
             return self.branch(stmt, active)
         if stmt.bodies and not isinstance(stmt, If | Attr):
-            self.require_in_step(stmt, active)
+            self.require_uniform(stmt, active)
         return (map_bodies(stmt, lambda inner: self.body(inner, active)),)
 
     def branch(self, branch: If, active: Expr) -> Body:
@@ -89,7 +89,7 @@ class _Converger:
         result += self.body(branch.else_case, build.all_of([active, build.logical_not(taken)]))
         return tuple(result)
 
-    def require_in_step(self, loop: Stmt, active: Expr) -> None:
+    def require_uniform(self, loop: Stmt, active: Expr) -> None:
         jumps = [stmt for stmt in substmts((loop,)) if isinstance(stmt, Jump)]
         is_fixed = isinstance(loop, For) and loop.min.is_index and loop.extent.is_index
         if (

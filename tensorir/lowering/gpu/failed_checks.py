@@ -1,4 +1,4 @@
-"""A thread cannot stop a kernel, so it reports a failed check and skips what was checked."""
+"""A thread cannot abort its kernel, so it reports a failed check and skips the guarded code."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from tensorir.ir.traverse import fold_expr
 from tensorir.lowering.gpu.kernels import map_kernels
 
 
-def skip_what_fails(func: PrimFunc) -> PrimFunc:
+def skip_failed_accesses(func: PrimFunc) -> PrimFunc:
     return map_kernels(func, lambda kernel, body: _Skipper().body(body))
 
 
 class _Skipper(Rewriter):
-    """On a GPU, a bounds check that fails gives -1."""
+    """On a GPU, a failed bounds check evaluates to -1."""
 
     def node(self, node: Expr) -> Expr:
         if isinstance(node, Load):

@@ -1,4 +1,4 @@
-"""Giving a buffer a new first axis, so that it holds several copies of itself."""
+"""Multi-buffering: give a buffer a new first axis, so that it holds several copies of itself."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tensorir.lowering.gpu.common import number
 
 
 def can_be_copied(uses: Sequence[Access]) -> bool:
-    """Whether the memory is reached only by its own name and through views."""
+    """Whether the memory is accessed only by its own name and through views."""
     return is_movable(uses[0]) and all(use.buffer is use.memory.owner for use in uses)
 
 
@@ -23,7 +23,7 @@ def with_copies(buffer: Buffer, count: Expr) -> Buffer:
 
 
 class CopyChooser(Rewriter):
-    """Sends each use of a buffer to one copy in the larger buffer that replaces it."""
+    """Redirects each use of a buffer to one copy in the larger buffer that replaces it."""
 
     def __init__(self, chosen: Mapping[Buffer, tuple[Buffer, Expr]]) -> None:
         super().__init__({old: new for old, (new, _) in chosen.items()})

@@ -1,8 +1,8 @@
-"""Prove that real threads, with the memory that they really share, do what the loops say.
+"""Prove that running the bound loops on threads gives the serial result.
 
-In the loops' own terms, every iteration of a thread loop fills a whole shared tile for itself. On
-the device there is one tile, each thread fills a part, and local memory is each thread's own. This
-module decides how to hold each memory so that both come to the same, or says why that cannot be.
+In the serial semantics, each iteration of a thread loop fills a whole shared tile for itself. On
+the device there is one tile, each thread fills a part, and local memory is private to a thread.
+This module places each buffer so that the two agree, or reports why that is impossible.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from tensorir.ir import Call, Evaluate, For, PrimFunc, Stmt, Store, Var, build
 from tensorir.ir.traverse import substmts
 from tensorir.lowering.gpu.allreduce import is_collective
 from tensorir.lowering.gpu.common import PER_THREAD, refuse
-from tensorir.lowering.gpu.kernels import by_kernel, is_as_written, is_launched
+from tensorir.lowering.gpu.kernels import by_kernel, is_launched, is_simt
 
 _SMALL = 64  # elements of a global temporary that is better held in registers
 _WARP_CALLS = threads.TILE_CALLS | threads.LANE_CALLS
@@ -41,18 +41,18 @@ _WARP_CALLS = threads.TILE_CALLS | threads.LANE_CALLS
 
 @dataclass
 class Sharing:
-    """Memory is named by its `data`."""
+    """Where each buffer is held, and who writes it. A buffer is identified by its `data`."""
 
-    scopes: dict[Var, str] = field(default_factory=dict)  # where it is not the one declared
+    scopes: dict[Var, str] = field(default_factory=dict)  # those that differ from the declared
     homes: dict[Var, Stmt] = field(default_factory=dict)  # the kernel that holds it on the chip
-    apart: dict[Var, set[str]] = field(default_factory=dict)  # shared, yet one for each along these
+    private: dict[Var, set[str]] = field(default_factory=dict)  # shared, but replicated along these
     exclusive: set[Var] = field(default_factory=set)  # global, and never passed between threads
-    once: dict[Stmt, set[str]] = field(default_factory=dict)  # run by the first along these
-    as_written: set[Var] = field(default_factory=set)  # shared, and used as a CUDA C author would
+    once: dict[Stmt, set[str]] = field(default_factory=dict)  # only index 0 along these runs it
+    simt: set[Var] = field(default_factory=set)  # used by a SIMT kernel, as in CUDA C
 
 
 class Unproved(Exception):
-    """A loop that may not be right on threads, and so is to run serially, as it would on a CPU."""
+    """A loop that is not proved safe on threads. It runs serially instead, as on a CPU."""
 
     def __init__(self, loop: For, reason: str) -> None:
         self.loop, self.reason = loop, reason
@@ -95,10 +95,10 @@ class _Checker:
             self.tags.add(threads.LANE)
         self.variation = cache(lambda loop: Variation(loop.body, [loop.loop_var], accesses))
         self.is_launched = is_launched(body)
-        self.is_as_written = is_as_written(kernel)
+        self.is_simt = is_simt(kernel)
 
     def check(self, memory: Memory, uses: Sequence[Access], is_only_kernel: bool) -> bool:
-        """Decide how a memory is held. The result is whether threads may pass values through it."""
+        """Decide where a memory is held. Returns whether threads may communicate through it."""
         data, level = memory.owner.data, threads.level_of(memory)
         if memory.owner.scope == PER_THREAD or any(map(is_collective, uses[0].site.path)):
             return True
@@ -110,22 +110,22 @@ class _Checker:
         if level != "global":
             self._require_one_launch(uses, is_only_kernel)
             self.sharing.homes[data] = self.kernel
-        if self.is_as_written:
-            self.sharing.as_written.add(data)
+        if self.is_simt:
+            self.sharing.simt.add(data)
         if level == "global":
             self._check_global(uses)
-        elif not self.is_as_written:
+        elif not self.is_simt:
             self._require_private(uses, level)
             if level == "shared":
                 self._check_shared(uses)
         if level in ("global", "shared"):
             self._note_unowned(uses)
-        is_apart = self._is_in_one_nest(uses) and not self.is_as_written
+        is_apart = self._is_in_one_nest(uses) and not self.is_simt
         return level != "global" or not (self.is_launched or is_apart)
 
     def check_loops(self) -> None:
-        """What takes over the threads of a loop must be the same in all its iterations."""
-        for loop in () if self.is_as_written else self.loops:
+        """An inner loop or warp instruction that reuses a loop's threads must not vary in it."""
+        for loop in () if self.is_simt else self.loops:
             name = f"loop {loop.loop_var.name}"
             for stmt in substmts(loop.body) if loop.kind != "launch_thread" else ():
                 if _is_warp_call(stmt) and loop.thread == threads.LANE and self._varies(stmt, loop):
@@ -136,13 +136,13 @@ class _Checker:
                 if not threads.is_bound(stmt) or stmt.kind == "launch_thread":
                     continue
                 if stmt.thread == loop.thread and self._varies(stmt, loop):
-                    raise Unproved(stmt, f"It depends on {name}, which has those threads.")
+                    raise Unproved(stmt, f"It depends on {name}, which uses the same threads.")
 
     def _varies(self, stmt: Stmt, loop: For) -> bool:
         return self.variation(loop).within(stmt)
 
     def _demoted(self, uses: Sequence[Access]) -> Level:
-        """Iterations that each use a temporary for themselves cannot all have the global one."""
+        """The scope for a global temporary: one that is private to an iteration moves on chip."""
         must = uses[0].memory.born > self.depth or any(
             any(_conflicts(loop, uses)) and races.is_scratch(uses, loop.loop_var)
             for loop in self.loops
@@ -150,12 +150,12 @@ class _Checker:
         plan = plan_storage(uses) if is_movable(uses[0]) else None
         is_inside = plan is not None and self._home_depth(uses, plan) > self.depth
         is_small = plan is not None and math.prod(n.value or math.inf for n in plan.shape) <= _SMALL
-        if (must or (is_inside and is_small)) and not self._leak(uses, "local"):
+        if (must or (is_inside and is_small)) and not self._private_flow(uses, "local"):
             return "local"
         return "shared" if must else "global"
 
     def _home_depth(self, uses: Sequence[Access], plan: Storage | None = None) -> int:
-        """No value passes between two values of this many entries of the time."""
+        """The depth at which it is private: iterations of the loops down to it share no value."""
         first = uses[0]
         plan = plan or (plan_storage(uses) if is_movable(first) else None)
         if plan is None or plan.loop is None:
@@ -178,8 +178,8 @@ class _Checker:
                 'or give it the scope "global".',
             )
 
-    def _leak(self, uses: Sequence[Access], level: Level) -> tuple[For, Conflict] | None:
-        """A value that would have to pass from one copy of a memory to another."""
+    def _private_flow(self, uses: Sequence[Access], level: Level) -> tuple[For, Conflict] | None:
+        """A flow dependence between two private copies of a memory, if there is one."""
         pairs = [(a, b) for a, b in conflicting_pairs(uses, uses) if a.is_write and not b.is_write]
         depth = max(self._home_depth(uses), self.depth)
         for tag in (tag for tag in threads.PRIVATE_ALONG[level] if tag in self.tags):
@@ -190,12 +190,12 @@ class _Checker:
         return None
 
     def _require_private(self, uses: Sequence[Access], level: Level) -> None:
-        if not (leak := self._leak(uses, level)):
+        if not (flow := self._private_flow(uses, level)):
             return
-        loop, conflict = leak
+        loop, conflict = flow
         tag, name = loop.thread, uses[0].buffer.name
         if conflict.first.access.reduction is not None and conflict.second.access.under(loop):
-            raise Unproved(loop, _UNFIT)
+            raise Unproved(loop, _NOT_REDUCIBLE)
         who, wider = ("block", "global") if tag in threads.BLOCK_TAGS else ("thread", "shared")
         cause = f"each {who} has its own {name}, but one {'reads' if conflict.cell else 'may read'}"
         cause += f" what another along {tag} has written.\n  {races.describe(conflict)}"
@@ -204,15 +204,15 @@ class _Checker:
 
     def _check_global(self, uses: Sequence[Access]) -> None:
         for loop in (loop for loop in self.loops if not _is_trusted(loop)):
-            if loop.thread in threads.BLOCK_TAGS or not self.is_as_written:
+            if loop.thread in threads.BLOCK_TAGS or not self.is_simt:
                 self._require_no_race(loop, list(_conflicts(loop, uses)))
         if self.is_launched or self._is_in_one_nest(uses):
             return
         for tag in (tag for tag in threads.BLOCK_TAGS if tag in self.tags):
             for a, b in conflicting_pairs(uses, uses):
                 owner = _owner(a, tag)
-                is_vouched = owner is not None and owner is _owner(b, tag) and _is_trusted(owner)
-                if not is_vouched and (conflict := _crossing(a, b, tag, self.depth)):
+                is_trusted = owner is not None and owner is _owner(b, tag) and _is_trusted(owner)
+                if not is_trusted and (conflict := _crossing(a, b, tag, self.depth)):
                     raise Unproved(
                         owner or next(loop for loop in self.loops if loop.thread == tag),
                         f"Blocks cannot wait for each other. {races.describe(conflict)}",
@@ -230,8 +230,8 @@ class _Checker:
                 if not _is_trusted(loop):
                     self._require_no_race(loop, conflicts)
             elif memory in self.variation(loop).memories:
-                self.sharing.apart.setdefault(memory.owner.data, set()).add(loop.thread)
-            else:  # Every iteration fills it alike, so once is enough.
+                self.sharing.private.setdefault(memory.owner.data, set()).add(loop.thread)
+            else:  # Every iteration writes the same values, so one writer is enough.
                 for write in (a for a in uses if a.is_write and _owner(a, loop.thread) is loop):
                     self._run_once(write, loop.thread)
 
@@ -240,12 +240,12 @@ class _Checker:
             any(c.first.access.reduction is not None for c in conflicts)
             and loop.thread in threads.THREAD_TAGS
         ):
-            raise Unproved(loop, _UNFIT)
+            raise Unproved(loop, _NOT_REDUCIBLE)
         if proved := [conflict for conflict in conflicts if conflict.cell]:
             cause = races.describe_race(loop, proved[0])
             refuse(self.shown, cause, loop, hint="That is a race; make the loop serial.")
         if conflicts:
-            advice = f'To vouch for it, give it annotations={{"{races.INDEPENDENT}": True}}.'
+            advice = f'If it is safe, give it annotations={{"{races.INDEPENDENT}": True}}.'
             raise Unproved(loop, f"{races.describe(conflicts[0])} {advice}")
 
     def _note_unowned(self, uses: Sequence[Access]) -> None:
@@ -263,7 +263,7 @@ class _Checker:
             self.sharing.once.setdefault(write.stmt, set()).add(tag)
 
     def _is_in_one_nest(self, uses: Sequence[Access]) -> bool:
-        """Whether all lie in one run of one nest of loops, whose iterations do not meet."""
+        """Whether all uses are in one nest of bound loops, whose iterations are independent."""
         if not any(access.is_write for access in uses):
             return True
         bound = {loop.loop_var: loop.thread for loop in self.loops}
@@ -274,11 +274,11 @@ class _Checker:
         )
 
 
-_UNFIT = "The threads cannot share its reduction: it is not over that loop alone. rfactor helps."
+_NOT_REDUCIBLE = "Cannot reduce across threads: other loops reduce too. Use rfactor first."
 
 
 def _depth_of(kernel: Stmt, access: Access) -> int:
-    """How many entries of the time are fixed during one launch."""
+    """How many leading entries of an access's time vector are fixed during one launch."""
     site = access.site
     return len(site_of(site.scope.func, site.path[: site.path.index(kernel) + 1]).time)
 
@@ -304,8 +304,8 @@ def _conflicts(loop: For, uses: Sequence[Access]) -> Iterator[Conflict]:
 
 
 def _crossing(a: Access, b: Access, tag: str, depth: int) -> Conflict | None:
-    """Can the two touch one cell from different places along a tag? What no loop owns may run at
-    any of them."""
+    """A conflict between two accesses at different indices along `tag`. An access outside all loops
+    bound to `tag` may run at any index."""
     mine, theirs = _owner(a, tag), _owner(b, tag)
     depth = max(depth, a.memory.born)
     if mine is None or theirs is None:

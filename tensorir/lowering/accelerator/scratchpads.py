@@ -1,7 +1,7 @@
-"""Give each buffer its address in a scratchpad. One may take the place of those that are done with.
+"""Give each buffer a scratchpad address. Buffers with disjoint live ranges may share addresses.
 
-A double buffer gets two places, and takes them in turn each time that it is allocated. That is
-all that double buffering needs, since a unit waits only for the places that it uses.
+A double buffer gets two address ranges, and alternates between them each time it is allocated. That
+is all that double buffering needs, since a unit waits only for the addresses that it uses.
 """
 
 from __future__ import annotations
@@ -84,7 +84,7 @@ class _Planner:
         self.placements: dict[Var, Allocation] = {}
 
     def body(self, body: Body, outer: Sequence[Placement], count: Expr | None) -> Body:
-        """`outer` are in use throughout. `count` numbers the executions of the body."""
+        """`outer` are live throughout. `count` numbers the executions of the body."""
         allocated = (stmt.buffer for stmt in body if isinstance(stmt, Allocate))
         lives = live_ranges(body, [buffer for buffer in allocated if buffer.scope != GLOBAL])
         own = linear_scan(lives, lambda buffer, live: self.place(buffer, [*outer, *live], count))
@@ -109,12 +109,12 @@ class _Planner:
         return map_bodies(stmt, lambda body: self.body(body, outer, count))
 
     def instruction(self, stmt: Stmt) -> Stmt:
-        """Its own temporaries are the unit's registers, and take no scratchpad."""
+        """An instruction's own temporaries are the unit's registers, and take no scratchpad."""
         scopes = {memory.scope for memory in self.machine.memories}
         for inner in substmts(stmt.bodies[0]):
             if isinstance(inner, Allocate) and inner.buffer.scope in scopes:
                 cause = f'{inner.buffer.name} ("{inner.buffer.scope}") lives within one instruction'
-                raise BuildError(cause, hint='Compute it further out, or give it scope "local".')
+                raise BuildError(cause, hint='Compute it at an outer loop, or in scope "local".')
         return stmt
 
     def place(self, buffer: Buffer, live: Sequence[Placement], count: Expr | None) -> Placement:
@@ -136,7 +136,7 @@ class _Planner:
             raise BuildError(
                 f'"{memory.scope}" would have to hold {new.end.const:,} bytes ({parts}), '
                 f'and on "{self.machine.name}" it holds {memory.capacity:,}',
-                hint="Use smaller tiles, or compute them further in with compute_at.",
+                hint="Use smaller tiles, or compute them in an inner loop with compute_at.",
             )
         if memory.scope not in self.pads:
             name, shape = memory.scope.replace(".", "_"), [IntImm(memory.capacity, INT64)]

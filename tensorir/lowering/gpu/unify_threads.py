@@ -1,7 +1,7 @@
-"""Give each kernel one nest of `launch_thread` loops, around the program that each thread runs.
+"""Give each kernel one nest of `launch_thread` loops, around the code that each thread runs.
 
-From here on, the threads of a block advance together from one statement to the next, and share one
-copy of shared memory. `insert_barriers` makes that so.
+After this pass the threads of a block are taken to run in lockstep, with one copy of shared memory.
+`insert_barriers` later adds the synchronization that this needs.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from tensorir.ir.rewrite import Substitution, updated
 from tensorir.ir.traverse import substmts
 from tensorir.lowering.gpu.common import PER_THREAD, number
 from tensorir.lowering.gpu.kernels import is_kernel, launch_extents
-from tensorir.lowering.gpu.sharing import Sharing
+from tensorir.lowering.gpu.thread_safety import Sharing
 from tensorir.target import Target
 
 
@@ -39,13 +39,13 @@ def unify_threads(func: PrimFunc, sharing: Sharing, target: Target) -> PrimFunc:
 
 
 class _Unifier(Substitution):
-    """It also moves on-chip memory into its kernel, and takes allocations out of blocks."""
+    """Also moves on-chip buffers into their kernel, and turns blocks' buffers into `Allocate`s."""
 
     def __init__(self, func: PrimFunc, sharing: Sharing, target: Target) -> None:
         super().__init__({})
         self.func, self.sharing, self.target = func, sharing, target
         self.lanes: Mapping[str, Var] = {}
-        self.arrivals: dict[Stmt, list[Stmt]] = {}
+        self.moved_allocations: dict[Stmt, list[Stmt]] = {}
         self.annotations: dict[str, Attribute] = {}
 
     def declared(self, buffer: Buffer) -> Buffer:
@@ -76,7 +76,7 @@ class _Unifier(Substitution):
     def allocation(self, buffer: Buffer) -> Body:
         new, home = Allocate(self.declared(buffer)), self.sharing.homes.get(buffer.data)
         if home is not None and not self.lanes:
-            self.arrivals.setdefault(home, []).append(new)
+            self.moved_allocations.setdefault(home, []).append(new)
             return ()
         return (new,)
 
@@ -87,7 +87,7 @@ class _Unifier(Substitution):
         names = {loop.thread: loop.loop_var.name for loop in reversed(loops)}
         self.lanes = {tag: Var(names.get(tag, "lane"), INT64) for tag in extents}
         self.annotations = {}
-        body = (*self.arrivals.get(kernel, ()), *self.body(kernel.body))
+        body = (*self.moved_allocations.get(kernel, ()), *self.body(kernel.body))
         for tag, var in reversed(self.lanes.items()):
             nest = For(var, number(0), extents[tag], body, "launch_thread", tag)
             body = (nest,)

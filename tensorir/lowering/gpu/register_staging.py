@@ -1,5 +1,5 @@
-"""TVM's `tir.manifest_shared_memory_local_stage`: a copy to shared memory that goes through each
-thread's registers. As two statements, a pipeline can put the computing between its halves."""
+"""TVM's `tir.manifest_shared_memory_local_stage`: stage a copy to shared memory through registers.
+The copy becomes two statements, so that a software pipeline can put computation between them."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from tensorir.analysis import threads
 from tensorir.ir import Allocate, Block, Body, Evaluate, For, IntImm, Load, Stmt, Store, build
 from tensorir.ir.rewrite import fresh_copy
 from tensorir.ir.traverse import used_buffers
-from tensorir.lowering.gpu.common import PER_THREAD, echo
+from tensorir.lowering.gpu.common import PER_THREAD, copy_header
 
 _STAGED = "tir.manifest_shared_memory_local_stage"
 
 
 def through_registers(stmt: Stmt) -> Body:
-    """The statement itself, unless it is a nest of constant loops around such a copy."""
+    """Split a nest of constant loops around such a copy. Other statements are unchanged."""
     loops, block = list[For](), stmt
     while isinstance(block, For) and len(block.body) == 1 and isinstance(block.extent, IntImm):
         loops, block = [*loops, block], block.body[0]
@@ -34,7 +34,7 @@ def through_registers(stmt: Stmt) -> Body:
     def half(new: Store) -> Stmt:
         nest: Stmt = replace(block, body=(new,), reads=(), writes=())
         for loop in reversed(loops):
-            nest = echo(replace(loop, body=(nest,)))
+            nest = copy_header(replace(loop, body=(nest,)))
         return fresh_copy((nest,))[0]
 
     fetch, put = Store(registers, cell, store.value), replace(store, value=Load(registers, cell))

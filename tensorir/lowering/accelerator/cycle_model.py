@@ -1,9 +1,9 @@
-"""Make a lowered function keep a model of time, and count what it moves, as it runs.
+"""Instrument a lowered function to model its cycles and count the bytes that it moves.
 
-Each unit takes its instructions in order, and all units work at once. An instruction starts when
-its unit is free, its operands have been written, and the places that it writes are no longer in
-use. For that, each scratchpad is cut into segments at the ends of its buffers; a global buffer is
-one segment.
+Each unit runs its instructions in order, and all units run concurrently. An instruction starts when
+its unit is free, its operands have been written, and its destinations are no longer in use. To
+track that, each scratchpad is cut into segments at the ends of its buffers; a global buffer is one
+segment.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ from tensorir.lowering.accelerator.passes import Lowered
 from tensorir.target.accelerator import GLOBAL, Accelerator, CopyEngine, Unit
 
 _FLOAT64 = DType("float64")
-_MATH_OPERATIONS = 8  # what exp, tanh and their kin count as
+_MATH_OPERATIONS = 8  # the cost of a call such as exp or tanh
 
 Key = tuple[object, ...]
 
@@ -57,7 +57,7 @@ class Meter:
         for x in self.placements.values():
             ends = {*self.segments.get(x.buffer.scope, ()), *range(x.start, x.end + 1, x.size)}
             self.segments[x.buffer.scope] = sorted(ends)
-        for scope, starts in self.segments.items():  # These must be in a row.
+        for scope, starts in self.segments.items():  # A scope's counters must be adjacent.
             for event in "read", "written":
                 for start in starts:
                     self.position(event, scope, start)
@@ -134,15 +134,15 @@ def _wide(value: Expr | int) -> Expr:
 
 
 def _loaded(value: Expr, buffers: set[Buffer]) -> Expr:
-    """The bytes that are loaded. A padding's constants come from nowhere."""
-    if isinstance(value, Select) and _is_plain(value.condition):
+    """The bytes that an expression loads. A constant used as padding counts as none."""
+    if isinstance(value, Select) and _is_scalar_test(value.condition):
         chosen, otherwise = (_loaded(side, buffers) for side in value.children[1:])
         return build.select(value.condition, chosen, otherwise)
     loads = (node for node in subexprs(value) if isinstance(node, Load) and node.buffer in buffers)
     return _wide(sum(node.dtype.bytes for node in loads))
 
 
-def _is_plain(condition: Expr) -> bool:
+def _is_scalar_test(condition: Expr) -> bool:
     return not any(isinstance(x, Load | Call) or x.dtype.lanes > 1 for x in subexprs(condition))
 
 
