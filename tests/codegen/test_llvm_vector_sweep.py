@@ -64,3 +64,17 @@ def test_a_kernel_that_crashes_llvm_fails_alone(monkeypatch):
     report = sweep.run()
     assert report.failures == ["float32 to float32, square, width 4, n=4: LLVM crashed"]
     assert (report.cases, report.kernels) == (3, 2)
+
+
+@needs_programs(
+    "aarch64-linux-gnu-gcc",
+    "qemu-aarch64",
+    install="apt-get install qemu-user gcc-aarch64-linux-gnu",
+)
+def test_three_int64_lanes_stored_as_bytes_do_not_abort_llvm_on_arm():
+    kernels = [kernel for kernel in kernels_for("int64", "int8", 128) if kernel.length in (3, 7)]
+    # Only LLVM sees that this mask is all true, and it then makes a plain store.
+    loops = "\n    for j in T.vectorized(3):\n        if (A[row, j] | 1) != 0: {cast}"
+    sweep = Sweep("aarch64")
+    sweep.add("int64", "int8", [*kernels, Kernel("always true mask", loops, 4, 3)])
+    assert sweep.run().failures == []

@@ -10,7 +10,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from tensorir.codegen.llvm.masked_stores import without_truncating_stores
+from tensorir.codegen.llvm.workarounds import work_around_bugs
 from tensorir.errors import BuildError
 from tensorir.runtime import Library, support_source
 from tensorir.target import Target, system
@@ -72,8 +72,10 @@ def _optimized(text: str, target: Target) -> Iterator[tuple[llvm.ModuleRef, llvm
 def _for_back_end(module: llvm.ModuleRef, target: Target) -> Iterator[llvm.ModuleRef]:
     """An optimised module, without the patterns that the back end miscompiles."""
     names = (function.name for function in module.functions)
-    if "avx512f" in target.features and any(".masked.store." in name for name in names):
-        text = without_truncating_stores(str(module))
+    # Printing and parsing the module again is slow, so skip it where nothing can change.
+    is_masked = "avx512f" in target.features and any(".masked.store." in name for name in names)
+    if is_masked or target.arch == "aarch64":
+        text = work_around_bugs(str(module), target)
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as rewritten:
             yield rewritten
     else:
