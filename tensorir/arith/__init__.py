@@ -10,12 +10,12 @@ from tensorir.arith.algebra import (
     substitute,
 )
 from tensorir.arith.convert import data_poly, index_poly, is_expressible, natural_type, to_expr
-from tensorir.arith.digits import solve
 from tensorir.arith.facts import Facts
 from tensorir.arith.guards import Clause, Either, Guard, assume, decide, proves, read_guard
+from tensorir.arith.mixed_radix import solve
 from tensorir.arith.poly import Atom, Poly, variable
-from tensorir.arith.relax import bounds, hull
 from tensorir.arith.simplifier import simplify, simplify_condition
+from tensorir.arith.symbolic_bounds import bounds, hull
 
 __all__ = [
     "Atom", "Clause", "Either", "Facts", "Guard", "Poly", "assume", "bounds", "ceildiv",

@@ -1,7 +1,7 @@
-"""Division, remainder, min and max on polynomials, simplified by what is known.
+"""Division, remainder, min and max on polynomials, simplified with known facts.
 
-`floordiv` and `floormod` take a dividend apart in the same way, so that the digits of one number
-keep a common base and `recombine` can put them together again.
+`floordiv` and `floormod` decompose a dividend in the same way, so that the mixed-radix digits of
+one number keep a common base and `recombine` can merge them again.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def _divmod(a: Poly, b: Poly, facts: Facts) -> tuple[Poly, Poly]:
         low, high = facts.interval(rest)
         if isinstance(low, int) and isinstance(high, int) and low // size == high // size:
             return whole + low // size, rest - low // size * size
-    if size is None or facts.interval(rest)[1] > 2**24:  # Sizes are at work: intervals say little.
+    if size is None or facts.interval(rest)[1] > 2**24:  # The interval is too wide to help.
         for carry in (0, -1):
             if facts.within(rest - b * carry, b):
                 return whole + carry, rest - b * carry

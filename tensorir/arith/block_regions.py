@@ -1,4 +1,4 @@
-"""The read and write regions that a block's body implies."""
+"""Infer a block's read and write regions from its body."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ Regions = tuple[BufferRegion, ...]
 
 
 def infer_regions(block: Block, outer: Sequence[Buffer] = ()) -> tuple[Regions, Regions]:
-    """One box per buffer, in order of first use. An inner block counts as what it claims.
+    """One box per buffer, in order of first use. An inner block counts as its declared regions.
 
     As in TVM, a block with an init does not list what it writes among its reads. A bare pointer
-    counts only if it is that of a buffer in `outer`, or of one that the block mentions.
+    counts only if it belongs to a buffer in `outer`, or to one that the block mentions.
     """
     finder = _Finder(block, outer)
     facts = Facts()

@@ -1,4 +1,4 @@
-"""Between expressions and polynomials."""
+"""Conversion between expressions and polynomials."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorir.arith.poly import Atom, Monomial, Poly, opaque, variable
 from tensorir.ir import INT32, INT64, Binary, Call, Cast, DType, Expr, IntImm, Select, Var, build
 from tensorir.ir.traverse import fold_expr
 
-# Past these, a term is kept whole. They bound the work and the recursion on hostile input.
+# Beyond these limits a term is opaque. They bound the work and the recursion on hostile input.
 _MAX_PRODUCT_TERMS = 64
 _MAX_ATOM_DEPTH = 12
 # Index arithmetic on real sizes stays far below 64 bits. Beyond these, that must be proved.
@@ -59,7 +59,7 @@ def _read(expr: Expr, facts: Facts, exact: bool) -> Poly:
         if value is None:
             return _unknown(node)
         if (
-            exact or (node.is_index and node.dtype is INT64 and _counts(value, facts))
+            exact or (node.is_index and node.dtype is INT64 and _is_of_ranges(value, facts))
         ) and _plausible(value):
             return value
         least, greatest = (INT64 if exact else node.dtype).limits
@@ -80,8 +80,8 @@ def _unknown(node: Expr, exact: bool = False) -> Poly:
     return opaque(node, INT64.limits if node.is_index else node.dtype.limits)
 
 
-def _counts(poly: Poly, facts: Facts) -> bool:
-    """Whether it is made of loop variables and sizes, not of whatever a caller passes."""
+def _is_of_ranges(poly: Poly, facts: Facts) -> bool:
+    """Whether it has only loop variables and sizes, not arbitrary values that a caller passes."""
     return not poly.is_data and all(var in facts.ranges for var in poly.variables)
 
 
@@ -118,7 +118,7 @@ def _apply(node: Expr, operands: Sequence[Poly], facts: Facts) -> Poly | None:
 
 
 def is_expressible(poly: Poly) -> bool:
-    """Whether `to_expr` can write it: an opaque atom has a value only where it was read."""
+    """Whether `to_expr` can convert it: an opaque atom has a value only where it was read."""
     return all(atom.kind != "opaque" and all(map(is_expressible, atom.args)) for atom in poly.atoms)
 
 
@@ -135,7 +135,7 @@ def natural_type(*polys: Poly) -> DType:
 
 
 def to_expr(poly: Poly, dtype: DType | None = None) -> Expr:
-    """The polynomial for an index position, with the heaviest terms first."""
+    """The polynomial as an index expression, with the largest terms first."""
     natural = natural_type(poly)
     if dtype is None:
         return _write(poly, natural)

@@ -1,4 +1,4 @@
-"""What is known at a point of a program, and proofs from it. A failed proof means "unknown"."""
+"""Facts known at a program point, and proofs from them. A failed proof means "unknown"."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Facts:
         facts = Facts({**self.ranges, var: (low, high)}, self.constraints, self.values)
         if low.value is not None and high.value is not None:
             return facts
-        # Whatever runs inside a loop knows that the loop is not empty.
+        # Inside a loop, the loop is known not to be empty.
         return facts.assuming([high - low])
 
     def with_values(self, values: Mapping[Var, Poly]) -> Facts:
@@ -212,7 +212,7 @@ class _Proof:
             yield [cofactor * limit + rest]
 
     def _extreme_quotient(self, dividend: Poly, divisor: Poly, sign: int) -> Poly | None:
-        """`i // 4` at the end of the range of `i`, which keeps the rounding that scaling loses."""
+        """`i // 4` at one end of the range of `i`. Unlike scaling by 4, this keeps the rounding."""
         var = None if dividend.atom is None else dividend.atom.var
         if var is None or var not in self.facts.ranges or divisor.value is None:
             return None

@@ -19,15 +19,15 @@ class Either:
     options: tuple[Guard, ...]
 
 
-# A clause is `poly >= 0`, a choice of guards, or None for a condition that cannot be read.
+# A clause is `poly >= 0`, a disjunction of guards, or None for a condition that is not analysed.
 Clause: TypeAlias = Poly | Either | None
-Guard: TypeAlias = tuple[Clause, ...]  # all of its clauses hold
+Guard: TypeAlias = tuple[Clause, ...]  # a conjunction
 
 _NEGATION = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 
 
 def read_guard(condition: Expr, facts: Facts, holds: bool = True, depth: int = 0) -> Guard:
-    """What it means for `condition` to be true, or false if not `holds`."""
+    """The guard under which `condition` is true, or false if not `holds`."""
     clauses: list[Clause] = []
     pending = [(condition, holds)]
     while pending:
@@ -145,7 +145,7 @@ def guard_expr(guard: Guard) -> Expr:
 
 
 def nonnegative_expr(poly: Poly) -> Expr:
-    """`poly >= 0` as one would write it, with no negative term."""
+    """`poly >= 0` as a readable comparison, with no negative term on either side."""
     plus = Poly({m: c for m, c in poly.terms.items() if c > 0})
     quotient = (-poly + poly.const).atom
     if quotient is not None and quotient.kind == "//" and (quotient.args[1].value or 0) > 0:

@@ -19,10 +19,10 @@ Interval: TypeAlias = tuple[float, float]  # integers, or infinities
 
 
 class Atom:
-    """What a polynomial cannot take apart. Equal atoms are one object.
+    """An indivisible factor of a polynomial. Atoms are interned, so equal atoms are one object.
 
-    An opaque atom stands for one evaluation of `source`, and so equals no other: two loads of a
-    cell may differ. `is_data` says that the atom's value does not follow from `variables`.
+    An opaque atom stands for one evaluation of `source`, and so equals no other: two loads of an
+    element may differ. `is_data` says that the atom's value is not determined by `variables`.
     """
 
     __slots__ = (
@@ -77,7 +77,7 @@ def variable(var: Var) -> Poly:
 
 
 def compound(kind: AtomKind, a: Poly, b: Poly) -> Poly:
-    """The atom as it is given; `tensorir.arith.algebra` has the constructors that simplify."""
+    """An unsimplified atom; `tensorir.arith.algebra` has the constructors that simplify."""
     key = (kind, a, b)
     return Poly({(_atoms.get(key) or _atoms.setdefault(key, Atom(kind, (a, b))),): 1})
 
@@ -87,8 +87,8 @@ def opaque(source: Expr, limits: Interval) -> Poly:
 
 
 def renaming(names: Mapping[Var, Var]) -> Callable[[Poly], Poly]:
-    """A function that restates polynomials for a second run of the same code, in which the given
-    variables have new names and all data may differ."""
+    """A function that restates polynomials for a second execution of the same code, in which the
+    given variables are renamed and all loaded data may differ."""
 
     @functools.cache
     def second(atom: Atom) -> Poly:
@@ -140,7 +140,7 @@ class Poly:
 
     @property
     def atom(self) -> Atom | None:
-        """The atom that this is, if it is just one."""
+        """The atom, if the polynomial is exactly one atom."""
         if len(self.terms) != 1 or self.const:
             return None
         ((monomial, coefficient),) = self.terms.items()
@@ -196,7 +196,7 @@ class Poly:
         return Poly.sum(inside), Poly(rest, self.const)
 
     def divide(self, divisor: Poly) -> tuple[Poly, Poly]:
-        """`(q, r)` such that this is `q * divisor + r`, with every evident multiple in `q`."""
+        """`(q, r)` such that this is `q * divisor + r`, with every term that divides in `q`."""
         lead, scale = max(divisor.items(), key=lambda term: (len(term[0]), _order(term[0])))
         multiples = []
         for monomial, coefficient in self.items():

@@ -1,1 +1,1 @@
-"""Automatic scheduling: rules that sketch, a model that picks, and a search that measures."""
+"""Automatic scheduling: rules generate schedules, a cost model picks one, and tuning measures."""

@@ -1,4 +1,4 @@
-"""Automatic scheduling for an accelerator: finding the stages, which its own rules then tile."""
+"""Automatic scheduling for an accelerator: find the stages, and pass each to the target's rules."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from tensorir.lowering.accelerator.instructions import is_copy
 from tensorir.schedule.handles import BlockRV, LoopRV
 from tensorir.target.accelerator import GLOBAL, Accelerator
 
-# Rows are fused from the innermost axis out, until there are this many. Of fused axes, a tile can
-# be shown to read a part of the outermost only.
+# Rows are fused from the innermost axis out, until there are this many. Region analysis can narrow
+# only the outermost of the fused axes to a tile.
 _ENOUGH_ROWS = 512
 
 
@@ -43,8 +43,8 @@ def schedule_stages(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
 
 
 def _from_zero(sketch: Sketch, block: BlockRV) -> BlockRV | None:
-    """A reduction that adds to its output, or a product that starts at a bias, as one that starts
-    afresh and a sum."""
+    """Split a reduction that has no init, or a product that starts from a bias, into a reduction
+    from zero and an addition."""
     nest = sketch.nest(block)
     if not nest.reducing or not nest.is_whole or (nest.block.init and len(nest.inputs) <= 2):
         return None
@@ -56,7 +56,7 @@ def _from_zero(sketch: Sketch, block: BlockRV) -> BlockRV | None:
 
 
 def _offer(sketch: Sketch, found: AnchorStage) -> None:
-    """A block that no rule takes stays as it is. If it cannot run so, the reasons are wanted."""
+    """Try the target's rules. If none applies and the block cannot run as it is, warn why."""
     target, nest = sketch.machine.target, sketch.nest(found.block)
     assert target.accelerator is not None
     stage, rules = Stage(sketch, found), target.accelerator.rules if nest.is_whole else ()
@@ -78,8 +78,8 @@ class Loop:
 
 
 class Stage:
-    """A block that a rule is to schedule. The maps that only it reads, and the one that alone reads
-    it, are offered afterwards unless a `Product` has taken them in."""
+    """A block for a rule to schedule. Its elementwise producers and its epilogue are offered to the
+    rules afterwards, unless a `Product` has fused them."""
 
     def __init__(self, sketch: Sketch, found: AnchorStage) -> None:
         self._sketch, self._found = sketch, found
@@ -88,7 +88,7 @@ class Stage:
         self.intrinsics = sketch.allowed_intrinsics()
 
     def loops(self, block: BlockRV) -> list[Loop]:
-        """Those that a block shares with no other, except loops of one iteration."""
+        """The loops that a block shares with no other block, except those of extent 1."""
         loops = self._sketch.loops(block, self._sketch.nest(block))
         return [Loop(handle, x.size, x.is_symbolic, x.reduces) for x, handle in loops.items()]
 
@@ -98,7 +98,7 @@ class Stage:
         return nest.is_map and len(nest.inputs) == 1 and is_copy(nest.block.body)
 
     def attempt(self, steps: Callable[[], object]) -> bool:
-        """Call `steps`, and keep what it did if it returns true and the machine can run the result:
+        """Call `steps`, and keep its steps if it returns true and the machine can run the result:
         no step was refused, every buffer fits and every copy has a path."""
         sketch = self._sketch
         try:
@@ -110,7 +110,7 @@ class Stage:
                     raise ScheduleError(cause)
         except ScheduleError as error:
             if error.cause:
-                log.debug("a rule gave way: %s", error)
+                log.debug("a rule was undone: %s", error)
                 self._refusals.append(error.cause)
             return False
         return True
@@ -164,11 +164,11 @@ class Batch:
 
 @dataclass(frozen=True)
 class Parts:
-    """The loops of a product, and the blocks that bring its operands to the intrinsic's scopes."""
+    """The loops of a product, and the blocks that copy its operands to the intrinsic's scopes."""
 
     batch: list[LoopRV]
     loops: tuple[LoopRV, LoopRV, LoopRV]  # rows, columns, depth
-    inputs: tuple[BlockRV, BlockRV]  # They read global memory, and do the padding and img2col.
+    inputs: tuple[BlockRV, BlockRV]  # They read global memory, and do the padding and im2col.
     output: BlockRV  # It writes global memory, and does the epilogue.
 
 
@@ -191,8 +191,8 @@ class Product:
         self.output_dtype = str(block.c.buffer.dtype)
 
     def footprint(self, which: int, across: int, depth: int) -> int:
-        """About how many elements of an input's own array a tile reads, which for a convolution is
-        fewer than the tile has. `across` counts rows of A or columns of B."""
+        """About how many elements of an input array one tile reads. For a convolution this is fewer
+        than the tile holds. `across` counts rows of A or columns of B."""
         operand, extents = self._block.operands[(A, B)[which]], dict[Axis, int]()
         for role, count in (ROLES[which], across), (Role.DEPTH, depth):
             for position, axis in enumerate(axes := self._fused[role]):
@@ -212,8 +212,8 @@ class Product:
         return math.prod(map(span, operand.indices))
 
     def isolate(self, multiples: Sequence[int], epilogue: bool = True) -> Parts:
-        """Make the block a plain product, with its sizes padded to `multiples`, on copies in the
-        intrinsic's scopes and layouts."""
+        """Make the block a plain matrix product, with its sizes padded to `multiples`, on copies in
+        the intrinsic's scopes and layouts."""
         if len(multiples) != len(ROLES):
             raise TensorIRError(
                 f"isolate takes a multiple for rows, columns and depth: {multiples}"

@@ -54,7 +54,7 @@ def _look_up(
 ) -> dict[str, list[tuple[Source, str]]]:
     path = as_path(database)
     if not path.exists():
-        warnings.warn(f"there is no database at {path}, so the model decides", stacklevel=3)
+        warnings.warn(f"there is no database at {path}, so the cost model decides", stacklevel=3)
         return {}
     platform = Platform.here(space.machine.target)
     with Database(path, create=False) as records:

@@ -21,18 +21,18 @@ def near_best(costs: Mapping[T, float]) -> dict[T, float]:
 
 
 class Choices:
-    """Takes the option that the model finds cheapest. A search overrides `choose`."""
+    """Picks the option with the lowest estimated cost. A search overrides `choose`."""
 
     def choose(self, name: str, costs: Mapping[T, float]) -> T:
-        """One of the keys. A name comes once in a function, and means the same in every run; which
-        names come, and with which options, may depend on earlier choices. An option's `repr`
-        identifies it. Costs are positive estimates of time, of which only the ratios matter."""
+        """One of the keys. A name is unique in a function and stable across runs; which names are
+        asked, and with which options, may depend on earlier choices. An option is identified by its
+        `repr`. Costs are positive time estimates, of which only the ratios matter."""
         chosen = min(costs, key=costs.__getitem__)
         log.info("%s is %r, of %s", name, chosen, list(costs))
         return chosen
 
     def choose_plan(self, name: str, costs: Mapping[Plan, float]) -> Plan:
-        """A field at a time, each value at the cost of the best plan that is left with it."""
+        """Choose one field at a time. A value costs as much as the best plan that has it."""
         plans = list(costs)
         for position, field in enumerate(plans[0]._fields):
             options: dict[Hashable, float] = {}

@@ -1,4 +1,4 @@
-"""One way to steer a space: like the rules' choices, a user's `sample_*` steps get names."""
+"""Route a user's `sample_*` steps through `Choices`, so a search steers them like any rule."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Self
 
 from tensorir.auto.choices import Choices
-from tensorir.auto.memo import Memo, Remembering
+from tensorir.auto.memo import Memo, MemoizedSchedule
 from tensorir.auto.space import Space
 from tensorir.ir import Block, IRModule, PrimFunc
 from tensorir.ir.traverse import substmts
@@ -19,19 +19,19 @@ from tensorir.schedule.schedule import BlockRef
 # A search draws an option with a weight of its cost to this negative power.
 SHARPNESS = 4
 
-_TIE = 1 + 1e-6  # A cost that loses to 1, and says nothing of speed.
+_TIE = 1 + 1e-6  # a tie-breaker: just above 1, and not an estimate of time
 
 
 def has_blocks(func: PrimFunc) -> bool:
-    """A schedule reaches loops through blocks, so it can do nothing with a function without any."""
+    """Whether it can be scheduled: a schedule finds loops only through blocks."""
     return any(isinstance(stmt, Block) for stmt in substmts(func.body))
 
 
 def apply_space(
     space: Space, sch: Schedule, choices: Choices, memo: Memo | None = None
 ) -> Schedule:
-    """The schedule after the space's steps on the function that it works on. `sch` is unchanged,
-    and the result depends on nothing but what `choices` answers."""
+    """A copy of `sch` with the space applied to its current function. The result depends only on
+    the answers of `choices`."""
     steered = _Steered(sch.mod)
     _take_over(steered, sch)
     steered.choices, steered.memo = choices, memo
@@ -47,11 +47,11 @@ def _take_over(sch: Schedule, source: Schedule) -> None:
     sch.seed(0)
 
 
-class _Steered(Remembering):
-    """Puts its sampling steps to `choices`.
+class _Steered(MemoizedSchedule):
+    """A schedule whose sampling steps ask `choices`.
 
-    Each step is first taken on a copy, which checks the arguments and gives the cheapest option:
-    the user's `decision`, or else a draw from the fixed seed.
+    Each step is first taken on a copy, which checks the arguments and gives the default option: the
+    user's `decision`, or else a draw with a fixed seed.
     """
 
     def __init__(self, mod: IRModule | PrimFunc, seed: int | None = 0) -> None:

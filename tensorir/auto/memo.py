@@ -1,7 +1,7 @@
-"""Steps that have been taken before.
+"""Memoization of schedule steps.
 
-The candidates of a search take the same steps until their decisions part. A step is a pure function
-of an immutable version, so each need be taken, and proved, only once.
+The candidates of a search take the same steps until their decisions differ. A step is a pure
+function of an immutable program, so each needs to be applied and verified only once.
 """
 
 from __future__ import annotations
@@ -20,18 +20,18 @@ _KEPT_STEPS = 1500  # Each holds a program's analyses.
 
 
 class _Step(NamedTuple):
-    before: object  # kept, so that no other version can get its id
+    before: object  # kept alive, so that its id is not reused
     after: Any
     programs: dict[str, Program]
     result: object  # what it returned, or the error that refused it
 
 
 class Memo(OrderedDict[Hashable, _Step]):
-    """The least recently used come first."""
+    """An LRU cache; the least recently used entries come first."""
 
 
-class Remembering(Schedule):
-    """With a `memo`, which its copies share."""
+class MemoizedSchedule(Schedule):
+    """A schedule that caches its steps in `memo`, which its copies share."""
 
     def __init__(self, mod: IRModule | PrimFunc, seed: int | None = 0) -> None:
         super().__init__(mod, seed)
@@ -65,7 +65,7 @@ class Remembering(Schedule):
 
 
 def _frozen(value: object) -> Hashable | None:
-    """A key that only equal arguments share; None if there is no telling."""
+    """A hashable key that only equal arguments share, or None if there is no such key."""
     if isinstance(value, list | tuple):
         items = [*map(_frozen, value)]
         return None if None in items else (type(value), *items)

@@ -1,4 +1,4 @@
-"""Carrying a trace over to a structurally equal function, whose names may all differ."""
+"""Replay a trace on a structurally equal function, whose names may all differ."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from tensorir.schedule import Schedule, Trace, encoding
 
 
 def called(func: PrimFunc, *kinds: str) -> list[str]:
-    """The names that a function's calls of some kinds give as their first argument."""
+    """The callee names (first arguments) of a function's calls of the given kinds."""
     calls = (node for node in body_exprs(func.body) if isinstance(node, Call) and node.op in kinds)
     names = (call.args[0].value for call in calls if isinstance(call.args[0], StringImm))
     return list(dict.fromkeys(names))
@@ -38,13 +38,13 @@ def reachable(mod: IRModule, name: str) -> list[str]:
 
 
 def digest(mod: IRModule, name: str) -> str:
-    """What a function's records are filed under."""
+    """The database key of a function: a structural hash of it and its callees."""
     func, *callees = (mod[part] for part in reachable(mod, name))
     return f"{structural_hash((func, *callees) if callees else func):016x}"
 
 
 def extract(mod: IRModule, name: str) -> Source:
-    """A function with all that it needs to be built, and public, so that it can be timed."""
+    """A function with its callees, made public so that it can be built and timed."""
     functions = {part: mod[part] for part in reachable(mod, name)}
     functions[name] = replace(mod[name], private=False)
     return Source(name, IRModule(functions, mod.attrs).script())
@@ -59,20 +59,20 @@ def open_schedule(source: Source) -> Schedule:
 
 
 def turn_to(sch: Schedule, name: str | None) -> None:
-    """`work_on`, left out of the trace where it would change nothing."""
+    """Call `work_on`, unless that is already the current function."""
     if name is not None and name != sch.func_working_on:
         sch.work_on(name)
 
 
 def replay(trace: Trace, source: Source, sch: Schedule) -> Schedule:
-    """A copy of `sch`, with the steps that were taken on `source` taken on its current function.
+    """A copy of `sch`, with a trace recorded on `source` applied to its current function.
 
-    A step may name a block or a buffer that an earlier step made and named. So where the names
-    differ, both functions take each step, and a name is translated by its position.
+    A step may name a block or a buffer that an earlier step created. So if the names differ, both
+    functions take each step, and a name is translated by its position.
     """
     sch, twin = sch.copy(), open_schedule(source)
     if not structural_equal(_current(twin), _current(sch)):
-        raise ScheduleError("the record is of another program")
+        raise ScheduleError("the record is for a different program")
     is_renamed = names_in(_current(twin)) != names_in(_current(sch))
     ours: dict[str, object] = {}
     theirs: dict[str, object] = {}

@@ -1,4 +1,4 @@
-"""A schedule on its way through the rules, and the steps that they all take."""
+"""A schedule under construction, and the helpers that the rules of every target use."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ from tensorir.schedule.program import Program
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-_LEAST_PARALLEL_WORK = 16_000  # In instructions. Less is done before another thread could join in.
-TASKS_PER_CORE = 8  # With this many, a core that falls behind holds up little.
+_LEAST_PARALLEL_WORK = 16_000  # instructions; less work ends before a worker could start
+TASKS_PER_CORE = 8  # enough for load balancing when one core falls behind
 
 
 class AnchorStage(NamedTuple):
-    """A block that is worth loops of its own, with the blocks that are to run in them."""
+    """A block that gets its own loop nest, with the blocks that are fused into that nest."""
 
     block: BlockRV
-    name: str  # for choices; it is unique in the function
-    feeders: tuple[BlockRV, ...] = ()  # maps that only it reads, the last to run first
-    epilogue: BlockRV | None = None  # a map that is the one reader of each result
+    name: str  # prefixes the names of its choices; unique in the function
+    feeders: tuple[BlockRV, ...] = ()  # elementwise producers that only it reads, last first
+    epilogue: BlockRV | None = None  # the elementwise block that alone reads each result
 
     @property
     def helpers(self) -> list[BlockRV]:
@@ -39,7 +39,7 @@ class AnchorStage(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """The axes, by position, that a stage runs over with others; the last is cut into tiles."""
+    """The axes, by position, that a stage shares with the rest of its group. The last is tiled."""
 
     axes: tuple[int, ...]
     tile: int
@@ -74,7 +74,7 @@ class Sketch:
         return Nest(self.program, self.sch.get(block))
 
     def is_open(self, handle: BlockRV) -> bool:
-        """An opaque block stays as it is, as does one whose author has chosen how its loops run."""
+        """Whether rules may change it: it is not opaque, and its loops are all still serial."""
         path = self.program.paths.get(handle.id)
         if path is None:
             return False
@@ -88,7 +88,7 @@ class Sketch:
         return {axis: handles[axis.loop.id] for axis in nest.axes}
 
     def unit_loops(self, block: BlockRV) -> list[LoopRV]:
-        """Those of one iteration, which are no axes but may stand in the way."""
+        """The block's loops of extent 1. They are not axes, but steps must account for them."""
         nest = self.nest(block)
         ids = {loop.id for loop in nest.loops} - {axis.loop.id for axis in nest.axes}
         return [loop for loop in self.sch.get_loops(block) if loop.id in ids] if ids else []
@@ -113,7 +113,7 @@ class Sketch:
             with self.sch._atomically():
                 return rule(*args)
         except ScheduleError as error:
-            log.debug("a rule gave way: %s", error)
+            log.debug("a rule was undone: %s", error)
             return None
 
     def succeeds(self, rule: Callable[[*Args], object], *args: *Args) -> bool:
@@ -124,7 +124,7 @@ class Sketch:
         return self.sch.fuse(*loops) if len(loops) > 1 else loops[0]
 
     def reorder(self, *loops: LoopRV) -> None:
-        """A step that would change nothing stays out of the trace."""
+        """Reorder the loops, unless they are already in this order."""
         depths = [len(self.program.paths[loop.id]) for loop in loops]
         if depths != sorted(depths):
             self.sch.reorder(*loops)
@@ -133,7 +133,7 @@ class Sketch:
         return self.machine.cores > 1 and work >= _LEAST_PARALLEL_WORK
 
     def parallelize(self, outer: Sequence[LoopRV], work: float) -> None:
-        """Share out as many of the leading loops as it takes to keep every core busy."""
+        """Fuse and parallelize as many of the leading loops as it takes to occupy every core."""
         if not outer or not self.wants_threads(work):
             return
         depths = [len(self.program.paths[loop.id]) for loop in outer]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tensorir.auto import accelerator, gpu
 from tensorir.auto.choices import Choices
 from tensorir.auto.cost.machine import Machine
-from tensorir.auto.cpu import order
+from tensorir.auto.cpu import rules as cpu_rules
 from tensorir.auto.sketch import Sketch
 from tensorir.auto.stages import inlining
 from tensorir.ir.collector import collector_paused
@@ -21,8 +21,8 @@ Rule = Callable[[Schedule, BlockRV, Target], object]
 
 @dataclass(frozen=True)
 class Space:
-    """A user's `function` stands for the whole space. Otherwise the user's `rules` get each block
-    first, and the built-in ones get those for which none returns true."""
+    """A user's `function` replaces the whole space. Otherwise the user's `rules` see each block
+    first, and the built-in rules take the blocks for which none returns true."""
 
     machine: Machine
     rules: tuple[Rule, ...] = ()
@@ -45,11 +45,11 @@ class Space:
         elif self.machine.target.accelerator:
             accelerator.schedule_stages(sketch, names)
         else:
-            order.schedule_groups(sketch, names)
+            cpu_rules.schedule_groups(sketch, names)
         return sch
 
     def _blocks_left(self, sketch: Sketch) -> dict[BlockRV, str]:
-        """The blocks that are for the built-in rules, each with a name of its own."""
+        """The blocks that are left for the built-in rules, each with a unique name."""
         names = {}
         for position, block in enumerate(sketch.blocks()):
             if not any(sketch.attempt(_is_taken, sketch, rule, block) for rule in self.rules):

@@ -23,7 +23,7 @@ def no_rule_gives_way(caplog, request):
     caplog.set_level(logging.DEBUG, "tensorir.auto")
     yield
     if "falls_back" not in request.node.name:
-        assert [r.message for r in caplog.get_records("call") if "gave way" in r.message] == []
+        assert [r.message for r in caplog.get_records("call") if "was undone" in r.message] == []
 
 
 def scheduled(mod, sizes=(SIZES,), **options):

@@ -1,4 +1,4 @@
-"""What the rules know of a CPU."""
+"""The CPU parameters that the rules use."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Machine:
 
     @staticmethod
     def of(target: Target) -> Machine:
-        """Another CPU than the host is taken to have the usual caches."""
+        """A CPU other than the host is assumed to have typical cache sizes."""
         sizes = _USUAL_CACHES | ({} if target.host_mismatch else cache_sizes())
         return Machine(target, target.num_cores or num_threads(), sizes[1], sizes[2])
 

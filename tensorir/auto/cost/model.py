@@ -26,7 +26,7 @@ from tensorir.auto.cost.machine import Machine
 from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, MicroKernel, Role
 from tensorir.auto.stages.nest import Axis, Nest, volume
 
-_FROM_L2, _FROM_MEMORY = 1 / 45, 1 / 16  # for a byte that is waited for
+_FROM_L2, _FROM_MEMORY = 1 / 45, 1 / 16  # stall cycles per byte
 _STREAMED = 0.25  # the share of that which the micro-kernel fails to hide
 _SCALAR_COPY, _TRANSPOSED_COPY, _INDEXED_COPY = 2.6, 0.8, 6.0  # for an element
 _VECTOR_COPY, _START_OF_RUN = 2, 6
@@ -35,7 +35,7 @@ _CALL, _LAUNCH = 250, 4000  # for starting a micro-kernel, and a parallel loop
 _SET_CONFLICT = 0.015  # the slowdown for each row of A past five that falls in one set of L1
 _ONE_STREAM, _SEVERAL_STREAMS = 0.6, 1.5  # how well the hardware prefetches A
 _PASS_OVER_SUMS, _STRAGGLING = 1.4, 0.14
-_UNRATED = 0.45  # the share of the machine's peak that an intrinsic of unknown speed is granted
+_UNRATED = 0.45  # the fraction of peak speed assumed for an intrinsic of unknown speed
 
 Packing = Literal["in place", "in loop", "whole"]
 
@@ -57,7 +57,7 @@ def ceildiv(a: int, b: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """A contraction, seen as matrix products for one micro-kernel."""
+    """A contraction, viewed as a batch of matrix products for one micro-kernel."""
 
     block: Contraction
     kernel: MicroKernel
@@ -67,7 +67,7 @@ class Problem:
 
     @cached_property
     def others(self) -> list[Axis]:
-        """The axes that stay outside: those that B has first, so that it is reused in between."""
+        """The unfused axes. Those that index B come first, so that the rest reuse B."""
         inside = set(itertools.chain(*self.fused.values()))
         groups = (self.block.groups[role] for role in (Role.BATCH, Role.COLUMN, Role.ROW))
         return [axis for axis in itertools.chain(*groups) if axis not in inside]
@@ -85,7 +85,7 @@ class Problem:
         return {role: self.kernel.tile(role) * n for role, n in zip(ROLES, counts, strict=True)}
 
     def is_in_order(self, operand: int) -> bool:
-        """Whether the kernel can take an operand's tiles where they are."""
+        """Whether the kernel can read an operand's tiles in place, without packing."""
         found, roles = self.block.operands[operand], self.kernel.layout(operand)
         positions = [found.position(self.fused[role][-1]) for role in roles]
         return (
@@ -151,7 +151,7 @@ class Problem:
 
     @cached_property
     def least_cost(self) -> float:
-        """What any tiling takes: a cheap way to pass over most problems."""
+        """A lower bound for every tiling, which prunes most problems cheaply."""
         m, n, k = (_rounded(x, self.kernel.tile(r)) for x, r in zip(self.sizes, ROLES, strict=True))
         copies = (
             self.counts[operand] * size * self.copy_costs[operand]
@@ -212,11 +212,11 @@ class Problem:
 
     @cached_property
     def _a_source(self) -> int:
-        """The bytes that A is made from, which a convolution's windows share."""
+        """The bytes of the array behind A, which a convolution's windows share."""
         return self.block.nest.footprint(self.block.a, self.block.nest.axes) // self.counts[A]
 
     def cost(self, tiling: Tiling, is_shared: bool = False) -> float:
-        """`is_shared`: a block of rows runs among other stages, and has all the columns."""
+        """`is_shared`: a block of rows, with all the columns, is fused with other stages."""
         rows, columns, step, c_bytes, a_bytes, b_bytes, a_stride, b_stride = self._constants
         times, wait, cores = self.times, self._wait, self.machine.cores
         m = _rounded(self.sizes[0], rows * (tiling.tiles or 1))
@@ -236,7 +236,7 @@ class Problem:
         if self.kernel.layout(A)[:1] == (Role.ROW,):  # Rows of A may fall in one set of L1.
             busy *= 1 + _SET_CONFLICT * max(rows * math.gcd(pitch, 4096) // 4096 - 5, 0)
 
-        # Results are copied out once, and with blocks of depth are gone through for each.
+        # Results are copied out once, and are read and written again for each block of depth.
         busy += times * m * n * self.copy_costs[C]
         if tiling.depth_blocks > 1:
             passes = _PASS_OVER_SUMS * (tiling.depth_blocks + 1)
@@ -269,7 +269,7 @@ class Problem:
         return busy * rounds / tasks * stragglers + ahead / cores
 
     def _wait(self, working_set: float) -> float:
-        """For a byte. A cache is not fully associative, and misses before it is full."""
+        """Stall cycles per byte. A cache is not fully associative, and misses before it is full."""
         if working_set <= self.machine.l1 * 0.75:
             return 0
         misses = min(max(working_set / self.machine.l2 - 0.25, 0), 1)
@@ -277,7 +277,7 @@ class Problem:
 
 
 def step_cycles(rows: int, vectors: int) -> float:
-    """For one step of a register tile: two multiply-adds in a cycle, hindered by the loads."""
+    """For one step of a register tile: two multiply-adds per cycle, slowed by the loads."""
     return max(rows * vectors, rows + vectors, 8) / 2 + (rows + vectors) * 0.4
 
 
@@ -286,7 +286,7 @@ def _rounded(size: int, unit: int) -> int:
 
 
 def _parts(total: int, counts: Sequence[int]) -> list[int]:
-    """For each count, the size of that many parts of a total, and the next size that divides it."""
+    """For each count, the size of that many parts of `total`, and the next lower divisor of it."""
     sizes = {ceildiv(total, count) for count in counts}
     divisors = [n for n in range(1, min(total, 1024) + 1) if total % n == 0]
     return sorted(sizes | {max(d for d in divisors if d <= size) for size in sizes})

@@ -1,1 +1,1 @@
-"""The rules for CPUs. Each reads a block's structure and the machine's data, and takes steps."""
+"""The scheduling rules for CPUs, driven by a block's structure and the machine's parameters."""

@@ -1,4 +1,4 @@
-"""Reshaping a block's loops to suit its operands, and choosing the one to vectorize."""
+"""Reshape a block's loops to suit its operands, and choose the one to vectorize."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorir.schedule.handles import BlockRV
 
 
 def reshaped(sketch: Sketch, block: BlockRV) -> Nest:
-    """The nest, once each loop has even strides and the innermost is as long as it can be."""
+    """Split and fuse loops so that each has constant strides and the innermost is long."""
     return _with_long_rows(sketch, block, _with_even_strides(sketch, block))
 
 
@@ -61,7 +61,7 @@ def _with_long_rows(sketch: Sketch, block: BlockRV, nest: Nest) -> Nest:
 
 
 def _continues(nest: Nest, outer: Axis, inner: Axis) -> bool:
-    """Whether an axis takes up, in every operand, where the one inside it ends."""
+    """Whether two axes are contiguous in every operand, so that they can be fused."""
     if outer.is_symbolic or inner.is_symbolic or any(x.conditions for x in nest.operands):
         return False
     strides = [(x.stride(outer), x.stride(inner)) for x in nest.operands]
@@ -69,7 +69,7 @@ def _continues(nest: Nest, outer: Axis, inner: Axis) -> bool:
 
 
 def vector_axis(nest: Nest, axes: list[Axis], lanes: int) -> Axis:
-    """The one whose vectors take the fewest instructions for an element."""
+    """The axis whose vectorization takes the fewest instructions per element."""
 
     def cost(axis: Axis) -> float:
         vectors = math.ceil(axis.size / lanes) / axis.size
@@ -90,7 +90,7 @@ def vector_axis(nest: Nest, axes: list[Axis], lanes: int) -> Axis:
 
 
 def _along(nest: Nest, operand: Operand, vector: Axis) -> Axis | None:
-    """The axis along which an operand is contiguous, if its vectors can be had by transposing."""
+    """The axis along which an operand is contiguous, if a transpose can produce its vectors."""
     found = [x for x in nest.spatial if operand.stride(x) == 1 and x.size >= 4]
     return found[0] if found and vector.size >= 4 and not vector.reduces else None
 

@@ -1,6 +1,6 @@
-"""Matrix products, and all that can be made one: tiles around a micro-kernel, on packed operands.
+"""Matrix products and other contractions: tiles around a micro-kernel, on packed operands.
 
-`model.py` shows the loops. Copies are placed and scheduled after the computation is.
+`cost/model.py` shows the loops. Copies are placed and scheduled after the computation.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tensorir.auto.choices import log
 from tensorir.auto.cost.model import Problem, Tiling, ceildiv
-from tensorir.auto.cpu import maps, operands, plans
+from tensorir.auto.cpu import maps, packing, plans
 from tensorir.auto.sketch import AnchorStage, Shared, Sketch
 from tensorir.auto.stages.matching import C, Contraction, Role
 from tensorir.auto.stages.nest import Axis, Nest, volume
@@ -25,18 +25,18 @@ Levels = tuple[list[LoopRV], list[LoopRV]]
 
 class _Loops(NamedTuple):
     order: list[LoopRV]  # all of them, the micro-kernel's last
-    outer: list[LoopRV]  # those that threads may share
-    depths: list[int]  # for C, A and B, how many are around the copy if it is made in a loop
+    outer: list[LoopRV]  # those that may be parallelized
+    depths: list[int]  # for C, A and B, the loop depth of the copy if it is made in a loop
 
 
 def schedule(sketch: Sketch, stage: AnchorStage, shared: Shared | None) -> list[LoopRV] | None:
-    """The outer loops, which the caller shares among threads; None if this is no rule for it."""
+    """Returns the outer loops, for the caller to parallelize; None if the rule does not apply."""
     while is_plain(sketch.nest(stage.block)):
         refused = len(sketch.refused)
         outer = sketch.attempt(_schedule, sketch, stage, shared)
         if len(sketch.refused) == refused:
             return outer
-    log.info("%s is no contraction of two inputs in loops of its own", stage.name)
+    log.info("%s is not a contraction of two inputs in loops of its own", stage.name)
     return None
 
 
@@ -51,7 +51,7 @@ def _schedule(sketch: Sketch, stage: AnchorStage, shared: Shared | None) -> list
         return None
     problem, tiling = chosen
 
-    copies, loop_of = operands.prepare(sketch, stage, problem, tiling)
+    copies, loop_of = packing.prepare(sketch, stage, problem, tiling)
     loops = _tile(sketch, stage.block, problem, tiling, loop_of, shared)
     placed = []
     for operand, copy in enumerate(copies):
@@ -85,14 +85,14 @@ def is_plain(nest: Nest) -> bool:
 
 
 def _is_packable(feeder: Nest, block: Contraction) -> bool:
-    """Whether a copy that computes a feeder is as plain as one that reads the feeder's output."""
+    """Whether the packing copy can compute a feeder and still read contiguously."""
     reads = sum(operand.buffer is feeder.outputs[0].buffer for operand in block.operands)
     steps = [x.stride(axis) for axis in feeder.axes[-1:] for x in feeder.inputs]
     return reads == 1 and all(step in (0, 1) for step in steps)
 
 
 def split_groups(sketch: Sketch, handle: BlockRV) -> None:
-    """A grouped convolution indexes by `o // 8`; as two iterators, `o` is a batch and a column."""
+    """A grouped convolution indexes by `o // 8`. Split `o` into a batch and a column iterator."""
     nest = sketch.nest(handle)
     divisors = {
         atom.args[0].atom.var: atom.args[1].value or 1
@@ -172,8 +172,8 @@ def _insert_kernel(sketch: Sketch, block: BlockRV, problem: Problem, loops: _Loo
     if kernel.name:
         try:
             sketch.sch.tensorize(loops.order[-len(kernel.digits)], kernel.name)
-        except ScheduleError as error:  # It may be faulty, which its author would want to know.
-            cause = f'block "{block.name}" goes without "{kernel.name}": {error.cause}'
+        except ScheduleError as error:  # The intrinsic may be faulty, so tell its author.
+            cause = f'block "{block.name}" cannot use "{kernel.name}": {error.cause}'
             warnings.warn(cause, stacklevel=1)
             sketch.refused.add(kernel.name)
             raise
@@ -183,7 +183,7 @@ def _insert_kernel(sketch: Sketch, block: BlockRV, problem: Problem, loops: _Loo
 
 
 def _prefetch(sketch: Sketch, stage: AnchorStage, copy: BlockRV, block: Contraction) -> None:
-    """Where the output is not in the cache, fetch a tile's lines while it is being computed."""
+    """If the output does not fit in the cache, prefetch a tile's lines while computing it."""
     nest = sketch.nest(copy)
     is_far = block.nest.footprint(block.c, block.nest.axes) > sketch.machine.l2
     costs = {is_far: 1.0, not is_far: 1.05}

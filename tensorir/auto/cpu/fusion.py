@@ -1,4 +1,4 @@
-"""The outer loops in which several blocks run together."""
+"""The outer loops into which several blocks are fused."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tensorir.schedule.handles import LoopRV
 
 
 def share_loops(sketch: Sketch, stage: AnchorStage, shared: Shared) -> list[LoopRV]:
-    """Bring a stage's shared axes outermost, with the last in tiles. Returns their loops."""
+    """Move a stage's shared axes outermost, and tile the last. Returns their loops."""
     nest = sketch.nest(stage.block)
     loops = sketch.loops(stage.block, nest)
     *outer, tiled = (loops.pop(nest.axes[position]) for position in shared.axes)
@@ -21,7 +21,7 @@ def share_loops(sketch: Sketch, stage: AnchorStage, shared: Shared) -> list[Loop
 
 
 def feeding_loops(sketch: Sketch, stage: AnchorStage) -> list[LoopRV]:
-    """Outer loops of a stage, in the last of which its feeders compute what fits in the cache."""
+    """A stage's outer loops, down to where its feeders' results fit in the cache."""
     nest, machine = sketch.nest(stage.block), sketch.machine
     feeders = [sketch.nest(feeder) for feeder in stage.feeders]
     held = sum(feeder.footprint(feeder.outputs[0], feeder.axes) for feeder in feeders)
@@ -42,7 +42,7 @@ def feeding_loops(sketch: Sketch, stage: AnchorStage) -> list[LoopRV]:
 
 
 def _overlapping_tiles(machine: Machine, size: int, tasks: int, held: int) -> dict[int, float]:
-    """A short tile computes more rows twice; a tall one fills the cache, or leaves a core idle."""
+    """A short tile recomputes more rows; a tall one fills the cache, or leaves a core idle."""
     costs: dict[int, float] = {}
     even = [rows for rows in range(5, 16) if size % rows == 0]
     for rows in sorted({4, 8, 16, 32, 64, *even}):

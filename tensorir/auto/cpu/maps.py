@@ -1,4 +1,4 @@
-"""Blocks that store one value for each iteration, copies among them: vectors, and transposes."""
+"""Vectorize elementwise blocks, including copies and transposes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorir.ir import IntImm
 from tensorir.schedule.handles import BlockRV, LoopRV
 
 _UNROLLED_WORK = 160  # in vector instructions
-_LONG_CHAIN = 16  # additions' worth of arithmetic
+_LONG_CHAIN = 16  # in additions
 _WIDEST_SQUARE = 16  # Its code grows as the square of this.
 _CHUNK = 1024  # the fewest elements that a thread takes of a single loop
 
@@ -45,7 +45,7 @@ def schedule(
     has_few_tasks = is_root and math.prod(map(sketch.size, outer)) < machine.cores * TASKS_PER_CORE
     if has_few_tasks and (vector.size >= 2 * _CHUNK or (vector.is_symbolic and not outer)):
         inner = in_chunks(_CHUNK)
-    # A long chain of arithmetic waits for its own results, unless several vectors go through it.
+    # A long dependence chain is latency-bound, unless several vectors are interleaved.
     width, size = lanes * machine.registers // 8, sketch.size(inner)
     is_even = not vector.is_symbolic and size > 8 * lanes and size % width == 0
     if nest.arithmetic >= _LONG_CHAIN and is_even:
@@ -81,7 +81,7 @@ def _in_squares(
 
 
 def stagger_rows(sketch: Sketch, block: BlockRV) -> None:
-    """Rows of a temporary that are a large power of two apart would fall in few sets of L1."""
+    """Pad a temporary's rows if their pitch is a large power of two, to avoid L1 conflicts."""
     buffer = sketch.nest(block).outputs[0].buffer
     length = buffer.shape[-1] if len(buffer.shape) > 1 else None
     if isinstance(length, IntImm) and length.value * buffer.dtype.bytes % 1024 == 0:

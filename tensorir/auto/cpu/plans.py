@@ -1,4 +1,4 @@
-"""Choosing a contraction's micro-kernel, the axes to fuse for it, and the tiling around it."""
+"""Choose a contraction's micro-kernel, the axes to fuse for it, and the tiling around it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _SHORTLIST = 10  # the assignments whose tilings are costed
 _OWN_PASS = 0.7  # cycles for an element of a feeder that is not computed in the packing
 _UNPACKED = 1.4  # how much slower a tile runs on operands as they are
 _PLAIN_CODE = 0.5  # of its estimated speed, so that it wins only where intrinsics fit badly
-_RIVAL = 0.8  # An intrinsic with less than this of plain code's speed gets no such favour.
+_RIVAL = 0.8  # The discount applies only if an intrinsic has this much of plain code's speed.
 
 
 class _Assignment(NamedTuple):
@@ -42,8 +42,8 @@ class _Assignment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Question:
-    """All that the costs follow from. A search asks the same one for each of its candidates."""
+class _Query:
+    """The cache key for the costs. A search asks for the same one for each of its candidates."""
 
     nests: tuple[For, ...]  # the outermost loops of the block and of its feeders
     shared: Shared | None
@@ -54,24 +54,24 @@ class _Question:
     feeders: Sequence[Nest] = field(compare=False)
 
     def insists_on(self, kernel: MicroKernel) -> bool:
-        """Plain code does not compete with an intrinsic that a user named, or gave no speed."""
+        """Whether an intrinsic excludes plain code: the user named it, or it has no speed."""
         return bool(kernel.name) and (self.is_restricted or kernel.speed is None)
 
 
 def choose(
     sketch: Sketch, name: str, block: Contraction, feeders: Sequence[Nest], shared: Shared | None
 ) -> tuple[Problem, Tiling] | None:
-    """None if the block is better off as a plain reduction."""
+    """The chosen micro-kernel and tiling, or None if a plain reduction is better."""
     machine, names = sketch.machine, sketch.intrinsics
     intrinsics = tuple((name, TensorIntrin.get(name)) for name in sketch.allowed_intrinsics())
     nests = tuple(loop for nest in (block.nest, *feeders) for loop in nest.around[:1])
-    question = _Question(nests, shared, machine, intrinsics, bool(names), block, feeders)
-    answers = _costed(question)
+    query = _Query(nests, shared, machine, intrinsics, bool(names), block, feeders)
+    answers = _costed(query)
     if not answers:
         log.info("no micro-kernel fits %s", name)
         return None
     costs = {key: min(tilings.values()) for key, (_, tilings) in answers.items()}
-    is_free = shared is None and not any(question.insists_on(p.kernel) for p, _ in answers.values())
+    is_free = shared is None and not any(query.insists_on(p.kernel) for p, _ in answers.values())
     if is_free and (direct := _direct_cost(block, machine)):
         packs = near_best({True: min(costs.values()), False: direct})
         if not sketch.choices.choose(f"{name}.packs", packs):
@@ -81,14 +81,14 @@ def choose(
 
 
 @lru_cache(maxsize=32)
-def _costed(question: _Question) -> dict[_Assignment, tuple[Problem, dict[Tiling, float]]]:
+def _costed(query: _Query) -> dict[_Assignment, tuple[Problem, dict[Tiling, float]]]:
     """The promising assignments of axes to a kernel, with the costs of their promising tilings."""
-    problems, shared = dict(_problems(question)), question.shared
-    own_passes = sum(volume(nest.axes) for nest in question.feeders) * _OWN_PASS
+    problems, shared = dict(_problems(query)), query.shared
+    own_passes = sum(volume(nest.axes) for nest in query.feeders) * _OWN_PASS
     extra = {key: 0 if key.inlines else own_passes for key in problems}
     answers = {}
     for key in sorted(problems, key=lambda key: problems[key].least_cost + extra[key])[:_SHORTLIST]:
-        problem, ahead = problems[key], extra[key] / question.machine.cores
+        problem, ahead = problems[key], extra[key] / query.machine.cores
         tilings = problem.tilings(shared.tile if shared else 0)
         costs = {tiling: problem.cost(tiling, bool(shared)) + ahead for tiling in tilings}
         answers[key] = problem, near_best(costs)
@@ -96,8 +96,8 @@ def _costed(question: _Question) -> dict[_Assignment, tuple[Problem, dict[Tiling
 
 
 def _direct_cost(block: Contraction, machine: Machine) -> float | None:
-    """The time without any packing. That can win only where one input is in L1 already, and the
-    other's elements are each used too seldom to pay for a copy."""
+    """The time without packing. That can win only if one input is already in L1, and the other's
+    elements are reused too seldom to pay for a copy."""
     lanes = machine.lanes(block.nest.dtype)
     slowness = _UNPACKED * (1 if block.nest.dtype.is_float else 3)  # Integers have no fused step.
     for oriented in (block, block.swapped()) if block.is_product else ():
@@ -112,10 +112,10 @@ def _direct_cost(block: Contraction, machine: Machine) -> float | None:
     return None
 
 
-def _problems(question: _Question) -> Iterator[tuple[_Assignment, Problem]]:
-    block, machine = question.block, question.machine
-    kernels = list(candidates(block, [name for name, _ in question.intrinsics]))
-    if block.is_product and not any(question.insists_on(kernel) for kernel, _ in kernels):
+def _problems(query: _Query) -> Iterator[tuple[_Assignment, Problem]]:
+    block, machine = query.block, query.machine
+    kernels = list(candidates(block, [name for name, _ in query.intrinsics]))
+    if block.is_product and not any(query.insists_on(kernel) for kernel, _ in kernels):
         plain = max(kernel.speed or 0 for kernel, _ in _plain_kernels(block, machine, 1))
         has_rival = any((kernel.speed or 0) >= plain * _RIVAL for kernel, _ in kernels)
         kernels += _plain_kernels(block, machine, _PLAIN_CODE if has_rival else 1)
@@ -123,10 +123,10 @@ def _problems(question: _Question) -> Iterator[tuple[_Assignment, Problem]]:
         fed = {
             operand: nest
             for operand in (A, B)
-            for nest in question.feeders
+            for nest in query.feeders
             if nest.outputs[0].buffer is oriented.operands[operand].buffer
         }
-        for fused in _fusions(oriented, kernel, question.shared):
+        for fused in _fusions(oriented, kernel, query.shared):
             label = kernel.name or "x".join(str(kernel.tile(role)) for role in ROLES[:2])
             counts = tuple(map(len, fused.values()))
             for inlined in (fed, {}) if fed else ({},):

@@ -1,7 +1,7 @@
-"""Reductions that are no matrix product: their running results stay in vector registers.
+"""Reductions other than matrix products. Their accumulators stay in vector registers.
 
-Where the results are next to each other in memory, as in pooling, a vector holds several. Where
-the terms are, as in the sum of a row, `rfactor` gives each lane a partial result.
+If the results are contiguous in memory, as in pooling, a vector holds several. If the terms are
+contiguous, as in the sum of a row, `rfactor` gives each lane a partial result.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class _Tile(NamedTuple):
 
 
 def spread(sketch: Sketch, stage: AnchorStage) -> BlockRV | None:
-    """With too few results to go round the threads, give each a part of the terms."""
+    """If there are too few results to occupy the threads, split the terms among them."""
     nest, cores = sketch.nest(stage.block), sketch.machine.cores
     lanes = sketch.machine.lanes(nest.dtype)
     vector = vector_axis(nest, nest.axes, lanes)
@@ -50,7 +50,7 @@ def spread(sketch: Sketch, stage: AnchorStage) -> BlockRV | None:
 
 
 def schedule(sketch: Sketch, stage: AnchorStage, is_root: bool) -> list[LoopRV]:
-    """Returns the loops outside a tile. The epilogue ends up in them."""
+    """Returns the loops outside a tile. The epilogue is fused into them."""
     nest = reshaped(sketch, stage.block)
     lanes = sketch.machine.lanes(nest.dtype)
     vector = vector_axis(nest, nest.axes, lanes)
@@ -97,7 +97,7 @@ def schedule(sketch: Sketch, stage: AnchorStage, is_root: bool) -> list[LoopRV]:
 
 
 def _total(sketch: Sketch, block: BlockRV) -> None:
-    """Add up the lanes of several rows at once; lowering transposes them in registers."""
+    """Reduce the lanes of several rows at once; lowering transposes them in registers."""
     nest = sketch.nest(block)
     is_even = nest.block.predicate == TRUE and nest.spatial and nest.spatial[-1].size % 4 == 0
     if is_even and volume(nest.axes) <= 1024:
@@ -155,7 +155,7 @@ def _tiles(
 
 
 def _row_counts(nest: Nest, row: Axis | None, vector: Axis) -> Sequence[int]:
-    """Where tiles may be partial, each is compiled several times over, so they are kept small."""
+    """A tile that may be partial is compiled in several versions, so it is kept small."""
     is_ragged = nest.block.predicate != TRUE or any(axis.is_symbolic for axis in nest.axes)
     most = 1 if row is None else min(row.size, 4 if is_ragged else 14)
     return [n for n in range(1, most + 1) if n.bit_count() == 1 or not vector.reduces]

@@ -1,4 +1,4 @@
-"""Steps that all the rules take: spreading loops over threads, a vector to each."""
+"""Helpers for all GPU rules: bind loops to threads, with a vector for each thread."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ MULTIPROCESSORS = 108  # An A100's. Other large GPUs are near enough for choosin
 
 
 def most_threads(sketch: Sketch) -> int:
-    """A power of two that is enough for one block."""
+    """The default number of threads in a block, a power of two."""
     gpu = sketch.machine.target.gpu
     assert gpu is not None
     return 1 << min(gpu.max_threads, 256).bit_length() - 1
 
 
 def covering(size: int, most: int) -> int:
-    """The least power of two that holds `size`, or else `most`."""
+    """The least power of two that is at least `size`, capped at `most`."""
     return min(1 << max(size - 1, 0).bit_length(), most)
 
 
 def own_loops(sketch: Sketch, block: BlockRV) -> list[LoopRV]:
-    """Those that hold nothing but the block, and are not bound yet. There is at least one."""
+    """The unbound loops that contain only this block. Adds a unit loop if there is none."""
     count = len(sketch.nest(block).loops)
     loops = sketch.sch.get_loops(block)[-count:] if count else []
     free = [loop for loop in loops if not sketch.sch.get(loop).thread]
@@ -39,7 +39,7 @@ def own_loops(sketch: Sketch, block: BlockRV) -> list[LoopRV]:
 
 
 def vector_lanes(sketch: Sketch, block: BlockRV, loop: LoopRV) -> int:
-    """How many iterations in a row take one aligned word, or one element, of each operand."""
+    """How many consecutive iterations access one aligned word, or one element, of each operand."""
     nest, stmt = sketch.nest(block), sketch.sch.get(loop)
     lanes = WORD_BYTES // nest.dtype.bytes
     while lanes > 1 and not _moves_in_words(sketch, nest, stmt.loop_var, lanes):
@@ -65,7 +65,7 @@ def _moves_in_words(sketch: Sketch, nest: Nest, var: Var, lanes: int) -> bool:
 
 
 def split_among(sketch: Sketch, loop: LoopRV, threads: Mapping[str, int], lanes: int = 1) -> LoopRV:
-    """Give each thread a vector, next to its neighbour's. Returns the loop over such rounds."""
+    """Split a loop so that adjacent threads get adjacent vectors. Returns the outer loop."""
     sch = sketch.sch
     rounds, *parts = sch.split(loop, [None, *threads.values(), *[lanes] * (lanes > 1)])
     for part, tag in zip(parts, threads, strict=False):
@@ -76,7 +76,7 @@ def split_among(sketch: Sketch, loop: LoopRV, threads: Mapping[str, int], lanes:
 
 
 def cooperate(sketch: Sketch, block: BlockRV, threads: Mapping[str, int]) -> None:
-    """Have the threads of a block share the work of a copy."""
+    """Make a copy a cooperative fetch, shared among the threads of a block."""
     loop = sketch.fused(own_loops(sketch, block))
     count, lanes = (
         sketch.size(loop) // math.prod(threads.values()),

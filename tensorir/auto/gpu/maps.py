@@ -1,4 +1,4 @@
-"""Kernels in which each thread makes results of its own: maps, transposes and short reductions."""
+"""Kernels in which each thread computes whole results: maps, transposes and short reductions."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _UNROLLED_TERMS = 64
 
 
 def contiguous_axis(operand: Operand, axes: list[Axis]) -> Axis | None:
-    """Failing a unit stride, an axis that only the last index has, as in `W[i, k // 8]`."""
+    """The axis with unit stride, or else one that only the last index has, as in `W[i, k // 8]`."""
     found = [axis for axis in axes if operand.stride(axis) in (1, -1)]
     for axis in axes:
         places = [axis.var in index.variables for index in operand.indices]
@@ -28,7 +28,7 @@ def in_output_order(nest: Nest) -> list[Axis]:
 
 
 def spatial_loop(sketch: Sketch, block: BlockRV) -> LoopRV:
-    """One loop over all of a block's results, outside the rest."""
+    """Fuse a block's spatial loops into one, outside its reduction loops."""
     nest, sch = sketch.nest(block), sketch.sch
     loops = sketch.loops(block, nest)
     outer = sketch.unit_loops(block) + [loops[axis] for axis in in_output_order(nest)]
@@ -67,15 +67,15 @@ def _sum_in_a_register(sketch: Sketch, stage: AnchorStage, nest: Nest) -> None:
 
 
 def transposed(sketch: Sketch, stage: AnchorStage) -> None:
-    """Through a square in shared memory, so that both the loads and the stores are coalesced."""
+    """Transpose through a tile in shared memory, so that both loads and stores are coalesced."""
     sch, nest = sketch.sch, sketch.nest(stage.block)
     column = contiguous_axis(nest.outputs[0], nest.spatial)
     source = max(nest.inputs, key=lambda x: nest.footprint(x, nest.axes), default=None)
     row = source and contiguous_axis(source, nest.spatial)
     if not (source and row and column) or row is column or not source.uses(column):
-        raise ScheduleError("it is no transpose")
+        raise ScheduleError("it is not a transpose")
     if min(row.size, column.size) < 8 or None in map(source.position, (row, column)):
-        raise ScheduleError("its squares would be too small, or skewed")
+        raise ScheduleError("its tiles would be too small, or skewed")
     loops = sketch.loops(stage.block, nest)
     (i0, i1), (j0, j1) = (sch.split(loops.pop(axis), [None, WARP]) for axis in (row, column))
     outer = [*sketch.unit_loops(stage.block), *loops.values(), i0, j0]

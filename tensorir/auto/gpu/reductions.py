@@ -1,4 +1,4 @@
-"""Kernels in which the threads of a block share the terms of a reduction."""
+"""Kernels with cross-thread reductions, in which a block's threads share the terms."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ _TERMS_IN_A_PART = 8192
 
 
 def runs_along_rows(nest: Nest) -> bool:
-    """Whether its largest input is contiguous along the terms."""
+    """Whether its largest input is contiguous along a reduction axis."""
     source = max(nest.inputs, key=lambda x: nest.footprint(x, nest.axes), default=None)
     return source is not None and maps.contiguous_axis(source, nest.reducing) is not None
 
 
 def _term_count(nest: Nest) -> int:
-    """A count that is not known is taken to be worth a block's threads."""
+    """A symbolic count is assumed to be large enough for a block's threads."""
     is_known = not any(axis.is_symbolic for axis in nest.reducing)
     return max(volume(nest.reducing), 1 if is_known else 256)
 
@@ -34,7 +34,7 @@ def is_worth_sharing(nest: Nest) -> bool:
 
 
 def in_parts(sketch: Sketch, stage: AnchorStage) -> BlockRV:
-    """With too few results to go round the multiprocessors, first reduce parts of the terms."""
+    """If there are too few results to occupy the multiprocessors, compute partial results first."""
     nest = sketch.nest(stage.block)
     longest = max(nest.reducing, key=lambda axis: axis.size)
     blocks = max(volume(nest.spatial) // (1 if runs_along_rows(nest) else WARP), 1)
@@ -64,18 +64,18 @@ def across_threads(sketch: Sketch, stage: AnchorStage) -> None:
 
 
 def over_rows(sketch: Sketch, stages: Sequence[AnchorStage], last: AnchorStage) -> None:
-    """Reductions of rows and the map that uses them, as in a softmax, with each row read once
-    from memory and then from the cache."""
+    """Fuse row reductions with the elementwise block that uses them, as in a softmax, so that each
+    row is read once from memory and then from the cache."""
     sch, first, final = sketch.sch, sketch.nest(stages[0].block), sketch.nest(last.block)
     depth = len(first.spatial)
     if [axis.size for axis in final.axes[:depth]] != [axis.size for axis in first.spatial]:
-        raise ScheduleError("the map has other rows")
+        raise ScheduleError("the consumer has different rows")
     count = _threads_for(sketch, last.name, first)
     loops = sketch.loops(last.block, final)
     outer = sketch.unit_loops(last.block) + [loops[axis] for axis in final.axes[:depth]]
     inner = [loops[axis] for axis in final.axes[depth:]]
     if not inner:
-        raise ScheduleError("the map has no columns")
+        raise ScheduleError("the consumer has no columns")
     sketch.reorder(*outer, *inner)
     rows = sketch.fused(outer) if outer else sch.add_unit_loop(inner[0])
     row = _bind_rows(sketch, rows, "threadIdx.y", count)
@@ -95,7 +95,7 @@ def over_rows(sketch: Sketch, stages: Sequence[AnchorStage], last: AnchorStage) 
 
 
 def _threads_for(sketch: Sketch, name: str, nest: Nest) -> int:
-    """A warp needs no barrier to combine its parts, so more are for long rows, or few."""
+    """Threads per row. One warp needs no barrier, so use more only for long rows or few rows."""
     terms, most = _term_count(nest), binding.most_threads(sketch)
     each = _TERMS_FOR_A_THREAD * (4 if volume(nest.spatial) * WARP >= _ENOUGH_THREADS else 1)
     best = min(max(binding.covering(terms // each, most), binding.covering(terms, WARP)), most)
@@ -104,7 +104,7 @@ def _threads_for(sketch: Sketch, name: str, nest: Nest) -> int:
 
 
 def _bind_rows(sketch: Sketch, rows: LoopRV, tag: str, threads_each: int) -> LoopRV:
-    """Returns the loop that has one row to an iteration."""
+    """Returns the loop in which each iteration is one row."""
     most = binding.most_threads(sketch) // (2 if tag == "threadIdx.y" else 1)
     count = binding.covering(sketch.size(rows), max(most // threads_each, 1))
     if count == 1:
@@ -117,7 +117,7 @@ def _bind_rows(sketch: Sketch, rows: LoopRV, tag: str, threads_each: int) -> Loo
 
 
 def _terms(sketch: Sketch, block: BlockRV) -> LoopRV:
-    """The innermost loops of a reduction, as one that has a warp's worth of terms if they do."""
+    """Fuse the innermost reduction loops until their terms divide evenly among the threads."""
     nest = sketch.nest(block)
     loops = sketch.loops(block, nest)
     axes = nest.reducing[-1:]

@@ -1,5 +1,5 @@
-"""Which intrinsics together compute a contraction on fragments. They are found by what they
-describe, so a family that a user registers serves as well."""
+"""Find sets of tensor-core intrinsics (fill, load, multiply, store) that compute a contraction.
+They are matched by their descriptions, so intrinsics that a user registers work too."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Family(NamedTuple):
 
 
 def families(block: Contraction, names: Sequence[str]) -> Iterator[Family]:
-    """With the block's inputs in their given order."""
+    """The sets of intrinsics that match the block, with its inputs in their given order."""
     for kernel, ours in candidates(block, names):
         is_tile = Counter(digit.role for digit in kernel.digits) == Counter(ROLES)
         if ours.a is not block.a or not is_tile or not set(kernel.scopes) <= set(FRAGMENT_SCOPES):

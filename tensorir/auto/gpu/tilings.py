@@ -1,4 +1,4 @@
-"""The tiles in which a block of threads may compute a product, and roughly what each costs."""
+"""The tilings with which a thread block can compute a matrix product, and their rough costs."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Product(NamedTuple):
 
 
 def for_threads(product: Product, gpu: Gpu, is_async: bool) -> Mapping[Tiling, float]:
-    """A thread reads a word of shared memory in the time of about four multiply-adds."""
+    """Tilings without tensor cores. A shared-memory load costs about four multiply-adds."""
     most = 8 if product.result_bytes <= 4 else 4
     units = [(m, n) for m in (8, 4, 2, 1) for n in (8, 4, 2, 1) if max(m, n) <= most]
     workers = (16, 16), (8, 16), (16, 8), (8, 8), (32, 4), (4, 32), (32, 2), (4, 4), (1, 1)

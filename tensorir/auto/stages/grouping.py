@@ -1,7 +1,7 @@
-"""Which blocks run in one loop nest, so that what passes between them stays in the cache.
+"""Decide which blocks are fused into one loop nest, so that intermediates stay in the cache.
 
-A stage takes in the maps that only it reads and the map that is its only reader. Stages in a row
-form a group if there are axes along which each needs just its own slice of the others' results.
+A stage absorbs the elementwise blocks that only it reads, and the one that is its only reader.
+Consecutive stages form a group if, along some axes, each needs only its own slice of the others.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def stages(
 
 
 def _sole_reader(sketch: Sketch, nests: Mapping[BlockRV, Nest], block: BlockRV) -> BlockRV | None:
-    """The one other block that touches a block's temporary, if it comes later and only reads."""
+    """The only other block that accesses a block's temporary, if it is a later reader."""
     nest = nests[block]
     if len(nest.outputs) != 1 or not nest.is_whole:
         return None
@@ -60,7 +60,7 @@ def _sole_reader(sketch: Sketch, nests: Mapping[BlockRV, Nest], block: BlockRV) 
 
 
 def _is_epilogue(nest: Nest, reader: Nest) -> bool:
-    """Whether the reader of a reduction is a map with an iteration for each result."""
+    """Whether a reduction's reader is elementwise, with one iteration for each result."""
     reads = [x for x in reader.inputs if x.buffer is nest.outputs[0].buffer]
     if not (nest.reducing and nest.block.init and reader.is_map and len(reads) == 1):
         return False
@@ -69,7 +69,7 @@ def _is_epilogue(nest: Nest, reader: Nest) -> bool:
 
 
 class _Slice(NamedTuple):
-    """An axis that a group shares: each stage's own, and where each result is indexed by it."""
+    """An axis that a group shares: each stage's axis, and its position in each result's index."""
 
     axes: tuple[Axis, ...]
     positions: Mapping[Buffer, int]
@@ -86,7 +86,7 @@ class Group:
         return Shared(tuple(axes.index(found.axes[member]) for found in self.slices), tile)
 
     def slice_bytes(self) -> int:
-        """The results of one iteration of all the shared axes."""
+        """The size of the results of one iteration of all the shared axes."""
         total = 0
         for member, nest in enumerate(self.nests):
             own = [x for x in nest.axes if all(x is not s.axes[member] for s in self.slices)]
@@ -131,10 +131,10 @@ def _joined(sketch: Sketch, group: Group, stage: AnchorStage, nest: Nest) -> Gro
 def _followed(
     sketch: Sketch, old: _Slice, stage: AnchorStage, nest: Nest, axis: Axis
 ) -> _Slice | None:
-    """A shared axis carried through a stage as `axis`, if all its blocks keep to their slice."""
+    """Extend a shared axis to a stage's `axis`, if all its blocks stay within their slice."""
     positions = dict(old.positions)
 
-    def keeps_to(block: Nest, own: Axis | None) -> bool:
+    def stays_in_slice(block: Nest, own: Axis | None) -> bool:
         for operand in block.operands:
             position = None if own is None else operand.position(own)
             is_new = operand in block.outputs and operand.buffer not in positions
@@ -149,7 +149,7 @@ def _followed(
         found = (x for x in block.axes if position is not None and operand.position(x) == position)
         return next(found, None)
 
-    if not keeps_to(nest, axis):
+    if not stays_in_slice(nest, axis):
         return None
     for feeder in map(sketch.nest, stage.feeders):
         buffer = feeder.outputs[0].buffer
@@ -160,13 +160,13 @@ def _followed(
                 return None
     if stage.epilogue is not None:
         epilogue, buffer = sketch.nest(stage.epilogue), nest.outputs[0].buffer
-        if not keeps_to(epilogue, axis_at(epilogue, buffer, positions[buffer])):
+        if not stays_in_slice(epilogue, axis_at(epilogue, buffer, positions[buffer])):
             return None
     return _Slice((*old.axes, axis), positions)
 
 
 def _is_worth_fusing(sketch: Sketch, group: Group) -> bool:
-    """A slice fits in the cache, as does the input of a product that every slice reads whole."""
+    """Whether a slice fits in the cache, as must a product's input that all slices read."""
     machine = sketch.machine
     if not group.slices or len(group.stages) > _MOST_STAGES or not tiles(sketch, group):
         return False
@@ -213,7 +213,7 @@ def tiles(sketch: Sketch, group: Group) -> dict[int, float]:
 
 
 def _rows_for_kernels(sketch: Sketch, group: Group) -> int:
-    """The lowest tile, of about two dozen rows, that the most micro-kernels divide."""
+    """A tile height of about 24 rows that as many micro-kernel heights as possible divide."""
     products = filter(None, map(Contraction.of, group.nests))
     names = sketch.allowed_intrinsics()
     heights = [k.tile(Role.ROW) for found in products for k, _ in candidates(found, names)] or [12]

@@ -1,4 +1,4 @@
-"""Computing a map where it is read, when that is less work than storing it."""
+"""Inline elementwise blocks ("maps") where recomputing a value is cheaper than storing it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorir.auto.stages.nest import Nest, volume
 from tensorir.ir import Buffer
 from tensorir.schedule.handles import BlockRV
 
-_MOST_WORK = 400  # in one block, past which compiling it takes longer than it can save
+_MOST_WORK = 400  # in one block; more would cost more compile time than it saves
 
 
 class _CostModel(NamedTuple):
@@ -30,9 +30,9 @@ _GPU = _CostModel(round_trip=48, load=0, hoists=False, free_in_rows=8, is_tuned=
 
 
 def skip_inserted_zeros(sketch: Sketch, names: Mapping[BlockRV, str]) -> dict[BlockRV, str]:
-    """Make each transposed convolution a dense one for each phase. Returns the blocks then."""
+    """Split each transposed convolution into one dense one per phase. Returns the new blocks."""
     result: dict[BlockRV, str] = {}
-    sparse: dict[Buffer, list[BlockRV]] = {}  # The maps that lead to it, the last first.
+    sparse: dict[Buffer, list[BlockRV]] = {}  # the maps that produce it, last first
     for block, name in names.items():
         nest = sketch.nest(block)
         maps = [found for operand in nest.inputs for found in sparse.get(operand.buffer, ())]
@@ -78,7 +78,7 @@ def inline_maps(sketch: Sketch, names: Mapping[BlockRV, str]) -> dict[BlockRV, N
 
 
 def _has_packing(reader: Nest) -> bool:
-    """A product reads each element many times; the copy that packs it will compute it instead."""
+    """Whether its inputs will be packed. The packing copy then computes the producer instead."""
     found = Contraction.of(reader)
     if found is None:
         return False

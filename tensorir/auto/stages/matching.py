@@ -1,7 +1,7 @@
-"""Which intrinsics can compute a block, and how its iterators map to theirs.
+"""Match a block against the intrinsics, and map its iterators to theirs.
 
-An iterator's characteristic vector says which of the three operands it indexes. Those of a block
-that have the vector of an intrinsic's iterator can be fused and stand for it, whatever the layout.
+An iterator's characteristic vector says which of the three operands it indexes. A block's iterators
+that have the vector of an intrinsic's iterator can be fused to match it, whatever the layout.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ from tensorir.ir.traverse import subexprs, substmts
 from tensorir.schedule.matching import COMMUTATIVE
 from tensorir.schedule.program import Program
 
-_MOST_NODES = 64  # A larger expression is no intrinsic's.
+_MOST_NODES = 64  # No intrinsic has a larger expression.
 
 
 class Role(Enum):
@@ -55,7 +55,7 @@ C, A, B = range(3)  # the operands
 
 @dataclass(frozen=True, eq=False)
 class Contraction:
-    """A block that folds a function of two inputs into its output."""
+    """A block that reduces a function of two inputs into its output."""
 
     nest: Nest
     store: Store
@@ -113,12 +113,12 @@ class Contraction:
         return {role: [axis for axis in ordered if self.role(axis) is role] for role in Role}
 
     def is_plain(self, operand: Operand) -> bool:
-        """Whether each index is an iterator of its own."""
+        """Whether each index is a distinct iterator."""
         iterators = {it.var for it in self.nest.block.iter_vars}
         return len(iterators.intersection(operand.node.indices)) == len(operand.node.indices)
 
     def needs_reindex(self, operand: int, fused: Mapping[Role, Sequence[Axis]]) -> bool:
-        """Whether it takes a copy to index an operand by one plain iterator for each role."""
+        """Whether a copy is needed to index an operand by one plain iterator for each role."""
         found = self.operands[operand]
         is_fused = any(len(axes) > 1 and found.uses(axes[0]) for axes in fused.values())
         # Fusing drops the iterators that have one value, and leaves their indices constants.
@@ -129,7 +129,7 @@ class Contraction:
 
     @property
     def is_product(self) -> bool:
-        """Whether it has the rows and the columns that make a register tile pay."""
+        """Whether it has both rows and columns, so that a register tile gives reuse."""
         return bool(self.groups[Role.ROW] and self.groups[Role.COLUMN])
 
 
@@ -139,7 +139,7 @@ def is_product(nest: Nest) -> bool:
 
 
 class Digit(NamedTuple):
-    """A loop of a micro-kernel. With several of one role, each counts a digit of the offset."""
+    """A loop of a micro-kernel. Several loops of one role are mixed-radix digits of its index."""
 
     role: Role
     size: int | None  # None for any
@@ -147,7 +147,7 @@ class Digit(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class MicroKernel:
-    """A tile's worth of a contraction: an intrinsic, or with no name, unrolled vector code."""
+    """One tile of a contraction: an intrinsic or, if it has no name, unrolled vector code."""
 
     name: str
     digits: tuple[Digit, ...]
@@ -158,7 +158,7 @@ class MicroKernel:
     has_init: bool = False
 
     def tile(self, role: Role) -> int:
-        """What an extent is padded to a multiple of."""
+        """The tile's size along a role; extents are padded to a multiple of it."""
         return math.prod(d.size or 1 for d in self.digits if d.role is role)
 
     @property
@@ -166,7 +166,7 @@ class MicroKernel:
         return any(digit.size is None for digit in self.digits)
 
     def indices(self, operand: int, offsets: Mapping[Role, Expr]) -> list[Expr]:
-        """Where the kernel has an element of C (0), A (1) or B (2), by its offsets in a tile."""
+        """The kernel's indices into C (0), A (1) or B (2), for the given offsets in a tile."""
         if self.description is None:
             return [offsets[role] for role in _PLAIN_LAYOUTS[operand]]
         values = {}
@@ -208,7 +208,7 @@ _PLAIN_LAYOUTS = (Role.ROW, Role.COLUMN), (Role.ROW, Role.DEPTH), (Role.DEPTH, R
 def candidates(
     block: Contraction, names: Sequence[str]
 ) -> Iterator[tuple[MicroKernel, Contraction]]:
-    """Each intrinsic that matches, with the block's inputs in the order of its own."""
+    """Each intrinsic that matches, with the block's inputs put in the intrinsic's order."""
     for name in names:
         intrin = TensorIntrin.get(name)
         assert intrin is not None
@@ -241,7 +241,7 @@ def _is_same(theirs: Expr, ours: Expr, operands: Mapping[Buffer, Operand]) -> bo
 
 @functools.lru_cache(maxsize=256)
 def _micro_kernel(name: str, intrin: TensorIntrin) -> MicroKernel | None:
-    """An intrinsic as a contraction, if it is one. Its B is the input that runs along its rows."""
+    """An intrinsic as a contraction, if it is one. B is the input along C's contiguous axis."""
     desc = with_root(intrin.desc, intrin.desc.body)
     blocks = [stmt for stmt in substmts(desc.body) if isinstance(stmt, Block)]
     loops = [stmt for stmt in substmts(desc.body) if isinstance(stmt, For)]

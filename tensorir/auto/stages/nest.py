@@ -1,4 +1,4 @@
-"""A block and its own loops, in the terms that rules decide by: sizes, strides and work."""
+"""A summary of a block and its own loops for the rules: sizes, strides and work."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tensorir.ir.traverse import body_exprs
 from tensorir.schedule import nests
 from tensorir.schedule.program import Program
 
-SYMBOLIC_SIZE = 256  # what a size that is not known yet is taken to be
+SYMBOLIC_SIZE = 256  # the assumed value of a symbolic size
 _CALL_WORK, _DIVISION_WORK = 16, 6  # in additions
 
 
@@ -70,7 +70,7 @@ class Operand:
         return any(index.varies({axis.var}) for index in self.indices)
 
     def stride(self, axis: Axis) -> int | None:
-        """In elements, from one iteration to the next; None if that is not always the same."""
+        """In elements, between consecutive iterations; None if that is not constant."""
         step, rest = self.offset.factor(axis.var)
         is_gathered = any(index.is_data for index in self.indices[-1:])
         return (
@@ -78,7 +78,7 @@ class Operand:
         )
 
     def position(self, axis: Axis) -> int | None:
-        """Which index is just this axis, if one is and no other has it."""
+        """The position of the index that equals this axis, if no other index uses the axis."""
         found = [n for n, index in enumerate(self.indices) if axis.var in index.variables]
         is_plain = len(found) == 1 and self.indices[found[0]] == arith.variable(axis.var)
         return found[0] if is_plain else None
@@ -124,7 +124,7 @@ class Nest:
 
     @property
     def is_map(self) -> bool:
-        """Whether it stores one value for each iteration, as a block that can be inlined does."""
+        """Whether it is elementwise: each iteration stores one value, so it can be inlined."""
         return self.is_scalar and len(self.outputs) == 1 and not (self.reducing or self.block.init)
 
     @property
@@ -138,7 +138,7 @@ class Nest:
         return sum(map(_work, body_exprs(self.block.body)))
 
     def footprint(self, operand: Operand, axes: Iterable[Axis]) -> int:
-        """Roughly, the bytes of an operand that these axes run over."""
+        """Roughly, the bytes of an operand that these axes cover."""
         shape = operand.buffer.shape
         whole = math.prod(estimate(arith.index_poly(size, Facts())) for size in shape)
         return min(volume(filter(operand.uses, axes)), whole) * operand.buffer.dtype.bytes

@@ -1,4 +1,4 @@
-"""Making a contraction a batch of plain matrix products. For a convolution this is im2col."""
+"""Turn a contraction into a batch of plain matrix products. For a convolution this is im2col."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tensorir.schedule.handles import BlockRV, LoopRV
 
 
 class Reindexer:
-    """The axes that are `fused` for a role become one iterator, and the `others` stay apart."""
+    """The axes that are `fused` for a role become one iterator; the `others` stay separate."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class Reindexer:
             self.positions = {axes[-1]: position for position, axes in enumerate(groups)}
 
     def numbering(self, groups: Sequence[Sequence[Axis]]) -> Callable[..., list[Expr]]:
-        """The index map that makes one number of each group of axes."""
+        """The index map that linearizes each group of axes."""
 
         def number(axes: Sequence[Axis], iterators: Sequence[Expr]) -> Expr:
             total = iterators[self.positions[axes[0]]]
@@ -102,7 +102,7 @@ class Reindexer:
         return lambda *iterators: [number(axes, iterators) for axes in groups]
 
     def pad(self, units: Mapping[Role, int]) -> list[int]:
-        """To a multiple of each unit. Returns the operands that now have padded copies."""
+        """Pad each role to a multiple of its unit. Returns the operands that got padded copies."""
         sch = self.sch
         padding = [1] * len(sch.get(self.block).iter_vars)
         for role, unit in units.items():
@@ -127,7 +127,7 @@ class Reindexer:
         return {x: by_var[bindings[n]] for x, n in self.positions.items() if bindings[n] in by_var}
 
     def loops(self) -> tuple[list[LoopRV], list[LoopRV]]:
-        """The block's loop for each of the others, and for each role."""
+        """The block's loop for each unfused axis, and for each role."""
         loops, own = self.axis_loops(), [self.fused[role][-1] for role in self.roles]
         return [loops[x] for x in self.others if x in loops], [loops[x] for x in own if x in loops]
 
@@ -142,7 +142,7 @@ class Reindexer:
         return self.merged_copy(operand)
 
     def merged_copy(self, operand: int) -> BlockRV:
-        """One block that does the work of an operand's whole chain."""
+        """Inline an operand's chain of copies into one block."""
         *others, last = self.chains[operand]
         for other in reversed(others):
             (self.sch.reverse_compute_inline if operand == C else self.sch.compute_inline)(other)

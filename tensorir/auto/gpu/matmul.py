@@ -1,4 +1,4 @@
-"""Matrix products, and all that can be made one.
+"""Matrix products, and other contractions that can be turned into one.
 
     for each block of the result:                   # blockIdx
         for each worker:                            # a thread, or a warp
@@ -43,31 +43,31 @@ from tensorir.schedule.handles import BlockRV, LoopRV
 
 _SIDES = {A: Role.ROW, B: Role.COLUMN}
 _UNROLLED_STEPS = 8
-_LEAST_SIDE = 4  # A product that is narrower reuses too little to be worth its tiles.
+_LEAST_SIDE = 4  # A narrower product has too little reuse to gain from tiling.
 
 
 def schedule(sketch: Sketch, stage: AnchorStage, use_tensor_cores: bool) -> None:
     if not is_plain(sketch.nest(stage.block)):
-        raise ScheduleError("it is no contraction in loops of its own")
+        raise ScheduleError("it is not a contraction in loops of its own")
     split_groups(sketch, stage.block)
     block = Contraction.of(sketch.nest(stage.block))
     if block is None or not block.is_product:
-        raise ScheduleError("it is no product")
+        raise ScheduleError("it is not a matrix product")
     block = block.row_major()
     fused = {role: fusable(block.groups[role]) for role in ROLES}
     if fused[Role.DEPTH] != block.groups[Role.DEPTH]:
-        raise ScheduleError("its depth is not one number")
+        raise ScheduleError("its reduction axes cannot be fused")
     if min(volume(fused[role]) for role in _SIDES.values()) < _LEAST_SIDE:
         raise ScheduleError("it is too narrow")
     (_OnTensorCores if use_tensor_cores else _OnThreads)(sketch, stage, block, fused).schedule()
 
 
 def in_parts(sketch: Sketch, stage: AnchorStage) -> AnchorStage:
-    """A product from zero into a temporary, whose sum is a kernel of its own. That frees it of an
-    init such as a bias, and with few results and many terms it gives more blocks a part to do."""
+    """Split-K: a product from zero into a temporary, which a second kernel sums. That removes an
+    init such as a bias, and gives more blocks work if there are few results and many terms."""
     nest = sketch.nest(stage.block)
     if len(nest.spatial) < 2 or len(nest.inputs) < 2:
-        raise ScheduleError("it is no product")
+        raise ScheduleError("it is not a matrix product")
     longest = max(nest.reducing, key=lambda axis: axis.size)
     wanted = min(MULTIPROCESSORS * 32 * 64 // volume(nest.spatial), volume(nest.reducing) // 512)
     is_known = not any(axis.is_symbolic for axis in nest.axes)
@@ -115,7 +115,7 @@ class _Product(Reindexer):
         return [*units, *batch], own
 
     def bind_blocks(self, batch: Sequence[LoopRV], rows: LoopRV, columns: LoopRV) -> None:
-        """Only blockIdx.x may be very long. Otherwise it runs along the columns."""
+        """Only blockIdx.x has a large limit, so it takes the longest loop, or else the columns."""
         sch, sketch = self.sch, self.sketch
         loops = [columns, rows, *([sketch.fused(batch)] if batch else [])]
 
@@ -136,7 +136,7 @@ class _Product(Reindexer):
         return fetch, load
 
     def pad_rows(self, copy: BlockRV, words: int = 1) -> None:
-        """So that neighbouring rows start in different banks."""
+        """Pad the rows so that consecutive ones start in different banks."""
         buffer = self.sketch.nest(copy).outputs[0].buffer
         word = max(WORD_BYTES // buffer.dtype.bytes, 1) * words
         self.sch.storage_align(copy, 0, len(buffer.shape) - 2, 2 * word, word)
@@ -158,7 +158,7 @@ class _OnThreads(_Product):
         batch, (i, j, k) = self.padded_loops(tiling.block((1, 1)), tiling.depth)
 
         def split(operand: int, loop: LoopRV, units: int, workers: int) -> list[LoopRV]:
-            """A thread's elements are neighbours only where they can be read as one word."""
+            """A thread's elements are adjacent only if one vector load can read them."""
             run = min(units, word) if self.layouts[operand][0] is Role.DEPTH else 1
             return sch.split(loop, [None, units // run, workers, run])
 
@@ -169,7 +169,7 @@ class _OnThreads(_Product):
         sketch.reorder(
             *batch, i0, j0, vy, vx, ty, tx, k0, k1, *((i1, j1, k2) if dot else (k2, i1, j1))
         )
-        # Without an init it adds to what is there, and does so in place.
+        # Without an init, the block accumulates into its output in place.
         if has_init := bool(sch.get(self.block).init):
             sch.reverse_compute_at(self.cached(C, "local"), tx)
         threads = dict(zip(("threadIdx.y", "threadIdx.x"), tiling.workers, strict=True))
@@ -192,7 +192,7 @@ class _OnThreads(_Product):
         self.bind_blocks(batch, i0, j0)
 
     def dot_product(self) -> MicroKernel | None:
-        """An intrinsic such as dp4a, which takes a few steps of one sum at once."""
+        """An intrinsic such as dp4a, which adds several terms of one sum at once."""
         found = candidates(self.contraction, self.sketch.allowed_intrinsics())
         kernels = (kernel for kernel, _ in found if set(kernel.scopes) == {"local"})
         steps = [(Digit(Role.DEPTH, size),) for size in (2, 4, 8)]

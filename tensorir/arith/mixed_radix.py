@@ -1,7 +1,7 @@
-"""Solving for variables that are the mixed-radix digits of known numbers.
+"""Solve for variables that are the mixed-radix digits of known numbers.
 
-Splitting and fusing loops, tiling a layout and skewing all make such numbers. The radices may be
-symbolic, which integer programming cannot express.
+Splitting and fusing loops, tiling a layout and skewing all produce such equations. The radices may
+be symbolic, which integer programming cannot express.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from tensorir.arith import algebra
 from tensorir.arith.algebra import Digit
 from tensorir.arith.facts import Facts
 from tensorir.arith.poly import Atom, Poly, variable
-from tensorir.arith.relax import bounds
+from tensorir.arith.symbolic_bounds import bounds
 from tensorir.ir import Var
 
 
@@ -50,7 +50,7 @@ class _Solver:
         self.fresh = False
 
     def peel(self, left: Poly, right: Poly) -> tuple[Poly, Poly] | None:
-        """Read off leading digits for as long as there is one; return what remains."""
+        """Solve for leading digits while there is one, and return the remaining equation."""
         while True:
             for atom in left.atoms:
                 if atom in self.atoms:

@@ -1,4 +1,4 @@
-"""The order in which rules are tried. Each has a simpler one to fall back on, down to none."""
+"""The order in which the CPU rules are tried. Each falls back on a simpler one, or on none."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _fused(sketch: Sketch, group: Group, tile: int) -> None:
         nests.append(outer)
     sch = sketch.sch
     for depth, level in enumerate(zip(*nests, strict=True)):
-        # Loops merge with those around them, except that a packing must be passed first.
+        # Merging also merges outer loops, but a loop that holds a packing copy needs its own step.
         if depth == len(nests[0]) - 1 or any(len(sch.get(loop).body) > 1 for loop in level):
             merged = sch.merge(*level)
     outer = sch.get_loops(sch.get_child_blocks(merged)[0])
@@ -57,7 +57,7 @@ def _fused(sketch: Sketch, group: Group, tile: int) -> None:
 
 
 def _outer_loops(sketch: Sketch, stage: AnchorStage) -> list[LoopRV]:
-    """Schedule a stage but for its threads, and return the loops that they may share."""
+    """Schedule a stage except for its threads, and return the loops that may be parallelized."""
     if (outer := contraction.schedule(sketch, stage, None)) is not None:
         return outer
     if not stage.feeders:
@@ -125,7 +125,7 @@ def _scalar_work(stmt: Stmt) -> int:
 
 
 def _parallelize_shared_loops(sketch: Sketch, blocks: Sequence[BlockRV]) -> None:
-    """Share out the loops that the author put around several blocks."""
+    """Parallelize the loops that the program already has around several blocks."""
     outermost = set()
     for block in filter(sketch.has, blocks):
         nest = sketch.nest(block)

@@ -1,7 +1,7 @@
-"""Giving a contraction the operands that a micro-kernel takes: reindexed, fused, padded and packed.
+"""Prepare a contraction's operands for a micro-kernel: reindex, fuse, pad and pack them.
 
-Each operand ends with at most one copy block, in which all of
-those steps are done together, and which may then be placed in any loop.
+Each operand ends up with at most one copy block, which does all of those steps together and may
+then be placed in any loop.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class _Operands(Reindexer):
             self.chains[operand] += [block for block in stage.feeders if block.id == nest.block.id]
 
     def single_copy(self, operand: int, is_padded: bool) -> BlockRV | None:
-        """One block that does all that stands between an operand and the kernel."""
+        """The one copy block between an operand and the kernel; None if it is used in place."""
         scope = self.kernel.scopes[operand]
         if is_padded and self.element(operand).buffer.scope == scope:
             return self.merged_copy(operand)
@@ -50,7 +50,7 @@ class _Operands(Reindexer):
         return self.cached(operand, scope)
 
     def lay_out(self, operand: int) -> None:
-        """Store a copy tile by tile, each as the kernel wants it."""
+        """Store a copy tile by tile, each in the kernel's layout."""
         kernel, indices = self.kernel, self.element(operand).indices
         iterators = [it.var for it in self.sch.get(self.block).iter_vars]
         axis_of = {
@@ -74,7 +74,7 @@ class _Operands(Reindexer):
             self.sch.transform_layout(self.block, key, layout)
 
     def needs_tiles(self, operand: int) -> bool:
-        """Not if the kernel takes rows wherever they are, or the copy holds one tile at a time."""
+        """False if the kernel takes any row stride, or the copy holds one tile at a time."""
         kernel, tiling = self.kernel, self.tiling
         if kernel.takes_any_strides and kernel.layout(operand)[:1] == (Role.ROW,):
             return False

@@ -1,4 +1,4 @@
-"""The values that a polynomial can take as some of its variables run over their ranges."""
+"""Symbolic bounds of a polynomial as some of its variables run over their ranges."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def bounds(poly: Poly, free: Set[Var], facts: Facts) -> tuple[Poly | None, Poly 
 def hull(
     spans: Iterable[tuple[Poly | None, Poly | None]], facts: Facts
 ) -> tuple[Poly | None, Poly | None]:
-    """Bounds that hold all the given ones, or None on a side where they cannot be ordered."""
+    """The union of the given bounds, with None on a side where they cannot be ordered."""
     (low, high), *others = spans
     for other_low, other_high in others:
         low, high = _outer(low, other_low, -1, facts), _outer(high, other_high, 1, facts)
@@ -60,7 +60,7 @@ class _Relaxation:
         return None if best is None else algebra.recombine(best + fixed, self.facts)
 
     def _termwise(self, varying: Poly, side: int) -> Poly | None:
-        """Replace one atom, the innermost, and go on with what results."""
+        """Replace the innermost atom with its bound, and recurse on the result."""
         depth = {var: i for i, var in enumerate(self.facts.ranges)}
         atom = max(
             (atom for atom in varying.atoms if atom.varies(self.free)),
@@ -88,7 +88,7 @@ class _Relaxation:
         elif atom.args:
             found = self._division(atom, side)
         limit = facts.interval(Poly.of(atom))[side > 0] if found is None else None
-        # The range of a wide integer type is no bound worth having, and may not be writable.
+        # The limits of a wide integer type are useless as bounds, and may not fit in a constant.
         if isinstance(limit, int) and abs(limit) < 2**31 - 1:
             return Poly.of(limit)
         return found

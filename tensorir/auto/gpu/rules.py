@@ -1,11 +1,11 @@
-"""The order in which rules are tried. The last gives a statement one thread, and cannot fail."""
+"""The order in which the GPU rules are tried. The last uses one thread, and cannot fail."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
 from tensorir.analysis import threads
-from tensorir.auto.gpu import binding, maps, products, reductions
+from tensorir.auto.gpu import binding, maps, matmul, reductions
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages import grouping, inlining
 from tensorir.auto.stages.matching import is_product
@@ -32,7 +32,7 @@ def schedule_kernels(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
 
 
 def _over_rows(sketch: Sketch, stages: Sequence[AnchorStage]) -> int:
-    """How many of the first stages became one kernel."""
+    """Fuse leading row reductions and their consumer. Returns how many stages were fused."""
     for count, stage in enumerate(stages[: _LONGEST_CHAIN + 1]):
         nest = sketch.nest(stage.block)
         if stage.feeders or not _is_flat(nest):
@@ -68,12 +68,12 @@ def _alone(sketch: Sketch, stage: AnchorStage) -> None:
 
 
 def _product(sketch: Sketch, stage: AnchorStage) -> None:
-    if not sketch.succeeds(lambda: products.schedule(sketch, stage, use_tensor_cores=True)):
-        products.schedule(sketch, stage, use_tensor_cores=False)
+    if not sketch.succeeds(lambda: matmul.schedule(sketch, stage, use_tensor_cores=True)):
+        matmul.schedule(sketch, stage, use_tensor_cores=False)
 
 
 def _product_in_parts(sketch: Sketch, stage: AnchorStage) -> None:
-    _product(sketch, products.in_parts(sketch, stage))
+    _product(sketch, matmul.in_parts(sketch, stage))
 
 
 def _reduce(sketch: Sketch, stage: AnchorStage) -> None:
@@ -93,7 +93,7 @@ def _separately(sketch: Sketch, name: str, blocks: Sequence[BlockRV]) -> None:
 
 
 def _bind_the_rest(sketch: Sketch) -> None:
-    """Whatever is not in a kernel yet: its outermost loop over threads, or else all on one."""
+    """Put each remaining block in a kernel: bind its parallel loops, or else use one thread."""
     for position, block in enumerate(sketch.blocks()):
         is_free = not _is_launched(sketch, block) and sketch.is_open(block)
         if is_free and sketch.nest(block).is_whole:
