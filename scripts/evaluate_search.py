@@ -30,10 +30,12 @@ import tensorir
 from tensorir.auto.auto_schedule import make_space
 from tensorir.auto.database import Database
 from tensorir.auto.tuning.cost_model import CostModel
-from tensorir.auto.tuning.search import RandomSearch, Search
+from tensorir.auto.tuning.search import Search
 from tensorir.auto.tuning.tune import Tuner
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.random_search import RandomSearch
 from workloads import WORKLOADS
 
 DEFAULT_WORKLOADS = ["batch_matmul", "conv2d_3x3_relu"]

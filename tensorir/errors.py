@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Iterable
 
 
 class TensorIRError(Exception):
-    """A cause, then the place, then the way on.
+    """An error with a cause, a place in the program, and a hint that says what to do.
 
-    The place may be given as a function. Searches discard most errors unread, and printing a
-    program costs more than refusing it.
+    The place may be a function, which is called only when the error is shown. Searches discard most
+    errors unread, and printing a program costs more than refusing a step.
     """
 
     def __init__(self, cause: str, *, place: str | Callable[[], str] = "", hint: str = "") -> None:
@@ -23,7 +23,7 @@ class TensorIRError(Exception):
         return "\n".join(line for line in lines if line)
 
     def __reduce__(self) -> tuple[object, ...]:
-        str(self)  # A function cannot cross to another process; its text can.
+        str(self)  # Render the place: a function cannot be pickled, but its text can.
         return type(self), (self.cause,), self.__dict__
 
 
@@ -51,7 +51,7 @@ class ScriptError(TensorIRError):
 
 
 class ScheduleError(TensorIRError):
-    """A step that was refused. The schedule is as it was before the step."""
+    """A schedule step was refused. The schedule is unchanged."""
 
 
 class BuildError(TensorIRError):
@@ -59,16 +59,16 @@ class BuildError(TensorIRError):
 
 
 class ArgumentError(TensorIRError):
-    """A call with the wrong arguments. Nothing has been written."""
+    """A kernel was called with invalid arguments. Nothing has been written."""
 
 
 class KernelError(TensorIRError):
-    """A check that failed while a program ran. Its outputs may be partly written."""
+    """A run-time check failed. The outputs may be partly written."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or "" if none is near."""
-    import difflib  # Only failing programs pay for it.
+    """A hint that suggests the closest known name, or "" if none is close."""
+    import difflib  # Imported here, so that only failing programs pay for it.
 
     by_lower = {candidate.lower(): candidate for candidate in known if candidate != name}
     nearest = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.5)

@@ -1,1 +1,1 @@
-"""Stored forms: the build cache, and the package inside an exported library."""
+"""Stored formats: the build cache, and the package inside an exported library."""

@@ -1,6 +1,6 @@
-"""Builds that are kept on disk, one file each, named by a digest of all that they depend on.
+"""The on-disk build cache: one file for each build, named by a hash of all its inputs.
 
-There are no locks. An entry appears whole, and any process may remove one at any time.
+There are no locks. An entry is written atomically, and any process may remove one at any time.
 """
 
 from __future__ import annotations
@@ -27,15 +27,15 @@ from tensorir.target import system
 VARIABLE, SIZE_VARIABLE = "TENSORIR_CACHE", "TENSORIR_CACHE_MB"
 
 _COMPILER = Path(__file__).parents[1]
-_USUAL_MEGABYTES = 256
-_MAX_ENTRIES = 2048  # Each store looks at them all.
+_DEFAULT_MEGABYTES = 256
+_MAX_ENTRIES = 2048  # Every write scans all entries.
 _ABANDONED_SECONDS = 3600
 _OUR_FILES = re.compile(rf"[0-9a-f]{{64}}|\.[0-9a-f]{{16}}{re.escape(PARTIAL)}")
 _PLAIN = frozenset({int, bool, str, DType, type(None)})
 
 
 class Entry:
-    """The place for one build. Without a usable folder it is empty, and stays so."""
+    """The cache entry of one build. Without a usable folder, reads miss and writes do nothing."""
 
     def __init__(self, *inputs: object) -> None:
         folder = None if is_off() else private_folder("builds")
@@ -45,7 +45,7 @@ class Entry:
             self._path = folder / _digest((compiler, *inputs))
 
     @property
-    def is_kept(self) -> bool:
+    def is_enabled(self) -> bool:
         return self._path is not None
 
     def read(self) -> Package | None:
@@ -56,7 +56,7 @@ class Entry:
         except (OSError, Damaged):
             return None
         with suppress(OSError):
-            os.utime(self._path)  # The entries that were used last are kept longest.
+            os.utime(self._path)  # Eviction removes the least recently used entries.
         return package if package.contents.get("key") == self._path.name else None
 
     def write(self, package: Package) -> None:
@@ -74,7 +74,7 @@ def is_off() -> bool:
 
 
 def private_folder(name: str) -> Path | None:
-    """A part of the cache. Its files get run, so it is one that no other user can write to."""
+    """A subfolder of the cache. Its files are executed, so no other user may write to it."""
     chosen = os.environ.get(VARIABLE, "").strip()
     if is_off() or chosen.lower() in ("on", "1", "true", "yes"):
         chosen = ""
@@ -91,7 +91,7 @@ def private_folder(name: str) -> Path | None:
 
 
 def _limit() -> int:
-    text = os.environ.get(SIZE_VARIABLE, "").strip() or str(_USUAL_MEGABYTES)
+    text = os.environ.get(SIZE_VARIABLE, "").strip() or str(_DEFAULT_MEGABYTES)
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", text):
         raise BuildError(f'{SIZE_VARIABLE} must be a number of megabytes, but is "{text}"')
     return int(float(text) * 1e6)
@@ -122,13 +122,13 @@ def _compiler_files() -> Iterator[str]:
 
 
 def _is_unedited() -> bool:
-    """Whether the files are still the code that this process runs."""
+    """Whether the compiler's source files are unchanged since this process imported them."""
     return all(os.stat(path).st_ctime_ns < version.IMPORTED_AT for path in _compiler_files())
 
 
 @cache
 def _compiler_digest() -> str:
-    """The version and the source of the compiler, or "" if they cannot be told."""
+    """A hash of the compiler's version and source, or "" if they cannot be determined."""
     versions = [version.__version__, import_module("llvmlite").__version__]
     digest, paths = hashlib.sha256(repr(versions).encode()), list(_compiler_files())
     try:
@@ -149,7 +149,7 @@ def _fields(kind: type) -> tuple[str, ...]:
 
 
 def _digest(root: object) -> str:
-    """Unlike `structural_hash`, this counts the names, which end up in symbols and messages."""
+    """Unlike `structural_hash`, this includes names, which appear in symbols and messages."""
     words: list[object] = []
     numbers: dict[int, int] = {}
     pending = [root]
@@ -158,13 +158,13 @@ def _digest(root: object) -> str:
         kind: type = type(value)
         if kind in _PLAIN:
             words.append(value)
-        elif kind is float:  # Its text would not tell one NaN from another.
+        elif kind is float:  # repr does not distinguish NaN payloads.
             words.append(struct.pack("<d", value))
         elif isinstance(value, tuple | list):
             words.append((len(value),))
             pending += value
         elif fields := _fields(kind):
-            # Whether two equal constants are one object is an accident.
+            # Equal constants may or may not be one object, so their identity is ignored.
             if kind.__name__ != "IntImm":
                 if id(value) in numbers:
                     words.append([numbers[id(value)]])

@@ -13,14 +13,14 @@ from tensorir.target import Target
 
 
 def host_part(host: HostFunction) -> ir.PrimFunc:
-    """The function with its launches empty, and without hints and views."""
+    """The function without the bodies of its launches, its attributes and its views."""
 
     def bare(body: ir.Body) -> Iterator[ir.Stmt]:
         for stmt in body:
             if isinstance(stmt, ir.For) and stmt.id in host.launches:
                 yield replace(stmt, min=ir.ZERO, extent=ir.ONE, body=())
             elif isinstance(stmt, ir.Attr):
-                yield ir.If(ir.TRUE, tuple(bare(stmt.body)))  # It is a scope too.
+                yield ir.If(ir.TRUE, tuple(bare(stmt.body)))  # It still opens a scope.
             elif not isinstance(stmt, ir.DeclBuffer):
                 yield stmt.with_bodies([tuple(bare(inner)) for inner in stmt.bodies])
 

@@ -1,4 +1,4 @@
-"""What the compiler hands over for a GPU: source text, and the host's part of each function."""
+"""The compiler's output for a GPU: source text, and the host code of each function."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tensorir.ir import Expr, PrimFunc, Var
 from tensorir.target import Target
 
-STATUS_WORDS = 3  # int64s: one more than the number of a message, then an index and its extent
+STATUS_WORDS = 3  # int64 words: the failed check's number plus one, an index and its extent
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Launch:
 
 @dataclass(frozen=True)
 class HostFunction:
-    """A lowered function. Each outermost `launch_thread` loop is a launch, found by its id.
+    """A lowered function. Each outermost `launch_thread` loop is a launch, keyed by its id.
 
-    The rest of the body is the host's: `Allocate` (a flat temporary on the device), `DeclBuffer`,
-    `Bind`, `For`, `If`, `Assert` and `Attr`, whose expressions are scalar and touch no memory.
+    The rest is host code: `Allocate` (a flat temporary on the device), `DeclBuffer`, `Bind`, `For`,
+    `If`, `Assert` and `Attr`, whose expressions are scalar and access no memory.
     """
 
     func: PrimFunc
@@ -53,7 +53,7 @@ class BoundsCheck(Check):
 
 @dataclass(frozen=True)
 class DeviceProgram:
-    """The status starts as zeros, and the first check that fails in a kernel fills it in."""
+    """The status buffer starts as zeros, and the first check that fails in a kernel writes it."""
 
     target: Target
     source: str

@@ -1,7 +1,7 @@
-"""Finding the description in an exported library, without loading it.
+"""Reading the metadata of an exported library, without loading the library.
 
-Its section holds a `Package`, and then the seal: the SHA-256 of the library's code and data, or
-zeros if the user has linked it. Stripping a library, or changing its search path, keeps the seal.
+Its ELF section holds a `Package` and a checksum: the SHA-256 of the library's code and data, or
+zeros if the user linked it. The checksum survives stripping the library or changing its rpath.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class _Section(NamedTuple):
 
 
 def _read(data: bytes) -> tuple[_Section, bytes]:
-    """Our section, and what the seal should be."""
+    """The tensorir section, and the expected checksum."""
     if not _IDENTITY.startswith(data[: len(_IDENTITY)]):
         raise Damaged("it is not a shared library")
     truncated = Damaged(f"it is truncated, after {len(data):,} bytes")
@@ -53,22 +53,22 @@ def _read(data: bytes) -> tuple[_Section, bytes]:
         elif section.kind in (_BYTES, _RELOCATIONS) and section.flags & _IN_MEMORY:
             digest.update(data[section.start : section.start + section.size])
     if ours is None:
-        raise Damaged("it is not a library that export_library wrote, or it is damaged")
+        raise Damaged("it was not written by export_library, or it is damaged")
     return ours, digest.digest()
 
 
 def sealed(library: bytes) -> bytes:
-    ours, seal = _read(library)
+    ours, checksum = _read(library)
     end = ours.start + ours.size
-    return library[: end - len(seal)] + seal + library[end:]
+    return library[: end - len(checksum)] + checksum + library[end:]
 
 
 def package_in(library: bytes) -> Package:
-    ours, seal = _read(library)
+    ours, checksum = _read(library)
     data = library[ours.start : ours.start + ours.size]
     package = Package.from_bytes(data)
-    if len(data) > Package.length(data) + len(seal):
+    if len(data) > Package.length(data) + len(checksum):
         raise Damaged("several modules are linked into it; export each as a library of its own")
-    if data[-len(seal) :] not in (seal, UNSEALED):
+    if data[-len(checksum) :] not in (checksum, UNSEALED):
         raise Damaged("its code is damaged")
     return package

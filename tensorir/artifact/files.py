@@ -1,4 +1,4 @@
-"""Writing a file so that a reader sees all of it or none."""
+"""Writing files atomically, so that a reader never sees a partial file."""
 
 import os
 import stat
@@ -10,7 +10,7 @@ PARTIAL = ".partial"
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o666, *, durable: bool = True) -> None:
-    """A file that is not `durable` may be damaged by a power cut, and is much sooner written."""
+    """Without `durable` there is no fsync: much faster, but a power cut may damage the file."""
     partial = path.with_name(f".{os.urandom(8).hex()}{PARTIAL}")
     descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
@@ -26,9 +26,9 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666, *, durable: boo
 
 
 def destination(path: object) -> Path:
-    """Where `save` would write. Ask before long work, so that a wrong path does not waste it."""
+    """Check that `save` can write to a path. Call it before long work, to fail early."""
     if not isinstance(path, str | os.PathLike):
-        raise TensorIRError(f"expected a file's name, but got {type(path).__name__}")
+        raise TensorIRError(f"expected a file name, but got {type(path).__name__}")
     try:
         given = Path(path)
         if given.is_dir():
@@ -45,7 +45,7 @@ def destination(path: object) -> Path:
 
 
 def save(path: object, data: bytes, mode: int = 0o666) -> None:
-    """All of it or none. A file that is there keeps its permissions, and a link stays a link."""
+    """Write atomically. An existing file keeps its permissions, and a symlink stays a symlink."""
     target = destination(path)
     try:
         if not target.exists():
@@ -53,8 +53,8 @@ def save(path: object, data: bytes, mode: int = 0o666) -> None:
         elif target.is_file():
             mode = stat.S_IMODE(target.stat().st_mode)
             write_atomically(target.resolve(), data, mode)
-            target.chmod(mode)  # The umask has had its say in the new file's.
-        else:  # A pipe or a device, which a file must not take the place of.
+            target.chmod(mode)  # The new file's mode was reduced by the umask.
+        else:  # A pipe or a device must not be replaced by a file.
             target.write_bytes(data)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error

@@ -1,7 +1,7 @@
-"""The nodes that a call needs, as JSON: the parameters, and the host's part of a GPU function.
+"""JSON for the IR nodes that a call needs: the parameters, and the host code of a GPU function.
 
 A table is a list of rows, `[kind, field, ...]`. A field that is a node is `[row]`, always an
-earlier one, and a tuple is `{"of": [...]}`. Reading a table takes neither the parser nor recursion.
+earlier one, and a tuple is `{"of": [...]}`. Reading a table needs neither the parser nor recursion.
 """
 
 from __future__ import annotations
@@ -43,10 +43,10 @@ class TableWriter:
     def __init__(self) -> None:
         self.rows: list[list[Any]] = []
         self._numbers: dict[int, int] = {}
-        self._kept: list[object] = []  # so that no id is used again
+        self._kept: list[object] = []  # keeps the nodes alive, so that no id is reused
 
     def add(self, root: object) -> int:
-        """The number of a node's row."""
+        """Add a node and its descendants, and return the number of its row."""
         pending = [root]
         while pending:
             node = pending[-1]

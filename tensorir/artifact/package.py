@@ -26,7 +26,7 @@ _HEADER = struct.Struct("<16sI4xQ32s")
 
 
 class Damaged(Exception):
-    """Its text completes "cannot load the file: ..."."""
+    """A stored file is invalid. The message completes "cannot load the file: ..."."""
 
 
 class Newer(Damaged):
@@ -40,26 +40,26 @@ class Package(NamedTuple):
     def to_bytes(self) -> bytes:
         lengths = {name: len(blob) for name, blob in self.blobs.items()}
         described = {"contents": self.contents, "blobs": lengths}
-        # A node that was made by hand may hold one of numpy's numbers.
+        # A node that was built by hand may hold a numpy scalar.
         text = json.dumps(described, separators=(",", ":"), default=lambda number: number.item())
         rest = b"".join([text.encode(), b"\0", *self.blobs.values()])
         return _HEADER.pack(MAGIC, VERSION, len(rest), hashlib.sha256(rest).digest()) + rest
 
     @staticmethod
     def length(data: bytes) -> int:
-        """That of the package with which some bytes begin."""
+        """The length of the package at the start of `data`."""
         return _HEADER.size + int(_HEADER.unpack_from(data)[2])
 
     @staticmethod
     def from_bytes(data: bytes) -> Package:
         if len(data) < _HEADER.size or not data.startswith(MAGIC):
-            raise Damaged("its description is damaged")
+            raise Damaged("its metadata is damaged")
         _, version, length, digest = _HEADER.unpack_from(data)
         if version > VERSION:
             raise Newer(f"it has format {version}, and this tensorir reads up to {VERSION}")
         rest = data[_HEADER.size :][:length]
         if hashlib.sha256(rest).digest() != digest:
-            raise Damaged("its description is damaged")
+            raise Damaged("its metadata is damaged")
         text, _, rest = rest.partition(b"\0")
         described, blobs, start = json.loads(text), {}, 0
         for name, size in described["blobs"].items():

@@ -1,7 +1,7 @@
 """Tuning records in a SQLite file. docs/tuning.md describes the format.
 
-Each trial is a transaction of its own, so SQLite's journal and locks are what keep finished work
-through a kill, and let processes share the file.
+Each trial is its own transaction, so finished trials survive a killed process, and several
+processes can share the file.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from tensorir.errors import KernelError, TensorIRError
 from tensorir.runtime import num_threads
@@ -24,7 +24,7 @@ from tensorir.target.host import host
 VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"TIRt")
 _SMALLEST_FILE = 512  # one page
-_PATIENCE_SECONDS = 60  # for another process's lock
+_LOCK_SECONDS = 60  # how long to wait for another process's lock
 
 _TABLES = (
     """CREATE TABLE tasks (
@@ -46,7 +46,7 @@ _KEY = "hash = ? AND target = ? AND cpu = ? AND threads = ?"
 
 @dataclass(frozen=True)
 class Platform:
-    """Where times compare."""
+    """The target and the machine of a measurement. Only times on one platform are comparable."""
 
     target: str
     cpu: str
@@ -68,14 +68,14 @@ class Platform:
 
 
 class Source(NamedTuple):
-    """A function by its name in a module's text. Traces use the names that it has there."""
+    """A function's name and its module's script. Traces refer to the names in that script."""
 
     function: str
     script: str
 
 
 class Decision(NamedTuple):
-    """A choice that was made. Options go by their `repr`."""
+    """A choice that the auto-scheduler made. Options are identified by their `repr`."""
 
     name: str
     option: str
@@ -84,7 +84,7 @@ class Decision(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """A candidate, and how it did. One that failed before it had a program has no trace either."""
+    """A candidate and its measurement. If scheduling failed, `program` and `trace` are empty."""
 
     program: str  # the structural hash of the scheduled function
     trace: str
@@ -103,18 +103,18 @@ class Winner(NamedTuple):
 
 
 class Database:
-    """With no path, the records last only as long as this object."""
+    """A tuning database. With no path, it is in memory and lasts as long as this object."""
 
     def __init__(self, path: str | os.PathLike[str] | None, *, create: bool) -> None:
         self._path = None if path is None else as_path(path)
         place = ":memory:"
         if self._path is not None:
             place = f"{self._path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
-            # SQLite would take a file of one byte for an empty one, and write over it.
+            # SQLite would treat a one-byte file as empty, and overwrite it.
             if self._path.is_file() and 0 < self._path.stat().st_size < _SMALLEST_FILE:
                 raise self._damaged("it is too short")
-        with self._explained():
-            self._sql = sqlite3.connect(place, _PATIENCE_SECONDS, isolation_level=None, uri=True)
+        with self._translating_errors():
+            self._sql = sqlite3.connect(place, _LOCK_SECONDS, isolation_level=None, uri=True)
         try:
             with self._transaction("DEFERRED"):
                 self._is_blank = self._inspect()
@@ -133,7 +133,7 @@ class Database:
     def task(
         self, digest: str, platform: Platform, sizes: Sequence[float], space: str, new: Source
     ) -> tuple[int, Source]:
-        """The id of a search, and its function as that was first recorded."""
+        """Find or create a tuning task. Returns its id, and its source as first recorded."""
         key = (digest, *astuple(platform), json.dumps(sizes), space)
         with self._transaction("IMMEDIATE"):
             self._sql.execute(
@@ -146,7 +146,7 @@ class Database:
         return task, Source(*source)
 
     def add(self, task: int, record: Record) -> Record:
-        """The record with its id. It is on the disk when this returns."""
+        """Commit a record to disk, and return it with its id."""
         texts = record.program, record.trace, *map(json.dumps, (record.decisions, record.features))
         with self._transaction("IMMEDIATE"):
             cursor = self._sql.execute(
@@ -157,9 +157,7 @@ class Database:
 
     def records(self, task: int) -> list[Record]:
         columns = "id, program, trace, decisions, features, seconds, error"
-        with self._explained():
-            query = f"SELECT {columns} FROM trials WHERE task = ? ORDER BY id"
-            rows = self._sql.execute(query, (task,)).fetchall()
+        rows = self._select(f"SELECT {columns} FROM trials WHERE task = ? ORDER BY id", task)
         records = []
         for number, program, trace, decisions, features, seconds, error in rows:
             try:
@@ -172,21 +170,19 @@ class Database:
             records.append(Record(program, trace, decisions, features, seconds, error, number))
         return records
 
-    def crown(self, task: int, winner: Winner) -> None:
+    def set_winner(self, task: int, winner: Winner) -> None:
         with self._transaction("IMMEDIATE"):
             self._sql.execute("REPLACE INTO winners VALUES (?, ?, ?, ?, ?)", (task, *winner))
 
     def winner(self, task: int) -> Winner | None:
-        with self._explained():
-            query = "SELECT trial, seconds, model_seconds, among FROM winners WHERE task = ?"
-            row = self._sql.execute(query, (task,)).fetchone()
-        return None if row is None else Winner(*row)
+        query = "SELECT trial, seconds, model_seconds, among FROM winners WHERE task = ?"
+        return next((Winner(*row) for row in self._select(query, task)), None)
 
     def best(self, digest: str, platform: Platform) -> list[tuple[Source, str]]:
         """The traces that ran correctly, best first.
 
-        One quick timing may be luck, so those that won a final come before the others. Times at
-        different sizes do not compare, so the sizes that were first tuned most recently lead.
+        A single timing is noisy, so the winners of a final round come first. Times at different
+        sizes are not comparable, so traces are grouped by their sizes, the newest task first.
         """
         if self._is_blank:
             return []
@@ -198,24 +194,23 @@ class Database:
             LEFT JOIN winners ON winners.trial = trials.id
             WHERE trials.seconds IS NOT NULL
             ORDER BY latest DESC, winners.seconds IS NULL, winners.seconds, trials.seconds"""
-        with self._explained():
-            rows = self._sql.execute(query, (digest, *astuple(platform))).fetchall()
+        rows = self._select(query, digest, *astuple(platform))
         return [(Source(function, script), trace) for function, script, trace in rows]
 
     def _inspect(self) -> bool:
-        """Whether the file is blank; raises unless it is that, or ours and sound."""
+        """Whether the file is empty. Raises unless it is that, or a valid tuning database."""
         owner, version = self._pragma("application_id"), self._pragma("user_version")
         if not (owner or version or self._sql.execute("SELECT 1 FROM sqlite_master").fetchall()):
             return True
         if owner != _APPLICATION_ID:
             raise TensorIRError(
                 f"{self._path} is a SQLite file, but not a tuning database",
-                hint="It is as it was. Give another path.",
+                hint="The file is unchanged. Give another path.",
             )
         if version != VERSION:
             raise TensorIRError(
-                f"the database {self._path} has format version {version}, and {VERSION} is known",
-                hint="It is as it was. Upgrade tensorir, or give another path.",
+                f"the database {self._path} has format version {version}, not {VERSION}",
+                hint="The file is unchanged. Upgrade tensorir, or give another path.",
             )
         tables = {name for (name,) in self._sql.execute("SELECT name FROM sqlite_master")}
         if missing := {"tasks", "trials", "winners"} - tables:
@@ -226,28 +221,32 @@ class Database:
 
     def _prepare(self) -> None:
         with self._transaction("IMMEDIATE"):
-            if self._is_blank and self._inspect():  # Another process may have been quicker.
+            if self._is_blank and self._inspect():  # Another process may have done this.
                 for statement in _TABLES:
                     self._sql.execute(statement)
                 self._sql.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 self._sql.execute(f"PRAGMA user_version = {VERSION}")
         self._is_blank = False
 
+    def _select(self, query: str, *values: object) -> list[Any]:
+        with self._translating_errors():
+            return self._sql.execute(query, values).fetchall()
+
     def _pragma(self, name: str) -> object:
         return self._sql.execute(f"PRAGMA {name}").fetchone()[0]
 
     @contextmanager
     def _transaction(self, kind: str) -> Iterator[None]:
-        with self._explained(), self._sql:
+        with self._translating_errors(), self._sql:
             self._sql.execute(f"BEGIN {kind}")
             yield
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.DatabaseError as error:
-            # A plain SQLITE_ERROR from statements that are fixed means a missing table or column.
+            # The statements are fixed, so a plain SQLITE_ERROR means a missing table or column.
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
                 raise self._damaged(str(error)) from None
@@ -256,7 +255,7 @@ class Database:
     def _damaged(self, reason: str) -> TensorIRError:
         return TensorIRError(
             f"{self._path} is damaged, or is not a tuning database: {reason}",
-            hint="It is as it was. Restore it from a copy, or give another path.",
+            hint="The file is unchanged. Restore it from a copy, or give another path.",
         )
 
 

@@ -1,4 +1,4 @@
-"""From a program to a kernel."""
+"""`lower` and `build`: compiling a program into a callable kernel."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from tensorir.artifact.device_program import DeviceProgram
 from tensorir.artifact.package import Package
 from tensorir.codegen.c import write_program
 from tensorir.codegen.llvm import CpuProgram, compile_module, load_program
+from tensorir.driver.captured_warnings import captured_warnings
 from tensorir.driver.explain import explain as explain_build
-from tensorir.driver.held_warnings import held_warnings
 from tensorir.errors import BuildError
 from tensorir.ir import Buffer, IRModule, PrimFunc, as_module
 from tensorir.ir.collector import collector_paused
@@ -22,7 +22,7 @@ from tensorir.lowering.accelerator import Lowered, lower_for_accelerator
 from tensorir.lowering.cpu import lower_function
 from tensorir.lowering.gpu import lower_for_gpu
 from tensorir.runtime import Kernel
-from tensorir.runtime.call.kernel import Origin, aliases_of
+from tensorir.runtime.call.kernel import CompilerHooks, aliases_of
 from tensorir.runtime.gpu_kernel import GpuKernel
 from tensorir.simulate import open_emulator
 from tensorir.simulate.accelerator import SimulatedKernel
@@ -34,7 +34,7 @@ from tensorir.target.accelerator import Accelerator
 def lower(
     mod: IRModule | PrimFunc, target: TargetSpec = "llvm", *, check_bounds: bool = True
 ) -> IRModule:
-    """The program as the code generator sees it: flat buffers, vector statements, no blocks."""
+    """Lower a program to the code generator's input: flat buffers, vector statements, no blocks."""
     module, machine = as_module(mod, BuildError), Target(target)
     if machine.accelerator:
         found = _for_accelerator(module, machine.accelerator, check_bounds)
@@ -44,7 +44,7 @@ def lower(
     lowered = {
         name: passes(func, module, machine, check_bounds)
         for name, func in module.functions.items()
-        if not (machine.gpu and func.private)  # A kernel cannot call it, and nor can Python.
+        if not (machine.gpu and func.private)  # Neither a kernel nor Python can call it.
     }
     return IRModule(lowered, module.attrs)
 
@@ -52,7 +52,7 @@ def lower(
 def _require_defined(module: IRModule) -> None:
     for func in module.functions.values():
         if (name := stray_name(func)) is not None:
-            raise BuildError(f"{func.name} uses {name.name}, which nothing defines")
+            raise BuildError(f"{func.name} uses {name.name}, which is not defined")
 
 
 def _for_accelerator(
@@ -69,8 +69,8 @@ def _for_accelerator(
 def build(
     mod: IRModule | PrimFunc, target: TargetSpec = "llvm", *, check_bounds: bool = True
 ) -> Kernel:
-    """Compile a program, or find it in the cache. With `check_bounds` off, an access that cannot
-    be proved inside its buffer is trusted to be."""
+    """Compile a program, or load it from the cache. With `check_bounds` off, accesses that cannot
+    be proved in bounds get no run-time check."""
     module, machine = as_module(mod, BuildError), Target(target)
     if machine.accelerator:
         lowered = _for_accelerator(module, machine.accelerator, check_bounds)
@@ -84,24 +84,24 @@ def build(
 
     def export(path: object, name: str | None, entry: str | None) -> None:
         facts = {"entry": entry, "aliases": aliases, "in_place": _in_place(module, program)}
-        # Few builds are exported, and the others need not wait for this.
+        # Imported on first use, since few builds are exported.
         import_module("tensorir.codegen.export").export_library(program, path, name, facts)
 
-    aliases, said = aliases_of(module), list[str]()
+    aliases, messages = aliases_of(module), list[str]()
     try:
-        program = _program(module, machine, check_bounds, said)
+        program = _program(module, machine, check_bounds, messages)
     finally:
-        for message in said:
+        for message in messages:
             warnings.warn(message, stacklevel=3)
     if isinstance(program, DeviceProgram):
         kernel: Kernel = GpuKernel(program, may_alias, open_emulator)
     else:
         kernel = load_program(program, may_alias)
-    return kernel._with(aliases, Origin(explain, export))
+    return kernel._with(aliases, CompilerHooks(explain, export))
 
 
 def _in_place(module: IRModule, program: CpuProgram | DeviceProgram) -> list[tuple[str, int, int]]:
-    """Each function, input and output for which one array may be passed."""
+    """The (function, input, output) triples for which the same array may be passed as both."""
     if isinstance(program, DeviceProgram):
         outputs = {name: host.written for name, host in program.functions.items()}
     else:
@@ -119,27 +119,27 @@ def _in_place(module: IRModule, program: CpuProgram | DeviceProgram) -> list[tup
 
 
 def _program(
-    module: IRModule, target: Target, check_bounds: bool, said: list[str]
+    module: IRModule, target: Target, check_bounds: bool, messages: list[str]
 ) -> CpuProgram | DeviceProgram:
-    """Its warnings go into `said`."""
+    """Compile, or read the cache. The build's warnings are appended to `messages`."""
     machine = target.kind, target.machine, sorted(target.features), target.num_cores, target.gpu
     entry = cache.Entry(module, machine, bool(check_bounds))
     if package := entry.read():
-        said += package.contents["warnings"]
+        messages += package.contents["warnings"]
         if target.gpu:
             return device_json.from_json(package.contents, target, package.blobs["source"].decode())
         return CpuProgram.from_package(package, target)
 
-    with held_warnings(said):
+    with captured_warnings(messages):
         lowered = lower(module, target, check_bounds=check_bounds)
     program = (
         write_program(lowered, target) if target.gpu else compile_module(lowered, target, module)
     )
-    if entry.is_kept:
+    if entry.is_enabled:
         contents, blobs = (
             (device_json.to_json(program), {"source": program.source.encode()})
             if isinstance(program, DeviceProgram)
             else program.to_package()
         )
-        entry.write(Package({**contents, "warnings": said}, blobs))
+        entry.write(Package({**contents, "warnings": messages}, blobs))
     return program

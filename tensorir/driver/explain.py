@@ -1,4 +1,4 @@
-"""What a build made of a program, in words."""
+"""`kernel.explain()`: a summary of what the compiler did with a program."""
 
 from __future__ import annotations
 
@@ -80,15 +80,14 @@ def _launches(lowered: PrimFunc) -> Iterator[str]:
 
 def _temporaries(lowered: PrimFunc) -> Iterator[str]:
     for stmt, site in walk(lowered.body, Site.of(lowered)):
-        is_tenant = (
-            isinstance(stmt, DeclBuffer) and threads.scope_level(stmt.buffer.scope) == "shared"
-        )
-        if isinstance(stmt, Allocate) or (isinstance(stmt, DeclBuffer) and is_tenant):
-            buffer = stmt.buffer
+        if not isinstance(stmt, Allocate | DeclBuffer):
+            continue
+        buffer, in_arena = stmt.buffer, isinstance(stmt, DeclBuffer)
+        if not in_arena or threads.scope_level(buffer.scope) == "shared":
             loops = [x for x in site.path if isinstance(x, For) and not x.thread]
             where = f", in each iteration of {loops[-1].loop_var.name}" if loops else ""
             size = _number(buffer.shape[0] * buffer.dtype.bytes)
-            where += ", in the arena" * is_tenant
+            where += ", in the arena" * in_arena
             yield f"{buffer.name}: {size} bytes, {buffer.scope}{where}"
 
 

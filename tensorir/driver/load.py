@@ -1,4 +1,4 @@
-"""Loading an exported library. It takes neither LLVM, the parser nor isl."""
+"""Loading an exported library. This needs neither LLVM, the parser nor isl."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ from tensorir.target import Target, system
 
 _lock = system.fork_safe_lock()
 _libraries: dict[bytes, Library] = {}  # by digest; none is ever unloaded
-_pools: list[Mapping[str, int]] = []  # the addresses of the first library that has one
+_pools: list[Mapping[str, int]] = []  # the symbols of the first library with a thread pool
 
 
 def load_module(path: str | os.PathLike[str]) -> Kernel:
-    """The kernel in a shared library that `export_library` wrote.
+    """Load the kernel from a shared library written by `export_library`.
 
-    A library is machine code, so load only one that you trust.
+    A library contains machine code, so load only one that you trust.
     """
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise TensorIRError(f"load_module takes a path, but got {path!r}")
@@ -58,7 +58,7 @@ def load_module(path: str | os.PathLike[str]) -> Kernel:
 
 
 def _cuda_kernel(package: Package, may_alias: Callable[[str, int, int], bool]) -> Kernel:
-    """Python is the host, as for a built kernel, so the library's own code is not loaded."""
+    """Python launches the kernels, as it does after `build`, so the library is not dlopened."""
     contents, blobs = package
     source, ptx, log = (blobs[name].decode() for name in ("source", "ptx", "log"))
     program = device_json.from_json(contents, Target(contents["target"]), source)
@@ -79,7 +79,7 @@ def _cpu_kernel(
             _pools[:] = _pools or [library.addresses]
             ctypes.c_void_p.from_address(chosen).value = _pools[0]["tensorir1_parallel"]
             pool = ThreadPool(_pools[0]["tensorir1_set_threads"])
-    # Another version's native entry may read other plans, and then Python checks every call.
+    # Another version's entry.ll may expect another plan format. Python then checks every call.
     is_ours = contents["entry_digest"] == entry_digest()
     return Interface.from_json(contents).kernel(
         library,
@@ -104,5 +104,5 @@ def _require_features(library: Library) -> None:
     check = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(library.addresses["tensorir_ready"])
     message = ctypes.create_string_buffer(MESSAGE_BYTES)
     if check(message) == Status.UNSUPPORTED:
-        hint = 'Build for a CPU that every machine has, such as "llvm -mcpu=x86-64-v3".'
+        hint = 'Build for a CPU that all your machines support, such as "llvm -mcpu=x86-64-v3".'
         raise KernelError(message.value.decode(errors="replace"), hint=hint)

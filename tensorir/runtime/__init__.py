@@ -1,6 +1,6 @@
 """Calling compiled code. Nothing here imports LLVM."""
 
-from tensorir.runtime.call.kernel import Kernel, refusing
+from tensorir.runtime.call.kernel import Kernel, always_raises
 from tensorir.runtime.call.signature import Signature
 from tensorir.runtime.call.timing import Timing
 from tensorir.runtime.cpu.abi import Library, support_source
@@ -14,8 +14,8 @@ __all__ = [
     "Signature",
     "ThreadPool",
     "Timing",
+    "always_raises",
     "is_brief",
     "num_threads",
-    "refusing",
     "support_source",
 ]

@@ -1,4 +1,4 @@
-"""What a build for a GPU returns."""
+"""`GpuKernel`, the callable that `build` returns for CUDA and OpenCL."""
 
 from __future__ import annotations
 
@@ -10,15 +10,14 @@ from tensorir.artifact.device_program import DeviceProgram, Launch
 from tensorir.errors import ArgumentError, BuildError, KernelError
 from tensorir.runtime import opencl
 from tensorir.runtime.call.kernel import Kernel
-from tensorir.runtime.call.outputs import Allocating, host_layout
+from tensorir.runtime.call.outputs import OutputAllocator, host_layout
 from tensorir.runtime.call.timing import Timing, take_samples
 from tensorir.runtime.cuda import backend as cuda
 from tensorir.runtime.cuda.backend import CudaBackend
 from tensorir.runtime.cuda.binary import Binary, Resources, disassemble, read_resources
-from tensorir.runtime.gpu.arrays import cuda_layout, host_operand
-from tensorir.runtime.gpu.device import Device
 from tensorir.runtime.gpu.execution import Execution
-from tensorir.runtime.gpu.plans import Call, Planner
+from tensorir.runtime.gpu.operands import cuda_layout, host_operand
+from tensorir.runtime.gpu.plans import Planner
 from tensorir.runtime.opencl import OpenClBackend
 from tensorir.target import Target, TargetSpec
 
@@ -27,7 +26,7 @@ OpenEmulator = Callable[[str, Sequence[str]], Any]
 
 
 class GpuKernel(Kernel):
-    """Making one compiles nothing and loads no driver: each method does what it needs."""
+    """Creating one compiles nothing and loads no driver. Each method does that when it needs to."""
 
     __slots__ = ("_backend", "_program")
 
@@ -47,11 +46,11 @@ class GpuKernel(Kernel):
             for name in program.functions
         }
         describe = cuda_layout if is_cuda else host_layout
-        allocating = {
-            name: Allocating(function.signature, function, describe, options=["stream"])
+        allocators = {
+            name: OutputAllocator(function.signature, function, describe, options=["stream"])
             for name, function in functions.items()
         }
-        super().__init__(functions, program.entry, {}, allocating)
+        super().__init__(functions, program.entry, {}, allocators)
 
     def get_source(self, fmt: str = "") -> str:
         """The C text of the whole module; for CUDA, also its "ptx" or its machine code ("sass")."""
@@ -69,7 +68,7 @@ class GpuKernel(Kernel):
 
     @property
     def resources(self) -> Mapping[str, Resources]:
-        """What each kernel of the source takes of a multiprocessor, by the kernel's name."""
+        """The registers, spills and shared memory that each kernel uses, by the kernel's name."""
         return read_resources(self._cuda("resource counts").binary(), _launches(self._program))
 
     def benchmark(self, *args: object, repeat: int = 10, min_seconds: float = 0.1) -> Timing:
@@ -106,13 +105,14 @@ class _Function:
     ) -> None:
         self._emulator = emulator
         assert program.target.gpu is not None
-        self._program, self._name, self._backend = program, name, backend
+        self._program, self._backend = program, backend
+        self._execution = partial(Execution, name=name, checks=program.checks)
         self._planner = Planner(program.functions[name], program.target.gpu, may_alias)
         self.signature = self._planner.signature
         self._names = [param.name for param in self.signature.params]
 
     def __call__(self, /, *args: object, **keywords: object) -> None:
-        # A parameter of that name has the first claim, unless it was given by position.
+        # A parameter named "stream" takes the keyword, unless it was passed by position.
         is_parameter = "stream" in self._names[len(args) :]
         stream = None if is_parameter else keywords.pop("stream", None)
         arranged = self.signature.arrange(args, keywords)
@@ -147,14 +147,11 @@ class _Function:
                 execution.run()
             return device.report
 
-    def _execution(self, device: Device, call: Call) -> Execution:
-        return Execution(device, call, self._name, self._program.checks)
-
 
 def _launches(program: DeviceProgram) -> list[Launch]:
     return [launch for host in program.functions.values() for launch in host.launches.values()]
 
 
 def device_name(target: TargetSpec) -> str:
-    """Where a call with numpy arrays would run. With no device, it raises as the call would."""
+    """The device that a call with numpy arrays would run on. Raises if there is none."""
     return cuda.device_name() if Target(target).kind == "cuda" else opencl.device_name()

@@ -15,9 +15,9 @@ from typing import Any
 from tensorir.artifact.device_program import DeviceProgram, Launch
 from tensorir.errors import ArgumentError, BuildError, KernelError
 from tensorir.ir import Buffer, IntImm
-from tensorir.runtime.gpu.arrays import Operand, host_operand
 from tensorir.runtime.gpu.device import Arguments, Bytes, Grid, Memory, TimedDevice
-from tensorir.runtime.gpu.host import require_shared
+from tensorir.runtime.gpu.host_program import require_shared
+from tensorir.runtime.gpu.operands import Operand, host_operand
 
 _ON_A_CPU = 'PoCL runs OpenCL on a CPU, and so does kernel.emulate for a build with target="cuda".'
 
@@ -54,7 +54,7 @@ class _Platform:
         return max(devices, key=lambda device: bool(device.type & self.cl.device_type.GPU))
 
     def _found(self, query: Callable[[], list[Any]]) -> list[Any]:
-        """To OpenCL, finding nothing is an error."""
+        """OpenCL reports an empty result as an error."""
         try:
             return query()
         except self.cl.Error:
@@ -96,7 +96,7 @@ class _Platform:
 
 
 _platforms = cache(_Platform)
-_lock = threading.Lock()  # over starting and building
+_lock = threading.Lock()  # guards initialization and builds
 
 
 def _platform() -> _Platform:
@@ -134,9 +134,9 @@ class OpenClBackend:
 
 
 class _Device:
-    """For one call."""
+    """The device for one call."""
 
-    _launching = threading.Lock()  # A kernel holds its arguments from their setting to its launch.
+    _launching = threading.Lock()  # Setting a kernel's arguments and launching it must be atomic.
 
     def __init__(self, platform: _Platform, kernels: Mapping[str, Any]) -> None:
         self._platform, self._kernels = platform, kernels
@@ -147,7 +147,7 @@ class _Device:
         size = max(size, 1)
         if self._idle[size]:
             return self._idle[size].pop()
-        self._idle.clear()  # Sizes that change from one iteration to the next must not pile up.
+        self._idle.clear()  # Do not accumulate buffers whose size changes in every iteration.
         with self._platform.checked(f'allocate {size:,} bytes for "{name}"'):
             return self._cl.Buffer(self._platform.context, self._cl.mem_flags.READ_WRITE, size)
 
@@ -155,11 +155,11 @@ class _Device:
         self._idle[memory.size].append(memory)
 
     def upload(self, memory: Memory, data: Bytes) -> None:
-        with self._platform.checked("take an array"):
+        with self._platform.checked("copy an array to the device"):
             self._cl.enqueue_copy(self._queue, memory, data)
 
     def download(self, data: Bytes, memory: Memory) -> None:
-        with self._platform.checked("return an array"):
+        with self._platform.checked("copy an array from the device"):
             self._cl.enqueue_copy(self._queue, data, memory)
 
     def launch(self, launch: Launch, grid: Grid, dynamic_bytes: int, args: Arguments) -> None:

@@ -1,4 +1,4 @@
-"""What a build for an accelerator returns. The host runs the lowered program in its place."""
+"""The kernel that `build` returns for an accelerator. It runs the lowered program on the host."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from tensorir.lowering.accelerator import Lowered
 from tensorir.lowering.accelerator.cycle_model import Meter
 from tensorir.lowering.accelerator.instructions import unit_name
 from tensorir.runtime import Kernel
-from tensorir.runtime.call.kernel import Origin
+from tensorir.runtime.call.kernel import CompilerHooks
 from tensorir.runtime.call.timing import Timing
 from tensorir.target.accelerator import Accelerator
 
 
 @dataclass(frozen=True)
 class Simulation:
-    """What one call did. Bytes are counted; cycles are modelled from the units' stated speeds."""
+    """The cost of one call. Bytes are counted; cycles are modelled from the units' speeds."""
 
     cycles: int
     busy: Mapping[str, int]  # the cycles that each unit worked
@@ -49,9 +49,9 @@ class SimulatedKernel(Kernel):
         """`build` compiles for the host."""
         module = IRModule({name: found.func for name, found in lowered.items()})
         host = build(module)
-        super().__init__(host._functions, host._entry, {}, host._allocating)
+        super().__init__(host._functions, host._entry, {}, host._allocators)
         self._lowered, self._machine, self._aliases = lowered, machine, host._aliases
-        self._origin = Origin(partial(_explain, lowered, machine), partial(_no_export, machine))
+        self._hooks = CompilerHooks(partial(_explain, lowered, machine), self._refuse_export)
 
         @cache
         def metered(name: str) -> tuple[Meter, Kernel]:
@@ -61,7 +61,7 @@ class SimulatedKernel(Kernel):
         self._metered = metered
 
     def simulate(self, /, *args: object, **keywords: object) -> Simulation:
-        """Call the kernel, and return what the machine would have moved and how long it took."""
+        """Call the kernel, and return the bytes moved and the modelled cycles."""
         arranged = self._entry_function().signature.arrange(args, keywords)
         meter, kernel = self._metered(self._entry)
         cells = np.zeros(len(meter.cells), np.int64)
@@ -81,19 +81,16 @@ class SimulatedKernel(Kernel):
 
     def benchmark(self, *args: object, repeat: int = 10, min_seconds: float = 0.1) -> Timing:
         raise KernelError(
-            f'"{self._machine.name}" is simulated, so a clock would time only the host',
+            f'"{self._machine.name}" is simulated, so benchmark would time only the host',
             hint="kernel.simulate(...) gives the modelled cycles.",
         )
 
     def emulate(self, /, *args: object, **keywords: object) -> NoReturn:
         raise KernelError("only a CUDA kernel can be emulated", hint="Call kernel.simulate(...).")
 
-
-def _no_export(machine: Accelerator, *args: object) -> NoReturn:
-    raise KernelError(
-        f'"{machine.name}" is simulated, and has no machine code to export',
-        hint="get_source gives the lowered program.",
-    )
+    def _refuse_export(self, *args: object) -> NoReturn:
+        cause = f'"{self._machine.name}" is simulated, and has no machine code to export'
+        raise KernelError(cause, hint="get_source gives the lowered program.")
 
 
 def _explain(lowered: Mapping[str, Lowered], machine: Accelerator, name: str) -> str:

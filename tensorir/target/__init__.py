@@ -1,4 +1,4 @@
-"""The machine that code is built for."""
+"""Targets: descriptions of the CPUs, GPUs and accelerators that code is built for."""
 
 from tensorir.target.target import Target, TargetSpec
 

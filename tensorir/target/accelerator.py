@@ -74,7 +74,7 @@ Unit = CopyEngine | ComputeUnit
 
 @dataclass(frozen=True)
 class Accelerator:
-    """A target. Its `name` is also the feature that its intrinsics ask for. `auto_schedule` calls
+    """A target. Its `name` is also the feature that its intrinsics require. `auto_schedule` calls
     each of `rules` as `rule(sch, stage, target)`, until one returns true."""
 
     name: str

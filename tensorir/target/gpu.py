@@ -1,4 +1,4 @@
-"""What a GPU target allows a kernel."""
+"""The limits and features of GPU targets."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from tensorir.errors import BuildError
 KINDS = "cuda", "opencl"
 _LIMITS = "max_threads_per_block", "max_num_threads", "max_shared_memory_per_block"
 OPTIONS = {"cuda": ("arch", *_LIMITS), "opencl": _LIMITS}
-LABELS = "host", "thread_warp_size", "registers_per_block", "l2_cache_size_bytes"  # TVM's
+LABELS = "host", "thread_warp_size", "registers_per_block", "l2_cache_size_bytes"  # from TVM
 
-# For each architecture, the KiB of shared memory that a block may ask for.
+# The maximum shared memory of a block in KiB, by architecture.
 _SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
-_USUAL_ARCH, _USUAL_SHARED_KIB = 80, 99  # Every GPU from sm_80 on has this much.
+_DEFAULT_ARCH, _DEFAULT_SHARED_KIB = 80, 99  # Every GPU from sm_80 on has this much.
 
 
 class Gpu(NamedTuple):
     arch: str  # such as "sm_80"; "" for OpenCL
-    is_pinned: bool  # whether the target names its architecture, or will take the device's
+    is_pinned: bool  # whether the target fixes the architecture; if not, the device's is used
     max_threads: int  # in a block
     max_shared_bytes: int
     warp_size: int  # 1 where threads cannot exchange registers
@@ -43,15 +43,15 @@ class Gpu(NamedTuple):
 
 
 def read_gpu(kind: str, options: Mapping[str, str]) -> Gpu:
-    # Without options, an OpenCL kernel keeps to what nearly every device has.
+    # The OpenCL defaults are limits that nearly every device supports.
     arch, threads, shared_kib, warp_size = "", 256, 32, 1
     if kind == "cuda":
-        arch, threads, warp_size = options.get("arch", f"sm_{_USUAL_ARCH}"), 1024, 32
+        arch, threads, warp_size = options.get("arch", f"sm_{_DEFAULT_ARCH}"), 1024, 32
         number = re.fullmatch(r"sm_([0-9]{2,3})a?", arch)
         if number is None or int(number[1]) not in _SHARED_KIB:
             known = ", ".join(f"sm_{n}" for n in _SHARED_KIB)
             raise BuildError(f'unknown CUDA architecture "{arch}"', hint=f"Use one of {known}.")
-        shared_kib = _SHARED_KIB[int(number[1])] if "arch" in options else _USUAL_SHARED_KIB
+        shared_kib = _SHARED_KIB[int(number[1])] if "arch" in options else _DEFAULT_SHARED_KIB
 
     def limit(name: str, default: int) -> int:
         if name in options and not re.fullmatch(r"[1-9][0-9]{0,8}", options[name]):

@@ -33,7 +33,7 @@ def host() -> Host:
     triple = llvm.get_process_triple()
     try:
         features = dict(llvm.get_host_cpu_features())
-    except RuntimeError:  # LLVM cannot ask every operating system; the CPU's name then decides.
+    except RuntimeError:  # Not supported on every OS. The CPU's name then implies the features.
         features = {}
     if triple.startswith(("aarch64", "arm64")):
         features = {"neon": True, **_arm_extensions(), **features}

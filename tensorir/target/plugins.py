@@ -1,4 +1,4 @@
-"""What installed packages add, through entry points."""
+"""Targets and intrinsics that installed packages provide through entry points."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ def installed(group: str) -> list[EntryPoint]:
 def load(entry: EntryPoint) -> object:
     try:
         return entry.load()
-    except Exception as error:  # Another package's fault should not look like this one's.
+    except Exception as error:  # Name the plug-in, so that its bug is not taken for tensorir's.
         raise BuildError(
             f'the plug-in "{entry.name}" ({entry.value}) failed to load: '
             f"{type(error).__name__}: {error}",
-            hint=f"Mend or uninstall {entry.dist.name}." if entry.dist else "",
+            hint=f"Fix or uninstall {entry.dist.name}." if entry.dist else "",
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""Reading and checking a target's description."""
+"""Parsing and validating target descriptions."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from typing import TypeAlias
 from tensorir.errors import BuildError, did_you_mean
 from tensorir.target import gpu, plugins
 from tensorir.target.accelerator import Accelerator
-from tensorir.target.child import Machine, enabled_features, known_names
 from tensorir.target.host import host
+from tensorir.target.llvm_probe import LlvmMachine, enabled_features, known_names
 
 TargetSpec: TypeAlias = "str | Mapping[str, object] | Accelerator | Target"
 
 _OPTIONS = {"llvm": ("mcpu", "mattr", "mtriple", "mabi", "num-cores"), **gpu.OPTIONS}
-_LABELS = ("keys", "device", "model", "tag")  # TVM's targets carry them; they change no code.
+_LABELS = ("keys", "device", "model", "tag")  # from TVM; they do not affect the code
 _ARCH_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
 _FAMILIES = {"x86_64": "x86", "aarch64": "arm", "riscv64": "riscv"}
-_PLAINEST_CPU = {"x86_64": "x86-64", "aarch64": "generic", "riscv64": "generic-rv64"}
+_BASELINE_CPU = {"x86_64": "x86-64", "aarch64": "generic", "riscv64": "generic-rv64"}
 
-# A CPU's name implies them and hypervisors hide them, but compiled code does not use them.
+# Features that a CPU's name implies and hypervisors may hide. Compiled code does not use them.
 _SYSTEM_FEATURES = frozenset(
     {"cldemote", "clflushopt", "clwb", "clzero", "enqcmd", "fsgsbase", "hreset", "invpcid", "kl"}
     | {"lwp", "mwaitx", "pconfig", "pku", "ptwrite", "rdpid", "rdpru", "rdrnd", "rdseed", "rtm"}
@@ -35,14 +35,14 @@ class Target:
     """What to build for: "llvm -mcpu=znver3", {"kind": "cuda", "arch": "sm_80"}, "opencl".
 
     "llvm" with neither `mcpu` nor `mtriple` is the host, with all its features. An `Accelerator`
-    is a target too, and an installed one goes by its name.
+    is a target too, and an installed one can be given by name.
     """
 
     kind: str
     arch: str  # x86_64, aarch64 or riscv64; for a GPU, such as sm_80, or opencl
     features: frozenset[str]  # in LLVM's names, with those that the CPU or another feature implies
     num_cores: int | None  # the `num-cores` option
-    machine: Machine
+    machine: LlvmMachine
     gpu: gpu.Gpu | None = None
     accelerator: Accelerator | None = None
 
@@ -57,16 +57,15 @@ class Target:
                 spec if isinstance(spec, Accelerator) else plugins.find_accelerator(self.kind)
             )
             self.arch, self.features = self.kind, frozenset({self.kind})
-            self.machine = Machine(self.kind, self.arch, "", "")
-            return
-        if self.kind in gpu.KINDS:
+            self.machine = LlvmMachine(self.kind, self.arch)
+        elif self.kind in gpu.KINDS:
             self.gpu = gpu.read_gpu(self.kind, self._options)
             self.arch, self.features = self.gpu.arch or self.kind, self.gpu.features
-            self.machine = Machine(self.kind, self.arch, "", "")
-            return
-        triple = self._options.get("mtriple", host().triple)
-        self.arch = _arch(triple)
-        self.machine, self.features = _resolve(triple, self.arch, self._options)
+            self.machine = LlvmMachine(self.kind, self.arch)
+        else:
+            triple = self._options.get("mtriple", host().triple)
+            self.arch = _arch(triple)
+            self.machine, self.features = _resolve(triple, self.arch, self._options)
 
     def is_foreign(self, family: str) -> bool:
         """Whether a family of intrinsics is named after another architecture or kind of target."""
@@ -88,8 +87,8 @@ class Target:
 
     @property
     def host_mismatch(self) -> str:
-        """Why this process cannot run the target's code, or "" if it can. Whether there is a GPU
-        is found only by a call."""
+        """Why this process cannot run the target's code, or "" if it can. A missing GPU is detected
+        only when a kernel is called."""
         if self.gpu or self.accelerator:
             return ""
         if _platform(self.machine.triple) != _platform(host().triple):
@@ -115,14 +114,14 @@ class Target:
         return f'Target("{self}")'
 
 
-def plainest(target: Target) -> Target:
-    """The least CPU whose code can call the target's. Making it asks LLVM nothing."""
+def baseline(target: Target) -> Target:
+    """The baseline CPU that has the target's calling convention. This does not query LLVM."""
     plain = Target(target)
     # On RISC-V the calling convention depends on the floating-point registers.
     base = {"x86_64": {"sse2"}, "aarch64": {"neon"}}.get(target.arch)
     plain.features = frozenset(base or target.features & set("mafd"))
     attributes = ",".join(f"+{name}" for name in sorted(plain.features))
-    plain.machine = replace(target.machine, cpu=_PLAINEST_CPU[target.arch], attributes=attributes)
+    plain.machine = replace(target.machine, cpu=_BASELINE_CPU[target.arch], attributes=attributes)
     return plain
 
 
@@ -183,22 +182,24 @@ def _arch(triple: str) -> str:
         raise BuildError(f"{triple!r} is not a triple, such as aarch64-linux-gnu")
     name = triple.partition("-")[0]
     name = _ARCH_ALIASES.get(name, name)
-    if name not in _PLAINEST_CPU:
+    if name not in _BASELINE_CPU:
         raise BuildError(
             f'unknown architecture "{name}" in the triple "{triple}"',
-            hint=did_you_mean(name, _PLAINEST_CPU) or f"Use one of {', '.join(_PLAINEST_CPU)}.",
+            hint=did_you_mean(name, _BASELINE_CPU) or f"Use one of {', '.join(_BASELINE_CPU)}.",
         )
     return name
 
 
 def _platform(triple: str) -> tuple[str, str]:
-    """What two triples must share for one's code to run on the other."""
+    """The architecture and the OS. Code runs only on a triple that has the same two."""
     system = re.search("linux|apple|windows|freebsd", triple)
     return _arch(triple), system[0] if system else ""
 
 
-def _resolve(triple: str, arch: str, options: Mapping[str, str]) -> tuple[Machine, frozenset[str]]:
-    cpu = options.get("mcpu", _PLAINEST_CPU[arch] if "mtriple" in options else "native")
+def _resolve(
+    triple: str, arch: str, options: Mapping[str, str]
+) -> tuple[LlvmMachine, frozenset[str]]:
+    cpu = options.get("mcpu", _BASELINE_CPU[arch] if "mtriple" in options else "native")
     asked = [name for name in options.get("mattr", "").split(",") if name]
     abi = options.get("mabi", "")
     if abi and (arch != "riscv64" or abi not in ("lp64", "lp64f", "lp64d")):
@@ -209,12 +210,12 @@ def _resolve(triple: str, arch: str, options: Mapping[str, str]) -> tuple[Machin
         if arch != _arch(host().triple):
             raise BuildError(f'-mcpu=native names the host, which is not "{arch}"')
         cpu, detected = host().cpu, host().features
-        # Switching a feature off also switches off those that build on it, so "-" goes first.
+        # Disabling a feature also disables those that depend on it, so "-" goes first.
         inherited = [f"-{name}" for name, present in detected.items() if not present]
         inherited += [f"+{name}" for name, present in detected.items() if present]
         if not asked:
             features = frozenset(name for name, present in detected.items() if present)
-            return Machine(triple, cpu, ",".join(inherited), abi), features
+            return LlvmMachine(triple, cpu, ",".join(inherited), abi), features
 
     cpus, features = known_names(triple)
     _require_known("CPU", cpu, cpus, arch)
@@ -222,7 +223,7 @@ def _resolve(triple: str, arch: str, options: Mapping[str, str]) -> tuple[Machin
         if name[0] not in "+-":
             raise BuildError(f'a feature starts with "+" or "-"; write "+{name}"')
         _require_known("feature", name[1:], features, arch)
-    machine = Machine(triple, cpu, ",".join(inherited + asked), abi)
+    machine = LlvmMachine(triple, cpu, ",".join(inherited + asked), abi)
     candidates = frozenset(filter(_is_instruction_set, features))
     return machine, enabled_features(machine, candidates)
 

@@ -1,4 +1,4 @@
-"""Finding the faults of a program, and the differences between two."""
+"""`check`, `assert_equivalent` and `verify_intrinsic`: finding bugs in programs."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ class Problem:
 
 
 class NotEquivalent(TensorIRError, AssertionError):
-    """Two programs that should agree do not."""
+    """Two programs that should give the same results do not."""
 
 
 def check(mod: IRModule | PrimFunc) -> list[Problem]:
-    """The false signatures, out-of-bounds accesses, races and reads of unwritten cells that can be
-    proved without running the program. What depends on data is for `interpret` to find."""
+    """Find, without running the program, incorrect block signatures, out-of-bounds accesses, races
+    and uninitialized reads. Use `interpret` to find those that depend on data."""
     return [
         Problem(kind, name, message, printer.excerpt(func, [node]))
         for name, func in as_module(mod).functions.items()
@@ -63,7 +63,7 @@ def _faults(func: PrimFunc) -> Iterator[tuple[Kind, str, object]]:
     for loop, inside in races.concurrent_loops(accesses).items():
         if conflict := next((c for c in races.races(loop, inside, memories) if c.cell), None):
             yield "race", races.describe_race(loop, conflict), loop
-    # An empty reduction runs no init, so at a size of 0 most programs leave something unwritten.
+    # An empty reduction skips its init, so at size 0 most programs leave something unwritten.
     nonempty = tuple(variable(size) - 1 for size in shape_variables(func))
     for memory, uses in memories.items():
         uses = [a if a.is_write else replace(a, site=a.site.assuming(nonempty)) for a in uses]
@@ -81,7 +81,7 @@ def assert_equivalent(
     trials: int = 3,
     seed: int = 0,
 ) -> None:
-    """Run two programs on the same random arguments, and raise if they leave them different.
+    """Run two programs on the same random arguments, and raise if their results differ.
 
     `sizes` fixes symbolic sizes and scalar parameters by name; others take small values. Floats
     may differ by rounding. Loops that are bound to GPU threads run in order, on the CPU.
@@ -96,7 +96,7 @@ def assert_equivalent(
 
 
 def verify_intrinsic(name: str, target: TargetSpec = "llvm") -> None:
-    """Run an intrinsic's compiled implementation beside its description; raise if they differ."""
+    """Compile an intrinsic's implementation and description, and raise if their results differ."""
     intrin = TensorIntrin.get(name)
     assert intrin is not None
     if difference := intrin.compare(lambda func: build(func, target), _COMPILED_STEPS):

@@ -1,5 +1,5 @@
 """The search behind `tune`.
 
-`entry` goes through a module's functions, and `run` through the rounds of one. `search` proposes
-decisions, which `cost_model` ranks. A pool of `workers`, each with a `bench`, does the rest.
+`tune` loops over a module's functions, and `rounds` tunes one. `search` proposes decisions, and
+`cost_model` ranks them. A pool of `workers`, each with an `evaluator`, builds and times candidates.
 """

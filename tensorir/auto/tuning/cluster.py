@@ -1,7 +1,7 @@
 """Worker processes on a Dask cluster.
 
-Each Dask worker only minds a `Process`. Dask could neither stop a kernel that hangs nor tell which
-task crashed a worker, and would run such a task again.
+Each Dask worker only supervises a `Process`. Dask itself cannot stop a kernel that hangs, or tell
+which task crashed a worker, and it would run such a task again.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ from time import monotonic
 from typing import Any
 
 from tensorir.auto.tuning import extras
-from tensorir.auto.tuning.process import Process, Reply
+from tensorir.auto.tuning.worker_process import Process, Reply
 from tensorir.errors import TensorIRError
 
 _POLL_SECONDS = 0.5
-_GRACE_SECONDS = 120  # for a Dask worker that is busy with the tasks of others
+_GRACE_SECONDS = 120  # extra time for a Dask worker that is busy with other tasks
 
 _processes: dict[str, Process] = {}  # on a Dask worker, by the token of their `Remote`
 
@@ -43,7 +43,7 @@ class Cluster:
             raise TensorIRError(f"the Dask scheduler cannot be reached: {error}") from None
 
     def join(self, address: str) -> tuple[Remote, str] | None:
-        """A process on a worker, and its host; None if the worker has just gone."""
+        """A process on a Dask worker, and its host name; None if the worker has just left."""
         remote = Remote(self._client, address)
         reply = remote.call(_GRACE_SECONDS, socket.gethostname)
         return None if reply.error else (remote, reply.value)
@@ -62,7 +62,7 @@ class Remote:
         # Dask looks inside lists and tuples for tasks, and rebuilds them.
         job = pickle.dumps((method, args, timeout))
         reply = self.call(timeout + _GRACE_SECONDS, _relay, self._tokens[-1], job)
-        if reply.error:  # The worker may only have been slow, and its process still be at this job.
+        if reply.error:  # The old process may still be running this job, so use a new one.
             self._tokens.append(uuid.uuid4().hex)
         return reply if reply.error else Reply(*pickle.loads(reply.value))
 
@@ -71,7 +71,7 @@ class Remote:
         future = self._client.submit(function, *args, workers=[self._address], pure=False)
         deadline = monotonic() + limit
         try:
-            # A task that is bound to a worker waits for ever for that worker to come back.
+            # A task that is pinned to a lost worker would wait for ever, so poll.
             while not self._is_closed.is_set() and monotonic() < deadline:
                 with suppress(TimeoutError):
                     return Reply(future.result(_POLL_SECONDS))
@@ -79,14 +79,14 @@ class Remote:
                     break
         except (distributed.KilledWorker, CancelledError, OSError):
             pass
-        except (ImportError, RuntimeError) as error:  # The scheduler's failure to import is either.
+        except (ImportError, RuntimeError) as error:  # The scheduler's import errors are either.
             raise TensorIRError(
                 f"the Dask worker at {self._address} could not be used: {error}",
                 hint="The scheduler and the workers need the same tensorir as the client.",
             ) from error
         future.cancel()
         cause = f"the Dask worker at {self._address} was lost"
-        return Reply(error=cause, is_fatal=True, is_innocent=True)
+        return Reply(error=cause, is_fatal=True, is_lost=True)
 
     def interrupt(self) -> None:
         self._is_closed.set()

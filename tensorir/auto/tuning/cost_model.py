@@ -1,4 +1,4 @@
-"""Gradient-boosted trees that learn what the analytical model gets wrong."""
+"""The learned cost model: gradient-boosted trees that fit the analytical model's residual."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from tensorir.auto.database import Record
 from tensorir.auto.tuning import extras
-from tensorir.auto.tuning.genes import as_number, regret
+from tensorir.auto.tuning.requests import as_number, regret
 
-_FEWEST_RECORDS = 6
-_WORST = math.log(4)  # How much slower still a slow candidate is does not matter.
+_MIN_RECORDS = 6
+_WORST = math.log(4)  # Losses are clipped here: the order of slow candidates does not matter.
 _TREES = 60
-# For tens of rows, not thousands. One thread, because OpenMP's idle ones spin while kernels run.
-# LightGBM guesses a leaf's rows from their weights, and fails on an empty leaf that it took for
-# full. The least sum is below any one row's weight, and so rules out only those.
+# Chosen for tens of rows. One thread, because idle OpenMP threads spin while kernels are timed.
+# LightGBM estimates a leaf's row count from the weights, and fails on a leaf that turns out empty.
+# min_sum_hessian_in_leaf is below any row's weight, so it excludes only empty leaves.
 _PARAMETERS = {
     **{"objective": "regression", "learning_rate": 0.1, "num_leaves": 6, "lambda_l2": 0.5},
     **{"min_data_in_leaf": 2, "min_data_in_bin": 1, "min_sum_hessian_in_leaf": 0.1},
@@ -28,23 +28,23 @@ _PARAMETERS = {
 
 
 class CostModel:
-    """Predicts the logarithm of a candidate's time over the best that it has learnt from.
+    """Predicts log(a candidate's time / the best time in the training set).
 
-    One that does not see programs goes by decisions alone, and so can rank candidates that have
+    Without `sees_programs` it uses only decisions as features, so it can rank candidates that have
     not been scheduled. With too few records it is just the analytical model.
     """
 
     def __init__(self, records: Sequence[Record], sees_programs: bool) -> None:
         self._sees_programs = sees_programs
-        self._trust, self._base = 1.0, 0.0
+        self._slope, self._intercept = 1.0, 0.0
         self._booster: Any = None
         times = [record.seconds for record in records if record.seconds is not None]
         self.best = min(times, default=math.inf)
-        if len(times) < _FEWEST_RECORDS:
+        if len(times) < _MIN_RECORDS:
             return
         losses = np.array([math.log((r.seconds or math.inf) / self.best) for r in records])
         losses = np.minimum(losses, _WORST)
-        weights = np.exp(-losses)  # The order among the fast ones is what a search needs.
+        weights = np.exp(-losses)  # A search needs the fast candidates ranked well.
         self._fit_line(_regrets(records), losses, weights)
         rows = [self._row(record) for record in records]
         names = dict.fromkeys(name for row in rows for name in row)
@@ -67,15 +67,15 @@ class CostModel:
         return [*map(float, losses)]
 
     def _fit_line(self, regrets: NDArray[Any], losses: NDArray[Any], weights: NDArray[Any]) -> None:
-        """How far to believe the analytical model: fully, until the measurements say otherwise."""
+        """Regress the losses on the analytical model's estimates, with a prior slope of 1."""
         x, y = (values - np.average(values, weights=weights) for values in (regrets, losses))
         prior = 0.05
         slope = ((weights * x * y).sum() + prior) / ((weights * x * x).sum() + prior)
-        self._trust = float(np.clip(slope, 0.1, 1.5))
-        self._base = float(np.average(losses - self._trust * regrets, weights=weights))
+        self._slope = float(np.clip(slope, 0.1, 1.5))
+        self._intercept = float(np.average(losses - self._slope * regrets, weights=weights))
 
     def _line(self, records: Sequence[Record]) -> NDArray[Any]:
-        return np.asarray(self._base + self._trust * _regrets(records))
+        return np.asarray(self._intercept + self._slope * _regrets(records))
 
     def _row(self, record: Record) -> dict[str, float]:
         row = dict(record.features) if self._sees_programs else {}

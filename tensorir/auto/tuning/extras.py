@@ -1,4 +1,4 @@
-"""The packages that only tuning needs."""
+"""Importing the optional packages that only tuning needs."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from tensorir.errors import TensorIRError
 
 
 class MissingExtra(TensorIRError, ImportError):
-    """Both kinds, so that either handler catches it."""
+    """An optional package is missing. It can be caught as either base class."""
 
 
 def require(*packages: str) -> None:
-    """Fail before any work is done, without the second that importing them takes."""
+    """Check that packages are installed, without the second that importing them takes."""
     for package in packages:
         if find_spec(package) is None:
             raise _missing(package, "is not installed")

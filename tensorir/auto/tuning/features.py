@@ -1,6 +1,6 @@
-"""What the cost model sees of a scheduled function: its work, its loops, and how it uses memory.
+"""The cost model's features of a scheduled function: its work, loops and memory traffic.
 
-These are estimates, for comparing the candidates of one function. Counts are given as logarithms.
+They are estimates, for comparing the candidates of one function. Counts are given as logarithms.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from tensorir.lowering.gpu.software_pipeline import STAGE
 from tensorir.schedule import Trace
 
 _LINE = 64  # bytes of a cache line
-_DESCRIBED = 3  # statements that get features of their own, the busiest first
+_DESCRIBED = 3  # how many statements get their own features, those with the most work first
 _UNKNOWN_EXTENT = 16
 
 
@@ -62,7 +62,7 @@ class _Statement:
                 self.extents[lane] = max(high.evaluate({}) + 1, 1)
 
     def features(self, machine: Machine) -> dict[str, float]:
-        """Those that begin with "own." describe a shape; the others add up over statements."""
+        """Features named "own.*" describe this statement; the others are summed over all."""
         nodes = [node for node in subexprs(*own_exprs(self.stmt)) if not node.is_index]
         arithmetic = sum(isinstance(node, Binary | Call | Select) for node in nodes)
         lanes = max(self._trips(access.lanes) for access in self.accesses)
@@ -107,7 +107,7 @@ class _Statement:
         )
 
     def _on_gpu(self, elements: float) -> dict[str, float]:
-        """A loop that takes over an outer one's threads does not multiply the work."""
+        """A loop bound to the same thread axis as an outer loop does not multiply the work."""
         bound = [loop for loop in self.loops if loop.thread]
         owners = {loop.thread: self.extents[loop.loop_var] for loop in bound}
         work = elements * math.prod(owners.values()) / self._trips(x.loop_var for x in bound)
@@ -122,7 +122,7 @@ class _Statement:
         return features | {"own.lag": max((n for n in lags if isinstance(n, int)), default=0)}
 
     def _traffic(self, machine: Machine) -> dict[str, float]:
-        """For each level of storage: the greatest tile that fits, and the bytes moved into it."""
+        """For each cache level: the largest tile that fits, and the bytes moved into it."""
         order = [loop.loop_var for loop in self.loops]
         footprints = []
         for depth in range(len(order) + 1):
@@ -141,7 +141,7 @@ class _Statement:
         return features
 
     def _footprint(self, access: Access, moving: set[Var]) -> float:
-        """The bytes of the cache lines that an access touches while some loops run."""
+        """The bytes of the cache lines that an access touches while the `moving` loops run."""
         counts = []
         for index in access.indices or ():
             variables = index.variables & moving
@@ -170,7 +170,7 @@ class _Statement:
         return abs(offset)
 
     def _reuse(self, is_write: bool) -> int:
-        """How often a cell is used again, by the innermost rolled loop that comes back to it."""
+        """The trip count of the innermost serial loop that reuses the same element."""
         reuse = 1
         for access in self.accesses:
             if access.is_write == is_write:
@@ -194,7 +194,7 @@ class _Statement:
 
 
 def _extent(loop: For, access: Access) -> int:
-    """One that depends on outer loops is taken at their first iteration."""
+    """An extent that depends on outer loops is evaluated at their first iteration."""
     if isinstance(loop.extent, IntImm):
         return max(loop.extent.value, 1)
     low, high = access.site.facts.ranges.get(loop.loop_var, (Poly.of(0), Poly.of(0)))

@@ -1,4 +1,4 @@
-"""What a search did, to read afterwards and to watch meanwhile."""
+"""The history of a search, and its progress bar."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ class Trial:
     decisions: Mapping[str, str]
     seconds: float | None  # None if it failed
     error: str
-    predicted: float | None  # by the cost model beforehand, if it had learnt anything by then
+    predicted: float | None  # the cost model's prediction, if the model was trained by then
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TuningResult:
     trials: int
-    is_exhausted: bool  # The space had no more programs to give.
-    seconds: float  # of the winner, when it was timed again
-    model_seconds: float | None  # of the choice of `auto_schedule`, in the same turns
+    is_exhausted: bool  # The search space ran out of new programs.
+    seconds: float  # the winner's time in the final round
+    model_seconds: float | None  # the time of `auto_schedule`'s choice, in the same round
 
     def __str__(self) -> str:
         text = f"{show_time(self.seconds)} after {self.trials} trial{'s' * (self.trials != 1)}"
-        text += " (the space has no more)" * self.is_exhausted
+        text += " (search space exhausted)" * self.is_exhausted
         if self.model_seconds is not None:
             text += f", {self.model_seconds / self.seconds:.2f}x the speed of the model's choice"
         return text
@@ -37,13 +37,13 @@ class Outcome:
 
 @dataclass
 class TuningHistory:
-    """Pass one to `tune`, which fills it as it goes, and starts with the trials that it resumes."""
+    """Pass one to `tune`, which adds the trials that it resumes and then each new trial."""
 
     trials: list[Trial] = field(default_factory=list)
-    outcomes: dict[str, Outcome] = field(default_factory=dict)  # by function
+    outcomes: dict[str, TuningResult] = field(default_factory=dict)  # by function
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw each trial's time and the best so far, on matplotlib axes, which are returned."""
+        """Plot each trial's time and the best so far. Returns the matplotlib axes."""
         if ax is None:
             _, ax = extras.load("matplotlib.pyplot").subplots()
         for function in dict.fromkeys(trial.function for trial in self.trials):
@@ -58,7 +58,7 @@ class TuningHistory:
 
 
 class Progress:
-    """A bar for one function."""
+    """The progress bar of one function."""
 
     def __init__(self, function: str, total: int, done: int, is_shown: bool) -> None:
         tqdm = extras.load("tqdm").tqdm
@@ -71,7 +71,7 @@ class Progress:
             self._bar.set_postfix_str(f"best {show_time(best)}", refresh=False)
         self._bar.update()
 
-    def close(self, outcome: Outcome | None) -> None:
+    def close(self, outcome: TuningResult | None) -> None:
         if outcome is not None:
             self._bar.total = outcome.trials
             self._bar.set_postfix_str(str(outcome), refresh=False)

@@ -1,4 +1,4 @@
-"""`tune`: its arguments, and the way through a module's functions."""
+"""`tune`: validating its arguments, and tuning each function of a module."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from tensorir.auto.replay import digest, extract, names_in, reachable, replay, t
 from tensorir.auto.space import Rule, Space
 from tensorir.auto.tuning import extras
 from tensorir.auto.tuning.cluster import Cluster
-from tensorir.auto.tuning.history import Outcome, Progress, Trial, TuningHistory
-from tensorir.auto.tuning.run import Run, Settings, Unmeasurable
+from tensorir.auto.tuning.history import Progress, Trial, TuningHistory, TuningResult
+from tensorir.auto.tuning.rounds import Settings, TuningRun, Unmeasurable
 from tensorir.auto.tuning.search import Search
-from tensorir.auto.tuning.shipping import Shipment, label
+from tensorir.auto.tuning.serialization import PackedSpace, label
 from tensorir.auto.tuning.workers import WorkerPool
 from tensorir.errors import ScheduleError, TensorIRError, suggest
 from tensorir.ir import IRModule, PrimFunc
@@ -30,7 +30,7 @@ from tensorir.schedule import Schedule, Trace
 from tensorir.target import Target, TargetSpec
 from tensorir.testing.arguments import shape_variables, unknowns, with_defaults
 
-_LONGEST_TIMEOUT = 50_000  # The reference gets a multiple, which must fit the system's `poll`.
+_LONGEST_TIMEOUT = 50_000  # The reference run gets a multiple, which must fit in poll(2).
 
 
 def tune(
@@ -54,7 +54,7 @@ def tune(
     Each distinct function gets `trials` measurements, those already in `database` included.
     `rules`, `intrinsics` and `space` are as for `auto_schedule`. `sizes` gives symbolic sizes and
     scalar parameters the values to measure at. With a Dask `client`, its workers do the work.
-    `timeout` is the seconds that scheduling, building or running one candidate may take.
+    `timeout` limits the seconds for scheduling, building or running one candidate.
     """
     sch = Schedule(mod_or_func, seed=0)
     options = make_space(Target(target), rules, intrinsics, space)
@@ -97,9 +97,9 @@ class Tuner:
         names = [name for name, func in original.functions.items() if has_blocks(func)]
         # A function is measured with the scheduled versions of those that it calls.
         names.sort(key=lambda name: len(reachable(original, name)))
-        shipment = Shipment.pack(self.space, original)
+        packed = PackedSpace.pack(self.space, original)
         tuned: dict[object, tuple[str, Source, Trace]] = {}
-        with Database(path, create=True) as database, WorkerPool(shipment, cluster) as pool:
+        with Database(path, create=True) as database, WorkerPool(packed, cluster) as pool:
             for name in names:
                 turn_to(sch, name)
                 sizes = with_defaults(original[name], self.sizes)
@@ -113,7 +113,7 @@ class Tuner:
                     source, trace, sch = self._tune_function(sch, name, *key, database, pool)
                     tuned[key] = name, source, trace
                 except Unmeasurable as error:
-                    cause = f'"{name}" cannot be measured, so the model decides for it: {error}'
+                    cause = f'"{name}" cannot be measured, so it is only auto-scheduled: {error}'
                     warnings.warn(cause, stacklevel=3)
                     sch = apply_space(self.space, sch, Choices())
         turn_to(sch, first)
@@ -142,7 +142,7 @@ class Tuner:
             progress.advance(min(r.seconds or math.inf for r in run.records))
 
         settings = Settings(self.trials, self.timeout, report)
-        run = Run(pool, database, task, self.strategy(self.rng), settings)
+        run = TuningRun(pool, database, task, self.strategy(self.rng), settings)
         for record in run.records:
             note(record, None)
         done = len(run.records)
@@ -153,11 +153,11 @@ class Tuner:
                 trace = Trace.from_json(best.trace)
                 try:
                     sch = replay(trace, source, sch)
-                except ScheduleError as error:  # An earlier run's winner may have gone stale.
+                except ScheduleError as error:  # An earlier run's winner may no longer apply.
                     failure = error
                     continue
-                count = len(run.records)
-                outcome = Outcome(count, count < self.trials, winner.seconds, winner.model_seconds)
+                count, times = len(run.records), (winner.seconds, winner.model_seconds)
+                outcome = TuningResult(count, count < self.trials, *times)
                 self.history.outcomes[name] = outcome
                 return source, trace, sch
             raise failure

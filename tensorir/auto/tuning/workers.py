@@ -1,4 +1,4 @@
-"""The workers of a search, and the loop that keeps them busy."""
+"""The pool of tuning workers, and the loop that dispatches jobs to them."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from typing import NamedTuple, Self
 
 from tensorir.auto.database import Platform
 from tensorir.auto.tuning.cluster import Cluster, Remote
-from tensorir.auto.tuning.process import Process, Reply
-from tensorir.auto.tuning.shipping import Shipment
+from tensorir.auto.tuning.serialization import PackedSpace
+from tensorir.auto.tuning.worker_process import Process, Reply
 from tensorir.errors import TensorIRError
 from tensorir.target.system import usable_cores
 
-_MOST_LOCAL_WORKERS = 8  # More would measure too many candidates between two lessons.
+_MAX_LOCAL_WORKERS = 8  # More workers would retrain the cost model too rarely.
 _SETUP_SECONDS = 120
-_VACANCY_SECONDS = 30  # for a cluster to bring a worker back
+_REJOIN_SECONDS = 30  # how long to wait for a cluster that has no workers
 
 
 class Job(NamedTuple):
-    """A call of a method of `Bench`. `done` gets the reply, in the thread that runs the pool."""
+    """A call of an `Evaluator` method. `done` gets the reply, in the pool's own thread."""
 
     method: str
     args: Sequence[object]
@@ -33,20 +33,20 @@ class Job(NamedTuple):
 class Worker:
     process: Process | Remote
     host: str
-    briefed: list[object] = field(default_factory=list)  # the part of the briefing that it has had
-    built: set[str] = field(default_factory=set)  # the programs of which it holds kernels
+    setup_done: list[object] = field(default_factory=list)  # the setup calls that it has run
+    built: set[str] = field(default_factory=set)  # the programs whose kernels it has built
 
 
 class WorkerPool:
-    def __init__(self, shipment: Shipment, cluster: Cluster | None) -> None:
+    def __init__(self, packed: PackedSpace, cluster: Cluster | None) -> None:
         self._cluster = cluster
         self._members: dict[str, Worker] = {}
-        # The calls that bring a fresh process to where the others are.
-        self._briefing: list[tuple[str, Sequence[object]]] = [("start", [shipment])]
+        # The calls that initialize a new or restarted process.
+        self._setup: list[tuple[str, Sequence[object]]] = [("start", [packed])]
         self._threads = ThreadPoolExecutor(1024, "tensorir-tune")  # They are made as needed.
         self._platform: Platform | None = None
         if cluster is None:
-            count = min(usable_cores(), _MOST_LOCAL_WORKERS)  # TENSORIR_NUM_THREADS is for kernels.
+            count = min(usable_cores(), _MAX_LOCAL_WORKERS)  # TENSORIR_NUM_THREADS is for kernels.
             self._members = {str(n): Worker(Process(), "") for n in range(count)}
 
     def __enter__(self) -> Self:
@@ -64,16 +64,16 @@ class WorkerPool:
         return list(self._members.values())
 
     def platform(self) -> Platform:
-        """Where the workers measure. The first call starts them, all at once."""
+        """The platform that the workers measure on. The first call starts them all."""
         while self._platform is None:
-            self.muster()
-            for future in [self._threads.submit(self._brief, w) for w in self.workers]:
+            self.refresh()
+            for future in [self._threads.submit(self._set_up, w) for w in self.workers]:
                 future.result()
         return self._platform
 
-    def muster(self) -> None:
-        """Drop the cluster's workers that have gone, and take on those that have come."""
-        deadline = time.monotonic() + _VACANCY_SECONDS
+    def refresh(self) -> None:
+        """Drop the cluster's workers that have left, and add those that have joined."""
+        deadline = time.monotonic() + _REJOIN_SECONDS
         while self._cluster is not None:
             addresses = self._cluster.addresses()
             self._members = {a: worker for a, worker in self._members.items() if a in addresses}
@@ -83,22 +83,22 @@ class WorkerPool:
             if self._members:
                 return
             if time.monotonic() > deadline:
-                raise TensorIRError(f"the Dask cluster has had no worker for {_VACANCY_SECONDS} s")
+                raise TensorIRError(f"the Dask cluster has had no worker for {_REJOIN_SECONDS} s")
             time.sleep(0.2)
 
     def open(self, *args: object) -> None:
-        """Turn to another function."""
-        self._briefing[1:] = [("open", args)]
+        """Switch to another function."""
+        self._setup[1:] = [("open", args)]
         for worker in self.workers:
             worker.built.clear()
 
     def expect(self, *args: object) -> None:
-        self._briefing[2:] = [("expect", args)]
+        self._setup[2:] = [("expect", args)]
 
     def run(self, next_job: Callable[[Worker], Job | None], *, alone: bool = False) -> None:
-        """Offer each idle worker to `next_job`, until all are idle and it has nothing for them.
+        """Offer each idle worker to `next_job`, until all are idle and it has no more jobs.
 
-        With `alone`, a host does one thing at a time. A worker that is lost sits out the rest.
+        With `alone`, each host runs one job at a time. A lost worker gets no more jobs.
         """
         running: dict[Future[Reply], tuple[Worker, Job]] = {}
         present = self.workers
@@ -114,36 +114,36 @@ class WorkerPool:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 (worker, job), reply = running.pop(future), future.result()
                 if reply.is_fatal:
-                    worker.briefed.clear()
+                    worker.setup_done.clear()
                     worker.built.clear()
-                if reply.is_innocent:
+                if reply.is_lost:
                     present.remove(worker)
                 job.done(reply)
 
     def _do(self, worker: Worker, job: Job) -> Reply:
-        return self._brief(worker) or worker.process.ask(job.method, job.args, job.timeout)
+        return self._set_up(worker) or worker.process.ask(job.method, job.args, job.timeout)
 
-    def _brief(self, worker: Worker) -> Reply | None:
-        """Catch a worker up; the reply that says so, if it is lost on the way."""
-        for position, call in enumerate(list(self._briefing)):
-            if position < len(worker.briefed) and worker.briefed[position] is call:
+    def _set_up(self, worker: Worker) -> Reply | None:
+        """Run the setup calls that a worker has missed. Returns a reply if the worker is lost."""
+        for position, call in enumerate(list(self._setup)):
+            if position < len(worker.setup_done) and worker.setup_done[position] is call:
                 continue
             reply = worker.process.ask(*call, _SETUP_SECONDS)
-            if reply.is_innocent:
-                worker.briefed.clear()
+            if reply.is_lost:
+                worker.setup_done.clear()
                 return reply
             if reply.error:
-                raise TensorIRError(f"a worker could not get ready: {reply.error}")
+                raise TensorIRError(f"a worker could not be initialized: {reply.error}")
             if isinstance(reply.value, Platform):
-                self._require_alike(reply.value)
-            worker.briefed[position:] = [call]
+                self._require_same(reply.value)
+            worker.setup_done[position:] = [call]
         return None
 
-    def _require_alike(self, platform: Platform) -> None:
+    def _require_same(self, platform: Platform) -> None:
         self._platform = first = self._platform or platform
         if platform != first:
             kinds = " and ".join(f"{p.cpu} with {p.threads} threads" for p in (first, platform))
             raise TensorIRError(
-                f"the workers differ in their CPUs, so their times would not compare: {kinds}",
+                f"the workers differ in their CPUs, so their times are not comparable: {kinds}",
                 hint="Use a cluster of one kind of machine.",
             )

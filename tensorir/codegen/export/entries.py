@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from tensorir.codegen.export.arguments import Arguments
+from tensorir.codegen.export.argument_checks import Arguments
 from tensorir.codegen.export.features import feature_tests
 from tensorir.codegen.export.header import wide
 from tensorir.codegen.export.reporting import Reporting, literal, load, null, text, when

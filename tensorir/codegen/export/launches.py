@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from tensorir import ir
 from tensorir.artifact.device_program import STATUS_WORDS, BoundsCheck, DeviceProgram, Launch
-from tensorir.codegen.export.arguments import Arguments
+from tensorir.codegen.export.argument_checks import Arguments
 from tensorir.codegen.export.reporting import Reporting, load, null, text, when
 from tensorir.codegen.llvm import arithmetic
 from tensorir.codegen.llvm.frame import MAX_ALLOCATION, Frame, Program

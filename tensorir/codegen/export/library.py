@@ -22,7 +22,7 @@ from tensorir.runtime import Signature, support_source
 from tensorir.runtime.cpu.abi import entry_digest
 from tensorir.runtime.cuda.compilers import chosen_compiler
 from tensorir.target import Target
-from tensorir.target.target import plainest
+from tensorir.target.target import baseline
 
 # The thread pool's symbols that `load_module` uses; see exported_pool.ll.
 _POOL_SYMBOLS = "tensorir1_parallel", "tensorir1_set_threads", "tensorir_chosen_pool"
@@ -102,7 +102,7 @@ class _Unit:
         self.functions: Mapping[str, Signature] = {}
         self.symbols: dict[str, Signature] = {}  # keyed by C name
         self._name, self._target, self._facts = name, target, facts
-        self._output = Module(plainest(target))
+        self._output = Module(baseline(target))
         self._kernels: list[str] = []
         self._plain: list[str] = []
         self._exports: dict[str, str] = {}  # a symbol -> its name in the file

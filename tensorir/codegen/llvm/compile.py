@@ -15,13 +15,13 @@ from tensorir.errors import BuildError, KernelError
 from tensorir.intrin import TensorIntrin
 from tensorir.ir import Block, IRModule, StringImm
 from tensorir.ir.traverse import body_exprs, substmts
-from tensorir.runtime import Kernel, Signature, ThreadPool, is_brief, refusing
+from tensorir.runtime import Kernel, Signature, ThreadPool, always_raises, is_brief
 from tensorir.runtime.cpu.interface import Interface, Public
 from tensorir.runtime.cpu.thread_pool import start_pool
 from tensorir.target import Target
-from tensorir.target.child import Machine, first_failure
+from tensorir.target.llvm_probe import LlvmMachine, first_failure
 
-_selectable: set[tuple[Machine, str]] = set()  # intrinsic calls that are known to compile
+_selectable: set[tuple[LlvmMachine, str]] = set()  # intrinsic calls that are known to compile
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def load_program(program: CpuProgram, may_alias: Callable[[str, int, int], bool]
     if (mismatch := target.host_mismatch) or not interface.functions:
         cause = f'a kernel built for "{target}" cannot run here: {mismatch}'
         hint = 'To run it here, build for "llvm". You can still read its source and export it.'
-        functions = dict.fromkeys(interface.functions, refusing(KernelError, cause, hint))
+        functions = dict.fromkeys(interface.functions, always_raises(KernelError, cause, hint))
         return Kernel(functions | interface.refusals(), interface.entry, sources, {})
     with jit.lock:
         imports = {name: jit.address_of(name) for name in program.externs}

@@ -14,7 +14,7 @@ from tensorir.codegen.llvm.workarounds import work_around_bugs
 from tensorir.errors import BuildError
 from tensorir.runtime import Library, support_source
 from tensorir.target import Target, system
-from tensorir.target.child import Machine
+from tensorir.target.llvm_probe import LlvmMachine
 
 # A child that is forked while another thread is inside LLVM would inherit LLVM's locks held.
 lock = system.fork_safe_lock()
@@ -32,7 +32,7 @@ def _initialize() -> None:
 
 
 @cache
-def _target_machine(machine: Machine, effort: int = 2) -> llvm.TargetMachine:
+def _target_machine(machine: LlvmMachine, effort: int = 2) -> llvm.TargetMachine:
     _initialize()
     return llvm.Target.from_triple(machine.triple).create_target_machine(
         cpu=machine.cpu,

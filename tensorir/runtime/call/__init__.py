@@ -1,1 +1,1 @@
-"""What every kernel does when it is called: argument checks, outputs and timing."""
+"""Calling a kernel, on any target: argument checks, output allocation and timing."""

@@ -1,4 +1,4 @@
-"""Reading DLPack. numpy does that only for the CPU's memory, and not for bfloat16."""
+"""Reading DLPack arrays. numpy can do that only for CPU memory, and not for bfloat16."""
 
 from __future__ import annotations
 
@@ -53,10 +53,10 @@ _pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
 
 
 def describe(array: Any, stream: int) -> tuple[int, Layout]:
-    """The address and the layout of an array, which its library makes ready on `stream`.
+    """The address and layout of an array. Its library synchronizes it with `stream`.
 
-    The capsule is left unconsumed, so that its destructor releases it. The memory stays, as the
-    array's own.
+    The capsule is left unconsumed, so that its destructor releases it. The memory stays valid,
+    because the array owns it.
     """
     return _read(_capsule(array, stream=stream))[:2]
 
@@ -64,7 +64,7 @@ def describe(array: Any, stream: int) -> tuple[int, Layout]:
 def host_array(array: Any) -> Array:
     """A view of an array in the CPU's memory."""
     try:
-        # numpy is quicker, but takes all that is older than DLPack 1.0 to be read-only.
+        # numpy is faster, but treats every array from before DLPack 1.0 as read-only.
         if (view := np.from_dlpack(array)).flags.writeable:
             return view
     except (BufferError, RuntimeError):
@@ -73,7 +73,7 @@ def host_array(array: Any) -> Array:
     start, described, device = _read(capsule)
     if device not in _HOST_DEVICES:
         hint = ' Build for "cuda", or copy it to the CPU.' * (device in CUDA_DEVICES)
-        raise BufferError(f"It is in the memory of a device.{hint}")
+        raise BufferError(f"It is in device memory.{hint}")
     if not described.size:  # Its address may be null.
         return np.empty(described.shape, described.dtype)
     return view_at(start, described, capsule).view(described.dtype)
@@ -108,5 +108,5 @@ def _dtype(tensor: _Tensor) -> DType:
     name = "bool" if (kind, tensor.bits) == ("bool", 8) else f"{kind}{tensor.bits}"
     name += f"x{tensor.lanes}" * (tensor.lanes != 1)
     if name not in SCALAR_NAMES:
-        raise BufferError(f"No kernel takes {name}.")
+        raise BufferError(f"Kernels do not support {name}.")
     return DType(name)

@@ -1,16 +1,17 @@
-"""What a build returns."""
+"""`Kernel`, the callable that `build` returns."""
 
 from __future__ import annotations
 
 import copy
 import os
 from collections.abc import Callable, Mapping
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 from tensorir.errors import ArgumentError, KernelError, TensorIRError, did_you_mean
 from tensorir.ir import IRModule, StringImm
-from tensorir.runtime.call.outputs import Allocating
-from tensorir.runtime.call.timing import Timing, measure
+from tensorir.runtime.call.outputs import OutputAllocator
+from tensorir.runtime.call.timing import Timing, take_samples
 
 _FORMATS = {"": "ll", "ll": "ll", "llvm": "ll", "asm": "asm", "s": "asm"}
 
@@ -20,27 +21,27 @@ class _NoSuchFunction(ArgumentError, KeyError):
 
 
 class Explanation(str):
-    """Text that a prompt or a notebook shows as it is."""
+    """A string that a REPL or a notebook shows without quotes or escapes."""
 
     __repr__ = str.__str__
 
 
-class Origin(NamedTuple):
-    """What a kernel asks of the compiler that built it, which is in a layer above."""
+class CompilerHooks(NamedTuple):
+    """Callbacks into the compiler that built a kernel, which is in a higher layer."""
 
     explain: Callable[[str], str]  # given a function's name
     export: Callable[[object, str | None, str | None], None]  # given a path, a name and the entry
 
 
-def without_program(what: str) -> NoReturn:
+def needs_program(what: str) -> NoReturn:
     raise KernelError(
         f"a loaded module has only machine code, and {what} needs the program",
-        hint="Ask the kernel that tensorir.build returns.",
+        hint="Call it on the kernel that tensorir.build returns.",
     )
 
 
-_LOADED = Origin(
-    lambda name: without_program("explain"), lambda *args: without_program("export_library")
+_LOADED = CompilerHooks(
+    lambda name: needs_program("explain"), lambda *args: needs_program("export_library")
 )
 
 
@@ -49,8 +50,8 @@ class Kernel:
 
     # With `__call__` in a slot, a call goes straight to native code, with no Python frame between.
     __slots__ = (
-        *("__call__", "__weakref__", "_aliases", "_allocating"),
-        *("_entry", "_functions", "_origin", "_sources"),
+        *("__call__", "__weakref__", "_aliases", "_allocators"),
+        *("_entry", "_functions", "_hooks", "_sources"),
     )
 
     if TYPE_CHECKING:
@@ -61,20 +62,20 @@ class Kernel:
         functions: Mapping[str, Callable[..., object]],
         entry: str | None,
         sources: Mapping[str, Callable[[], str]],
-        allocating: Mapping[str, Allocating],
+        allocators: Mapping[str, OutputAllocator],
     ) -> None:
-        """`allocating` lacks the functions that refuse every call."""
+        """`allocators` has no entry for a function that cannot be called."""
         self._functions = functions
         self._sources = sources
-        self._allocating = allocating
+        self._allocators = allocators
         self._aliases: Mapping[str, str] = {}
-        self._origin = _LOADED
-        self._enter(entry)
+        self._hooks = _LOADED
+        self._set_entry(entry)
 
-    def _enter(self, entry: str | None) -> None:
+    def _set_entry(self, entry: str | None) -> None:
         self._entry = entry
         if entry is None:
-            self.__call__ = refusing(
+            self.__call__ = always_raises(
                 ArgumentError,
                 'the module has no "main", so a call must name one of: '
                 + ", ".join(self._functions),
@@ -91,13 +92,13 @@ class Kernel:
                 hint=did_you_mean(str(name), known),
             )
         other = copy.copy(self)
-        other._enter(name if name in self._functions else self._aliases[name])
+        other._set_entry(name if name in self._functions else self._aliases[name])
         return other
 
-    def _with(self, aliases: Mapping[str, str], origin: Origin = _LOADED) -> Self:
+    def _with(self, aliases: Mapping[str, str], hooks: CompilerHooks = _LOADED) -> Self:
         other = copy.copy(self)
         other._aliases = {x: name for x, name in aliases.items() if name in self._functions}
-        other._origin = origin
+        other._hooks = hooks
         return other
 
     def apply(self, /, *inputs: object, **keywords: object) -> Any:
@@ -108,47 +109,54 @@ class Kernel:
         """
         return self._entry_function()(inputs, keywords)
 
-    def _entry_function(self) -> Allocating:
-        if self._entry not in self._allocating:
+    def _entry_function(self) -> OutputAllocator:
+        if self._entry not in self._allocators:
             self.__call__()  # It raises the reason why the entry cannot be called.
-        return self._allocating[self._entry or ""]
+        return self._allocators[self._entry or ""]
 
     def explain(self) -> str:
-        """What the build made of the program, in words."""
+        """A summary of what the compiler did with the program."""
         names = self._functions if self._entry is None else [self._entry]
-        return Explanation("\n\n".join(map(self._origin.explain, names)))
+        return Explanation("\n\n".join(map(self._hooks.explain, names)))
 
     def export_library(self, path: str | os.PathLike[str], *, name: str | None = None) -> None:
         """Write the module as a shared library (.so) or an object file (.o), and its C header.
 
-        The C functions are called `name_function`. The default name comes from the file's.
+        The C functions are called `name_function`. The default name comes from the file name.
         """
-        self._origin.export(path, name, self._entry)
+        self._hooks.export(path, name, self._entry)
 
     def get_source(self, fmt: str = "ll") -> str:
         """The optimised LLVM IR ("ll") or the assembly ("asm") of the whole module."""
         if fmt not in _FORMATS:
             raise ArgumentError(f'unknown source format "{fmt}"', hint='Ask for "ll" or "asm".')
         if not self._sources:
-            without_program("get_source")
+            needs_program("get_source")
         return self._sources[_FORMATS[fmt]]()
 
     def benchmark(self, *args: object, repeat: int = 10, min_seconds: float = 0.1) -> Timing:
         """Time calls with these arguments: `repeat` samples, or more to fill `min_seconds`."""
-        return measure(self.__call__, args, repeat, min_seconds)
+
+        def sample(number: int) -> float:
+            function, start = self.__call__, perf_counter()
+            for _ in range(number):
+                function(*args)
+            return perf_counter() - start
+
+        return take_samples(sample, repeat, min_seconds)
 
     def emulate(self, /, *args: object, **keywords: object) -> Any:
         """Run a CUDA kernel's source on the CPU, and return the emulator's report."""
         raise KernelError(
             "only a CUDA kernel can be emulated, and this one is built for the CPU",
-            hint='Call it as it is, or build with target="cuda".',
+            hint='Call it directly, or build with target="cuda".',
         )
 
     def simulate(self, /, *args: object, **keywords: object) -> Any:
-        """Run an accelerator's kernel, and return its traffic and its modelled cycles."""
+        """Run an accelerator kernel, and return its memory traffic and modelled cycles."""
         raise KernelError(
             "only a kernel for an accelerator can be simulated",
-            hint="Call this one as it is, or time it with benchmark.",
+            hint="Call this one directly, or time it with benchmark.",
         )
 
     def __repr__(self) -> str:
@@ -156,7 +164,7 @@ class Kernel:
 
 
 def aliases_of(module: IRModule) -> dict[str, str]:
-    """A function also answers to its "global_symbol"."""
+    """Maps each "global_symbol" to its function, which can be called by that name too."""
     aliases: dict[str, str] = {}
     for name, func in module.functions.items():
         symbol = func.attrs.get("global_symbol")
@@ -166,8 +174,10 @@ def aliases_of(module: IRModule) -> dict[str, str]:
     return aliases
 
 
-def refusing(error: type[TensorIRError], cause: str, hint: str = "") -> Callable[..., NoReturn]:
-    """Stands in for a function that cannot be called."""
+def always_raises(
+    error: type[TensorIRError], cause: str, hint: str = ""
+) -> Callable[..., NoReturn]:
+    """A placeholder for a function that cannot be called."""
 
     def refuse(*args: object, **keywords: object) -> NoReturn:
         raise error(cause, hint=hint)

@@ -1,4 +1,4 @@
-"""The calling form that allocates the outputs."""
+"""`kernel.apply`: calling a kernel with its inputs only, and allocating its outputs."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ def host_layout(param: Buffer, arg: object) -> Layout:
     return layout_of(as_array(param, arg))
 
 
-class Allocating:
-    """Wraps a function that takes its outputs as arguments, and leaves most checks to that."""
+class OutputAllocator:
+    """Wraps a function that takes its outputs as arguments, and that does most of the checking."""
 
     def __init__(
         self,
@@ -84,14 +84,14 @@ class Allocating:
             raise ArgumentError(
                 f"apply takes the inputs of {self.signature.name}, ({inputs}), "
                 f"but got {count} argument{'s' * (count != 1)}",
-                hint=f"It allocates {', '.join(outputs)}. To give one, name it: {outputs[0]}=x."
+                hint=f"It allocates {', '.join(outputs)}. To pass one, name it: {outputs[0]}=x."
                 if outputs
                 else "",
             )
         return given, options
 
     def _layouts(self, given: Mapping[int, object]) -> dict[int, Layout]:
-        """Those of the outputs that were not given."""
+        """The layouts of the outputs that the caller did not pass."""
         known: dict[int, Layout | int | float] = {}
         for position, param in enumerate(self.signature.params):
             if isinstance(param, Buffer):
@@ -114,7 +114,7 @@ def _layout(buffer: Buffer, sizes: dict[Var, int]) -> Layout:
         if size not in sizes:
             raise ArgumentError(
                 f'no input gives {size.name}, a size of the output "{buffer.name}"',
-                hint=f"Allocate that one yourself, and pass it as {buffer.name}=x.",
+                hint=f"Allocate this output yourself, and pass it as {buffer.name}=x.",
             )
     shape = [evaluate(size, sizes) for size in buffer.shape]
     if min(shape, default=0) < 0:

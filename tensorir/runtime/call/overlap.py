@@ -1,4 +1,4 @@
-"""The rules about where a call's arrays are in memory: alignment, and overlap with an output."""
+"""The argument checks that depend on addresses: alignment, and overlap with an output."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorir.ir import Buffer, Var
 from tensorir.ir.arrays import Layout, address, layout_of, view_at, zeros
-from tensorir.runtime.call.signature import Binding, Signature, wrong
+from tensorir.runtime.call.signature import Binding, Signature, mismatch
 
 Place: TypeAlias = tuple[int, Layout]  # The address is that of the first element.
 
@@ -22,22 +22,23 @@ def place(signature: Signature, binding: Binding, may_alias: Callable[[int, int]
     for i in places:
         require_aligned(params[i], *places[i])
     for i in aliased_inputs(signature, places, may_alias):
-        values[i] = copy = zeros(places[i][1], _alignment(params[i]) or 64)
+        values[i] = copy = zeros(places[i][1], getattr(params[i], "align", 0) or 64)
         copy[...] = arrays[i]
 
 
 def require_aligned(param: Buffer | Var, start: int, layout: Layout) -> None:
-    if (align := _alignment(param)) and layout.size and (past := start % align):
-        raise wrong(param, f"an address aligned to {align} bytes", f"one {past} bytes past that")
+    align = param.align if isinstance(param, Buffer) else 0
+    if align and layout.size and (past := start % align):
+        raise mismatch(param, f"an address aligned to {align} bytes", f"one {past} bytes past that")
 
 
 def aliased_inputs(
     signature: Signature, places: Mapping[int, Place], may_alias: Callable[[int, int], bool]
 ) -> list[int]:
-    """The positions of the inputs that are also outputs, harmlessly. Other overlaps are refused.
+    """The positions of the inputs that safely alias an output. Any other overlap is an error.
 
     Compiled code assumes that no output shares memory with another argument, so it must be given
-    copies of these.
+    copies of these inputs.
     """
     aliased, outputs = [], sorted(signature.written & places.keys())
     for i in places:
@@ -47,7 +48,7 @@ def aliased_inputs(
             is_input, is_same = i not in signature.written, _are_same(places[i], places[j])
             if not (is_input and is_same and may_alias(i, j)):
                 param = signature.params[i]
-                raise wrong(
+                raise mismatch(
                     param,
                     f'memory apart from the output "{signature.params[j].name}"',
                     "the same array" if is_same else "an array that overlaps it",
@@ -56,10 +57,6 @@ def aliased_inputs(
                 )
             aliased.append(i)
     return aliased
-
-
-def _alignment(param: Buffer | Var) -> int:
-    return param.align if isinstance(param, Buffer) else 0
 
 
 def _overlap(first: Place, second: Place) -> bool:

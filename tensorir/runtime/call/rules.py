@@ -5,7 +5,7 @@ the symbolic sizes their values (`size_candidates`). An output is writable, and 
 itself (`overlaps_itself`). overlap.py has the rules that depend on addresses.
 
 The functions do not branch on their operands. `Signature` calls them with integers to get answers,
-and codegen/export/arguments.py with LLVM values to emit the same checks as machine code.
+and codegen/export/argument_checks.py with LLVM values to emit the same checks as machine code.
 """
 
 from __future__ import annotations

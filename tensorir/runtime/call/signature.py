@@ -1,4 +1,4 @@
-"""The rules for a call's arguments, apart from those about where the arrays are in memory."""
+"""Checking a call's arguments against the parameters: count, types, shapes and strides."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from tensorir.runtime.cpu.abi import implicit_sizes
 
 @dataclass
 class Binding:
-    """Arguments that fit a signature."""
+    """Arguments that have been checked against a signature."""
 
     values: list[Array | int | float]  # one for each parameter; an address for a raw handle
     sizes: dict[Var, int]  # the integer parameters and the implicit sizes
@@ -46,7 +46,7 @@ class Signature:
 
     @property
     def outline(self) -> PrimFunc:
-        """The least function that has this signature."""
+        """The smallest function that has this signature."""
         body = tuple(map(ir.DeclBuffer, self.views))
         return PrimFunc(self.name, self.params, body, ret_type=self.returns)
 
@@ -65,7 +65,7 @@ class Signature:
                 )
 
     def _views_of_handles(self, func: PrimFunc) -> list[Buffer]:
-        """The buffers that every call declares on a raw handle, which say how long it must be."""
+        """The buffers declared unconditionally on a raw handle. They give its minimum size."""
         known = {*self.params, *self.implicit_sizes}
         views = [stmt.buffer for stmt in func.body if isinstance(stmt, ir.DeclBuffer)]
         return [
@@ -101,7 +101,7 @@ class Signature:
         return [*args, *(keywords[name] for name in rest)]
 
     def bind(self, args: Sequence[object]) -> Binding:
-        """The arguments of a call on the CPU."""
+        """Check and convert the arguments of a call on the CPU."""
         values = [_value(param, arg) for param, arg in zip(self.params, args, strict=True)]
         layouts = (layout_of(x) if isinstance(x, np.ndarray) else x for x in values)
         sizes = self.check_layouts(dict(enumerate(layouts)))
@@ -110,7 +110,8 @@ class Signature:
             memory = binding.values[self.params.index(view.data)]
             needed = view.dtype.bytes * math.prod(evaluate(n, binding.sizes) for n in view.shape)
             if isinstance(memory, np.ndarray) and memory.nbytes < needed:
-                raise wrong(view.data, f'at least {needed} bytes for "{view.name}"', memory.nbytes)
+                expected = f'at least {needed} bytes for "{view.name}"'
+                raise mismatch(view.data, expected, memory.nbytes)
         return binding
 
     def check_layouts(self, values: Mapping[int, Layout | int | float]) -> dict[Var, int]:
@@ -135,12 +136,12 @@ class Signature:
         return sizes
 
 
-def wrong(param: Buffer | Var, expected: object, got: object, hint: str = "") -> ArgumentError:
+def mismatch(param: Buffer | Var, expected: object, got: object, hint: str = "") -> ArgumentError:
     return ArgumentError(f'parameter "{param.name}" expects {expected}, but got {got}', hint=hint)
 
 
 def data_offset(buffer: Buffer, sizes: Mapping[Var, int]) -> int:
-    """How many bytes the array's first element is past the buffer's `data`."""
+    """The distance in bytes from the buffer's `data` to the array's first element."""
     return evaluate(buffer.elem_offset, sizes) * buffer.dtype.bytes
 
 
@@ -158,10 +159,10 @@ def as_scalar(param: Var, arg: Any) -> int | float:
     elif dtype.is_float and (is_bfloat16 or isinstance(arg, numbers.Real)):
         arg = float(arg)
     else:
-        raise wrong(param, f"a scalar of type {dtype}", type(arg).__name__)
+        raise mismatch(param, f"a scalar of type {dtype}", type(arg).__name__)
     if OVERFLOWS[dtype] <= abs(arg) < math.inf if dtype.is_float else not dtype.holds(arg):
         shown = "a larger number" if isinstance(arg, int) and arg.bit_length() > 256 else arg
-        raise wrong(param, f"a value that fits in {dtype}", shown)
+        raise mismatch(param, f"a value that fits in {dtype}", shown)
     return float(arg) if dtype.is_float else int(arg)
 
 
@@ -170,14 +171,13 @@ def _handle(param: Var, arg: object) -> Array | int:
         return arg.value or 0
     array = as_array(param, arg)
     if not array.flags.c_contiguous or array.dtype.hasobject:
-        raise wrong(
-            param, "a contiguous array of numbers", f"strides {array.strides} of {array.dtype}"
-        )
+        got = f"strides {array.strides} of {array.dtype}"
+        raise mismatch(param, "a contiguous array of numbers", got)
     return array
 
 
 def as_array(param: Buffer | Var, arg: Any) -> Array:
-    """The argument's own memory as a numpy array, never a copy."""
+    """A numpy view of the argument's memory, never a copy."""
     if isinstance(arg, np.ndarray):
         return np.asarray(arg)
     try:
@@ -186,30 +186,29 @@ def as_array(param: Buffer | Var, arg: Any) -> Array:
         return np.asarray(memoryview(arg))
     except (BufferError, RuntimeError, TypeError, ValueError, NotImplementedError) as error:
         if getattr(arg, "requires_grad", False):
-            raise wrong(param, "a tensor without a gradient", "one with", str(error)) from None
+            raise mismatch(param, "a tensor without a gradient", "one with", str(error)) from None
         hint = str(error) if hasattr(arg, "__dlpack__") else "Convert it with np.asarray."
-        raise wrong(param, "an array in CPU memory", type(arg).__name__, hint) from None
+        raise mismatch(param, "an array in CPU memory", type(arg).__name__, hint) from None
 
 
 def _require_type(param: Buffer, array: Layout) -> None:
     dtype = param.dtype.scalar
-    # By name, because ml_dtypes is slow to import, and whoever has a bfloat16 array has done so.
+    # Compare names, so that this need not import ml_dtypes, which is slow to load.
     if array.dtype.name != dtype or not array.dtype.isnative:
         got = array.dtype if array.dtype.isnative else f"{array.dtype.name} in swapped byte order"
-        raise wrong(
-            param, f"dtype {dtype}", got, f'Convert it: x.astype("{dtype}"), or x.to in PyTorch.'
-        )
+        hint = f'Convert it: x.astype("{dtype}"), or x.to in PyTorch.'
+        raise mismatch(param, f"dtype {dtype}", got, hint)
     if len(array.shape) != len(array_shape(param)):
-        raise wrong(param, f"shape {show_sizes(array_shape(param))}", array.shape)
+        raise mismatch(param, f"shape {show_sizes(array_shape(param))}", array.shape)
 
 
 def _require_writable(param: Buffer | Var, array: Layout) -> None:
     if not array.is_writable:
-        raise wrong(param, "a writable array", "a read-only one")
+        raise mismatch(param, "a writable array", "a read-only one")
     axes = rules.overlaps_itself(array.shape, array.strides, array.dtype.itemsize, _select)
     if not array.is_contiguous and any(axes):
         got = f"byte strides {array.strides}"
-        raise wrong(param, "an output whose elements do not overlap", got)
+        raise mismatch(param, "an output whose elements do not overlap", got)
 
 
 def _select(condition: bool, if_true: int, if_false: int) -> int:
@@ -222,7 +221,7 @@ def show_sizes(sizes: Sequence[Expr]) -> str:
 
 
 def _take_sizes(arrays: Mapping[Buffer, Layout], sizes: dict[Var, int]) -> dict[Var, Buffer]:
-    """Give each implicit size its value, and say which argument gave it."""
+    """Add the implicit sizes to `sizes`, and return the buffer that each came from."""
     origins = {}
     for var, buffer, applies, value in rules.size_candidates(
         (buffer, x.shape, [stride // buffer.dtype.bytes for stride in x.strides], x.size > 0)
@@ -231,7 +230,7 @@ def _take_sizes(arrays: Mapping[Buffer, Layout], sizes: dict[Var, int]) -> dict[
         if applies and var not in sizes:
             if not var.dtype.holds(value):
                 hint = f"Declare {var.name} as T.int64()."
-                raise wrong(buffer, f"{var.name} to fit in {var.dtype}", value, hint)
+                raise mismatch(buffer, f"{var.name} to fit in {var.dtype}", value, hint)
             sizes[var], origins[var] = value, buffer
     return origins
 
@@ -249,17 +248,17 @@ def _check_layout(
 
     shape = tuple(evaluate(size, sizes) for size in array_shape(buffer))
     if array.shape != shape:
-        raise wrong(buffer, f"shape {shape}", array.shape, explain(buffer.shape))
+        raise mismatch(buffer, f"shape {shape}", array.shape, explain(buffer.shape))
     offset = evaluate(buffer.elem_offset, sizes)
     if buffer.offset_factor and offset % buffer.offset_factor:
-        raise wrong(buffer, f"an offset that is a multiple of {buffer.offset_factor}", offset)
+        raise mismatch(buffer, f"an offset that is a multiple of {buffer.offset_factor}", offset)
     if not buffer.strides:
         if not array.is_contiguous:
             hint = "Pass np.ascontiguousarray(x), or declare the buffer's strides."
-            raise wrong(buffer, "a C-contiguous array", f"byte strides {array.strides}", hint)
+            raise mismatch(buffer, "a C-contiguous array", f"byte strides {array.strides}", hint)
         return
     strides = [evaluate(stride, sizes) * buffer.dtype.bytes for stride in buffer.strides]
     strides += [array.dtype.itemsize] * (buffer.dtype.lanes > 1)
     if array.size and any(rules.strides_differ(shape, strides, array.strides)):
         hint = explain(buffer.strides)
-        raise wrong(buffer, f"byte strides {tuple(strides)}", array.strides, hint)
+        raise mismatch(buffer, f"byte strides {tuple(strides)}", array.strides, hint)

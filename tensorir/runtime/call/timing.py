@@ -1,13 +1,12 @@
 """Timing a kernel."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from time import perf_counter
 
 from tensorir.errors import ArgumentError
 
-_SHORTEST_SAMPLE = 1e-3  # seconds; far above the clock's own cost
+_SHORTEST_SAMPLE = 1e-3  # seconds; far more than reading the clock costs
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,20 +42,8 @@ class Timing:
         return f"median {_show(self.median)} ({rest})"
 
 
-def measure(
-    function: Callable[..., object], args: Sequence[object], repeat: int, min_seconds: float
-) -> Timing:
-    def sample(number: int) -> float:
-        start = perf_counter()
-        for _ in range(number):
-            function(*args)
-        return perf_counter() - start
-
-    return take_samples(sample, repeat, min_seconds)
-
-
 def take_samples(sample: Callable[[int], float], repeat: int, min_seconds: float) -> Timing:
-    """`sample(number)` gives the seconds that so many calls in a row take."""
+    """`sample(number)` returns the seconds that `number` consecutive calls take."""
     if repeat < 1 or not 0 <= min_seconds < float("inf"):
         raise ArgumentError(f"cannot time {repeat} samples over {min_seconds} seconds")
     sample(1)  # The first call starts the threads and touches fresh memory.

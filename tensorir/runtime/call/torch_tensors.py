@@ -1,4 +1,4 @@
-"""What PyTorch's tensors need beyond DLPack. Whoever has a tensor has imported PyTorch."""
+"""Support for PyTorch tensors beyond DLPack. It never imports PyTorch: the caller already has."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorir.ir.arrays import Layout
 
-_USUAL_ALIGNMENT = 64  # of what PyTorch allocates
+_TORCH_ALIGNMENT = 64  # of what PyTorch allocates
 
 
 def is_tensor(arg: object) -> bool:
@@ -16,11 +16,11 @@ def is_tensor(arg: object) -> bool:
 
 
 def plain(arg: Any) -> Any:
-    """A tensor in a form that will share its memory; anything else as it is."""
+    """A tensor in a form that DLPack can export without a copy. Other values are unchanged."""
     if not is_tensor(arg):
         return arg
     if arg.is_neg():  # DLPack would give the values without their sign.
-        raise BufferError("Its negation is still pending. Pass x.resolve_neg().")
+        raise BufferError("It is a lazily negated view. Pass x.resolve_neg().")
     if not arg.requires_grad:
         return arg
     if sys.modules["torch"].is_grad_enabled():
@@ -34,7 +34,7 @@ def plain(arg: Any) -> Any:
 def zeros(layout: Layout, align: int, device: object) -> Any:
     torch, size = sys.modules["torch"], layout.dtype.itemsize
     dtype = getattr(torch, layout.dtype.name)
-    if layout.is_contiguous and _USUAL_ALIGNMENT % align == 0:
+    if layout.is_contiguous and _TORCH_ALIGNMENT % align == 0:
         return torch.zeros(layout.shape, dtype=dtype, device=device)
     memory = torch.zeros((layout.span[1] + align) // size + 1, dtype=dtype, device=device)
     strides = [stride // size for stride in layout.strides]

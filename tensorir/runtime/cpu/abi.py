@@ -1,13 +1,13 @@
-"""What compiled code and its callers agree on.
+"""The ABI between compiled CPU code and its callers.
 
 A function of a module compiles to a plain C function, which checks no argument:
 
     int32_t kernel_NAME(Outcome *, parameters..., implicit sizes..., [result *])
 
-A buffer goes as its `data` pointer. The status is 0, or 1 with the reason in the outcome, whose
-`message` must start out null. The packed form, `int32_t (Outcome *, int64_t slots[])`, takes the
-same values from 8-byte slots (a float as a double), and leaves the result in the outcome.
-Exported libraries hold that form, so a change to it needs a new `package.VERSION`.
+A buffer is passed as its `data` pointer. The status is 0, or 1 with the reason in the outcome,
+whose `message` must start out null. The packed form, `int32_t (Outcome *, int64_t slots[])`, takes
+the same values from 8-byte slots (a float as a double), and leaves the result in the outcome.
+Exported libraries use that form, so a change to it needs a new `package.VERSION`.
 """
 
 import ctypes
@@ -24,7 +24,7 @@ from tensorir.ir import PrimFunc, Var
 C_VERSION = 1  # of the interface in an exported module's header
 MESSAGE_BYTES = 512  # of a TensorIRError
 
-# The instruction that tells a core that its thread is only waiting.
+# The spin-wait hint of each architecture.
 _PAUSE = {
     "x86_64": "call void @llvm.x86.sse2.pause()",
     "aarch64": "call void @llvm.aarch64.hint(i32 1)",
@@ -45,9 +45,9 @@ class Failure(enum.Enum):
     ASSERTION = 1
     BOUNDS = 2  # the details are the index and the extent
     MEMORY = 3  # the message is the buffer's name, and the detail its size in bytes
-    # Only C callers of a CUDA module meet these two.
-    DEVICE = 4  # the message is what was being done, and the detail CUDA's code
-    ARCHITECTURE = 5  # the message is the module's, and the detail the GPU's
+    # Only C callers of a CUDA module see these two.
+    DEVICE = 4  # the message is the operation, and the detail CUDA's error code
+    ARCHITECTURE = 5  # the message is the module's architecture, and the detail the GPU's
 
     def error(self, function: str, message: str, first: int = 0, second: int = 0) -> KernelError:
         if self is Failure.BOUNDS:
@@ -76,7 +76,7 @@ PackedFunction = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.POINTER(Outcome), ctype
 
 @dataclass(frozen=True)
 class Library:
-    """Loaded machine code, whose addresses are good while `owner` is referenced."""
+    """Loaded machine code. Its addresses are valid while `owner` is alive."""
 
     addresses: Mapping[str, int]
     owner: Any
@@ -95,5 +95,5 @@ def support_source(part: str, arch: str) -> str:
 
 
 def entry_digest() -> str:
-    """Tells one version of entry.ll, and so of what it reads, from another."""
+    """A hash that identifies the version of entry.ll, and so the plan format that it reads."""
     return hashlib.sha256(support_source("entry", "").encode()).hexdigest()[:16]

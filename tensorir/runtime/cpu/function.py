@@ -1,9 +1,8 @@
 """One compiled function as a Python callable.
 
-The rules for arguments are written once, in Python. native/entry.ll only remembers which layouts
-they have accepted: it looks a call's dtypes, shapes and strides up among the `plans`, checks what
-depends on addresses and on scalars' values, and runs the function. Whatever it is unsure of, it
-hands to `call`.
+Python checks the arguments, and native/entry.ll is a fast path for layouts that have passed. It
+looks up a call's dtypes, shapes and strides in the cache of plans, checks what depends on addresses
+and scalar values, and runs the function. In every other case it falls back to `call`.
 """
 
 from __future__ import annotations
@@ -106,7 +105,7 @@ class CompiledFunction:
     def _with_views(
         self, native: Callable[..., object], /, *args: object, **keywords: object
     ) -> object:
-        """entry.ll reads neither keywords nor DLPack, so it gets a second try without them."""
+        """entry.ll handles neither keywords nor DLPack, so convert those and try it again."""
         pairs = zip(self.signature.params, self.signature.arrange(args, keywords), strict=True)
         return native(*[as_array(p, arg) if isinstance(p, Buffer) else arg for p, arg in pairs])
 
@@ -117,7 +116,7 @@ class CompiledFunction:
         return binding
 
     def _plan(self, *args: object) -> bytes:
-        """What entry.ll needs for calls of this layout: a rule per parameter, then the sizes."""
+        """The plan that entry.ll caches for this layout: a rule per parameter, then the sizes."""
         signature, binding = self.signature, self._bind(args)
         words: list[int] = []
         for position, param in enumerate(signature.params):
@@ -125,7 +124,7 @@ class CompiledFunction:
                 array = np.asarray(binding.values[position])
                 words += [*layout_of(array).span, data_offset(param, binding.sizes)]
                 words += [max(param.align, 1), position in signature.written]
-            elif param.dtype.is_float:  # Floats without their signs are ordered as their bits are.
+            elif param.dtype.is_float:  # The bit patterns of non-negative floats are ordered.
                 limit = min(OVERFLOWS[param.dtype], sys.float_info.max)
                 words += [0, _bits(limit) - 1, 2**63 - 1, 0, 0]
             elif param in signature.layout_variables:
@@ -179,7 +178,7 @@ def _slot(param: Buffer | Var, value: Array | int | float, binding: Binding) -> 
 
 
 def is_brief(func: PrimFunc) -> bool:
-    """Whether a call surely ends so soon that handing over the GIL would be most of its cost."""
+    """Whether a call is certainly so short that releasing the GIL would be most of its cost."""
     steps = 0
     pending = [(stmt, 1) for stmt in func.body]
     while pending and steps <= _BRIEF_STEPS:

@@ -1,4 +1,4 @@
-"""What the compiler hands over for a CPU, apart from the code, and how that becomes a kernel."""
+"""The signatures and symbols of a compiled CPU module, and making a `Kernel` from them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from tensorir.artifact.nodes import TableWriter, read_table
 from tensorir.errors import ArgumentError
-from tensorir.runtime.call.kernel import Kernel, refusing
-from tensorir.runtime.call.outputs import Allocating
+from tensorir.runtime.call.kernel import Kernel, always_raises
+from tensorir.runtime.call.outputs import OutputAllocator
 from tensorir.runtime.call.signature import Signature
 from tensorir.runtime.cpu.abi import Library
 from tensorir.runtime.cpu.function import CompiledFunction
@@ -26,7 +26,7 @@ class Public(NamedTuple):
 @dataclass(frozen=True)
 class Interface:
     functions: Mapping[str, Public]
-    obstacles: Mapping[str, str]  # For each other function, why: "is private".
+    obstacles: Mapping[str, str]  # why each other function cannot be called: "is private"
     entry: str | None
 
     def to_json(self) -> dict[str, Any]:
@@ -64,7 +64,7 @@ class Interface:
         sources: Mapping[str, Callable[[], str]],
     ) -> Kernel:
         """`may_alias(function, input position, output position)`: whether one array can be both."""
-        functions, allocating = {}, {}
+        functions, allocators = {}, {}
         for name, (signature, symbol, is_brief) in self.functions.items():
             compiled = CompiledFunction(
                 signature,
@@ -75,11 +75,11 @@ class Interface:
                 keeps_gil=is_brief,
             )
             call = compiled.with_native_entry(native_entry) if native_entry else compiled.call
-            functions[name], allocating[name] = call, Allocating(signature, call)
-        return Kernel(functions | self.refusals(), self.entry, sources, allocating)
+            functions[name], allocators[name] = call, OutputAllocator(signature, call)
+        return Kernel(functions | self.refusals(), self.entry, sources, allocators)
 
     def refusals(self) -> dict[str, Callable[..., object]]:
         return {
-            name: refusing(ArgumentError, f'Python cannot call "{name}": it {obstacle}')
+            name: always_raises(ArgumentError, f'Python cannot call "{name}": it {obstacle}')
             for name, obstacle in self.obstacles.items()
         }

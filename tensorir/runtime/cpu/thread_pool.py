@@ -1,4 +1,4 @@
-"""How many threads to use, and Python's side of the pool in native/pool.ll."""
+"""The number of threads, and the Python interface to the thread pool in native/pool.ll."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from tensorir.errors import KernelError
 from tensorir.target import system
 
-MAX_THREADS = 1024  # pool.ll has this many shares
+MAX_THREADS = 1024  # the size of pool.ll's tables
 
 
 def num_threads() -> int:
@@ -27,10 +27,10 @@ def num_threads() -> int:
 
 
 class ThreadPool:
-    """The pool starts its threads by itself, when a parallel loop first needs them."""
+    """The pool starts its threads lazily, at the first parallel loop."""
 
     def __init__(self, set_threads: int) -> None:
-        """From the address of that function of the pool."""
+        """`set_threads` is the address of the pool's function of that name."""
         self._set_threads = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(set_threads)
 
     def configure(self) -> None:

@@ -13,14 +13,14 @@ from tensorir.artifact.device_program import DeviceProgram, Launch
 from tensorir.errors import BuildError, KernelError
 from tensorir.ir import Buffer
 from tensorir.ir.arrays import address
-from tensorir.runtime.call.signature import wrong
+from tensorir.runtime.call.signature import mismatch
 from tensorir.runtime.cuda import libcuda
 from tensorir.runtime.cuda.binary import Binary
 from tensorir.runtime.cuda.compilers import chosen_compiler
 from tensorir.runtime.cuda.memory_pool import MemoryPool
-from tensorir.runtime.gpu.arrays import PER_THREAD_STREAM, Operand, Streams, cuda_operands
 from tensorir.runtime.gpu.device import Arguments, Bytes, Grid, TimedDevice
-from tensorir.runtime.gpu.host import require_shared
+from tensorir.runtime.gpu.host_program import require_shared
+from tensorir.runtime.gpu.operands import PER_THREAD_STREAM, Operand, Streams, cuda_operands
 
 # A kernel must opt in to more than 48 KiB. The margin allows for the compiler's padding.
 USUAL_SHARED_BYTES = 47 << 10
@@ -79,7 +79,7 @@ class _Module:
 
 class CudaBackend:
     def __init__(self, program: DeviceProgram, exported: Binary | None = None) -> None:
-        """With the binary of an `exported` module, nothing is ever compiled."""
+        """If `exported` gives the binary of an exported module, nothing is compiled."""
         assert program.target.gpu is not None
         self._source, self._target = program.source, program.target.gpu
         self._lock = threading.RLock()
@@ -112,7 +112,7 @@ class CudaBackend:
         return self._modules[ordinal]
 
     def _image(self, gpu: _Gpu) -> bytes:
-        """Machine code runs on later GPUs of its generation, and PTX on all later ones."""
+        """A cubin runs on later GPUs of the same major version, and PTX on all later GPUs."""
         arch, own = self._target.arch, f"sm_{gpu.capability}"
         built = int(arch.removeprefix("sm_").removesuffix("a"))
         is_older = built < gpu.capability
@@ -147,7 +147,7 @@ def _ordinal(params: Mapping[int, Buffer], operands: Mapping[int, Operand]) -> i
     for param, other in others:
         if other != ordinal:
             expected = f'an array on GPU {ordinal}, where "{first.name}" is'
-            raise wrong(param, expected, f"one on GPU {other}")
+            raise mismatch(param, expected, f"one on GPU {other}")
     return ordinal
 
 

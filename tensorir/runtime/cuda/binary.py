@@ -1,4 +1,4 @@
-"""What a CUDA compiler makes, and what can be read from it without a device."""
+"""The output of a CUDA compiler, its resource usage and its disassembly. No device is needed."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ _DISASSEMBLERS = {"nvdisasm": "--print-code", "cuobjdump": "-sass"}
 class Binary(NamedTuple):
     cubin: bytes
     ptx: str
-    log: str  # with what `ptxas -v` says
+    log: str  # includes the output of `ptxas -v`
 
 
 class Resources(NamedTuple):
-    """Registers, spills and the stack are a thread's; shared memory is a block's."""
+    """Registers, spills and stack are per thread; shared memory is per block."""
 
     registers: int
     spill_store_bytes: int
@@ -61,8 +61,8 @@ def _resources(report: str, launch: Launch) -> Resources:
 
 
 def disassemble(cubin: bytes) -> str:
-    """By the first disassembler that can: one may be older than the compiler."""
-    complaints = []
+    """Try each installed disassembler, since one may be older than the compiler."""
+    errors = []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
@@ -71,9 +71,9 @@ def disassemble(cubin: bytes) -> str:
                 result = subprocess.run([program, option, path], capture_output=True, text=True)
                 if not result.returncode:
                     return result.stdout
-                complaints.append(result.stderr.strip())
+                errors.append(result.stderr.strip())
     raise BuildError(
-        "the cubin could not be disassembled" if complaints else "reading SASS needs nvdisasm",
-        place="\n".join(complaints),
+        "the cubin could not be disassembled" if errors else "reading SASS needs nvdisasm",
+        place="\n".join(errors),
         hint="Install the package nvidia-cuda-nvdisasm, or put a CUDA toolkit on PATH.",
     )

@@ -25,11 +25,11 @@ def _toolkits() -> list[Path]:
 
 
 def include_folders(major: int) -> list[Path]:
-    """Where NVRTC of that version finds cuda_fp16.h, cuda_bf16.h and mma.h."""
+    """The folders with cuda_fp16.h, cuda_bf16.h and mma.h for this major version of NVRTC."""
     parts = ("cuda_runtime", "cuda_nvcc", "cuda_cccl") if major == 12 else (f"cu{major}",)
     targets = f"targets/{platform.machine().replace('aarch64', 'sbsa')}-linux"
     folders = [wheels / part / "include" for wheels in _wheels() for part in parts]
-    # Wheels come first, as NVRTC does. A toolkit then fills in for a wheel that is missing.
+    # Wheels take priority, as they do for NVRTC itself. A toolkit replaces a missing wheel.
     folders += [root / part / "include" for root in _toolkits() for part in ("", targets)]
     return [path for folder in folders for path in (folder, folder / "cccl") if path.is_dir()]
 

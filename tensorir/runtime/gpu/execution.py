@@ -1,4 +1,4 @@
-"""One checked call, carried out on a device."""
+"""Executing a call on a device, after its arguments have been checked."""
 
 from __future__ import annotations
 
@@ -13,26 +13,26 @@ from tensorir.ir import Var
 from tensorir.ir.arrays import Array, Layout
 from tensorir.runtime.cpu.abi import Failure
 from tensorir.runtime.gpu.device import AddressedDevice, Bytes, Device, Memory
-from tensorir.runtime.gpu.host import Allocation, Start
-from tensorir.runtime.gpu.plans import Call, Seat
+from tensorir.runtime.gpu.host_program import Allocation, LaunchStep
+from tensorir.runtime.gpu.plans import ArrayPlan, Call
 
 _ALIGNMENT = 256  # of what a device allocates
 
 
 class Execution:
-    """Entering it puts the arrays in their places. Leaving it without an error raises a kernel's
-    failed check, or else brings the outputs back."""
+    """Entering it copies arrays to the device where needed. Leaving it normally raises the error of
+    a check that failed in a kernel, or else copies the outputs back."""
 
     def __init__(self, device: Device, call: Call, name: str, checks: Sequence[Check]) -> None:
         self._device, self._call, self._name, self._checks = device, call, name, checks
         self._values: dict[Var, Memory | np.generic] = {**call.scalars}
-        self._held: dict[Var | None, Memory] = {}  # by `data`, and the status under None
-        self._returns: list[Callable[[], None]] = []
+        self._allocated: dict[Var | None, Memory] = {}  # by `data`, and the status under None
+        self._downloads: list[Callable[[], None]] = []
 
     def __enter__(self) -> Execution:
         try:
-            for seat in self._call.plan.seats:
-                self._values[seat.buffer.data] = self._place(seat)
+            for slot in self._call.plan.arrays:
+                self._values[slot.buffer.data] = self._place(slot)
         except BaseException:
             self._free_all()
             raise
@@ -42,15 +42,15 @@ class Execution:
         try:
             if kind is None:
                 self.raise_failure()
-                for bring_back in self._returns:
-                    bring_back()
+                for copy_back in self._downloads:
+                    copy_back()
         finally:
             self._free_all()
 
     def run(self) -> None:
         device, values = self._device, self._values
         for step in self._call.plan.steps():
-            if isinstance(step, Start):
+            if isinstance(step, LaunchStep):
                 launch, grid, shared_bytes, scalars = step
                 values.update(scalars)
                 args = [values[arg] for arg in launch.args]
@@ -60,14 +60,14 @@ class Execution:
             elif isinstance(step, Allocation):
                 values[step.data] = self._allocate(*step)
             else:
-                device.free(self._held.pop(step.data))
+                device.free(self._allocated.pop(step.data))
 
     def raise_failure(self) -> None:
-        """If a kernel could have failed a check, wait for it and see."""
-        if None not in self._held:
+        """If a launched kernel has run-time checks, wait for it and raise if one failed."""
+        if None not in self._allocated:
             return
         status = np.zeros(STATUS_WORDS, np.int64)
-        self._device.download(status.view(np.uint8), self._held[None])
+        self._device.download(status.view(np.uint8), self._allocated[None])
         number, *details = status.tolist()
         if number:
             check = self._checks[number - 1]
@@ -75,40 +75,40 @@ class Execution:
             raise failure.error(self._name, str(check), *details)
 
     def _status(self) -> Memory:
-        if None not in self._held:
+        if None not in self._allocated:
             zeros = np.zeros(8 * STATUS_WORDS, np.uint8)
             self._device.upload(self._allocate(None, zeros.size, "status"), zeros)
-        return self._held[None]
+        return self._allocated[None]
 
     def _allocate(self, key: Var | None, size: int, name: str) -> Memory:
-        memory = self._held[key] = self._device.allocate(size, name)
+        memory = self._allocated[key] = self._device.allocate(size, name)
         return memory
 
     def _free_all(self) -> None:
-        while self._held:
-            self._device.free(self._held.popitem()[1])
+        while self._allocated:
+            self._device.free(self._allocated.popitem()[1])
 
-    def _place(self, seat: Seat) -> Memory:
-        """The array's `data`. An output's copy is filled too, as a kernel may write only a part."""
-        start, _, on_host = self._call.operands[seat.position]
-        if not seat.layout.size:
-            return 0 if on_host is None else self._allocate(seat.buffer.data, 0, seat.buffer.name)
+    def _place(self, slot: ArrayPlan) -> Memory:
+        """The array's `data` on the device. Outputs are uploaded too: a kernel may write a part."""
+        start, _, on_host = self._call.operands[slot.position]
+        if not slot.layout.size:
+            return 0 if on_host is None else self._allocate(slot.buffer.data, 0, slot.buffer.name)
         if on_host is not None:
-            return self._upload(seat, on_host)
-        if (start - seat.offset) % seat.alignment or seat.position in self._call.aliased:
-            return self._duplicate(seat, start)
-        return start - seat.offset
+            return self._upload(slot, on_host)
+        if (start - slot.offset) % slot.alignment or slot.position in self._call.aliased:
+            return self._duplicate(slot, start)
+        return start - slot.offset
 
-    def _upload(self, seat: Seat, array: Array) -> Memory:
-        size = seat.offset + seat.layout.span[1]
-        memory = self._allocate(seat.buffer.data, size, seat.buffer.name)
+    def _upload(self, slot: ArrayPlan, array: Array) -> Memory:
+        size = slot.offset + slot.layout.span[1]
+        memory = self._allocate(slot.buffer.data, size, slot.buffer.name)
         data: Bytes
-        if is_direct := array.flags.c_contiguous and not seat.offset:
+        if is_direct := array.flags.c_contiguous and not slot.offset:
             data = array.reshape(-1).view(np.uint8)
         else:
-            # The gaps between the elements may be another array's, so they are never touched.
-            data, strides = np.zeros(size, np.uint8), seat.layout.strides
-            elements: Array = np.ndarray(array.shape, array.dtype, data, seat.offset, strides)
+            # The gaps between the elements may belong to another array, so they are not accessed.
+            data, strides = np.zeros(size, np.uint8), slot.layout.strides
+            elements: Array = np.ndarray(array.shape, array.dtype, data, slot.offset, strides)
             elements[...] = array
         self._device.upload(memory, data)
 
@@ -117,30 +117,30 @@ class Execution:
             if not is_direct:
                 array[...] = elements
 
-        if seat.is_output:
-            self._returns.append(download)
+        if slot.is_output:
+            self._downloads.append(download)
         return memory
 
-    def _duplicate(self, seat: Seat, original: int) -> int:
+    def _duplicate(self, slot: ArrayPlan, original: int) -> int:
         """An aligned copy of an array that is on the device already."""
-        device, (begin, end) = cast(AddressedDevice, self._device), seat.layout.span
-        lead = -(min(seat.offset + begin, 0) // _ALIGNMENT) * _ALIGNMENT  # for negative strides
-        size = lead + seat.offset + end
-        data: int = self._allocate(seat.buffer.data, size, seat.buffer.name) + lead
-        copy = data + seat.offset
+        device, (begin, end) = cast(AddressedDevice, self._device), slot.layout.span
+        lead = -(min(slot.offset + begin, 0) // _ALIGNMENT) * _ALIGNMENT  # for negative strides
+        size = lead + slot.offset + end
+        data: int = self._allocate(slot.buffer.data, size, slot.buffer.name) + lead
+        copy = data + slot.offset
         device.copy(copy + begin, original + begin, end - begin)
 
         def copy_back() -> None:
-            for start, length in _runs(seat.layout):
+            for start, length in _runs(slot.layout):
                 device.copy(original + start, copy + start, length)
 
-        if seat.is_output:
-            self._returns.append(copy_back)
+        if slot.is_output:
+            self._downloads.append(copy_back)
         return data
 
 
 def _runs(layout: Layout) -> Iterator[tuple[int, int]]:
-    """The start and the length of each stretch of bytes that an output's elements fill."""
+    """The offset and length of each contiguous run of bytes in an output."""
     length, outer = layout.dtype.itemsize, []
     for stride, extent in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
         if stride == length:

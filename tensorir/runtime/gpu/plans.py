@@ -1,4 +1,4 @@
-"""Checking a call's arguments, and remembering all that follows from their layouts."""
+"""Checking a GPU call's arguments, and caching everything that depends only on their layouts."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ from tensorir.errors import ArgumentError
 from tensorir.ir import Buffer, Var
 from tensorir.ir.arrays import Layout, layout
 from tensorir.runtime.call.overlap import aliased_inputs, require_aligned
-from tensorir.runtime.call.signature import Signature, as_scalar, data_offset, wrong
-from tensorir.runtime.gpu.arrays import Operand
-from tensorir.runtime.gpu.host import HostProgram, Step, packed
+from tensorir.runtime.call.signature import Signature, as_scalar, data_offset, mismatch
+from tensorir.runtime.gpu.host_program import HostProgram, Step, packed
+from tensorir.runtime.gpu.operands import Operand
 from tensorir.target.gpu import Gpu
 
 _MAX_PLANS = 1024
-_MAX_STEPS = 256  # A longer program is worked out again as it runs, so that plans stay small.
+_MAX_STEPS = 256  # Longer lists of steps are recomputed at each call, to keep plans small.
 
 
-class Seat(NamedTuple):
-    """How the kernels expect to find one array."""
+class ArrayPlan(NamedTuple):
+    """Where the kernels expect one array to be, and how it is laid out."""
 
     position: int
     buffer: Buffer
@@ -38,7 +38,7 @@ class Seat(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    seats: tuple[Seat, ...]
+    arrays: tuple[ArrayPlan, ...]
     steps: Callable[[], Iterable[Step]]
 
 
@@ -58,7 +58,7 @@ class Planner:
         self.buffers = {i: param for i, param in params.items() if isinstance(param, Buffer)}
         self._scalars = {i: param for i, param in params.items() if isinstance(param, Var)}
         self._program = HostProgram(host, gpu)
-        # A scalar that only the kernels read may change at every call, and costs no new plan.
+        # A scalar that only the kernels read is not in the key, so changing it reuses the plan.
         deciding = self._program.reads | self.signature.layout_variables
         self._deciding = [param for param in self._scalars.values() if param in deciding]
         self._alignments = host.alignments
@@ -96,27 +96,27 @@ class Planner:
         layouts = {i: operand.layout for i, operand in operands.items()}
         sizes = fit()
         if backward := list(filter(reaches_below_data, operands)):
-            # A copy's memory starts at `data`, so it must run forward.
+            # The device copy starts at `data`, so its strides must be positive.
             layouts |= {i: _forward(layouts[i]) for i in backward}
             with suppress(ArgumentError):
                 sizes, backward = fit(), []
             if stuck := backward or list(filter(reaches_below_data, operands)):
-                raise wrong(
+                raise mismatch(
                     self.buffers[stuck[0]],
                     "an array that can be copied to the device",
                     "one whose declared strides or offset reach below its buffer's data",
                     hint="Declare the strides as variables, or an elem_offset that covers them.",
                 )
-        seats = tuple(self._seat(i, layouts[i], sizes) for i in operands)
+        arrays = tuple(self._array_plan(i, layouts[i], sizes) for i in operands)
         steps = partial(self._program.steps, {**sizes, **numbers})
         known = tuple(islice(steps(), _MAX_STEPS + 1))
-        return Plan(seats, steps if len(known) > _MAX_STEPS else lambda: known)
+        return Plan(arrays, steps if len(known) > _MAX_STEPS else lambda: known)
 
-    def _seat(self, position: int, described: Layout, sizes: Mapping[Var, int]) -> Seat:
+    def _array_plan(self, position: int, described: Layout, sizes: Mapping[Var, int]) -> ArrayPlan:
         buffer = self.buffers[position]
         alignment = max(self._alignments.get(buffer.data, 1), described.dtype.itemsize)
-        is_output = position in self.signature.written
-        return Seat(position, buffer, described, data_offset(buffer, sizes), alignment, is_output)
+        offset, is_output = data_offset(buffer, sizes), position in self.signature.written
+        return ArrayPlan(position, buffer, described, offset, alignment, is_output)
 
 
 def _forward(old: Layout) -> Layout:

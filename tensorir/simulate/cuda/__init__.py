@@ -1,10 +1,10 @@
-"""Runs CUDA C on the host, and checks it as it runs.
+"""The CUDA emulator: runs CUDA C on the host, and checks it for races and invalid accesses.
 
-`source` and `ptx` turn the text into C++ with the same lines, and `toolchain` compiles that against
-the headers in include/. `device` runs it in a child process, whose sources are in machine/.
+`translate` and `ptx` turn the source into C++ with the same line numbers, and `toolchain` compiles
+that against include/. `emulator` runs it in a child process, the "machine", built from machine/.
 """
 
-from tensorir.simulate.cuda.device import Emulator
+from tensorir.simulate.cuda.emulator import Emulator
 from tensorir.simulate.cuda.report import Counts, Emulation
 
 __all__ = ["Counts", "Emulation", "Emulator"]

@@ -1,4 +1,4 @@
-"""Reads inline PTX, and writes the calls that have the machine do what it says."""
+"""Translates inline PTX into calls to the emulator."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tensorir.errors import BuildError
-from tensorir.simulate.cuda.text import NAMESPACE, code_only, parts
+from tensorir.simulate.cuda.c_text import NAMESPACE, code_only, parts
 
 _REGISTER_BYTES = {"h": 2, "r": 4, "f": 4, "l": 8, "d": 8}
 _TYPE_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "s8": 1, "u8": 1, "s32": 4}
@@ -17,7 +17,7 @@ _FLOAT = r"0[fF]([0-9a-fA-F]{8})"
 
 
 class _Operand(NamedTuple):
-    """An expression of the C text, with its constraint."""
+    """A C expression with its asm constraint."""
 
     mode: str  # "=" or "+" for an output
     letter: str
@@ -92,7 +92,7 @@ class _Statement:
 
 
 def translated(inside: str) -> str:
-    """C++ statements on one line, for what is between the parentheses of an asm statement."""
+    """One line of C++ for the text between the parentheses of an asm statement."""
     code = code_only(inside)
     template, *lists = parts(code, ":")
     operands = [

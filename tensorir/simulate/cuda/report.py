@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
-from tensorir.simulate.cuda.text import closing, code_only, line_at, shortened
+from tensorir.simulate.cuda.c_text import closing, code_only, line_at, shortened
 
 _SHOWN_LINES = 10
 
@@ -16,24 +16,19 @@ class Counts:
     """A request is one load or store by the lanes of a warp that execute it together."""
 
     shared_requests: int = 0
-    bank_conflicts: int = 0  # the wavefronts that they take beyond the least for their width
+    bank_conflicts: int = 0  # wavefronts beyond the minimum for their access width
     global_requests: int = 0
     uncoalesced_accesses: int = 0  # those that touch more 32-byte sectors than their bytes need
 
     def __add__(self, other: Counts) -> Counts:
-        return Counts(
-            self.shared_requests + other.shared_requests,
-            self.bank_conflicts + other.bank_conflicts,
-            self.global_requests + other.global_requests,
-            self.uncoalesced_accesses + other.uncoalesced_accesses,
-        )
+        return Counts(*(getattr(self, x.name) + getattr(other, x.name) for x in fields(Counts)))
 
 
 @dataclass(frozen=True)
 class Emulation(Counts):
-    """The totals of all launches, and their shares by the lines of the source, counted from 1.
+    """The totals over all launches, and the counts for each source line (numbered from 1).
 
-    What a `__device__` function does counts for the line of the kernel that calls it.
+    Accesses in a `__device__` function are attributed to the line of the kernel that calls it.
     """
 
     launches: int = 0
@@ -41,11 +36,11 @@ class Emulation(Counts):
     source: str = field(default="", repr=False)
 
     def containing(self, text: str) -> Counts:
-        """The sum over the lines that have this text in them."""
+        """The sum over the lines that contain this text."""
         return self._sum({line_at(self.source, start) for start in self._find(text)})
 
     def inside(self, text: str) -> Counts:
-        """The sum over each loop, branch or kernel whose head has this text, to its last brace."""
+        """The sum over each loop, branch or kernel whose header contains this text."""
         code, lines = code_only(self.source), set[int]()
         for start in self._find(text):
             opening = code.find("{", start)
@@ -54,7 +49,7 @@ class Emulation(Counts):
         return self._sum(lines)
 
     def _find(self, text: str) -> list[int]:
-        """Text that is absent is an error, since its counts of 0 would pass for good news."""
+        """Text that is not found is an error, because counts of 0 would look like a good result."""
         starts = [found.start() for found in re.finditer(re.escape(text), self.source)]
         if not starts:
             raise ValueError(f'there is no "{text}" in the source')

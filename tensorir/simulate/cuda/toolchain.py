@@ -1,4 +1,4 @@
-"""The host's C++ compiler: it builds the machine once, and a library for each source."""
+"""Using the host's C++ compiler to build the emulator once, and a library for each CUDA source."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from typing import NamedTuple
 
 from tensorir.artifact.cache import private_folder
 from tensorir.errors import BuildError
-from tensorir.simulate.cuda.source import FILE_NAME, host_source
-from tensorir.simulate.cuda.text import excerpt
+from tensorir.simulate.cuda.c_text import excerpt
+from tensorir.simulate.cuda.translate import FILE_NAME, host_source
 from tensorir.target import system
 
 _FOLDER = Path(__file__).parent
 _COMMON_FLAGS = "-std=c++17 -w -fno-exceptions -fno-rtti -fno-strict-aliasing -ffp-contract=off"
 # A fortified longjmp, or a shadow stack, would refuse a jump to another fiber's stack.
 _MACHINE_FLAGS = "-O2 -U_FORTIFY_SOURCE -fcf-protection=none -rdynamic"
-# Without optimization every access of the text is made, once and on its own line. Without the
-# standard libraries, the calls that the sanitizers insert are left for the machine to answer.
+# Without optimization, every access in the source happens once and on its own line. Without the
+# standard libraries, the calls that the sanitizers insert resolve to the emulator's hooks.
 _KERNEL_FLAGS = (
     "-O0 -g1 -gdwarf-4 -fsanitize=thread,bounds,integer-divide-by-zero -nostdlib -nostdinc "
     "-shared -fPIC -fno-plt -fvisibility=hidden -fwrapv -fno-builtin -fno-threadsafe-statics "
@@ -41,7 +41,7 @@ class Compiler(NamedTuple):
     version: str
 
     def run(self, text: str, flags: Sequence[str], output: Path) -> str:
-        """Compile and link; the result is the complaint, if that fails."""
+        """Compile and link. Returns the compiler's errors, or "" on success."""
         command = [*self.command, *_COMMON_FLAGS.split(), "-x", "c++", "-", *flags]
         done = _run([*command, "-o", output], text)
         if not done.returncode:
@@ -69,19 +69,19 @@ def _identified(command: tuple[str, ...]) -> Compiler:
 
 
 def machine(compiler: Compiler) -> Path:
-    """The program that runs kernels. It takes seconds to build, so it is kept."""
+    """The executable that runs kernels. It takes seconds to build, so it is cached."""
     program = _cache_folder() / f"emulator-{_fingerprint(compiler)}"
     if not program.exists():
-        # As one unit it compiles sooner, and the hooks get the checks inlined.
+        # One translation unit compiles faster, and lets the checks be inlined into the hooks.
         names = sorted(path.name for path in _FOLDER.glob("machine/*.cpp"))
         text = "".join(f'#include "{name}"\n' for name in names)
         flags = [*_MACHINE_FLAGS.split(), f"-I{_FOLDER / 'machine'}", "-ldl"]
         with tempfile.TemporaryDirectory(dir=program.parent) as scratch:
             built = Path(scratch, "machine")
-            if complaint := compiler.run(text, flags, built):
+            if errors := compiler.run(text, flags, built):
                 cause = f"{compiler.command[0]} cannot build the CUDA emulator"
-                raise BuildError(cause, place=complaint, hint="It needs C++17, from GCC or Clang.")
-            built.replace(program)  # Other processes see all of it or nothing.
+                raise BuildError(cause, place=errors, hint="It needs C++17, from GCC or Clang.")
+            built.replace(program)  # Atomic, because other processes share the cache.
     return program
 
 
@@ -119,23 +119,23 @@ def library(compiler: Compiler, source: str, kernel_names: tuple[str, ...]) -> b
     text = "#include <cuda_runtime.h>\n" + host_source(source, kernel_names)
     with tempfile.TemporaryDirectory(prefix="tensorir-") as scratch:
         built = Path(scratch, "kernels.so")
-        if complaint := compiler.run(text, flags, built):
-            raise _compile_error(source, complaint)
+        if errors := compiler.run(text, flags, built):
+            raise _compile_error(source, errors)
         return built.read_bytes()
 
 
-def _compile_error(source: str, complaint: str) -> BuildError:
-    """An error inside of a template comes with the line of the source that used it."""
-    first = re.search(r"error: (.*)", complaint)
-    line = re.search(rf"{FILE_NAME}:(\d+):\d+: +(?:error|fatal|required|note: in inst)", complaint)
+def _compile_error(source: str, errors: str) -> BuildError:
+    """An error inside a template is reported at the source line that instantiated it."""
+    first = re.search(r"error: (.*)", errors)
+    line = re.search(rf"{FILE_NAME}:(\d+):\d+: +(?:error|fatal|required|note: in inst)", errors)
     return BuildError(
-        f"the emulator cannot compile the CUDA source: {first[1] if first else complaint.strip()}",
+        f"the emulator cannot compile the CUDA source: {first[1] if first else errors.strip()}",
         place=excerpt(source, [int(line[1])] if line else []),
     )
 
 
 def source_lines(library: Path, addresses: Sequence[int]) -> dict[int, int]:
-    """The line of the source that each address of code belongs to, or else 0."""
+    """The source line of each code address, or 0 if it has none."""
     program = shutil.which("addr2line") or shutil.which("llvm-addr2line")
     if not program:
         raise BuildError("the CUDA emulator needs addr2line", hint="Install binutils.")

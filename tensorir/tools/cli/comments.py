@@ -1,8 +1,8 @@
-"""Carrying a kernel's comments, docstring and blank lines over to its printed form.
+"""Preserving a kernel's comments, docstring and blank lines when `fmt` reprints it.
 
-Each goes with a statement. The printer merges, adds and reorders statements, so the two texts are
-paired by what each statement defines or opens. A remark whose statement has no counterpart goes to
-the next one that has, and so none is dropped.
+Each is attached to a statement. The printer merges, adds and reorders statements, so old and new
+statements are matched by what they define or open. A comment whose statement has no match moves to
+the next statement that has one, so none is dropped.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from tensorir.ir.printer.statements import INDENT
 
 
 def comments_of(text: str) -> dict[int, str]:
-    """By line, from 1."""
+    """The comments by line number, from 1."""
     tokens = tokenize.generate_tokens(io.StringIO(text).readline)
     return {x.start[0]: x.string.rstrip() for x in tokens if x.type == tokenize.COMMENT}
 
@@ -35,7 +35,7 @@ def carried_over(
     new: ast.FunctionDef,
     printed: Sequence[str],
 ) -> list[str]:
-    """`printed`, the lines of `new`, with the margin and the remarks that `old` has in `lines`."""
+    """`printed`, the lines of `new`, with the indentation and comments of `old` in `lines`."""
     statements = _statements(old)
     counterparts = _paired([node for node in statements if not _is_text(node)], _statements(new))
     above: dict[int, list[str]] = defaultdict(list)  # by printed line
@@ -90,7 +90,7 @@ def _is_text(node: ast.stmt) -> bool:
 
 
 def _end_of_head(node: ast.stmt) -> int:
-    """The last line of a statement, less its body."""
+    """The last line of a statement, excluding its body."""
     if not hasattr(node, "body"):
         return node.end_lineno or node.lineno
     head = (part for part in ast.iter_child_nodes(node) if not isinstance(part, ast.stmt))
@@ -113,7 +113,7 @@ def _paired(old: Sequence[ast.stmt], new: Sequence[ast.stmt]) -> dict[ast.stmt, 
 
 
 def _keys(node: ast.stmt) -> Iterator[str]:
-    """What a statement has in common with its counterpart, in either dialect."""
+    """The keys by which a statement is matched with its printed form, in either dialect."""
     match node:
         case ast.For(target):
             yield from (f"for {name}" for name in _targets(target))

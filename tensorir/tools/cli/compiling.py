@@ -1,4 +1,4 @@
-"""`check`, `lower` and `build`."""
+"""The `check`, `lower` and `build` commands."""
 
 from __future__ import annotations
 
@@ -13,29 +13,29 @@ from tensorir.ir import IRModule, PrimFunc
 from tensorir.lowering.cpu.passes import stages
 from tensorir.target import Target
 from tensorir.tools.check import check as check_program
-from tensorir.tools.cli.outcome import Outcome
+from tensorir.tools.cli.output import Output
 from tensorir.tools.cli.scripts import Script
 
 
-def check(options: Namespace, outcome: Outcome) -> None:
+def check(options: Namespace, output: Output) -> None:
     target = None if options.target is None else Target(options.target)
     for path in options.files:
-        with outcome.noting_errors():
+        with output.collecting_errors():
             script = Script(path)
             with script.locating():
                 problems = check_program(script.mod)
                 if target is not None and not problems:
                     driver.lower(script.mod, target)
             faults = (TensorIRError(problem.message, place=problem.place) for problem in problems)
-            outcome.errors += map(script.located, faults)
+            output.errors += map(script.located, faults)
 
 
-def lower(options: Namespace, outcome: Outcome) -> None:
+def lower(options: Namespace, output: Output) -> None:
     target, script = Target(options.target), Script(options.file)
     check_output(script, options.output)
     if options.to is not None and target.kind != "llvm":
         hint = "Leave out --to for the final form."
-        raise TensorIRError("only the passes for a CPU have names", hint=hint)
+        raise TensorIRError("--to is supported only for CPU targets", hint=hint)
     with script.locating():
         mod = scheduled(script, target, options)
         if options.to is None:
@@ -43,7 +43,7 @@ def lower(options: Namespace, outcome: Outcome) -> None:
         else:
             functions = {name: _after(options.to, mod[name], mod, target) for name in mod}
             mod = IRModule(functions, mod.attrs)
-    deliver(mod, options, outcome)
+    deliver(mod, options, output)
 
 
 def _after(wanted: str, func: PrimFunc, mod: IRModule, target: Target) -> PrimFunc:
@@ -56,30 +56,30 @@ def _after(wanted: str, func: PrimFunc, mod: IRModule, target: Target) -> PrimFu
     raise TensorIRError(f'there is no pass "{wanted}"', hint=hint.strip())
 
 
-def build(options: Namespace, outcome: Outcome) -> None:
+def build(options: Namespace, output: Output) -> None:
     target, script = Target(options.target), Script(options.file)
     library = destination(options.output)
     with script.locating():
         kernel = driver.build(scheduled(script, target, options), target)
     kernel.export_library(library)
-    outcome.data |= {"library": str(library), "header": str(library.with_suffix(".h"))}
+    output.data |= {"library": str(library), "header": str(library.with_suffix(".h"))}
 
 
 def scheduled(script: Script, target: Target, options: Namespace) -> IRModule:
     return auto_schedule(script.mod, target).mod if options.auto else script.mod
 
 
-def deliver(mod: IRModule, options: Namespace, outcome: Outcome) -> None:
-    """A program that a command has made goes to --output, or is printed."""
-    outcome.data["script"] = text = mod.script() + "\n"
+def deliver(mod: IRModule, options: Namespace, output: Output) -> None:
+    """Write the resulting program to --output, or print it."""
+    output.data["script"] = text = mod.script() + "\n"
     if options.output is None:
-        outcome.script = text
+        output.script = text
     else:
         save(options.output, text.encode())
 
 
 def check_output(script: Script, path: str | None) -> None:
-    """Before the work. A made program has none of the comments of the script that it came from."""
+    """Check the path early. It must not be the script itself, whose comments would be lost."""
     if path is None:
         return
     target = destination(path)

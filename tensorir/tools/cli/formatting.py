@@ -1,7 +1,7 @@
-"""`fmt`: each kernel of a script in its printed form, and all the rest of the text as it is.
+"""The `fmt` command: reprints each kernel of a script, and leaves the other text unchanged.
 
-The IR has no comments and script's grammar skips them, so Python's own parser and tokenizer find
-what is where. Neither runs anything.
+The IR and the script parser drop comments, so Python's own parser and tokenizer are used to locate
+them. Neither executes anything.
 """
 
 from __future__ import annotations
@@ -21,28 +21,28 @@ from tensorir.ir.printer.functions import FunctionPrinter
 from tensorir.script import parse
 from tensorir.script.source import imports_tirx
 from tensorir.tools.cli import comments
-from tensorir.tools.cli.losses import first_loss
+from tensorir.tools.cli.lost_text import first_lost_text
 from tensorir.tools.cli.options import STDIN
-from tensorir.tools.cli.outcome import Outcome
+from tensorir.tools.cli.output import Output
 from tensorir.tools.cli.scripts import Script
 
 _IMPORT_OF_T = re.compile(r"^([# \t]*from [\w.]+ import .*\b)tirx?( as T\b)", re.MULTILINE)
 
 
-def fmt(options: Namespace, outcome: Outcome) -> None:
+def fmt(options: Namespace, output: Output) -> None:
     prints = not (options.write or options.check)
     if prints and len(options.files) > 1:
         raise TensorIRError("only one script can be printed", hint="Add --write or --check.")
     if options.write and STDIN in options.files:
         raise TensorIRError("--write needs a file, and cannot rewrite standard input")
-    changed = outcome.data["changed"] = []
+    changed = output.data["changed"] = []
     for path in options.files:
-        with outcome.noting_errors():
+        with output.collecting_errors():
             script = Script(path)
             formatter = _Formatter(script, options.dialect, options.expand)
             old, new = formatter.text, formatter.formatted()
             if prints:
-                outcome.script = outcome.data["script"] = new
+                output.script = output.data["script"] = new
             if new == old:
                 continue
             if options.write:
@@ -55,7 +55,7 @@ def fmt(options: Namespace, outcome: Outcome) -> None:
 
 
 def _encoded_like(script: Script, text: str) -> bytes:
-    """With the file's own line ends, encoding and byte-order mark."""
+    """Encode with the file's own line endings, encoding and byte-order mark."""
     text = text.replace("\n", "\r\n") if "\r\n" in script.text else text
     marks = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le"}
     for mark, encoding in (marks | {codecs.BOM_UTF16_BE: "utf-16-be"}).items():
@@ -78,7 +78,7 @@ class _Formatter:
 
     def formatted(self) -> str:
         try:
-            with warnings.catch_warnings(action="ignore"):  # The first reading has given them.
+            with warnings.catch_warnings(action="ignore"):  # The first parse reported them.
                 return self._verified(self._rewritten())
         except (RecursionError, MemoryError):
             cause = "an expression is nested too deeply to be formatted"
@@ -102,20 +102,20 @@ class _Formatter:
             except SyntaxError as error:
                 raise self.error(f"cannot format {node.name}: {error.msg}", node.lineno) from None
             assert isinstance(new, ast.FunctionDef)
-            if not self.may_expand and (loss := first_loss(node, new)):
-                hint = "Nothing has been changed. With --expand, fmt goes ahead."
+            if not self.may_expand and (loss := first_lost_text(node, new)):
+                hint = "Nothing has been changed. Add --expand to format it anyway."
                 raise self.error(loss[1], loss[0].lineno, self._span(loss[0]), hint)
             merged = comments.carried_over(node, self.lines, found, new, printed)
             lines[comments.first_line(node) - 1 : node.end_lineno] = merged
         text = "\n".join(lines).removesuffix("\n") + "\n"
-        if self.dialect is not None:  # The import tells the dialect of a kernel without blocks.
+        if self.dialect is not None:  # A kernel without blocks takes its dialect from the import.
             name = "tirx" if self.dialect == "s_tir" else "tir"
             text = _IMPORT_OF_T.sub(rf"\1{name}\2", text)
         return text
 
     def _tree(self) -> ast.AST:
         code = (line for line in self.lines if line.strip() and not line.lstrip().startswith("#"))
-        has_margin = next(code, "")[:1].isspace()  # as a selection in an editor may
+        has_margin = next(code, "")[:1].isspace()  # as in an editor's selection
         try:
             return ast.increment_lineno(ast.parse("if 1:\n" * has_margin + self.text), -has_margin)
         except (SyntaxError, ValueError) as error:
@@ -141,13 +141,13 @@ class _Formatter:
         return [*kept, *(line for line in printer.lines if not line.lstrip().startswith("#"))]
 
     def _span(self, node: ast.expr | ast.stmt) -> range:
-        """Its columns on its first line. Python counts them in bytes."""
+        """The node's columns on its first line. Python's offsets count bytes."""
         line = self.lines[node.lineno - 1].encode()
         end = node.end_col_offset if node.end_lineno == node.lineno else None
         return range(len(line[: node.col_offset].decode()), len(line[:end].decode()))
 
     def _verified(self, text: str) -> str:
-        """The last guard: the new text must be the same program."""
+        """A final check that the new text parses to the same program."""
         try:
             again = parse(text)
         except ScriptError as error:
@@ -155,9 +155,9 @@ class _Formatter:
         else:
             if list(again) == list(self.script.mod) and structural_equal(again, self.script.mod):
                 return text
-            reason = "it would mean something else"
+            reason = "it would change the program"
         cause = f"the printed form does not fit in this file: {reason}"
-        hint = "Nothing has been changed. A name of the file's may hide one that kernels use."
+        hint = "Nothing has been changed. A name in the file may shadow one that kernels use."
         raise ScriptError(cause, hint=hint, filename=self.script.name)
 
 

@@ -14,7 +14,7 @@ from importlib import import_module
 from tensorir.errors import ScriptError, TensorIRError
 from tensorir.ir.printer import display
 from tensorir.tools.cli.options import parse_options
-from tensorir.tools.cli.outcome import Outcome, as_json, as_text
+from tensorir.tools.cli.output import Output, as_json, as_text
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports those signals
 
@@ -22,56 +22,56 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports those signals
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_options(sys.argv[1:] if arguments is None else arguments)
     try:
-        outcome = _outcome_of(options)
-        _print(outcome, options.json)
+        output = _run_command(options)
+        _print(output, options.json)
     except KeyboardInterrupt:
         return _INTERRUPTED
     except OSError as error:
-        # Python flushes once more as it exits, and must find something that it can write to.
+        # Python flushes stdout again at exit, and that must not fail.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return _BROKEN_PIPE
         print(f"tensorir: error: cannot write the output: {error.strerror}", file=sys.stderr)
         return 1
-    return 1 if outcome.errors else 0
+    return 1 if output.errors else 0
 
 
-def _outcome_of(options: Namespace) -> Outcome:
+def _run_command(options: Namespace) -> Output:
     # Each command loads only what it needs: `fmt` and `--help` start without LLVM.
     module, _, name = options.handler.rpartition(".")
     command = getattr(import_module(f"tensorir.tools.cli.{module}"), name)
-    outcome = Outcome()
-    with warnings.catch_warnings(record=True) as caught, outcome.noting_errors():
+    output = Output()
+    with warnings.catch_warnings(record=True) as caught, output.collecting_errors():
         warnings.simplefilter("always", UserWarning)
         try:
-            command(options, outcome)
+            command(options, output)
         except (MemoryError, OSError) as error:
             raise TensorIRError(str(error) or "there is not enough memory") from None
     names = {*options.files, "<stdin>"}
     for message, file, line in dict.fromkeys(
         (str(w.message), w.filename, w.lineno) for w in caught
     ):
-        outcome.warnings.append(
+        output.warnings.append(
             ScriptError(message, filename=file, line=line, column=1)
             if file in names
             else TensorIRError(message)
         )
-    return outcome
+    return output
 
 
-def _print(outcome: Outcome, wants_json: bool) -> None:
-    for severity, notes in ("warning", outcome.warnings), ("error", outcome.errors):
+def _print(output: Output, wants_json: bool) -> None:
+    for severity, notes in ("warning", output.warnings), ("error", output.errors):
         for note in notes:
             print(as_text(note, severity), file=sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A script is UTF-8 whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     if wants_json:
-        said = {"errors": outcome.errors, "warnings": outcome.warnings}
-        listed = {key: [*map(as_json, notes)] for key, notes in said.items()}
-        print(json.dumps({"ok": not outcome.errors, **outcome.data, **listed}, allow_nan=False))
+        messages = {"errors": output.errors, "warnings": output.warnings}
+        listed = {key: [*map(as_json, notes)] for key, notes in messages.items()}
+        print(json.dumps({"ok": not output.errors, **output.data, **listed}, allow_nan=False))
     else:
-        if outcome.script:
-            display.show(outcome.script.removesuffix("\n"))
-        for line in outcome.lines:
+        if output.script:
+            display.show(output.script.removesuffix("\n"))
+        for line in output.lines:
             print(line)
     sys.stdout.flush()

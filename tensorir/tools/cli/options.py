@@ -16,11 +16,11 @@ _PAIR = re.compile(r"(\w+)=(.+)", re.S)
 
 
 def parse_options(arguments: Sequence[str]) -> Namespace:
-    """Every command has `handler`, `json`, `files` and `values`, and those of one script `file`."""
+    """The result has `handler`, `json`, `files`, `values`, and `file`, the first of `files`."""
     top, commands = _parsers()
     if not arguments or arguments[0] not in commands:
         top.parse_args(arguments or ["--help"])
-        top.error("the command comes first")
+        top.error("the command must be the first argument")
     parser = commands[arguments[0]]
     options = parser.parse_intermixed_args(arguments[1:])  # which argparse's subcommands cannot do
 
@@ -36,7 +36,7 @@ def parse_options(arguments: Sequence[str]) -> Namespace:
         parser.error(f"unexpected {options.files[1]}: it takes one script{form}")
     if not options.files:
         if sys.stdin is None or sys.stdin.isatty():
-            parser.error(f"name a script, or {STDIN} to type one")
+            parser.error(f"give a script, or {STDIN} to read standard input")
         options.files = [STDIN]
     options.file = options.files[0]
     return options
@@ -46,7 +46,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     top = ArgumentParser(
         prog="tensorir",
         description="Format, check, compile, run and tune the kernels of a script.",
-        epilog="A script is read, never run. `tensorir COMMAND --help` lists a command's options.",
+        epilog="Scripts are parsed, never run. `tensorir COMMAND --help` lists its options.",
         allow_abbrev=False,
     )
     top.add_argument("--version", action="version", version=f"tensorir {__version__}")
@@ -67,17 +67,17 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         parser.set_defaults(handler=handler, takes_many=many, takes_values=bool(values))
         return parser
 
-    fmt = command("formatting.fmt", "print kernels in their standard form", many=True)
-    check = command("compiling.check", "find the faults that need no run", many=True)
-    lower = command("compiling.lower", "print a program as the code generator sees it")
+    fmt = command("formatting.fmt", "format kernels in the standard style", many=True)
+    check = command("compiling.check", "find errors without running a kernel", many=True)
+    lower = command("compiling.lower", "print the lowered program")
     build = command("compiling.build", "write a library and its C header")
-    given = "NAME=VALUE gives a buffer a .npy file, or a scalar or a symbolic size a number."
+    given = "NAME=VALUE sets a buffer to a .npy file, or a scalar or symbolic size to a number."
     run = command("running.run", "run a kernel on .npy files", values=given)
     bench = command("running.bench", "time a kernel", values=f"{given} Other buffers are random.")
     tune = command(
         "running.tune",
         "search for a fast schedule, and print the scheduled script",
-        values="NAME=VALUE gives a scalar or a symbolic size the number to measure at.",
+        values="NAME=VALUE sets the value of a scalar or symbolic size for measuring.",
     )
 
     targets = 'such as "llvm -mcpu=znver3", "cuda -arch=sm_80" or "opencl"'
@@ -91,7 +91,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     fmt.add_argument("--dialect", choices=DIALECTS, help="default: each kernel keeps its own")
     fmt.add_argument(
-        "--expand", action="store_true", help="let constants and macros become what they stand for"
+        "--expand", action="store_true", help="replace constants and macros with their values"
     )
     modes = fmt.add_mutually_exclusive_group()
     modes.add_argument("--write", action="store_true", help="rewrite the files")
@@ -115,10 +115,10 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         "--repeat", metavar="N", type=_count, default=10, help="at least N samples (default: 10)"
     )
     tune.add_argument(
-        "--trials", metavar="N", type=_count, default=64, help="for each function (default: 64)"
+        "--trials", metavar="N", type=_count, default=64, help="trials per function (default: 64)"
     )
-    tune.add_argument("--database", metavar="PATH", help="keep the trials here, and resume")
-    tune.add_argument("--seed", metavar="N", type=int, help="of the search")
+    tune.add_argument("--database", metavar="PATH", help="store trials here, and resume from them")
+    tune.add_argument("--seed", metavar="N", type=int, help="the random seed of the search")
     return top, commands.choices
 
 

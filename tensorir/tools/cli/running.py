@@ -1,4 +1,4 @@
-"""`run`, `bench` and `tune`."""
+"""The `run`, `bench` and `tune` commands."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from tensorir.target import Target
 from tensorir.target.system import killed_by_ctrl_c
 from tensorir.testing.arguments import Integers, unknowns, with_defaults
 from tensorir.tools.cli.compiling import check_output, deliver, scheduled
-from tensorir.tools.cli.outcome import Outcome
+from tensorir.tools.cli.output import Output
 from tensorir.tools.cli.scripts import Script
 from tensorir.tools.cli.values import as_npy, read_numbers, read_values
 from tensorir.tools.measure import arguments_with, measure
 
 
-def run(options: Namespace, outcome: Outcome) -> None:
+def run(options: Namespace, output: Output) -> None:
     target, script = Target(options.target), Script(options.file)
     func = script.function(options.function)
     sizes, arrays = read_values(options.values, func)
@@ -46,7 +46,7 @@ def run(options: Namespace, outcome: Outcome) -> None:
             with killed_by_ctrl_c():
                 result = kernel(*arguments.values())
 
-    outputs = outcome.data["outputs"] = {}
+    outputs = output.data["outputs"] = {}
     for name, array in arguments.items():
         if name in paths:
             save(paths[name], as_npy(array))
@@ -54,13 +54,13 @@ def run(options: Namespace, outcome: Outcome) -> None:
         elif name in written:
             shown = {"values": _as_json(array.tolist())} if options.json else {}
             prefix = f"{name} = "
-            outcome.lines.append(prefix + np.array2string(array, separator=", ", prefix=prefix))
+            output.lines.append(prefix + np.array2string(array, separator=", ", prefix=prefix))
         else:
             continue
         outputs[name] = {"dtype": array.dtype.name, "shape": array.shape, **shown}
     if func.ret_type is not VOID and not options.emulate:
-        outcome.data["result"] = _as_json(result)
-        outcome.lines.append(f"returned {result}")
+        output.data["result"] = _as_json(result)
+        output.lines.append(f"returned {result}")
 
 
 def _output_paths(pairs: list[tuple[str, str]], func: PrimFunc, script: Script) -> dict[str, str]:
@@ -88,7 +88,7 @@ def _check_device(target: Target, emulates: bool) -> None:
 
 
 def _require_inputs(func: PrimFunc, sizes: Mapping[str, float], buffers: Collection[str]) -> None:
-    """A missing array may well be what would have given a size, so it is asked for first."""
+    """Missing arrays are reported first, because they may supply the missing sizes."""
     missing = {x.name: f"{x.name}.npy" for x in func.buffers if x.name not in buffers}
     missing = missing or {name: "NUMBER" for name in unknowns(func) if name not in sizes}
     if missing:
@@ -97,13 +97,13 @@ def _require_inputs(func: PrimFunc, sizes: Mapping[str, float], buffers: Collect
 
 
 def _as_json(value: object) -> object:
-    """JSON has no numbers for the infinities and NaN, so they go as "inf", "-inf" and "nan"."""
+    """JSON has no infinities or NaN, so they become the strings "inf", "-inf" and "nan"."""
     if isinstance(value, list):
         return [*map(_as_json, value)]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def bench(options: Namespace, outcome: Outcome) -> None:
+def bench(options: Namespace, output: Output) -> None:
     target, script = Target(options.target), Script(options.file)
     func = script.function(options.function)
     sizes, arrays = read_values(options.values, func)
@@ -115,12 +115,12 @@ def bench(options: Namespace, outcome: Outcome) -> None:
             timing = measure(kernel, func, sizes, arrays, options.repeat)
     seconds = {name: getattr(timing, name) for name in ("median", "min", "mean", "max", "std")}
     calls = timing.number * len(timing.results)
-    outcome.data |= {"function": func.name, "values": sizes, "seconds": seconds, "calls": calls}
+    output.data |= {"function": func.name, "values": sizes, "seconds": seconds, "calls": calls}
     at = ", ".join(f"{name}={value}" for name, value in sizes.items())
-    outcome.lines.append(f"{func.name}{f' at {at}' if at else ''}: {timing}")
+    output.lines.append(f"{func.name}{f' at {at}' if at else ''}: {timing}")
 
 
-def tune(options: Namespace, outcome: Outcome) -> None:
+def tune(options: Namespace, output: Output) -> None:
     target, script = Target(options.target), Script(options.file)
     sizes, history = read_numbers(options.values, script.mod), TuningHistory()
     check_output(script, options.output)
@@ -132,11 +132,11 @@ def tune(options: Namespace, outcome: Outcome) -> None:
             progress=shows_progress,
             history=history,
         )
-    deliver(sch.mod, options, outcome)
-    outcome.data["trace"] = sch.trace.as_json()
-    outcome.data["functions"] = {
+    deliver(sch.mod, options, output)
+    output.data["trace"] = sch.trace.as_json()
+    output.data["functions"] = {
         name: {key: getattr(found, key) for key in ("trials", "seconds", "model_seconds")}
         for name, found in history.outcomes.items()
     }
-    if not shows_progress:  # The bar ends with the same. As comments, these leave a valid script.
-        outcome.lines += (f"# {name}: {found}" for name, found in history.outcomes.items())
+    if not shows_progress:  # The bar shows the same. As comments, these keep the script valid.
+        output.lines += (f"# {name}: {found}" for name, found in history.outcomes.items())

@@ -1,4 +1,4 @@
-"""A script from a file or standard input, and errors that point into it."""
+"""Reading a script from a file or standard input, and mapping errors to its lines."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Script:
         self.mod, self.places = parse_with_places(self.text, self.name)
 
     def function(self, name: str | None) -> PrimFunc:
-        """The one that a command is to call."""
+        """The function that a command should call."""
         if name is not None:
             return self.mod[name]
         if self.mod.entry is None:
@@ -37,15 +37,15 @@ class Script:
 
     @contextmanager
     def locating(self, function: str = "") -> Iterator[None]:
-        """The compiler's errors show lines of the printed program. These show the file's."""
+        """Make the compiler's errors point at the file's lines, not the printed program's."""
         try:
             yield
         except (BuildError, KernelError, ScheduleError) as error:
             raise self.located(error, function) from None
 
     def located(self, error: TensorIRError, function: str = "") -> ScriptError:
-        """At the statement that it is about; failing that at the function that it names, or the
-        one that is given."""
+        """The error, located at its statement; failing that, at the function that it names, or at
+        `function`."""
         excerpt = error.place() if callable(error.place) else error.place
         result = ScriptError(error.cause, place=excerpt, hint=error.hint, filename=self.name)
         if not isinstance(excerpt, Excerpt):
@@ -57,12 +57,12 @@ class Script:
         if place := exact or self.places.get(excerpt.function):
             place[0].locate(result, place[1])
         if excerpt and not exact:
-            result.place = f"  In the program that the compiler has made of it:\n{excerpt}"
+            result.place = f"  In the transformed program:\n{excerpt}"
         return result
 
     def _place_of(self, node: object) -> Place | None:
         statements = [stmt for stmt in self.places if isinstance(stmt, Stmt)]
-        if isinstance(node, For | Block):  # which keep their ids through every pass
+        if isinstance(node, For | Block):  # These keep their ids through every pass.
             found = (s for s in statements if isinstance(s, For | Block) and s.id == node.id)
             return next((self.places[stmt] for stmt in found), None)
         if isinstance(node, Stmt):

@@ -1,4 +1,4 @@
-"""NAME=VALUE: the arrays and numbers that a command is given for a kernel."""
+"""Parsing NAME=VALUE arguments: the arrays and numbers to call a kernel with."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def _load(path: str, buffer: Buffer) -> Array:
     except (OSError, ValueError, EOFError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ArgumentError(f'cannot read {path} for "{buffer.name}": {reason}') from None
-    if buffer.dtype.scalar == "bfloat16" and array.dtype == "V2":  # The format has no name for it.
+    if buffer.dtype.scalar == "bfloat16" and array.dtype == "V2":  # .npy has no name for bfloat16.
         return array.view(numpy_type(buffer.dtype))
     return array
 

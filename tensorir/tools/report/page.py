@@ -1,4 +1,4 @@
-"""The page's contents. `page.html` lays them out."""
+"""The contents of the report page. `page.html` has its layout."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ def write_report(
     if timing:
         results, figure = _timed([stage.mod for stage in stages], function, target, sizes)
     elif sizes is not None or target != "llvm":
-        raise ScheduleError("target and sizes say how to time the steps", hint="Add timing=True.")
+        raise ScheduleError("target and sizes are used only for timing", hint="Add timing=True.")
 
-    lines: dict[str, int] = {}  # Most lines are in many versions, and the page has each once.
+    lines: dict[str, int] = {}  # Most lines occur in many steps, so each is stored once.
     steps = list(_steps(stages, lines))
     for step, result in zip(steps, results, strict=False):
         if isinstance(result, TensorIRError):
@@ -53,7 +53,7 @@ def write_report(
     page = Template(files(__package__).joinpath("page.html").read_text("utf-8")).substitute(
         title=html.escape(", ".join(stages[-1].mod)),
         figure=figure,
-        data=data.replace("<", "\\u003c"),  # So that no name can end the element that holds it.
+        data=data.replace("<", "\\u003c"),  # A name must not close the <script> element.
     )
     save(path, page.encode("utf-8", "replace"))
 
@@ -64,7 +64,7 @@ def _timed(
     target: TargetSpec,
     sizes: Mapping[str, float] | None,
 ) -> tuple[list[float | TensorIRError], str]:
-    """The times, and the element that shows them."""
+    """The times, and the HTML figure that plots them."""
     if function is None:
         hint = "Choose the one to time with sch.work_on(name)."
         raise ScheduleError('the module has several functions, and none is "main"', hint=hint)
@@ -80,7 +80,7 @@ def _timed(
 
 
 def _steps(stages: Sequence[Snapshot], lines: dict[str, int]) -> Iterator[dict[str, Any]]:
-    """A line of text is given by its number in `lines`."""
+    """Each line of text is represented by its number in `lines`."""
 
     def known(line: str) -> int:
         return lines.setdefault(line, len(lines))

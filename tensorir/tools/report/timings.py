@@ -1,4 +1,4 @@
-"""How long the program takes after each step, and the plot of that."""
+"""Timing the program after each step of a schedule, and plotting the times."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _INK, _ACCENT = "#010101", "#2a7fd4"  # The first is replaced by the page's own 
 def time_each(
     programs: Sequence[IRModule], function: str, target: Target, sizes: Mapping[str, float]
 ) -> list[float | TensorIRError]:
-    """Seconds per call, or why there are none: halfway through, a GPU schedule need not build."""
+    """Seconds per call, or the error: an unfinished GPU schedule may fail to build."""
     results: list[float | TensorIRError] = []
     for mod in programs:
         try:

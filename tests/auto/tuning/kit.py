@@ -75,7 +75,7 @@ def watch(monkeypatch, kind, before=lambda process, method: None):
 
 
 def assert_timed_alone(jobs):
-    timings = [job for job in jobs if job[0] in ("measure", "contest")]
+    timings = [job for job in jobs if job[0] in ("measure", "time_interleaved")]
     assert timings
     for timing in timings:
         assert [job for job in jobs if job[1] < timing[2] and timing[1] < job[2]] == [timing]

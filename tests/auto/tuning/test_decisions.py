@@ -10,7 +10,7 @@ from tensorir.auto.auto_schedule import make_space
 from tensorir.auto.database import Record
 from tensorir.auto.decisions import apply_space
 from tensorir.auto.memo import Memo
-from tensorir.auto.tuning.genes import Following, Request
+from tensorir.auto.tuning.requests import Request, RequestedChoices
 from tensorir.auto.tuning.search import Search
 
 CHAIN = """
@@ -41,7 +41,7 @@ def test_a_search_reaches_what_sampling_does(step):
     space = make_space(tensorir.Target(), (), None, step)
     search, requests, reached, drawn = Search(random.Random(0)), [Request()], set(), set()
     while requests:
-        choices = Following(requests[0])
+        choices = RequestedChoices(requests[0])
         reached.add(str(apply_space(space, tensorir.Schedule(mod), choices).trace))
         search.observe(Record("", "", tuple(choices.decisions)))
         requests = search.propose(1, [])
@@ -65,7 +65,9 @@ def test_remembered_steps_give_the_same_schedules():
     start, memo, sizes = tensorir.Schedule(tensorir.parse(CHAIN)), Memo(), []
     for first, second in "00", "01", "10", "01":
         request = Request({"categorical#1": first, "categorical#2": second})
-        fresh, cached = (apply_space(space, start, Following(request), m) for m in (None, memo))
+        fresh, cached = (
+            apply_space(space, start, RequestedChoices(request), m) for m in (None, memo)
+        )
         assert (str(cached.trace), cached.mod.script()) == (str(fresh.trace), fresh.mod.script())
         sizes.append(len(memo))
     assert sizes == [7, 9, 15, 15]

@@ -17,7 +17,7 @@ SCRIPT = f"""
 import os, pathlib, signal, sqlite3, time, tensorir.auto.tuning.workers
 signal.signal(signal.SIGINT, signal.default_int_handler)
 print("started", flush=True)
-tensorir.auto.tuning.workers._MOST_LOCAL_WORKERS = 2  # More would finish in one round.
+tensorir.auto.tuning.workers._MAX_LOCAL_WORKERS = 2  # More would finish in one round.
 
 def space(sch):
     width = sch.sample_categorical(range(1, 41), [1] * 40)

@@ -6,14 +6,15 @@ import random
 import numpy as np
 import pytest
 from auto.tuning import kit
+from support.random_search import RandomSearch
 
 import tensorir
 from tensorir.auto.database import Record
-from tensorir.auto.tuning import final
+from tensorir.auto.tuning import final_round
 from tensorir.auto.tuning.cost_model import CostModel
-from tensorir.auto.tuning.genes import Following, Request
 from tensorir.auto.tuning.history import Trial
-from tensorir.auto.tuning.search import RandomSearch, Search
+from tensorir.auto.tuning.requests import Request, RequestedChoices
+from tensorir.auto.tuning.search import Search
 
 pytestmark = kit.TUNING
 
@@ -38,7 +39,7 @@ def branching(choices):
 
 
 def record(space, request):
-    choices = Following(request)
+    choices = RequestedChoices(request)
     seconds = space(choices)
     program = " ".join(decision.option for decision in choices.decisions)
     return Record(program, "", tuple(choices.decisions), {}, seconds)
@@ -104,7 +105,7 @@ def test_noise_seldom_unseats_the_model_s_choice():
 
     def wins(ratio):
         noise = rng.lognormal(0, 0.1, (200, 2, 25))
-        return sum(final.pick(times * [[1], [ratio]], has_incumbent=True) for times in noise)
+        return sum(final_round.pick(times * [[1], [ratio]], has_incumbent=True) for times in noise)
 
     assert wins(1.04) <= 2
     assert wins(0.8) >= 198

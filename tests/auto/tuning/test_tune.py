@@ -15,7 +15,7 @@ from support.gpu import assert_same_on_gpu, has_device, needs_opencl
 
 import tensorir
 from tensorir import TensorIRError, intrin
-from tensorir.auto.tuning.process import Process
+from tensorir.auto.tuning.worker_process import Process
 
 pytestmark = kit.TUNING
 

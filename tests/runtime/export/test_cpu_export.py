@@ -205,10 +205,10 @@ def flipped(data, position):
         (lambda x: b"@T.prim_func", "not a shared library"),
         (
             lambda x: x.replace(b".tensorir", b".whatever"),
-            "not a library that export_library wrote",
+            "not written by export_library",
         ),
         (lambda x: flipped(x, x.index(MAGIC) + 16), "format 3, and this tensorir reads up to 1"),
-        (lambda x: flipped(x, x.index(MAGIC) + 99), "description is damaged"),
+        (lambda x: flipped(x, x.index(MAGIC) + 99), "metadata is damaged"),
         (lambda x: flipped(x, x.index(b"100% wrong")), "code is damaged"),
     ],
     ids=range(8),

@@ -71,7 +71,7 @@ def test_the_rules_for_arrays_are_the_cpus(target, wrap):
         ((DeviceArray(FOUR, mask=FOUR), FOUR, 2), {}, "an array without a mask"),
         ((DeviceArray(FOUR, data=None), FOUR, 2), {}, "Its interface is malformed"),
         ((DeviceArray(FOUR, strides=(4, 4)), FOUR, 2), {}, "Its interface is malformed"),
-        ((Exporter(np.zeros(4, "complex64")), FOUR, 2), {}, "No kernel takes complex64"),
+        ((Exporter(np.zeros(4, "complex64")), FOUR, 2), {}, "do not support complex64"),
     ],
 )
 def test_other_bad_arguments(args, keywords, cause):

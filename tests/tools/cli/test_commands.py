@@ -86,7 +86,7 @@ def test_check_reports_every_fault_of_every_file_at_its_line(tensorir):
 def test_a_warning_has_its_place_and_does_not_fail(tensorir):
     text = "@T.prim_func\ndef f(A: T.Buffer((8,))):\n    x = A[0]\n    for i in range(8):\n        x = x + 1\n"
     done = tensorir("check --json", text)
-    assert done.status == 0 and done.err.startswith("<stdin>:5:1: warning: this makes a new x")
+    assert done.status == 0 and done.err.startswith("<stdin>:5:1: warning: this defines a new x")
     assert places(done.json["warnings"]) == [("<stdin>", 5, 1)]
 
 
@@ -163,7 +163,7 @@ def test_tune_gives_a_script_and_the_trace_that_makes_it(tensorir):
         ("check", "<stdin>:1:1", "has no function"),
         ("lower scale.py --target cude", "tensorir", 'Did you mean "cuda"'),
         ("lower scale.py --to flaten", "tensorir", 'Did you mean "flatten"'),
-        ("lower scale.py --to flatten --target cuda", "tensorir", "passes for a CPU"),
+        ("lower scale.py --to flatten --target cuda", "tensorir", "only for CPU targets"),
         ("lower scale.py -o ./scale.py", "tensorir", "replace the script itself"),
         ("tune scale.py -o nowhere/x.py", "tensorir", "there is no folder nowhere"),
         ("tune scale.py A=a.npy", "tensorir", "must be a number"),

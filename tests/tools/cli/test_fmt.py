@@ -116,13 +116,13 @@ def test_a_class_keeps_its_name_and_a_selection_its_margin(tensorir):
 @pytest.mark.parametrize(
     ("line", "column", "cause"),
     [
-        ("A[0] = N", 12, 'what "N" stands for'),
-        ("clear(A)", 5, 'what "clear" stands for'),
-        ("A[0] = A[2 * 3]", 14, "the value of this"),
-        ("if False: A[0] = 1", 5, "a branch that is decided"),
-        ("assert True, 'sure'", 5, "an assertion that is decided"),
+        ("A[0] = N", 12, 'replace "N" with its value'),
+        ("clear(A)", 5, 'replace "clear" with its value'),
+        ("A[0] = A[2 * 3]", 14, "this expression with its value"),
+        ("if False: A[0] = 1", 5, "a branch that is evaluated"),
+        ("assert True, 'sure'", 5, "an assertion that is evaluated"),
         ("B = T.alloc_buffer(8, annotations={'why': 1})", 40, "this string"),
-        ("for x in [1, 2]: A[x] = 0", 9, 'what "x" stands for'),
+        ("for x in [1, 2]: A[x] = 0", 9, 'replace "x" with its value'),
     ],
 )
 def test_text_that_would_be_lost_needs_consent(tensorir, line, column, cause):
@@ -139,7 +139,7 @@ def test_text_that_would_be_lost_needs_consent(tensorir, line, column, cause):
 def test_a_file_that_would_mean_something_else_is_left_alone(tensorir):
     text = "range = T.parallel\n@T.prim_func\ndef f(A: T.Buffer((8,))):\n    for i in T.serial(8): A[i] = 0"
     done = tensorir("fmt", text)
-    assert (done.status, done.out) == (1, "") and "would mean something else" in done.err
+    assert (done.status, done.out) == (1, "") and "would change the program" in done.err
 
 
 @pytest.mark.parametrize(

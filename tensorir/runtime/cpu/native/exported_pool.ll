@@ -1,4 +1,4 @@
-; What Python does for the pool of a built kernel, for the pool of an exported one.
+; Sets up the thread pool of an exported library, as Python does for a built kernel.
 ;
 ; There the functions of pool.ll, and these, begin with "tensorir1_" and are weak, so that all the
 ; modules of a C program share one pool. Their types and meanings are therefore fixed: a pool that
@@ -104,7 +104,7 @@ done:
   ret i64 %some
 }
 
-; The cores' worth of time that a container allows, rounded up; at most 1024.
+; The container's CPU quota in cores, rounded up; at most 1024.
 define internal i64 @quota() nounwind {
 entry:
   %time.at = alloca i64

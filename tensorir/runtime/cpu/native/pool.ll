@@ -1,6 +1,6 @@
 ; The thread pool.
 ;
-; A loop's iterations are dealt into one contiguous share per thread, so a thread meets the same
+; A loop's iterations are split into one contiguous share per thread, so a thread gets the same
 ; data on every call. Each thread takes shrinking chunks from its own share, and then from the
 ; others'. The calling thread is one of them, and waits only for workers that have joined: one that
 ; is asleep or descheduled delays nothing. The pool runs one loop at a time; a caller that finds it
@@ -157,7 +157,7 @@ done:
   ret i64 %started
 }
 
-; One round of waiting: at first on the core, and later letting other threads have it.
+; One round of waiting: it spins at first, and later yields the core.
 define internal void @idle(i64 %rounds) nounwind {
   %early = icmp ult i64 %rounds, 512
   br i1 %early, label %spin, label %yield

@@ -1,4 +1,4 @@
-// What a compiled kernel can ask of the machine that runs it.
+// The emulator's functions that a compiled kernel calls.
 //
 // Nothing in this folder includes a system header. That keeps compiling quick, and keeps the C
 // library's macros away from the names in a kernel.
@@ -30,7 +30,7 @@ struct Fragment {
   int rows, columns;
 };
 
-constexpr int kLocalWindows = 256;  // source.py numbers a kernel's local arrays below this
+constexpr int kLocalWindows = 256;  // translate.py numbers a kernel's local arrays below this
 
 void* local_array(int declaration, const char* name, Size size, Size element, Size alignment);
 void* static_shared(int declaration, const char* name, Size size, Size element, Size alignment);

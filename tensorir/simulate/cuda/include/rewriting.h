@@ -1,4 +1,4 @@
-// What source.py and ptx.py write into a kernel's text.
+// What translate.py and ptx.py write into a kernel's text.
 #pragma once
 
 #include "machine_calls.h"

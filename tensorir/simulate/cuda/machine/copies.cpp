@@ -1,5 +1,5 @@
-// cp.async. The bytes move at once, but their destination is closed to every thread until the one
-// that copies has waited for them. So a kernel is held to the longest delay that a GPU may take.
+// cp.async. The bytes are copied at once, but no thread may access the destination until the
+// issuing thread has waited for them. So a kernel must tolerate the longest delay of a real GPU.
 
 #include "machine.h"
 

@@ -34,7 +34,7 @@ LocalArray local_arrays[kLocalWindows];
 void* local_array(int declaration, const char* name, Size size, Size element, Size alignment) {
   LocalArray& array = local_arrays[declaration];
   char* start = middle(kBufferWindows + declaration);
-  // At odd multiples of its alignment, an array is never better aligned than it asked to be.
+  // An odd multiple of its alignment, so that an array is never more aligned than declared.
   Size pitch = (size / alignment / 2 + 1) * 2 * alignment;
   Size end = alignment + pitch * blockDim.x * blockDim.y * blockDim.z;
   bool fits = size <= kMaxLocalBytes && end <= window_reach();
@@ -47,7 +47,7 @@ void* local_array(int declaration, const char* name, Size size, Size element, Si
   return own;
 }
 
-// Whether the address is one of theirs. If so, the access is sound.
+// Whether the address is in a local array. If so, the access has been checked.
 bool check_local(const void* address, int size, Kind kind, uintptr_t caller) {
   Size declaration = window_of(address) - kBufferWindows;
   if (declaration >= kLocalWindows) return false;

@@ -129,7 +129,7 @@ inline uint64_t mixed(uint64_t x) {
 extern uintptr_t library_start;
 std::string text(const char* format, ...) __attribute__((format(printf, 1, 2)));
 std::string named(Index index);
-std::string line(Site site);  // a mark that device.py turns into "line 12"
+std::string line(Site site);  // a mark that emulator.py turns into "line 12"
 [[noreturn]] void fail(const char* title, const std::string& detail, const std::string& hint = "");
 
 // threads.cpp

@@ -145,7 +145,7 @@ void catch_crashes() {
 }
 
 [[noreturn]] void serve() {
-  // What Ctrl-C means is for Python to decide, but a kernel that never ends must not outlive it.
+  // Python handles Ctrl-C, but a kernel that never ends must not outlive the parent.
   signal(SIGINT, SIG_IGN);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   replies = fdopen(dup(STDOUT_FILENO), "w");

@@ -98,7 +98,7 @@ void release(char* data) {
 }
 
 void lay_out_shared(Size dynamic_bytes) {
-  Buffer dynamic = buffers[0];  // A declaration outside of any kernel has named it for good.
+  Buffer dynamic = buffers[0];  // A file-scope declaration has named it permanently.
   while (shared_count) buffers[--shared_count] = {};
   const char* name = dynamic.data ? dynamic.name.c_str() : "dynamic shared memory";
   add_shared(name, 0, std::min(dynamic_bytes, kSharedBytes + 1), dynamic.element_size, -1);
@@ -121,8 +121,8 @@ void* static_shared(int declaration, const char* name, Size size, Size element, 
   for (int window = 1; window < shared_count; ++window)
     if (declarations[window] == declaration && buffers[window].size == int64_t(size))
       return buffers[window].data;
-  // At an odd multiple of its alignment, a buffer is never better aligned than it asked to be.
-  // Whole words keep its elements in the banks in which they would be at any other place.
+  // An odd multiple of its alignment, so that a buffer is never more aligned than declared. An
+  // offset in whole words does not change its bank conflicts.
   alignment = std::max<Size>(alignment, 4);
   Size offset = ((shared_end + alignment - 1) / alignment | 1) * alignment;
   char* data = buffers[add_shared(name, offset, size, element, declaration)].data;

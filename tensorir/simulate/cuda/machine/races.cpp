@@ -1,4 +1,4 @@
-// Races on shared memory: two accesses to a byte, one of them a store, that nothing puts in order.
+// Races on shared memory: two unordered accesses to a byte, at least one of them a store.
 
 #include <cstdlib>
 
@@ -7,7 +7,7 @@
 namespace tensorir_emulator {
 namespace {
 
-// What is remembered of a word, or of a byte once some access has taken only a part of its word.
+// The access history of a word, or of a byte once an access has touched only part of its word.
 struct Cell {
   Access store;
   Access rival;  // an earlier store that is not ordered before `store`, but agrees with it
@@ -177,7 +177,7 @@ void check_order(Thread& thread, Access access, uint32_t offset, int size) {
     thread.copies.push_back({access, offset, uint32_t(size), thread.committed_groups});
 }
 
-// Stores in no order are harmless as long as they agree.
+// Unordered stores are harmless if they write the same value.
 void compare_rival_stores() {
   if (rival_stores.empty()) return;
   for (const RivalStore& store : rival_stores)

@@ -124,7 +124,7 @@ void carry_out(Thread* lanes, unsigned mask) {
   for (int lane : Lanes{mask}) lanes[lane].state = State::ready;
 }
 
-// No lane can run, so some of those that wait must have met, or else none ever will.
+// No lane can run, so either some waiting lanes have converged, or the warp is deadlocked.
 void release_lanes(Thread* lanes, int count, unsigned waiting) {
   unsigned alive = waiting | lanes_that_are(State::at_barrier, lanes, count);
   const Thread* unmasked = nullptr;

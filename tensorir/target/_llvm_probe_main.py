@@ -1,4 +1,4 @@
-"""The child's side of `tensorir.target.child`. It runs as a script, and may abort."""
+"""The child process of `tensorir.target.llvm_probe`. It runs as a script, and LLVM may abort it."""
 
 import json
 import re
@@ -38,8 +38,8 @@ def _features(machine: llvm.TargetMachine, attributes: str, candidates: list[str
     if listed := re.search(r'\.attribute\s+5, "rv64(.*)"', assembly):
         return [re.sub(r"\d+p\d+$", "", name) for name in listed[1].split("_")]
 
-    # llvmlite cannot list a CPU's features, but the inliner knows them: it takes a function into
-    # its caller only if the caller has every feature that the function asks for.
+    # llvmlite cannot list a CPU's features, but the inliner knows them: it inlines a function only
+    # if the caller has every feature that the function requires.
     text = "@sink = global i32 0\n"
     for i, name in enumerate(candidates):
         wanted = f"{attributes},+{name}".lstrip(",")

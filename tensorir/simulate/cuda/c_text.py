@@ -1,4 +1,4 @@
-"""Finding one's way in C text without parsing it."""
+"""Scanning C source without parsing it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _BRACKET = re.compile(r"[(\[{}\])]")
 
 
 def code_only(source: str) -> str:
-    """The text with blanks for its comments and the insides of its literals. No position moves."""
+    """The source with comments and the contents of literals blanked out, keeping all positions."""
 
     def blank(match: re.Match[str]) -> str:
         blanks, first = re.sub(r"[^\n]", " ", match[0]), match[0][0]
@@ -33,7 +33,7 @@ def closing(code: str, opening: int) -> int:
 
 
 def parts(code: str, separator: str, start: int = 0, end: int | None = None) -> list[slice]:
-    """The stretches between the separators that are outside of all brackets."""
+    """Split at the separators that are outside all brackets."""
     end = len(code) if end is None else end
     found, position = [], start
     while position < end:

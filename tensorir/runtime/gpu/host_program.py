@@ -1,7 +1,7 @@
-"""The host's part of a function, run ahead of the device.
+"""Evaluates the host code of a GPU function into a list of allocations and launches.
 
-It touches no memory, so sizes and scalars alone decide what it asks of the device. The steps can
-therefore be worked out once, and taken at every call that has the same ones.
+Host code accesses no memory, so its steps depend only on sizes and scalars. They are computed once,
+and reused by every call that has the same values.
 """
 
 from __future__ import annotations
@@ -36,19 +36,19 @@ class Release(NamedTuple):
     data: Var
 
 
-class Start(NamedTuple):
+class LaunchStep(NamedTuple):
     launch: Launch
     grid: tuple[int, int, int]
     dynamic_shared_bytes: int
     scalars: Mapping[Var, np.generic]  # those of the launch's arguments that are not parameters
 
 
-Step: TypeAlias = Allocation | Release | Start
+Step: TypeAlias = Allocation | Release | LaunchStep
 _Code: TypeAlias = Callable[[Frame], Iterator[Step]]
 
 
 def packed(value: scalars.Value, dtype: DType) -> np.generic:
-    """A scalar as a kernel takes it."""
+    """A scalar in the representation that a kernel takes."""
     if not dtype.is_float:
         make = np.uint8 if dtype is ir.BOOL else scalars.numpy_type(dtype).type
         integer: np.generic = make(value)
@@ -171,19 +171,20 @@ class HostProgram:
         def run(frame: Frame) -> Iterator[Step]:
             if min(grid := (x(frame), y(frame), z(frame))) > 0:
                 args = {var: packed(value(frame), var.dtype) for var, value in values.items()}
-                yield _within_limits(Start(launch, grid, max(shared(frame), 0), args), self._gpu)
+                step = LaunchStep(launch, grid, max(shared(frame), 0), args)
+                yield _within_limits(step, self._gpu)
 
         return run
 
 
-def _within_limits(start: Start, gpu: Gpu) -> Start:
+def _within_limits(start: LaunchStep, gpu: Gpu) -> LaunchStep:
     launch = start.launch
     for axis, extent, limit in zip("xyz", start.grid, gpu.max_grid, strict=True):
         if extent > limit:
             raise KernelError(
                 f'"{launch.kernel}" needs {extent:,} blocks along blockIdx.{axis} for these '
                 f"arguments, but the limit is {limit:,}",
-                hint="Give each block more to do"
+                hint="Give each block more work"
                 + ("." if limit == gpu.max_grid[0] else ", or bind that loop to blockIdx.x."),
             )
     require_shared(launch, start.dynamic_shared_bytes, gpu.max_shared_bytes, "the target")

@@ -1,4 +1,4 @@
-"""Questions that LLVM answers only by printing or by aborting, so a child process asks them."""
+"""Queries that LLVM answers only by printing or by aborting, and that so run in a child process."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from pathlib import Path
 
 from tensorir.errors import BuildError
 
-_SCRIPT = Path(__file__).with_name("_child_main.py")
+_SCRIPT = Path(__file__).with_name("_llvm_probe_main.py")
 _TIMEOUT_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Machine:
+class LlvmMachine:
     """A target in LLVM's terms."""
 
     triple: str
@@ -31,7 +31,7 @@ class Machine:
 @cache
 def known_names(triple: str) -> tuple[frozenset[str], frozenset[str]]:
     """The CPUs and the features that LLVM has for an architecture."""
-    _, listing = _ask("help", Machine(triple, "help"), ())
+    _, listing = _ask("help", LlvmMachine(triple, "help"), ())
     cpus, found, features = listing.partition("Available features")
     if not found:
         raise BuildError(f'LLVM cannot build for "{triple}": {_reason(listing)}')
@@ -40,7 +40,7 @@ def known_names(triple: str) -> tuple[frozenset[str], frozenset[str]]:
 
 
 @cache
-def enabled_features(machine: Machine, candidates: frozenset[str]) -> frozenset[str]:
+def enabled_features(machine: LlvmMachine, candidates: frozenset[str]) -> frozenset[str]:
     """The candidates that the machine's CPU and attributes imply."""
     answers, errors = _ask("features", machine, sorted(candidates))
     if not answers:
@@ -48,14 +48,14 @@ def enabled_features(machine: Machine, candidates: frozenset[str]) -> frozenset[
     return candidates & frozenset(answers[0].split())
 
 
-def first_failure(machine: Machine, modules: Sequence[str]) -> tuple[int, str] | None:
+def first_failure(machine: LlvmMachine, modules: Sequence[str]) -> tuple[int, str] | None:
     """The position of the first module that LLVM cannot compile, and LLVM's reason."""
     answers, errors = _ask("compile", machine, modules)
     return None if len(answers) == len(modules) else (len(answers), _reason(errors))
 
 
-def _ask(question: str, machine: Machine, items: Sequence[str]) -> tuple[list[str], str]:
-    """The lines that the child answered before it ended, and what it complained of."""
+def _ask(question: str, machine: LlvmMachine, items: Sequence[str]) -> tuple[list[str], str]:
+    """The answers that the child printed before it exited, and its standard error."""
     try:
         child = subprocess.run(
             [sys.executable, "-P", str(_SCRIPT)],

@@ -18,10 +18,10 @@ from tensorir.artifact.device_program import Launch
 from tensorir.errors import KernelError
 from tensorir.runtime.gpu.device import Arguments, Bytes, Grid
 from tensorir.simulate.cuda import toolchain
+from tensorir.simulate.cuda.c_text import excerpt
 from tensorir.simulate.cuda.report import Counts, Emulation
-from tensorir.simulate.cuda.text import excerpt
 
-_SITE = re.compile("\a([0-9]+)\a")  # how the machine names an address of code in a message
+_SITE = re.compile("\a([0-9]+)\a")  # marks a code address in a message from the child
 
 
 class Allocation(NamedTuple):
@@ -30,7 +30,7 @@ class Allocation(NamedTuple):
 
 
 class Emulator:
-    """Entering it compiles the source and starts the child. The report outlasts both."""
+    """Entering it compiles the source and starts the child. `report` stays valid after exit."""
 
     def __init__(self, source: str, kernel_names: Sequence[str]) -> None:
         self._source, self._names = source, tuple(kernel_names)
@@ -74,7 +74,7 @@ class Emulator:
 
     def free(self, memory: Allocation) -> None:
         self._live.remove(memory)
-        # This runs while an error is on its way out, and must not replace it.
+        # This runs during exception handling, and must not replace the exception.
         with suppress(KernelError):
             self._ask(f"free {memory.address}")
 
@@ -99,7 +99,7 @@ class Emulator:
         try:
             reply = self._ask(f"launch {' '.join(map(str, numbers))}", kernel=launch.kernel)
         except KernelError:
-            # What goes wrong after a kernel's own check has failed is only a consequence.
+            # A fault after a failed check is only its consequence, so the check is reported.
             if launch.reports and self._has_failed_check(args[-1]):
                 return
             raise

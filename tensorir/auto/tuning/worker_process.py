@@ -1,4 +1,4 @@
-"""A worker process, from both sides.
+"""A tuning worker process: the parent's handle to it, and its main loop.
 
 It is a fresh interpreter that imports only this package. `multiprocessing` would either run the
 user's script again, or fork a process that has threads.
@@ -25,21 +25,21 @@ from tensorir.target import system
 
 _MAIN = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from tensorir.auto.tuning.process import serve; serve(int(sys.argv[2]))"
+    "from tensorir.auto.tuning.worker_process import serve; serve(int(sys.argv[2]))"
 )
-# On a cluster nothing else would end the process of a client that was killed.
+# An idle worker exits: on a cluster, nothing else would stop it if its client was killed.
 _IDLE_SECONDS = 3600
 
 
 class Reply(NamedTuple):
     value: Any = None
     error: str = ""
-    is_fatal: bool = False  # The process is gone, with all that it held.
-    is_innocent: bool = False  # It was not the job that ended it.
+    is_fatal: bool = False  # The process has exited, and its kernels are lost.
+    is_lost: bool = False  # The worker was lost for a reason other than this job.
 
 
 class Process:
-    """Starts when it is first asked, and again when asked after it has ended."""
+    """Starts at the first `ask`, and restarts at the next `ask` after it has exited."""
 
     def __init__(self) -> None:
         self._child: tuple[subprocess.Popen[bytes], Connection, Any] | None = None
@@ -49,23 +49,23 @@ class Process:
     def ask(self, method: str, args: Sequence[object], timeout: float) -> Reply:
         with self._lock:
             if self._is_closed:
-                return Reply(error="the search has ended", is_fatal=True, is_innocent=True)
+                return Reply(error="the search has ended", is_fatal=True, is_lost=True)
             child, connection, _ = self._child = self._child or _start()
         if child.poll() is not None:
-            return Reply(error=self._bury(), is_fatal=True, is_innocent=True)
+            return Reply(error=self._reap(), is_fatal=True, is_lost=True)
         try:
             connection.send((method, args))
             if connection.poll(timeout):
                 return Reply(*connection.recv())
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):
-                child.wait(5)  # Its own end says more than the signal that it would get from us.
-            return Reply(error=self._bury(), is_fatal=True)
-        self._bury()
+                child.wait(5)  # Its own exit status is more useful than that of being killed.
+            return Reply(error=self._reap(), is_fatal=True)
+        self._reap()
         return Reply(error=f"it timed out after {timeout:g} s", is_fatal=True)
 
     def interrupt(self) -> None:
-        """End it for good, from any thread. A call of `ask` that is waiting returns."""
+        """Kill it permanently, from any thread. A pending `ask` returns."""
         with self._lock:
             self._is_closed = True
             if self._child is not None:
@@ -73,10 +73,10 @@ class Process:
 
     def close(self) -> None:
         self.interrupt()
-        self._bury()
+        self._reap()
 
-    def _bury(self) -> str:
-        """Make sure that the process is gone, and say how it went."""
+    def _reap(self) -> str:
+        """Kill the process if it is still running, and describe how it ended."""
         with self._lock:
             if self._child is None:
                 return "the search has ended"
@@ -85,9 +85,9 @@ class Process:
         code = child.wait()
         with connection, output:
             output.seek(max(output.seek(0, os.SEEK_END) - 600, 0))
-            last_words = output.read().decode(errors="replace").strip()
+            tail = output.read().decode(errors="replace").strip()
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return f"its process ended ({cause})\n{last_words}".strip()
+        return f"its process ended ({cause})\n{tail}".strip()
 
 
 def _start() -> tuple[subprocess.Popen[bytes], Connection, Any]:
@@ -101,9 +101,9 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection, Any]:
             stdout=output,
             stderr=output,
             pass_fds=[theirs.fileno()],
-            # OpenBLAS's idle threads would spin, and candidates would crowd the user's cache.
+            # Idle OpenBLAS threads would spin, and candidates would fill the user's cache.
             env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "TENSORIR_CACHE": "off"},
-            start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers.
+            start_new_session=True,  # Only the parent gets Ctrl-C, and it then stops its workers.
         )
     return child, ours, output
 
@@ -114,7 +114,7 @@ def serve(descriptor: int) -> None:
     messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:
-        """In a thread of its own, so that the parent's end is noticed even during a hang."""
+        """Runs in its own thread, so that the parent's exit is noticed even if a kernel hangs."""
         try:
             while True:
                 messages.put(connection.recv_bytes())
@@ -122,12 +122,12 @@ def serve(descriptor: int) -> None:
             os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    from tensorir.auto.tuning.bench import Bench, answer  # Only this side needs LLVM.
+    from tensorir.auto.tuning.evaluator import Evaluator, answer  # Only this side needs LLVM.
 
-    # The IR has few cycles, and the usual pace of collection takes a tenth of the time.
+    # The IR has few cycles, and garbage collection at the default rate takes a tenth of the time.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
-    bench = Bench()
+    evaluator = Evaluator()
     with suppress(queue.Empty):
         while True:
-            connection.send(answer(bench, *pickle.loads(messages.get(timeout=_IDLE_SECONDS))))
+            connection.send(answer(evaluator, *pickle.loads(messages.get(timeout=_IDLE_SECONDS))))

@@ -1,4 +1,4 @@
-"""What a command has to say, for a person and as JSON."""
+"""The output of a command, as text and as JSON."""
 
 from __future__ import annotations
 
@@ -28,17 +28,17 @@ def _where(error: TensorIRError) -> tuple[str, int, int]:
 
 
 @dataclass
-class Outcome:
+class Output:
     """An error or a warning that has a place in a file is a `ScriptError`."""
 
     data: dict[str, Any] = field(default_factory=dict)  # what --json prints
-    script: str = ""  # otherwise this, highlighted,
-    lines: list[str] = field(default_factory=list)  # and then these
+    script: str = ""  # printed without --json, highlighted
+    lines: list[str] = field(default_factory=list)  # printed after the script
     errors: list[TensorIRError] = field(default_factory=list)
     warnings: list[TensorIRError] = field(default_factory=list)
 
     @contextmanager
-    def noting_errors(self) -> Iterator[None]:
+    def collecting_errors(self) -> Iterator[None]:
         try:
             yield
         except TensorIRError as error:

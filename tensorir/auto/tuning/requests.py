@@ -1,4 +1,4 @@
-"""How a search asks for a candidate: the decisions that it wants, and what to do about the rest."""
+"""A search's request for a candidate: the decisions that it fixes, and how to make the others."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from tensorir.auto.database import Decision
 
 @dataclass(frozen=True)
 class Request:
-    """A choice that is not `wanted` takes its cheapest option, or is drawn if there is a
-    `sharpness`. The empty request is therefore what `auto_schedule` does."""
+    """A choice that is not in `wanted` takes its cheapest option, or is sampled if there is a
+    `sharpness`. So the empty request gives the result of `auto_schedule`."""
 
     wanted: Mapping[str, str] = field(default_factory=dict)
     sharpness: float | None = None
@@ -26,7 +26,7 @@ class Request:
             return Decision(name, wanted, costs)
         options = sorted(costs, key=costs.__getitem__)
         if wanted is not None and (size := as_number(wanted)) is not None:
-            # An earlier choice has ruled it out, but a size near it keeps most of the parent.
+            # An earlier choice ruled this size out. The nearest one stays closest to the parent.
             sizes = {o: number for o in options if (number := as_number(o)) is not None}
             options = sorted(sizes, key=lambda option: abs(sizes[option] - size)) or options
         elif self.sharpness is not None:
@@ -34,8 +34,8 @@ class Request:
         return Decision(name, options[0], costs)
 
 
-class Following(Choices):
-    """Answers the rules by a request, and notes what it was asked."""
+class RequestedChoices(Choices):
+    """Makes the rules' choices according to a request, and records the decisions."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
@@ -59,12 +59,12 @@ def draw(costs: Mapping[str, float], sharpness: float, rng: random.Random) -> st
 
 
 def regret(decision: Decision) -> float:
-    """The logarithm of how much slower than the best option the analytical model expects it."""
+    """log(this option's cost / the best option's), according to the analytical model."""
     return min(math.log(decision.costs[decision.option] / min(decision.costs.values())), 5.0)
 
 
 def as_number(option: str) -> float | None:
-    """On a scale on which doubling a size is one step."""
+    """A numeric option on a log scale, so that doubling a size is one step; otherwise None."""
     try:
         number = float(option)
     except ValueError:

@@ -1,4 +1,4 @@
-"""What a worker process does: schedule, build, check and time the candidates of one function."""
+"""The work of a worker process: scheduling, building, checking and timing candidates."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from tensorir.auto.decisions import apply_space
 from tensorir.auto.memo import Memo
 from tensorir.auto.replay import open_schedule
 from tensorir.auto.tuning.features import features_of
-from tensorir.auto.tuning.genes import Following, Request
-from tensorir.auto.tuning.shipping import Shipment
+from tensorir.auto.tuning.requests import Request, RequestedChoices
+from tensorir.auto.tuning.serialization import PackedSpace
 from tensorir.driver.build import build
 from tensorir.errors import KernelError, ScheduleError, TensorIRError
 from tensorir.ir import VOID, structural_hash
@@ -32,17 +32,17 @@ from tensorir.script import parse
 from tensorir.testing.arguments import Integers, random_arguments, unknowns, with_valid_indices
 from tensorir.testing.compare import Expectation
 
-_RESULT = -1  # stands among the positions of parameters for what the function returns
+_RESULT = -1  # the key of the return value, beside the parameters' positions
 _KEPT_KERNELS = 256
-_SHORTEST_SAMPLE = 5e-4  # seconds; far above the clock's own cost
-_WARM_UP = 5e-3  # what a first call may lose to starting threads and touching fresh memory
-_TRIAL_SECONDS, _TRIAL_SAMPLES = 0.04, 3  # the least that a promising candidate gets
+_SHORTEST_SAMPLE = 5e-4  # seconds; far more than reading the clock costs
+_WARM_UP = 5e-3  # what a first call may spend on starting threads and on page faults
+_TRIAL_SECONDS, _TRIAL_SAMPLES = 0.04, 3  # the minimum for a promising candidate
 _FINAL_SECONDS = 0.5  # for each finalist
-_FEWEST_TURNS, _MOST_TURNS = 9, 41
+_MIN_ROUNDS, _MAX_ROUNDS = 9, 41
 
 
 class Candidate(NamedTuple):
-    """A record that has no time yet. Without a script, building it replays its trace."""
+    """A record that has not been timed. If it has no script, building it replays its trace."""
 
     record: Record
     script: str = ""
@@ -53,11 +53,11 @@ class Reference(NamedTuple):
     outputs: Mapping[int, Array]
 
 
-class Bench:
+class Evaluator:
     """The parent calls the methods by name: `start` once, and `open` for each function."""
 
-    def start(self, shipment: Shipment) -> Platform:
-        self._space = shipment.unpack()
+    def start(self, packed: PackedSpace) -> Platform:
+        self._space = packed.unpack()
         self._target = self._space.machine.target
         if mismatch := self._target.host_mismatch:
             raise TensorIRError(f'cannot measure for "{self._target}": {mismatch}')
@@ -78,8 +78,8 @@ class Bench:
         self._kernels: dict[str, Kernel] = {}
 
     def schedule(self, request: Request) -> Candidate:
-        """A candidate that the space refuses comes back with its decisions, and no program."""
-        choices = Following(request)
+        """If a step is refused, the candidate has its decisions and an error, but no program."""
+        choices = RequestedChoices(request)
         try:
             sch = apply_space(self._space, self._start, choices, self._memo)
         except ScheduleError as error:
@@ -113,7 +113,7 @@ class Bench:
             del self._kernels[next(iter(self._kernels))]
 
     def reference(self) -> Reference:
-        """Run the unscheduled program, on the widest integer data that it accepts."""
+        """Run the unscheduled program, on the widest range of integers that it accepts."""
         target = "llvm" if self._target.gpu else self._target
         kernel = build(unbound(self._start.mod), target)[self._name]
 
@@ -143,7 +143,7 @@ class Bench:
             param = None if position == _RESULT else func.params[position]
             name, dtype = (param.name, param.dtype) if param else ("the result", func.ret_type)
             self._expected[position] = Expectation(name, dtype, want, True, has_floats)
-        # Run on its own results, a program may drift into denormals, or indices that are too large.
+        # A program that reads its own output may drift into denormals or out-of-range indices.
         self._has_feedback = any(
             memory.owner in func.buffers
             and any(use.is_write for use in uses)
@@ -152,7 +152,7 @@ class Bench:
         )
 
     def measure(self, program: str, best: float) -> float:
-        """Check a kernel's result, and time it for as long as it may still beat `best`."""
+        """Check a kernel's result and time it. Stop early if it cannot beat `best`."""
         seconds, sample = self.check(program), self._sampler(self._kernels[program])
         if self._target.gpu:  # That call also compiled the kernel, and copied the arrays.
             seconds = sample()
@@ -164,27 +164,27 @@ class Bench:
             samples.append(sample())
             if len(samples) > 2 and min(samples) > 1.5 * best:
                 break
-            if sum(samples) > 1:  # Beside so long a call, noise is small.
+            if sum(samples) > 1:  # Noise is negligible for such long calls.
                 break
         return min(samples)
 
-    def contest(self, programs: Sequence[str], limit: float) -> list[list[float]]:
-        """Each kernel's times, taken in turns so that a busy spell slows them all alike."""
+    def time_interleaved(self, programs: Sequence[str], limit: float) -> list[list[float]]:
+        """Time the kernels in rotation, so that load on the machine slows them all equally."""
         samplers = [self._sampler(self._kernels[program]) for program in programs]
         times: list[list[float]] = [[] for _ in programs]
         start = perf_counter()
         while (spent := perf_counter() - start) < limit or not times[0]:
             turn = len(times[0])
-            if turn >= (_FEWEST_TURNS if spent > _FINAL_SECONDS * len(programs) else _MOST_TURNS):
+            if turn >= (_MIN_ROUNDS if spent > _FINAL_SECONDS * len(programs) else _MAX_ROUNDS):
                 break
             for step in range(len(programs)):
                 position = (turn + step) % len(programs)
-                # The first sample pays for the caches that the kernel before it has filled.
+                # The first sample runs with the previous kernel's data in the caches.
                 times[position].append(min(samplers[position]() for _ in "ab"))
         return times
 
     def check(self, program: str) -> float:
-        """The seconds of one call; raises unless its result is that of the unscheduled program."""
+        """Time one call. Raises if its result differs from the unscheduled program's."""
         kernel = self._kernels[program]
         self._refresh()
         start = perf_counter()
@@ -201,7 +201,7 @@ class Bench:
             self._arguments[position][...] = fresh
 
     def _sampler(self, kernel: Kernel) -> Callable[[], float]:
-        """A function that gives seconds per call, over enough calls for the clock."""
+        """A function that returns seconds per call, averaged over enough calls for the clock."""
         if self._target.gpu:
             timed = partial(kernel.benchmark, *self._arguments, repeat=3)
             return lambda: timed(min_seconds=3 * _SHORTEST_SAMPLE).min
@@ -221,11 +221,11 @@ class Bench:
         return sample
 
 
-def answer(bench: Bench, method: str, args: Sequence[object]) -> tuple[Any, str]:
-    """A method's result, or why there is none. Text crosses to the parent; an exception may not."""
+def answer(evaluator: Evaluator, method: str, args: Sequence[object]) -> tuple[Any, str]:
+    """(result, error message). Errors are sent as text, since an exception may not be picklable."""
     try:
-        return getattr(bench, method)(*args), ""
+        return getattr(evaluator, method)(*args), ""
     except TensorIRError as error:
         return None, str(error)
-    except Exception:  # It is from a user's rule, which they will want to find.
+    except Exception:  # Probably from a user's rule, so include the traceback.
         return None, traceback.format_exc(limit=-4).strip()

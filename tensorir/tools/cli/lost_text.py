@@ -1,4 +1,4 @@
-"""What a kernel's text says and its printed form does not: all that is worked out as it is read."""
+"""Finding what `fmt` would lose: the constants, macros and branches that the parser evaluates."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from collections.abc import Iterator
 Loss = tuple[ast.expr | ast.stmt, str]
 
 _RESPELT = frozenset({"T", "_", "range", "min", "max", "abs", "pow", "float", "int", "bool"})
-# Strings that the printer leaves out as defaults, or says in another way: types, iterator kinds,
-# access masks and the function's own symbol.
+# Strings that the printer omits as defaults, or spells differently: types, iterator kinds, access
+# masks and the function's own symbol.
 _IMPLIED = re.compile(
     r"(bool|u?int\d+|b?float\d+)(x\d+)?|handle|void|[SR]+|r?w?|[-+]?(inf|nan)"
     r"|global|default|root|global_symbol|thread_extent|virtual_thread|ThreadIndex|\w+Error"
 )
-_DECIDED: dict[type, str] = {
-    ast.If: "a branch that is decided as the script is read",
-    ast.Assert: "an assertion that is decided as the script is read",
+_EVALUATED: dict[type, str] = {
+    ast.If: "a branch that is evaluated at parse time",
+    ast.Assert: "an assertion that is evaluated at parse time",
     ast.FunctionDef: "a macro",
     ast.Lambda: "a lambda",
     ast.ListComp: "a comprehension",
@@ -29,7 +29,7 @@ _DECIDED: dict[type, str] = {
 }
 
 
-def first_loss(old: ast.FunctionDef, new: ast.FunctionDef) -> Loss | None:
+def first_lost_text(old: ast.FunctionDef, new: ast.FunctionDef) -> Loss | None:
     return min(_losses(old, new), key=lambda x: (x[0].lineno, x[0].col_offset), default=None)
 
 
@@ -42,25 +42,25 @@ def _losses(old: ast.FunctionDef, new: ast.FunctionDef) -> Iterator[Loss]:
     sums = {ast.dump(node) for node in after if _is_sum_of_numbers(node)}
     tests = {ast.dump(node.test) for node in after if isinstance(node, ast.If | ast.Assert)}
     words = kept | {old.name} | {word for node in after for word in _words(node)}
-    remarks = {node.value for node in before if isinstance(node, ast.Expr)}
+    docstrings = {node.value for node in before if isinstance(node, ast.Expr)}
     for node in before:
         if not isinstance(node, ast.expr | ast.stmt) or node is old:
             continue
         if isinstance(node, ast.Name) and node.id not in kept:
-            yield node, f'formatting would put what "{node.id}" stands for in its place'
-        elif node not in remarks and not words.issuperset(_words(node)):
-            yield node, "formatting would take out this string"
+            yield node, f'formatting would replace "{node.id}" with its value'
+        elif node not in docstrings and not words.issuperset(_words(node)):
+            yield node, "formatting would remove this string"
         elif _is_sum_of_numbers(node) and ast.dump(node) not in sums:
-            yield node, "formatting would put the value of this in its place"
-        elif type(node) in _DECIDED and type(node) in fewer:
+            yield node, "formatting would replace this expression with its value"
+        elif type(node) in _EVALUATED and type(node) in fewer:
             if not (isinstance(node, ast.If | ast.Assert) and ast.dump(node.test) in tests):
-                yield node, f"formatting would take out {_DECIDED[type(node)]}"
+                yield node, f"formatting would remove {_EVALUATED[type(node)]}"
         elif isinstance(node, ast.IfExp) and _is_number(node.test):
-            yield node, f"formatting would take out {_DECIDED[ast.If]}"
+            yield node, f"formatting would remove {_EVALUATED[ast.If]}"
 
 
 def _words(node: ast.AST) -> list[str]:
-    """Those of a string. It may be a size, "n * 2", whose names come back as variables."""
+    """The words of a string. It may be a size, "n * 2", whose names are printed as variables."""
     match node:
         case ast.Constant(str(text)) if not _IMPLIED.fullmatch(text):
             return re.findall(r"[^\W\d]\w*", re.sub(r"^tirx?\.", "", text))

@@ -1,6 +1,6 @@
-"""Taking a space to a worker: the user's functions, intrinsics and C libraries.
+"""Sending a search space to a worker: the user's rules, intrinsics and C libraries.
 
-Pickles go only between this program's own processes, and are never stored.
+Pickles are sent only between this program's own processes, and are never stored.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from tensorir.target import Target, system
 
 
 @dataclasses.dataclass(frozen=True)
-class Shipment:
+class PackedSpace:
     target: str  # as it was written, so that "llvm" is the CPU of the worker
     allowed: tuple[str, ...] | None
     functions: bytes
@@ -37,14 +37,14 @@ class Shipment:
     libraries: tuple[str, ...]
 
     @staticmethod
-    def pack(space: Space, mod: IRModule) -> Shipment:
+    def pack(space: Space, mod: IRModule) -> PackedSpace:
         programs = list(mod.functions.values())
         intrinsics = {}
         for name, intrin in list(_registry.items()):
             intrinsics[name] = _described(intrin)
             programs.append(intrin.impl)
-        target = str(space.machine.target)
-        return Shipment(target, space.intrinsics, _pickled(space), intrinsics, _libraries(programs))
+        target, libraries = str(space.machine.target), _libraries(programs)
+        return PackedSpace(target, space.intrinsics, _pickled(space), intrinsics, libraries)
 
     def unpack(self) -> Space:
         for path in self.libraries:
@@ -52,7 +52,7 @@ class Shipment:
                 ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
         rules, function = pickle.loads(self.functions)
         for name, (*scripts, options) in self.intrinsics.items():
-            # An installed family goes first, or loading it later would clash with an override.
+            # Load an installed intrinsic first: loading it later would clash with an override.
             own = TensorIntrin.get(name, allow_missing=True)
             if own is None or _described(own) != (*scripts, options):
                 desc, impl = (next(iter(parse(text).functions.values())) for text in scripts)
@@ -66,12 +66,12 @@ def _described(intrin: TensorIntrin) -> tuple[str, str, Mapping[str, Any]]:
 
 
 def _pickled(space: Space) -> bytes:
-    """By value if possible: a worker may be unable to import the module of a user's function."""
+    """Pickle by value if possible: a worker may be unable to import the user's module."""
     cloudpickle = extras.load("cloudpickle")
     functions = space.rules, space.function
     names = {getattr(f, "__module__", None) for f in (*space.rules, space.function)}
     names -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-    modules = [sys.modules[name] for name in names if name in sys.modules and _is_users(name)]
+    modules = [sys.modules[name] for name in names if name in sys.modules and _is_user_module(name)]
     try:
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
@@ -89,7 +89,7 @@ def _pickled(space: Space) -> bytes:
         ) from None
 
 
-def _is_users(module: str) -> bool:
+def _is_user_module(module: str) -> bool:
     return module.partition(".")[0] not in {"tensorir", *sys.stdlib_module_names}
 
 
@@ -100,9 +100,9 @@ def _libraries(programs: Iterable[PrimFunc]) -> tuple[str, ...]:
 
 
 def label(space: Space, names: object) -> str:
-    """Tells spaces apart, so that a search resumes only its own trials.
+    """A key that identifies a search space, so that a search resumes only its own trials.
 
-    A user's code may go by the `names` in the function, which its structural hash leaves out.
+    It includes the function's `names`: a user's rules may depend on them, and its hash does not.
     """
     words = [version.__version__]
     if space.function is None:
@@ -118,7 +118,7 @@ def label(space: Space, names: object) -> str:
 
 
 def _traits(value: object, depth: int = 0) -> Iterator[object]:
-    """What says most about a function's behaviour, and is the same in every process."""
+    """The parts of a function that determine its behaviour and are the same in every process."""
     inner: Iterable[object] = ()
     if isinstance(value, int | float | str | bytes | range | None):
         yield value

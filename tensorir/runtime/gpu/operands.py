@@ -1,4 +1,4 @@
-"""Finding where a call's arrays are, and the CUDA streams that they are used on."""
+"""The addresses and layouts of a GPU call's arrays, and the CUDA streams that they are used on."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from tensorir.errors import ArgumentError
 from tensorir.ir import Buffer
 from tensorir.ir.arrays import Array, Layout, address, layout, layout_of
 from tensorir.runtime.call import dlpack, torch_tensors
-from tensorir.runtime.call.signature import as_array, wrong
+from tensorir.runtime.call.signature import as_array, mismatch
 
-DEFAULT_STREAM, PER_THREAD_STREAM = 1, 2  # to the driver and to both protocols for arrays
+DEFAULT_STREAM, PER_THREAD_STREAM = 1, 2  # in the driver API, DLPack and the CUDA array interface
 
 
 class Operand(NamedTuple):
@@ -24,7 +24,7 @@ class Operand(NamedTuple):
 
 
 class Streams(NamedTuple):
-    wanted: int  # for the call
+    wanted: int  # the stream that the call runs on
     of_arrays: frozenset[int]  # where other work on its arrays may be queued
 
 
@@ -36,7 +36,7 @@ def host_operand(param: Buffer, arg: object) -> Operand:
 def cuda_operands(
     params: Mapping[int, Buffer], args: Sequence[object], stream: object
 ) -> tuple[dict[int, Operand], Streams]:
-    """The operand for each position of `params`. Without `stream`, an array's own is used."""
+    """The operand for each position of `params`. `stream` defaults to an array's stream."""
     wanted = None if stream is None else _stream_handle(stream)
     args = [_plain(params[i], arg) if i in params else arg for i, arg in enumerate(args)]
     operands: dict[int, Operand] = {}
@@ -51,7 +51,7 @@ def cuda_operands(
             wanted = wanted or own
     wanted = wanted or DEFAULT_STREAM
     if len(operands) < len(params):
-        # DLPack must be told the stream, so its arrays come second.
+        # DLPack needs to know the stream, so its arrays are read second.
         operands = {
             position: operands.get(position) or _by_other_means(param, args[position], wanted)
             for position, param in params.items()
@@ -71,15 +71,14 @@ def _plain(param: Buffer, arg: object) -> object:
 
 
 def _current_torch_stream(arg: Any) -> int | None:
-    """A tensor's interface names no stream, though PyTorch works on the current one."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(arg, torch.Tensor) or not arg.is_cuda:
+    """PyTorch uses its current stream, which a tensor's array interface does not report."""
+    if not torch_tensors.is_tensor(arg) or not arg.is_cuda:
         return None
-    return int(torch.cuda.current_stream(arg.device).cuda_stream)
+    return int(sys.modules["torch"].cuda.current_stream(arg.device).cuda_stream)
 
 
 def _by_interface(param: Buffer, arg: Any) -> tuple[Operand, int | None] | None:
-    """What `__cuda_array_interface__` says. It costs less than DLPack, so it is asked first."""
+    """Read `__cuda_array_interface__`. It is cheaper than DLPack, so it is tried first."""
     try:
         interface = arg.__cuda_array_interface__
     except (AttributeError, KeyError):  # Some versions of PyTorch raise the second for bfloat16.
@@ -97,7 +96,7 @@ def _by_interface(param: Buffer, arg: Any) -> tuple[Operand, int | None] | None:
     except (KeyError, TypeError, ValueError) as error:
         raise _unusable(param, arg, f"Its interface is malformed: {error!r}") from None
     if interface.get("mask") is not None:
-        raise wrong(param, "an array without a mask", "a masked one")
+        raise mismatch(param, "an array without a mask", "a masked one")
     return operand, interface.get("stream")
 
 
@@ -114,7 +113,7 @@ def _by_other_means(param: Buffer, arg: Any, stream: int) -> Operand:
 
 
 def _unusable(param: Buffer, arg: object, hint: str) -> ArgumentError:
-    return wrong(param, "an array in CUDA or CPU memory", type(arg).__name__, hint)
+    return mismatch(param, "an array in CUDA or CPU memory", type(arg).__name__, hint)
 
 
 def _stream_handle(stream: Any) -> int:
@@ -122,7 +121,7 @@ def _stream_handle(stream: Any) -> int:
     if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
         _version, handle = protocol() if callable(protocol) else protocol
     else:
-        # As PyTorch, CuPy, and pycuda or Numba name it.
+        # The attribute names of PyTorch, of CuPy, and of pycuda and Numba.
         names = [name for name in ("cuda_stream", "ptr", "handle") if hasattr(stream, name)]
         handle = getattr(stream, names[0]) if names else stream
     if hasattr(handle, "value"):  # a pointer of ctypes

@@ -1,4 +1,4 @@
-"""Holding a build's warnings back, so that they can be stored with it and given again."""
+"""Capturing a build's warnings, so that they can be cached with it and issued again."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any
 
 from tensorir.target import system
 
-# Python's warning filters are the whole process's, and two threads would restore them wrongly.
+# Warning filters are process-wide, and two threads would restore them in the wrong order.
 _lock = system.fork_safe_lock()
 
 
 @contextmanager
-def held_warnings(messages: list[str]) -> Iterator[None]:
-    """This thread's `UserWarning`s go into the list, whatever the filters say."""
+def captured_warnings(messages: list[str]) -> Iterator[None]:
+    """Append this thread's `UserWarning`s to the list, regardless of the filters."""
     thread = threading.get_ident()
 
     def show(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:

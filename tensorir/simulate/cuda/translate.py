@@ -1,4 +1,4 @@
-"""The few edits that make CUDA C into C++ for the machine. Every line keeps its number."""
+"""Translates CUDA C into C++ for the emulator, keeping the line numbers."""
 
 from __future__ import annotations
 
@@ -8,14 +8,7 @@ from typing import NamedTuple
 
 from tensorir.errors import BuildError
 from tensorir.simulate.cuda import ptx
-from tensorir.simulate.cuda.text import (
-    NAMESPACE,
-    closing,
-    code_only,
-    excerpt,
-    line_at,
-    parts,
-)
+from tensorir.simulate.cuda.c_text import NAMESPACE, closing, code_only, excerpt, line_at, parts
 
 FILE_NAME = "kernel.cu"
 
@@ -61,7 +54,7 @@ def host_source(source: str, kernel_names: Sequence[str]) -> str:
 
 
 def _pragmas(code: str) -> Iterator[_Edit]:
-    """Clang knows `#pragma unroll`, and wants a bare loop after it."""
+    """Remove `#pragma unroll`: Clang requires a plain loop after it, and `_loops` wraps loops."""
     for pragma in re.finditer(r"# *pragma +(?:no)?unroll\b.*", code):
         yield _Edit(*pragma.span(), "")
 
@@ -78,7 +71,7 @@ def _loops(code: str) -> Iterator[_Edit]:
 
 
 def _local_arrays(source: str, code: str) -> Iterator[_Edit]:
-    """Any others stay on the stack, where only a plain subscript is checked."""
+    """Other arrays stay on the stack, where only direct subscripts are checked."""
     for kernel in re.finditer(r"\b__global__\b[^{;]*\{", code):
         declarations = _LOCAL.finditer(code, kernel.end(), closing(code, kernel.end() - 1))
         arrays = [x for x in declarations if x["extents"] and not _NOT_LOCAL.search(x["type"])]
@@ -110,7 +103,7 @@ def _layout(declaration: re.Match[str]) -> str:
 
 
 def _placed(source: str, code: str, declaration: re.Match[str], call: str) -> _Edit:
-    """The declared name, for the memory that a call to the machine returns."""
+    """Replace a declaration with one that refers to the memory that `call` returns."""
     element, name, extents = declaration.group("type", "name", "extents")
     if extents and (size := re.search(rf"sizeof[ (]+{name}\b(?! *\[)", code)):
         raise BuildError(

@@ -1,4 +1,4 @@
-"""The last round. The least of many quick timings is partly luck, so the best are timed again."""
+"""The final round: the best candidates are timed again, since one quick timing is noisy."""
 
 from __future__ import annotations
 
@@ -7,28 +7,29 @@ import statistics
 from collections.abc import Sequence
 
 from tensorir.auto.database import Record
-from tensorir.auto.tuning.bench import Candidate
-from tensorir.auto.tuning.process import Reply
+from tensorir.auto.tuning.evaluator import Candidate
+from tensorir.auto.tuning.worker_process import Reply
 from tensorir.auto.tuning.workers import Job, Worker, WorkerPool
 from tensorir.errors import TensorIRError
 
 _FINALISTS = 4
-_HOPELESS = 1.3  # times the best
+_MAX_SLOWDOWN = 1.3  # relative to the best candidate
 _LEAST_GAIN = 0.01
 _ATTEMPTS = 3
 
 
 def finalists(records: Sequence[Record], model: Record | None) -> list[Record]:
-    """The fastest, after the model's own choice if that ran."""
+    """The analytical model's choice, if it ran, followed by the fastest candidates."""
     timed = sorted((r for r in records if r.seconds), key=lambda r: r.seconds or 0)
-    best = [r for r in timed[:_FINALISTS] if (r.seconds or 0) < _HOPELESS * (timed[0].seconds or 0)]
+    limit = _MAX_SLOWDOWN * min((r.seconds or 0 for r in timed), default=0)
+    best = [r for r in timed[:_FINALISTS] if (r.seconds or 0) < limit]
     return best if model is None else [model, *(r for r in best if r.program != model.program)]
 
 
-def contest(
+def time_interleaved(
     pool: WorkerPool, candidates: Sequence[Candidate], timeout: float
 ) -> list[tuple[Record, list[float]]]:
-    """The times of those that still build and are right, all taken in one process."""
+    """Time the candidates that still build and give correct results, all in one process."""
 
     def do(worker: Worker, method: str, args: Sequence[object], limit: float) -> Reply:
         replies: list[Reply] = []
@@ -37,13 +38,13 @@ def contest(
         return replies[0]
 
     for _ in range(_ATTEMPTS):
-        pool.muster()
+        pool.refresh()
         programs = {candidate.record.program for candidate in candidates}
         worker = max(pool.workers, key=lambda worker: len(worker.built & programs))
         built = []
         for candidate in candidates:
             reply = do(worker, "build", [candidate], timeout)
-            if not reply.error:  # An earlier run's record has not been checked in this one.
+            if not reply.error:  # A record from an earlier run has not been checked in this one.
                 reply = do(worker, "check", [candidate.record.program], timeout)
             if reply.is_fatal:
                 break
@@ -51,13 +52,13 @@ def contest(
         if built and not reply.is_fatal:
             turn = 2 * sum(record.seconds or 0 for record in built)
             args = [record.program for record in built], timeout
-            if not (reply := do(worker, "contest", args, 2 * (timeout + turn))).error:
+            if not (reply := do(worker, "time_interleaved", args, 2 * (timeout + turn))).error:
                 return list(zip(built, reply.value, strict=True))
     raise TensorIRError(f"the best candidates could not be timed again: {reply.error}")
 
 
 def pick(times: Sequence[Sequence[float]], has_incumbent: bool) -> int:
-    """The fastest; but an incumbent, which is the first, stays unless it is clearly beaten."""
+    """The position of the fastest. An incumbent, at position 0, stays unless clearly beaten."""
     order = sorted(range(len(times)), key=lambda position: statistics.median(times[position]))
     if not has_incumbent:
         return order[0]
@@ -65,7 +66,7 @@ def pick(times: Sequence[Sequence[float]], has_incumbent: bool) -> int:
 
 
 def _beats(ours: Sequence[float], theirs: Sequence[float]) -> bool:
-    """In more turns than chance would give it, by two standard deviations or by winning all."""
+    """A sign test: it wins more rounds than chance by two standard deviations, or wins them all."""
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     needed = min(len(ratios) / 2 + math.sqrt(len(ratios)), len(ratios))
     return sum(r < 1 for r in ratios) >= needed and statistics.median(ratios) < 1 - _LEAST_GAIN
