@@ -10,6 +10,7 @@ from support import assert_round_trips, random_arguments, symbolic_sizes
 from support.fuzz import Reference, fuzz, random_memory_program, random_program
 from support.fuzz.choices import ModuleChooser
 from support.fuzz.programs import LONGEST
+from support.fuzz.reference import Crash
 from support.gpu import each_dialect
 
 import tensorir
@@ -65,7 +66,7 @@ def test_random_schedules_of_memory_programs_keep_the_result(seed):
     outcome = fuzz(seed, programs="memory", schedules=2, isolated=True)
     if outcome.failure:
         pytest.fail(outcome.failure.report, pytrace=False)
-    assert outcome.accepted.total() >= 8
+    assert outcome.accepted.total() >= 4
 
 
 @each_dialect
@@ -84,6 +85,21 @@ def test_random_gpu_schedules_keep_the_result(first, target):
 def test_the_fuzzer_notices_when_legality_checks_are_off():
     failures = (fuzz(seed, unchecked=True).failure for seed in range(100))
     assert any(failure and failure.cause.startswith("interpreted result") for failure in failures)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("shift", [1, -1])
+def test_the_fuzzer_notices_a_read_outside_an_array(shift):
+    def program(index):
+        head = 'def main(A: T.Buffer((4,), "int32"), B: T.Buffer((4,), "int32")):'
+        body = f"for i in range(4):\n        B[i] = A[{index}]"
+        return tensorir.parse(f"@T.prim_func\n{head}\n    {body}")
+
+    reference = Reference(program("i"), 0, isolated=True)
+    reference.compare_native(tensorir.build(program("i")))
+    kernel = tensorir.build(program(f"i + T.min(B[i] * B[i] + 1, 1) * {shift}"), check_bounds=False)
+    with pytest.raises(Crash, match=r"Segmentation fault|Bus error"):
+        reference.compare_native(kernel, ["end" if shift > 0 else "start"])
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Random arguments for a program, and the results that every schedule of it must give."""
 
 import ctypes
+import faulthandler
 import multiprocessing
 import random
 import signal
@@ -13,7 +14,7 @@ import numpy as np
 
 import tensorir
 from support.fuzz.programs import LONGEST
-from support.fuzz.survey import is_bound, work
+from support.fuzz.survey import work
 from support.guarded import guarded
 from tensorir import ir
 from tensorir.interpreter import can_interpret
@@ -51,10 +52,6 @@ def module_work(mod):
     return sum(work(func.body) for func in mod.functions.values())
 
 
-def statements(mod):
-    return [stmt for func in mod.functions.values() for stmt in substmts(func.body)]
-
-
 def build(mod, target="llvm", **options):
     with warnings.catch_warnings(action="ignore"):
         return tensorir.build(mod, target, **options)
@@ -82,6 +79,7 @@ def _in_child(function):
     """`function()` in a forked process, so that a crash is an exception."""
 
     def serve():
+        faulthandler.disable()
         signal.alarm(MOST_SECONDS)
         try:
             theirs.send(function())
@@ -104,21 +102,40 @@ def _in_child(function):
     return answer
 
 
-def _with_parallel_loops(mod, change):
-    """The module with `change(loop)` in place of each parallel loop, or None if it has none."""
+def _with_loops(mod, kind, change):
+    """The module with `change(loop)` in place of each loop of that kind, or None if it has none."""
 
-    def visit(stmt):
-        return change(stmt) if isinstance(stmt, ir.For) and stmt.kind == "parallel" else [stmt]
+    def is_chosen(stmt):
+        return isinstance(stmt, ir.For) and stmt.kind == kind
 
-    if not any(isinstance(stmt, ir.For) and stmt.kind == "parallel" for stmt in statements(mod)):
+    def changed(func):
+        body = map_stmts(func.body, lambda stmt: change(stmt) if is_chosen(stmt) else [stmt])
+        return replace(func, body=body)
+
+    if not any(is_chosen(stmt) for func in mod.functions.values() for stmt in substmts(func.body)):
         return None
-    functions = mod.functions.items()
-    changed = {name: replace(func, body=map_stmts(func.body, visit)) for name, func in functions}
-    return replace(mod, functions=changed)
+    return replace(mod, functions={name: changed(func) for name, func in mod.functions.items()})
+
+
+def _for_cpu(mod):
+    """The module with serial loops in place of those that are bound to a GPU's threads."""
+    serial = _with_loops(mod, "thread_binding", lambda x: [replace(x, kind="serial", thread="")])
+    return serial or mod
+
+
+def _breaks(body):
+    """Whether a `break` in this body leaves the loop around it."""
+    return any(
+        stmt.kind == "break" if isinstance(stmt, ir.Jump) else any(map(_breaks, stmt.bodies))
+        for stmt in body
+        if not isinstance(stmt, ir.For | ir.While)
+    )
 
 
 def _backward(loop):
     """The iterations from last to first. The bounds are evaluated once, as before."""
+    if _breaks(loop.body):
+        return [loop]  # Such a loop runs serially.
     first, extent = ir.Var("first", loop.min.dtype), ir.Var("extent", loop.extent.dtype)
     body = Substitution({loop.loop_var: first * 2 + extent - 1 - loop.loop_var}).body(loop.body)
     bounds = [ir.Bind(first, loop.min), ir.Bind(extent, loop.extent)]
@@ -171,6 +188,10 @@ class Reference:
     def is_too_slow(self, mod):
         return module_work(mod) > (MOST_WORK if self.is_interpreted else MOST_COMPILED_WORK)
 
+    def interprets(self, mod):
+        """The limit is looser here: `work` overrates auto_schedule's tiles of a symbolic size."""
+        return self.is_interpreted and module_work(mod) <= 10 * MOST_WORK
+
     def _run(self, run, case, at="end"):
         """The arguments afterwards, and then a number that shows how often `rand` was called."""
         arguments = [guarded(x, at) if isinstance(x, np.ndarray) else x for x in case]
@@ -205,33 +226,29 @@ class Reference:
             self.compare_native(kernel)
 
     def check_interpreted(self, mod):
-        if not self.is_interpreted:
+        if not self.interprets(mod):
             return
         with checking("interpreted result"):
             self.compare_interpreted(mod)
         with checking("parallel loops run backward"):
-            if backward := _with_parallel_loops(mod, _backward):
+            if backward := _with_loops(mod, "parallel", _backward):
                 self.compare_interpreted(backward)
 
     def check_compiled(self, mod):
-        if any(map(is_bound, statements(mod))):
-            return
         with checking("build"):
-            kernel = build(mod, check_bounds=self.seed % 3 > 0)
+            kernel = build(_for_cpu(mod), check_bounds=self.seed % 3 > 0)
         with checking("compiled result"):
             self.compare_native(kernel)
 
     def check_lowered(self, mod):
-        """Also gives the lowered program, if the program is for a CPU."""
-        if any(map(is_bound, statements(mod))):
-            return None
+        """Also gives the lowered program."""
         with checking("lowering"), warnings.catch_warnings(action="ignore"):
-            lowered = tensorir.lower(mod)
-        if self.is_interpreted:
+            lowered = tensorir.lower(_for_cpu(mod))
+        if self.interprets(mod):
             with checking("lowered result"):
                 self.compare_interpreted(lowered)
             with checking("parallel loops run in lockstep"):
-                if lockstep := _with_parallel_loops(lowered, _in_lockstep):
+                if lockstep := _with_loops(lowered, "parallel", _in_lockstep):
                     self.compare_interpreted(lockstep)
         return lowered
 

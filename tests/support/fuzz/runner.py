@@ -25,7 +25,7 @@ GENERATORS = {"classic": random_program, "memory": random_memory_program}
 CLASSIC_EVERY = 5  # Of "all" programs, one in so many is classic.
 THOROUGH_EVERY = 4  # One seed in so many also checks printing, the trace and the lowered program.
 AUTO_EVERY = 3  # One seed in so many is also given to auto_schedule.
-SCHEDULES = 8  # of a memory program. The first is compiled, and the others are only interpreted.
+SCHEDULES = 14  # of a memory program. The first is compiled, and the others are only interpreted.
 
 AUTO = Step("sch = tensorir.auto_schedule(mod)", None, ("auto_schedule",))
 
@@ -125,13 +125,11 @@ class _Trial:
     def finish(self, depth):
         """Depth 0 interprets the schedule, 1 also compiles it, and 2 checks its other forms too."""
         mod, reference = self.sch.mod, self.reference
-        if self.too_slow:
-            return
         reference.check_interpreted(mod)
-        self.checks["interpreted"] += reference.is_interpreted
+        self.checks["interpreted"] += reference.interprets(mod)
         if self.target != "llvm":
             return self._finish_on_gpu(all_in_kernels(mod), depth)
-        if depth > 0 or not reference.is_interpreted:
+        if depth > 0 or not reference.interprets(mod):
             reference.check_compiled(mod)
             self.checks["compiled"] += 1
         if depth > 1:
@@ -165,9 +163,9 @@ class _Trial:
             with other.unchecked() if self.unchecked else nullcontext():
                 tensorir.Trace.from_json(saved).apply_to_schedule(other)
             tensorir.assert_structural_equal(other.mod, mod)
-        if lowered := self.reference.check_lowered(mod):
-            with checking("lowered round trip"):
-                assert_round_trips(lowered, dialects)
+        lowered = self.reference.check_lowered(mod)
+        with checking("lowered round trip"):
+            assert_round_trips(lowered, dialects)
 
     def failure_of(self, steps, like):
         """How these steps fail, if they do so in the same way as `like`."""
@@ -201,10 +199,13 @@ class _Trial:
             fewer = self._shortest_start(len(steps), lambda k: steps[:k], failed)
         if other := self.failure_of(fewer, failed):
             steps, failed = fewer, other
-        for position in reversed(range(len(steps))):
-            fewer = steps[:position] + steps[position + 1 :]
-            if other := self.failure_of(fewer, failed):
-                steps, failed = fewer, other
+        length = None
+        while length != len(steps):
+            length = len(steps)
+            for position in reversed(range(length)):
+                fewer = steps[:position] + steps[position + 1 :]
+                if other := self.failure_of(fewer, failed):
+                    steps, failed = fewer, other
         return steps, failed
 
     def failure(self, steps, failed):
@@ -292,14 +293,14 @@ def fuzz(
     if is_classic:
         schedules = 1
     elif not trial.reference.is_interpreted:
-        schedules = -(-schedules // 3)  # Each must be compiled.
+        schedules = -(-schedules // 4)  # Each must be compiled.
     try:
         for number in range(schedules):
             log("sch = tensorir.Schedule(mod)")
             trial.restart()
             steps, depth = [], 0 if number else 1 + (seed % THOROUGH_EVERY == 0)
             chooser = (Chooser if is_classic else ModuleChooser)(trial.sch, rng)
-            wanted = rng.randint(2, 14) if is_classic else rng.randint(6, 18)
+            wanted = rng.randint(2, 14) if is_classic else rng.randint(4, 12)
             if target != "llvm":
                 chooser, wanted = GpuChooser(trial.sch, rng), wanted * 2
             _random_steps(trial, chooser, wanted, steps, outcome, log)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from support.fuzz.programs import LONGEST
 from support.fuzz.steps import Code, step
@@ -62,6 +63,7 @@ def _children(bodies, loops=()):
                 yield from _children(stmt.bodies, inside)
 
 
+@lru_cache(maxsize=4)
 def survey(func):
     """Every block but the root."""
     names = Counter(stmt.name_hint for stmt in substmts(func.body) if isinstance(stmt, ir.Block))
