@@ -7,25 +7,28 @@ from dataclasses import replace
 from functools import lru_cache
 
 from tensorir.analysis.accesses import Access, collect, own_accesses
+from tensorir.analysis.effects import ALONE, Context
+from tensorir.analysis.memory import WORLD
 from tensorir.analysis.sites import Site, walk
 from tensorir.ir import TRUE, Block, For, PrimFunc, Stmt
 
 
-def recalled_accesses(func: PrimFunc, framed: frozenset[int]) -> list[Access]:
+def recalled_accesses(func: PrimFunc, framed: frozenset[int], context: Context) -> list[Access]:
     """What `collect` gives. If the root holds only nests, what each does follows from it and the
     parameters alone, and only its position among the others can have changed."""
-    start = Site.of(func, framed)
+    start = Site.of(func, framed, context)
     root = func.body[0] if len(func.body) == 1 else None
-    if not _holds_only_nests(root) or start.scope.has_jumps:
+    if not _holds_only_nests(root) or start.scope.has_jumps or context is not ALONE:
         return collect(func.body, start)
     assert isinstance(root, Block)
     ((_, outside),) = start.statements(func.body)
     found = list(own_accesses(root, outside))
     for nest, site in outside.inside(root).statements(root.body):
         known = _slot(nest, func.params, framed)
-        if not known:
-            known.append(_accesses_of(nest, site))
-        found += _moved(known[0], site)
+        own = known[0] if known else _accesses_of(nest, site)
+        if all(access.memory is not WORLD for access in own):  # Others' leaks may change those.
+            known[:] = [own]
+        found += _moved(own, site)
     return found
 
 
@@ -47,7 +50,9 @@ def _accesses_of(nest: Stmt, site: Site) -> list[Access]:
 
 
 def _moved(accesses: list[Access], site: Site) -> Iterator[Access]:
-    scope = accesses[0].site.scope.carried_to(site.scope) if accesses else site.scope
+    scope = site.scope
+    if accesses:
+        scope = scope._replace(memory=scope.memory.knowing(accesses[0].site.scope.memory))
     for access in accesses:
         old = access.site
         time, path = (*site.time, *old.time[len(site.time) :]), (*site.path, *old.path[1:])

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from tensorir import arith
-from tensorir.analysis.reductions import accumulation, selection, through_lets
-from tensorir.analysis.sites import (
-    BODY,
-    CALL_WRITES,
-    EFFECT,
-    OPERANDS,
-    RETEST,
-    Memory,
-    Site,
-    offset,
-    walk,
-)
+from tensorir.analysis.effects import ALONE, Context, Reach, callee_of, effects_of
+from tensorir.analysis.layouts import byte_range
+from tensorir.analysis.memory import Memory, Placement, Pointer
+from tensorir.analysis.reductions import Reduction, reduction_of
+from tensorir.analysis.sites import CALL_WRITES, EFFECT, OPERANDS, RETEST, Site, walk
 from tensorir.arith import Poly
 from tensorir.ir import (
+    HANDLE,
     INT64,
+    Address,
     Binary,
     Block,
     Body,
@@ -28,6 +23,8 @@ from tensorir.ir import (
     Buffer,
     Call,
     Expr,
+    IntImm,
+    Let,
     Load,
     PrimFunc,
     Ramp,
@@ -38,17 +35,18 @@ from tensorir.ir import (
     While,
     calls,
 )
-from tensorir.ir.pointers import claimed_mask, escaping_pointers
-from tensorir.ir.traverse import own_exprs, subexprs
+from tensorir.ir.pointers import claimed_mask
+from tensorir.ir.traverse import own_exprs
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Access:
     """One place in the text that reads or writes `buffer[indices]` whenever its site is reached.
 
-    Views are resolved. `lanes` are the variables that run over a vector or over what a pointer
-    reaches. `indices` is None where the element is unknown. Accesses with the same `reduction`
-    may be made in any order, though not at once.
+    `buffer` is a base in `memory`, and need not be the buffer that `node` names; a node that may
+    reach several memories makes an access to each. `lanes` are the variables that run over a vector
+    or over what a pointer reaches. `indices` is None where the element is unknown. `reduction` is
+    set on the loads and stores of a commutative reduction's cells.
     """
 
     memory: Memory
@@ -59,11 +57,17 @@ class Access:
     stmt: Stmt
     node: Store | Load | Call
     lanes: tuple[Var, ...] = ()
-    reduction: object = None
+    reduction: Reduction | None = None
 
     @property
     def block(self) -> Block | None:
         return next((s for s in reversed(self.site.path) if isinstance(s, Block)), None)
+
+    def commutes_with(self, other: Access) -> bool:
+        """Whether the two may be made in any order, though not at once."""
+        return bool(
+            self.reduction and other.reduction and self.reduction.commutes_with(other.reduction)
+        )
 
     def under(self, node: Stmt) -> bool:
         return node is self.stmt or node in self.site.path
@@ -73,8 +77,9 @@ class Access:
         return [entry for entry in self.site.time[depth:] if isinstance(entry, Var)] + [*self.lanes]
 
 
-def accesses_of(func: PrimFunc) -> list[Access]:
-    return collect(func.body, Site.of(func))
+def accesses_of(func: PrimFunc, context: Context = ALONE) -> list[Access]:
+    """Without a context, calls to other functions are opaque and parameters do not alias."""
+    return collect(func.body, Site.of(func, context=context))
 
 
 def collect(body: Body, start: Site) -> list[Access]:
@@ -96,39 +101,35 @@ def by_memory(accesses: Iterable[Access]) -> dict[Memory, list[Access]]:
 
 def own_accesses(stmt: Stmt, site: Site) -> Iterator[Access]:
     """A statement reads all that it reads before it writes, and before its bodies run."""
-    if isinstance(stmt, While):  # Its condition is read again after each iteration.
-        again = site.inside(stmt)
-        yield from _reads(stmt, [stmt.condition], again.at(RETEST))
-    if isinstance(stmt, Block):  # All else that a block evaluates waits for its predicate.
-        predicate, *others = own_exprs(stmt)
-        before = site._replace(time=(*site.time, OPERANDS), path=(*site.path, stmt))
-        yield from _reads(stmt, [predicate], before)
-        if others := [expr for expr in others if not expr.is_index]:
-            inside = site.inside(stmt)._replace(time=before.time)
-            yield from _reads(stmt, others, inside)
-        return
-    tag, olds = _reduction(stmt, site)
-    yield from _reads(stmt, own_exprs(stmt), site.at(OPERANDS), olds, tag)
+    reduction = reduction_of(stmt, site.path[-1] if site.path else None)
+    reduction = reduction if reduction and reduction.commutes else None
+    for node, here in _evaluated(stmt, site):
+        if isinstance(node, Load):
+            is_running = reduction and node in reduction.running
+            yield from _element(node, stmt, here, reduction if is_running else None)
+        elif isinstance(node, Call) and node.op not in calls.LANEWISE:
+            yield from _of_call(node, stmt, here)
     if isinstance(stmt, Store):
-        yield _element(stmt, stmt, site.at(EFFECT), tag)
+        yield from _element(stmt, stmt, site.at(EFFECT), reduction)
 
 
-def _reduction(stmt: Stmt, site: Site) -> tuple[object, Container[Expr]]:
-    """The reduction that a statement is part of, if any, and its loads of the running values."""
-    block = site.path[-1] if site.path else None
-    if isinstance(block, Block) and site.slot == BODY and selection(block):
-        outputs = [other.buffer for other in block.body if isinstance(other, Store)]
-        nodes = subexprs(*own_exprs(stmt))
-        return block.id, {n for n in nodes if isinstance(n, Load) and n.buffer in outputs}
-    update = through_lets(block).get(stmt) if isinstance(block, Block) else None
-    if update := update or (accumulation(stmt) if isinstance(stmt, Store) else None):
-        return (update.op, update.old.dtype.scalar), {update.old}
-    return None, ()
+def calls_in(stmt: Stmt, site: Site) -> Iterator[tuple[Call, Site]]:
+    return ((node, here) for node, here in _evaluated(stmt, site) if isinstance(node, Call))
 
 
-def _reads(
-    stmt: Stmt, roots: Sequence[Expr], start: Site, olds: Container[Expr] = (), tag: object = None
-) -> Iterator[Access]:
+def _evaluated(stmt: Stmt, site: Site) -> Iterator[tuple[Expr, Site]]:
+    """Each node of a statement's expressions, bounds and shapes, with when it is evaluated."""
+    roots, before = own_exprs(stmt), site.at(OPERANDS)
+    if isinstance(stmt, While):  # Its condition is evaluated again after each iteration.
+        yield from _nodes(roots, site.inside(stmt).at(RETEST))
+    if isinstance(stmt, Block):  # All else that a block evaluates waits for its predicate.
+        yield from _nodes(roots[:1], before._replace(path=(*site.path, stmt)))
+        if roots := tuple(expr for expr in roots[1:] if not expr.is_index):
+            before = site.inside(stmt)._replace(time=before.time)
+    yield from _nodes(roots, before)
+
+
+def _nodes(roots: Sequence[Expr], start: Site) -> Iterator[tuple[Expr, Site]]:
     seen: dict[tuple[int, int], Site] = {}
     pending = [(root, start) for root in reversed(roots)]
     while pending:
@@ -136,10 +137,9 @@ def _reads(
         if node.is_index or (id(node), id(site)) in seen:
             continue
         seen[id(node), id(site)] = site
-        if isinstance(node, Load):
-            yield _element(node, stmt, site, tag if node in olds else None)
-        elif isinstance(node, Call):
-            yield from _through_pointers(node, stmt, site)
+        if isinstance(node, Let) and node.var.dtype is HANDLE:
+            site.scope.memory.bind(node.var, node.value, site.facts)
+        yield node, site
         pending += reversed(operand_sites(node, site))
 
 
@@ -183,29 +183,90 @@ def element_polys(node: Load | Store, site: Site) -> tuple[list[Poly], Site, tup
     return polys, site, lanes
 
 
-def _element(node: Load | Store, stmt: Stmt, site: Site, tag: object) -> Access:
+def _element(
+    node: Load | Store, stmt: Stmt, site: Site, reduction: Reduction | None
+) -> Iterator[Access]:
     polys, site, lanes = element_polys(node, site)
-    memory, base, origin, _ = site.placement(node.buffer)
-    indices = None if origin is None else offset(origin, polys)
-    return Access(memory, base, indices, node is stmt, site, stmt, node, lanes, tag)
+    for place in site.placements(node.buffer):
+        here = site if place.is_certain else site.assuming((None,))
+        indices = place.locate(polys)
+        yield Access(
+            place.memory, place.base, indices, node is stmt, here, stmt, node, lanes, reduction
+        )
 
 
-def _through_pointers(call: Call, stmt: Stmt, site: Site) -> Iterator[Access]:
-    """Foreign code keeps to a matched view, and fills one that it writes. Given any other
-    pointer, it may touch any cell of that memory, or none."""
-    for target, mask in escaping_pointers(call):
-        memory, base, origin, block = site.placement(target)
-        view = site.scope.buffers.get(target) if isinstance(target, Var) else target
-        here, indices, lanes = site.assuming((None,)), None, []
-        if block is not None and view is not None and origin is not None:
-            here, mask = site, claimed_mask(block, view, mask)
-            for size in view.shape:
-                lanes.append(Var("cell", INT64))
-                here = here.ranging(lanes[-1], Poly.of(0), arith.index_poly(size, site.facts))
-            indices = offset(origin, [*map(arith.variable, lanes)])
-        if mask & calls.READ:
-            early = here.at(EFFECT)
-            yield Access(memory, base, indices, False, early, stmt, call, tuple(lanes))
-        if mask & calls.WRITE:
-            late = here.at(CALL_WRITES)
-            yield Access(memory, base, indices, True, late, stmt, call, tuple(lanes))
+def _of_call(call: Call, stmt: Stmt, site: Site) -> Iterator[Access]:
+    memory = site.scope.memory
+    reaches, touches_world = effects_of(call, memory.context)
+    for position, reach in reaches.items():
+        yield from through_pointer(call, position, reach, stmt, site)
+    if touches_world and not _is_declared(call, site):
+        for pointer in memory.unknown_pointers():
+            yield from _through(pointer, Reach(calls.READ | calls.WRITE), call, stmt, site)
+
+
+def _is_declared(call: Call, site: Site) -> bool:
+    """Whether a call is foreign code that is trusted to do only what its block declares: it is
+    given a matched view, or it is an instruction in a block that has some."""
+    if call.op == "call_llvm_intrin":
+        return any(isinstance(stmt, Block) and stmt.match_buffers for stmt in site.path)
+    is_foreign = callee_of(call) not in site.scope.memory.context.callees
+    return is_foreign and any(x.view for arg in call.args for x in site.pointers(arg))
+
+
+def through_pointer(
+    call: Call, position: int, reach: Reach, stmt: Stmt, site: Site
+) -> Iterator[Access]:
+    for pointer in site.pointers(call.args[position]):
+        yield from _through(pointer, reach, call, stmt, site)
+
+
+def _through(
+    pointer: Pointer, reach: Reach, call: Call, stmt: Stmt, site: Site
+) -> Iterator[Access]:
+    """Opaque code keeps to a matched view, and fills one that it writes. Given any other pointer,
+    it may touch any element of that memory, or none."""
+    mask, extent, fills = reach
+    places: Sequence[Placement] = ()
+    if pointer.view and (extent is None or is_whole_view(pointer, extent, site)):
+        view, block = pointer.view
+        is_opaque = extent is None and callee_of(call) not in site.scope.memory.context.callees
+        mask = claimed_mask(block, view, mask & pointer.mask) if is_opaque else mask
+        places = [x for x in site.placements(view) if x.memory == pointer.memory]
+        extent, fills = view, fills or is_opaque
+    elif extent is not None:
+        places = [site.scope.memory.overlay(extent, pointer, site.facts, site.time)]
+    else:
+        mask &= pointer.mask
+    base, regions = pointer.memory.owner, [every_element(x, extent, site) for x in places if extent]
+    for n, (here, indices, lanes) in enumerate(regions or [(site, None, ())]):
+        base = places[n].base if places else base
+        if not (fills and pointer.is_certain and places[n].is_certain):
+            here = here.assuming((None,))
+        for bit, moment in (calls.READ, EFFECT), (calls.WRITE, CALL_WRITES):
+            if mask & bit:
+                is_write = bit == calls.WRITE
+                yield Access(
+                    pointer.memory, base, indices, is_write, here.at(moment), stmt, call, lanes
+                )
+
+
+def is_whole_view(pointer: Pointer, extent: Buffer, site: Site) -> bool:
+    """Whether a buffer at a pointer has exactly the bytes of the view that the pointer is from."""
+    if pointer.view is None or extent.strides:
+        return False
+    view = pointer.view[0]
+    first = site.pointers(Address(view, (IntImm(0),) * len(view.shape)))[0].start
+    dense = replace(view, strides=(), elem_offset=IntImm(0))
+    ends = zip(byte_range(extent, site.facts), byte_range(dense, site.facts), strict=True)
+    return all(pointer.start + mine == first + theirs for mine, theirs in ends)
+
+
+def every_element(
+    place: Placement, buffer: Buffer, site: Site
+) -> tuple[Site, tuple[Poly, ...], tuple[Var, ...]]:
+    """The site, the indices and the lanes of an access to all of a buffer."""
+    lanes = tuple(Var("cell", INT64) for _ in buffer.shape)
+    for lane, size in zip(lanes, buffer.shape, strict=True):
+        site = site.ranging(lane, Poly.of(0), arith.index_poly(size, site.facts))
+    return site, place.locate([*map(arith.variable, lanes)]), lanes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from tensorir import arith
@@ -32,10 +32,9 @@ class Storage(NamedTuple):
 def is_movable(access: Access) -> bool:
     """Whether a memory is a temporary whose allocation can be moved and cut down."""
     buffer = access.memory.owner
-    is_plain = all(size.is_index for size in buffer.layout)
-    return (
-        access.memory.is_temporary and is_plain and buffer.data not in access.site.scope.pointed_at
-    )
+    if not access.memory.is_temporary or not all(size.is_index for size in buffer.layout):
+        return False
+    return not access.site.scope.memory.escapes[buffer.data]
 
 
 def possible_homes(accesses: Sequence[Access]) -> list[For]:
@@ -51,13 +50,30 @@ def possible_homes(accesses: Sequence[Access]) -> list[For]:
     return loops
 
 
-def plan_storage(accesses: Sequence[Access], homes: Sequence[For] | None = None) -> Storage:
-    """The innermost place from which no value is carried to another iteration."""
+def is_private(accesses: Sequence[Access], loop: Var) -> bool:
+    """Whether each iteration of a loop can have its own copy of a memory, given all its accesses.
+
+    A race check that relies on this must pass the loop on to `plan_storage`.
+    """
+    first = accesses[0]
+    if not first.memory.is_temporary or any(loop not in a.site.time for a in accesses):
+        return False
+    depth = first.site.time.index(loop) + 1
+    homes = [home.loop_var for home in possible_homes(accesses)]
+    return (first.memory.born >= depth or loop in homes) and carried_over(accesses, depth) is None
+
+
+def plan_storage(
+    accesses: Sequence[Access], homes: Sequence[For] | None = None, private_to: Container[int] = ()
+) -> Storage:
+    """The innermost place from which no value is carried to another iteration. That is already
+    proved of the loops whose ids are in `private_to`."""
     first = accesses[0]
     loop, depth = None, first.memory.born
     for candidate in reversed(possible_homes(accesses) if homes is None else homes):
         inside = first.site.time.index(candidate.loop_var) + 1
-        if carried_over(accesses, inside) is None or _keeps_apart(accesses, inside):
+        is_proved = candidate.id in private_to
+        if is_proved or carried_over(accesses, inside) is None or _keeps_apart(accesses, inside):
             loop, depth = candidate, inside
             break
 

@@ -42,9 +42,17 @@ def doubtful(accesses: Iterable[Access]) -> Iterator[Access]:
     for access in accesses:
         for form in dict.fromkeys((access, as_written(access))):
             key = (form.buffer, form.indices, form.site.guard)
-            if key not in seen and doubtful_axes(form):
+            if key not in seen and (doubtful_axes(form) or _is_view_of_flat(form)):
                 yield form
             seen.add(key)
+
+
+def _is_view_of_flat(access: Access) -> bool:
+    """Its flat index may be in range though the indices into the view's source are not."""
+    node = access.node
+    if not isinstance(node, Load | Store) or access.buffer in (node.buffer, access.memory.owner):
+        return False
+    return node.buffer.data in access.site.scope.memory.views
 
 
 def overrun(access: Access) -> str:

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access
+from tensorir.analysis.layouts import flat_index
 from tensorir.analysis.polyhedra import Point, find_point
 from tensorir.arith import Either, Facts, Guard, Poly, variable
 from tensorir.arith.guards import map_guard
 from tensorir.arith.poly import renaming
-from tensorir.ir import INT64, Buffer, Var
+from tensorir.ir import INT64, Var
 
 
 class Execution(NamedTuple):
@@ -53,7 +54,7 @@ def conflicting_pairs(
 def distinct(accesses: Iterable[Access]) -> list[Access]:
     """One of each that touches the same cells at the same times."""
     keyed = {
-        (a.buffer, a.indices, a.is_write, a.site.time, a.site.guard, a.reduction): a
+        (a.memory, a.buffer, a.indices, a.is_write, a.site.time, a.site.guard, a.reduction): a
         for a in accesses
     }
     return list(keyed.values())
@@ -77,43 +78,26 @@ def is_written_before(a: Access, b: Access) -> bool:
 
 
 def comparable_indices(a: Access, b: Access) -> list[tuple[Poly, Poly]] | None:
-    """Pairs that are all equal exactly when the two touch one cell, if such can be had."""
+    """Pairs that are all equal exactly when the two touch one cell, if cells have one size."""
     if a.indices is None or b.indices is None or a.buffer.dtype.bytes != b.buffer.dtype.bytes:
         return None
-    if a.buffer is b.buffer and not overlaps_itself(a.buffer):
+    if a.buffer is b.buffer:
         return list(zip(a.indices, b.indices, strict=True))
     left = flat_index(a.buffer, a.indices, a.site.facts)
     return [(left, flat_index(b.buffer, b.indices, b.site.facts))]
 
 
-def overlaps_itself(buffer: Buffer) -> bool:
-    """Only constant strides are suspected: a call refuses an output whose elements overlap."""
-    strides = [arith.index_poly(stride, Facts()).value for stride in buffer.strides]
-    sizes = [arith.index_poly(size, Facts()).value for size in buffer.shape]
-    reach = 0
-    known = [(abs(step), n) for step, n in zip(strides, sizes, strict=False) if step is not None]
-    for step, size in sorted(known, key=lambda axis: axis[0]):
-        if size != 1 and step <= reach:
-            return True
-        reach += step * ((2**62 if size is None else size) - 1)
-    return False
-
-
-def flat_index(buffer: Buffer, indices: Sequence[Poly], facts: Facts) -> Poly:
-    """An element's distance from `buffer.data`."""
-    total = arith.index_poly(buffer.elem_offset, facts)
-    for index, stride in zip(indices, strides_of(buffer, facts), strict=True):
-        total += index * stride
-    return arith.recombine(total, facts)
-
-
-def strides_of(buffer: Buffer, facts: Facts) -> list[Poly]:
-    if buffer.strides:
-        return [arith.index_poly(stride, facts) for stride in buffer.strides]
-    strides = [Poly.of(1)]
-    for size in buffer.shape[:0:-1]:
-        strides.append(strides[-1] * arith.index_poly(size, facts))
-    return strides[::-1] if buffer.shape else []
+def _overlap(a: Access, b: Access, later: Callable[[Poly], Poly]) -> Guard:
+    """The condition for two accesses to touch a common byte."""
+    if a.indices is None or b.indices is None:
+        return (None,)
+    if (pairs := comparable_indices(a, b)) is not None:
+        gaps = [x - later(y) for x, y in pairs]
+        return *gaps, *(-gap for gap in gaps)
+    mine, theirs = a.buffer.dtype.bytes, b.buffer.dtype.bytes
+    gap = flat_index(a.buffer, a.indices, a.site.facts) * mine
+    gap -= later(flat_index(b.buffer, b.indices, b.site.facts)) * theirs
+    return gap + mine - 1, -gap + theirs - 1
 
 
 def forced_equal(a: Access, b: Access, depth: int) -> set[Var]:
@@ -229,27 +213,21 @@ def meet_with_different(a: Access, b: Access, value: Poly) -> Conflict | None:
     return search(a, b, a.memory.born, lambda later: (earlier([value], later),))
 
 
-def reversed_by(a: Access, b: Access, old: Sequence[Var], new: Sequence[Var]) -> Conflict | None:
-    """Would putting a chain of loops in a new order make `b` overtake `a` on some cell?"""
-    depth = a.site.time.index(old[0])
-    if a.memory.born > depth or (a.reduction is not None and a.reduction == b.reduction):
+def reversed_by(
+    a: Access, b: Access, loops: Sequence[Var], keys: Sequence[Poly]
+) -> Conflict | None:
+    """Would running a chain of loops in the order of `keys` make `b` overtake `a` on some cell?"""
+    depth = a.site.time.index(loops[0])
+    if a.memory.born > depth or a.commutes_with(b):
         return None
-    equal = forced_equal(a, b, depth)
-    if [var for var in old if var not in equal] == [var for var in new if var not in equal]:
-        return None
-    if any(all(var in equal or is_at_start(x, var) for var in old) for x in (a, b)):
-        return None
-
-    return overtaken(a, b, old, [*map(variable, new)])
-
-
-def overtaken(a: Access, b: Access, loops: Sequence[Var], keys: Sequence[Poly]) -> Conflict | None:
-    """Would running some loops in the order of `keys` put `b` before `a` on some cell?"""
-
-    def overtakes(later: Callable[[Poly], Poly]) -> Guard:
-        return earlier(loops, later), earlier(keys, later, sign=-1)
-
-    return search(a, b, a.site.time.index(loops[0]), overtakes)
+    old = [*map(variable, loops)]
+    if set(keys) == set(old):  # A permutation keeps the first iteration first.
+        equal = set(map(variable, forced_equal(a, b, depth)))
+        if [var for var in old if var not in equal] == [key for key in keys if key not in equal]:
+            return None
+        if any(all(variable(v) in equal or is_at_start(x, v) for v in loops) for x in (a, b)):
+            return None
+    return search(a, b, depth, lambda later: (earlier(old, later), earlier(keys, later, sign=-1)))
 
 
 def earlier(
@@ -286,11 +264,9 @@ def search(
     polynomial for the execution of `b`."""
     names = {var: replace(var) for var in b.free(depth)}
     later = renaming(names)
-    pairs = comparable_indices(a, b)
-    gaps = [x - later(y) for x, y in pairs or ()]
-    if any(gap.value for gap in gaps):
+    same_cell = _overlap(a, b, later)
+    if any(isinstance(side, Poly) and (side.value or 0) < 0 for side in same_cell):
         return None
-    same_cell: Guard = (None,) if pairs is None else (*gaps, *(-gap for gap in gaps))
     cell, naming = name_cell(a)
     guards = *reachable(a, depth), *map_guard(reachable(b, depth), later)
     point = find_point((*guards, *same_cell, *order(later), *naming))

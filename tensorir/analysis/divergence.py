@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.sites import Memory
+from tensorir.analysis.memory import Memory
 from tensorir.ir import (
     Address,
     Bind,

@@ -2,30 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.allocation import possible_homes
-from tensorir.analysis.coverage import carried_over
+from tensorir.analysis.allocation import is_private
 from tensorir.analysis.dependences import Conflict, carried_by, conflicting_pairs
-from tensorir.analysis.sites import Memory
-from tensorir.ir import For, Var
+from tensorir.analysis.memory import WORLD, Memory
+from tensorir.ir import Call, For, StringImm
 
 CONCURRENT = frozenset({"parallel", "vectorized", "thread_binding"})
 INDEPENDENT = "tir.independent_iterations"  # The annotation by which a user vouches for a loop.
-
-
-def is_scratch(accesses: Sequence[Access], loop: Var) -> bool:
-    """Whether each iteration could have a copy of its own of a memory, given all its accesses.
-
-    Lowering gives it one, so that iterations do not meet there.
-    """
-    first = accesses[0]
-    if not first.memory.is_temporary or any(loop not in a.site.time for a in accesses):
-        return False
-    depth = first.site.time.index(loop) + 1
-    homes = [home.loop_var for home in possible_homes(accesses)]
-    return (first.memory.born >= depth or loop in homes) and carried_over(accesses, depth) is None
 
 
 def concurrent_loops(accesses: Iterable[Access]) -> dict[For, list[Access]]:
@@ -38,22 +24,27 @@ def concurrent_loops(accesses: Iterable[Access]) -> dict[For, list[Access]]:
     return inside
 
 
-def races(
+def private_memories(
     loop: For, inside: Sequence[Access], everywhere: Mapping[Memory, Sequence[Access]]
-) -> Iterator[Conflict]:
+) -> set[Memory]:
+    """The temporaries of which lowering must give each iteration its own copy."""
+    written = {access.memory for access in inside if access.is_write}
+    return {memory for memory in written if is_private(everywhere[memory], loop.loop_var)}
+
+
+def races(loop: For, inside: Sequence[Access], private: Container[Memory]) -> Iterator[Conflict]:
     """The conflicts between iterations. `inside` has the accesses of the loop's body.
 
     The lanes of a vectorized loop advance together, which keeps some of their conflicts in order.
     """
     var = loop.loop_var
-    inside = [access for access in inside if var in access.site.time]
-    scratch: dict[Memory, bool] = {}
+    inside = [
+        access for access in inside if var in access.site.time and access.memory not in private
+    ]
     for a, b in conflicting_pairs(inside, inside):
         if loop.thread.startswith("threadIdx") and _reduce_together(a, b):
             continue  # The threads of a block can combine their parts.
-        if a.memory not in scratch:
-            scratch[a.memory] = is_scratch(everywhere[a.memory], var)
-        if not scratch[a.memory] and (conflict := carried_by(a, b, var, loop.kind == "vectorized")):
+        if conflict := carried_by(a, b, var, loop.kind == "vectorized"):
             yield conflict
 
 
@@ -62,7 +53,7 @@ def _reduce_together(a: Access, b: Access) -> bool:
         return access.block is not None and access.stmt in access.block.init
 
     if a.reduction is not None and b.reduction is not None:
-        return a.reduction == b.reduction
+        return a.commutes_with(b)
     is_one_block = a.block is b.block and is_init(a) != is_init(b)
     return is_one_block and (a.reduction is not None or b.reduction is not None)
 
@@ -82,6 +73,8 @@ def describe(conflict: Conflict, consequence: str = "") -> str:
     """Two iterations and the element that they share, or what stood in the way of a proof."""
     first, second, cell = conflict
     verbs = ["writes" if run.access.is_write else "reads" for run in (first, second)]
+    if first.access.memory is WORLD:
+        return f"It {describe_effects(first.access)}."
     if cell is None:
         indices = [*(first.access.indices or ()), *(second.access.indices or ())]
         if first.access.indices is None or second.access.indices is None:
@@ -95,6 +88,15 @@ def describe(conflict: Conflict, consequence: str = "") -> str:
     if first.access.block is not second.access.block or not all(who):
         who = [f"{actor(run.access)} {run if run.loops else ''}".strip() for run in (first, second)]
     return f"{who[0]} {verbs[0]} {cell}; {who[1]} {verbs[1]} it{consequence}."
+
+
+def describe_effects(access: Access) -> str:
+    """Of an access to the world."""
+    node = access.node
+    if not isinstance(node, Call):
+        return f"uses {node.buffer.name}, which may be anywhere in memory"
+    name = node.args[0].value if node.args and isinstance(node.args[0], StringImm) else node.op
+    return f"calls {name}, which may have effects (T.call_pure_extern declares that it has none)"
 
 
 def actor(access: Access) -> str:

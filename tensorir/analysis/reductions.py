@@ -1,4 +1,4 @@
-"""Recognising updates whose order does not matter, by what they compute."""
+"""Recognising reductions: updates whose order does not matter, by what they compute."""
 
 from __future__ import annotations
 
@@ -7,18 +7,20 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from tensorir.ir import (
     Binary,
     Bind,
     Block,
+    Body,
+    Buffer,
     Call,
     Cast,
-    DType,
     Expr,
+    FloatImm,
+    IntImm,
     Load,
     Not,
     Operator,
@@ -29,26 +31,111 @@ from tensorir.ir import (
     build,
     structural_equal,
 )
-from tensorir.ir.traverse import fold_expr, own_exprs, subexprs, substmts, variables
+from tensorir.ir.rewrite import Rewriter, fresh_copy
+from tensorir.ir.traverse import body_exprs, fold_expr, own_exprs, subexprs, substmts, variables
 
 _COMMUTATIVE = frozenset({"+", "*", "min", "max", "&", "|", "^", "and", "or"})
 
 
-class Accumulation(NamedTuple):
-    """`cell = cell op something`, where `old` is the load of the cell."""
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    """Statements that fold terms into cells associatively.
 
-    op: Operator
-    old: Load
+    An *accumulation* is `cell = cell op term`, for one cell. A *selection*, such as argmax, has no
+    `op`: it chooses between the values of up to three cells and a new term for each.
+    """
+
+    body: Body  # one step: its stores, and the lets before them
+    cells: tuple[Load, ...]
+    running: frozenset[Expr]  # the loads of the cells in the body
+    op: Operator | None
+    terms: tuple[Expr, ...]  # empty for an accumulation of another form, as `cell + a + b` is
+    inits: tuple[Store | None, ...] = (None,)  # for each cell, the init's store of a constant
+    commutes: bool = True  # if not, only consecutive runs of steps can be reduced separately
+
+    def commutes_with(self, other: Reduction) -> bool:
+        if self.op is None or other.op is None:
+            return self.body == other.body
+        return self.op == other.op and self.cells[0].dtype.scalar is other.cells[0].dtype.scalar
+
+    @property
+    def is_idempotent(self) -> bool:
+        """Whether folding a value in twice is the same as folding it in once."""
+        return self.op not in ("+", "*", "^")
+
+    @property
+    def identity(self) -> Expr:
+        """The term that leaves an accumulation as it is."""
+        dtype = self.cells[0].buffer.dtype
+        if self.op in ("min", "max"):
+            limits = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+            return build.const(limits[self.op == "min"], dtype)
+        return build.const(
+            dtype.wrap(-1) if self.op in ("&", "and") else int(self.op == "*"), dtype
+        )
+
+    def combine(self, cells: Sequence[Load], values: Sequence[Expr]) -> Body:
+        """Statements that fold partial results into cells."""
+        if self.op is not None:
+            (cell,), (value,) = cells, values
+            return (Store(cell.buffer, cell.indices, Binary(self.op, cell, value)),)
+        targets = {own.buffer: cell for own, cell in zip(self.cells, cells, strict=True)}
+        return fresh_copy(
+            Retarget(targets, [*zip(self.terms, values, strict=True)]).body(self.body)
+        )
 
 
-def accumulation(store: Store) -> Accumulation | None:
-    """How a store folds a value into its cell, if it does so commutatively and associatively."""
-    memory = store.buffer.data
-    loads = [n for n in subexprs(store.value) if isinstance(n, Load) and n.buffer.data is memory]
+class Retarget(Rewriter):
+    """Sends all loads and stores of some buffers to one cell each, and replaces some terms."""
+
+    def __init__(
+        self, cells: Mapping[Buffer, Load], terms: Sequence[tuple[Expr, Expr]] = ()
+    ) -> None:
+        super().__init__()
+        self.cells, self.terms = cells, terms
+
+    def expr(self, root: Expr) -> Expr:
+        def replacement(node: Expr) -> Expr | None:
+            cell = self.cells.get(node.buffer) if isinstance(node, Load) else None
+            return next((new for old, new in self.terms if structural_equal(node, old)), cell)
+
+        return fold_expr(root, self._combine, replacement)
+
+    def stmt(self, stmt: Stmt) -> Body:
+        if isinstance(stmt, Store) and (cell := self.cells.get(stmt.buffer)) is not None:
+            return (Store(cell.buffer, cell.indices, self.expr(stmt.value)),)
+        return (self.parts(stmt),)
+
+
+def reduction_of(stmt: Stmt, parent: Stmt | None = None) -> Reduction | None:
+    """The reduction that a statement is part of. `parent` is the statement directly around it."""
+    if isinstance(parent, Block) and stmt in parent.body:
+        return _reductions_in(parent).get(stmt)
+    return _accumulation(stmt) if isinstance(stmt, Store) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _reductions_in(block: Block) -> dict[Stmt, Reduction]:
+    selection = _selection(block)
+    found = [selection] if selection and selection.commutes else [*_accumulations(block)]
+    found = found or ([selection] if selection else [])
+    started = [replace(x, inits=tuple(_init_of(cell, block) for cell in x.cells)) for x in found]
+    return {stmt: reduction for reduction in started for stmt in reduction.body}
+
+
+def _init_of(cell: Load, block: Block) -> Store | None:
+    stores = [stmt for stmt in block.init if isinstance(stmt, Store) and stmt.buffer is cell.buffer]
+    last = next((s for s in stores[::-1] if structural_equal(s.indices, cell.indices)), None)
+    is_constant = last and last.predicate is None and isinstance(last.value, IntImm | FloatImm)
+    return last if is_constant else None
+
+
+def _accumulation(store: Store) -> Reduction | None:
+    loads = [n for n in subexprs(store.value) if isinstance(n, Load) and n.buffer is store.buffer]
     if len(loads) != 1 or store.predicate is not None:
         return None
     old = loads[0]
-    if old.buffer is not store.buffer or not structural_equal(old.indices, store.indices):
+    if not structural_equal(old.indices, store.indices):
         return None
     chain = _chain(store.value, old)
     if chain is None:
@@ -67,37 +154,25 @@ def accumulation(store: Store) -> Accumulation | None:
     has_casts = any(isinstance(node, Cast) for node, _ in chain)
     if len(ops) != 1 or (has_casts and old.dtype.is_integer and ops & {"min", "max"}):
         return None
-    return Accumulation(ops.pop(), old)
+    root, op = store.value, ops.pop()
+    is_simple = isinstance(root, Binary) and root.op == op and old in root.children
+    terms = tuple(child for child in root.children if is_simple and child is not old)
+    return Reduction((store,), (old,), frozenset({old}), op, terms)
 
 
-@functools.lru_cache(maxsize=256)
-def through_lets(block: Block) -> dict[Stmt, Accumulation]:
-    """The accumulations that are a let and then a store of it, as tuple reductions are written."""
+def _accumulations(block: Block) -> Iterator[Reduction]:
+    """Also those that are a let and then a store of it, as tuple reductions are written."""
     lets = {stmt.var: stmt for stmt in block.body if isinstance(stmt, Bind)}
-    if not lets:
-        return {}
-    mentions = Counter(
-        v for s in substmts(block.body) for root in own_exprs(s) for v in variables(root)
-    )
-    stored = Counter(s.buffer.data for s in substmts(block.body) if isinstance(s, Store))
-    found: dict[Stmt, Accumulation] = {}
-    for store in block.body:
-        if not isinstance(store, Store) or not isinstance(store.value, Var):
-            continue
-        let = lets.get(store.value)
-        is_alone = mentions[store.value] == 1 and stored[store.buffer.data] == 1
-        if let and is_alone and all(index.is_index for index in store.indices):
-            update = accumulation(replace(store, value=let.value))
-            found |= {let: update, store: update} if update else {}
-    return found
-
-
-def identity(op: str, dtype: DType) -> Expr:
-    """The value that an accumulation can take in without changing."""
-    if op in ("min", "max"):
-        limits = (-math.inf, math.inf) if dtype.is_float else dtype.limits
-        return build.const(limits[op == "min"], dtype)
-    return build.const(dtype.wrap(-1) if op in ("&", "and") else int(op == "*"), dtype)
+    inner = list(substmts(block.body)) if lets else []
+    mentions = Counter(var for stmt in inner for root in own_exprs(stmt) for var in variables(root))
+    stored = Counter(stmt.buffer.data for stmt in inner if isinstance(stmt, Store))
+    for store in (stmt for stmt in block.body if isinstance(stmt, Store)):
+        if not isinstance(store.value, Var) or store.value not in lets:
+            yield from filter(None, [_accumulation(store)])
+        elif mentions[store.value] == stored[store.buffer.data] == 1:
+            let, is_fixed = lets[store.value], all(index.is_index for index in store.indices)
+            if is_fixed and (found := _accumulation(replace(store, value=let.value))):
+                yield replace(found, body=(let, store))
 
 
 def _keeps(cast: Cast, old: Load) -> bool:
@@ -122,15 +197,9 @@ def _chain(root: Expr, leaf: Expr) -> list[tuple[Expr, int]] | None:
     return chain
 
 
-@functools.lru_cache(maxsize=256)
-def selection(block: Block, in_order: bool = False) -> tuple[Expr, ...] | None:
-    """If a block chooses between its cells' values and new ones, as an argmax does, and the order
-    of the choices does not matter: the new value for each of its stores. With `in_order`, it is
-    enough that consecutive runs of the choices can be made apart, each from the same start.
-
-    Such a block only compares like with like, so trying every ordering of three values is a
-    proof. It is a proof for ordered values; with a NaN among them, the order may matter.
-    """
+def _selection(block: Block) -> Reduction | None:
+    """Such a block only compares like with like, so trying every ordering of three values is a
+    proof. It is a proof for ordered values; with a NaN among them, the order may matter."""
     stores = [stmt for stmt in block.body if isinstance(stmt, Store)]
     is_flat = all(isinstance(stmt, Store | Bind) for stmt in block.body)
     if (
@@ -164,14 +233,16 @@ def selection(block: Block, in_order: bool = False) -> tuple[Expr, ...] | None:
         table = {(a, b): combine(a, b) for a in points for b in points}
     except _NotAChoice:
         return None
-    if in_order:  # To meet the start again changes nothing.
-        is_free = all(table[table[a, b], a] == table[a, b] for a, b in table)
-    else:
-        is_free = all(table[a, b] == table[b, a] for a, b in table)
+    commutes = all(table[a, b] == table[b, a] for a, b in table)
+    can_restart = all(table[table[a, b], a] == table[a, b] for a, b in table)
     associates = all(
         table[table[a, b], c] == table[a, table[b, c]] for a, b in table for c in points
     )
-    return tuple(terms) if is_free and associates else None
+    if not associates or not (commutes or can_restart):
+        return None
+    loads = (node for node in body_exprs(block.body) if isinstance(node, Load))
+    running = frozenset(load for load in loads if load.buffer.data in outputs)
+    return Reduction(block.body, tuple(cells), running, None, tuple(terms), (), commutes)
 
 
 class _NotAChoice(Exception):

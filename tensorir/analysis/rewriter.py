@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tensorir.analysis.effects import ALONE, Context
 from tensorir.analysis.sites import EVERY_BLOCK, Site
 from tensorir.ir import Body, PrimFunc, Stmt
 from tensorir.ir.rewrite import IndexRewriter, identical, updated
@@ -13,8 +14,8 @@ class SiteRewriter(IndexRewriter):
 
     site: Site
 
-    def function(self, func: PrimFunc) -> PrimFunc:
-        self.site = Site.of(func, EVERY_BLOCK)
+    def function(self, func: PrimFunc, context: Context = ALONE) -> PrimFunc:
+        self.site = Site.of(func, EVERY_BLOCK, context)
         return updated(func, body=self.body(func.body))
 
     def body(self, body: Body) -> Body:

@@ -9,7 +9,7 @@ from tensorir.analysis import dependences, races
 from tensorir.analysis.accesses import Access, block_accesses
 from tensorir.analysis.coverage import uncovered
 from tensorir.analysis.polyhedra import find_point
-from tensorir.analysis.sites import Site, offset
+from tensorir.analysis.sites import Site
 from tensorir.arith import Guard, variable
 from tensorir.ir import INT64, Block, BufferRegion, Var
 
@@ -17,7 +17,7 @@ from tensorir.ir import INT64, Block, BufferRegion, Var
 def false_claims(block: Block, site: Site) -> Iterator[tuple[str, object]]:
     """Each claim that is proved false, with the node to show. `site` is the block's."""
     yield from _domains(block, site.given(block.predicate))
-    accesses = block_accesses(block, site)
+    accesses = [access for access in block_accesses(block, site) if access.memory.has_size]
     # What a block has just written itself, it does not need from outside.
     writes, depth = [access for access in accesses if access.is_write], len(site.time)
     outward = [a for a in accesses if a.is_write or not writes or uncovered([a], writes, depth)]
@@ -69,26 +69,27 @@ def _regions(
 
 def _box(region: BufferRegion, access: Access, inside: Site) -> Guard:
     """What it takes for an access to be in a region, as far as that can be told."""
-    _, base, origin, _ = inside.placement(region.buffer)
-    if access.indices is None or origin is None or base is not access.buffer:
+    place = inside.placement(region.buffer)
+    if access.indices is None or place.strides is not None or place.base is not access.buffer:
         return ()
     starts = [arith.index_poly(span.min, inside.facts) for span in region.region]
     extents = [arith.index_poly(span.extent, inside.facts) for span in region.region]
-    axes = zip(access.indices[::-1], offset(origin, starts)[::-1], extents[::-1], strict=False)
+    axes = zip(access.indices[::-1], place.locate(starts)[::-1], extents[::-1], strict=False)
     sides = [side for index, start, n in axes for side in (index - start, start + n - index - 1)]
     return tuple(side for side in sides if not side.is_data)
 
 
 def _kinds(block: Block, site: Site, in_loops: Sequence[Access]) -> Iterator[tuple[str, object]]:
     """Suspects are found in terms of the iterators, and confirmed among the instances that run."""
-    accesses, depth = block_accesses(block, site.framing(block)), len(site.time) + 1
+    framed, depth = block_accesses(block, site.framing(block)), len(site.time) + 1
+    accesses = [access for access in framed if access.memory.has_size]
     as_run = dict(zip(accesses, in_loops, strict=True))
     pairs = list(dependences.conflicting_pairs(accesses, accesses))
     reducing = [it.var for it in block.iter_vars if it.kind == "reduce"]
     ordered = [
         (a, b)
         for a, b in pairs
-        if (a.reduction is None or a.reduction != b.reduction)
+        if not a.commutes_with(b)
         and not any(all(dependences.is_at_start(x, var) for var in reducing) for x in (a, b))
     ]
     for it in block.iter_vars:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import copy
+from collections import deque
 from collections.abc import Container, Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 from tensorir import arith
+from tensorir.analysis.effects import ALONE, Context
+from tensorir.analysis.memory import Memory, MemoryMap, Placement, Pointer
 from tensorir.arith import Facts, Guard, Poly
 from tensorir.ir import (
     HANDLE,
     INT64,
-    Address,
     Allocate,
     Bind,
     Block,
@@ -28,8 +28,7 @@ from tensorir.ir import (
     Var,
     While,
 )
-from tensorir.ir.pointers import pointer_targets
-from tensorir.ir.traverse import body_exprs, substmts
+from tensorir.ir.traverse import substmts
 
 EVERY_BLOCK = range(2**62)  # as a set of ids
 _MAX_CLAUSES = 200  # Longer guards cost more than they prove.
@@ -42,25 +41,13 @@ RETEST = 2**31  # After the last statement of its body, a while tests its condit
 INIT, BODY = 0, 1  # which of a block's bodies
 
 
-class Memory(NamedTuple):
-    """One allocation or parameter. Its cells last as long as the first `born` entries of the
-    time stay the same."""
+class Scope(NamedTuple):
+    """What all the sites of one walk share."""
 
-    owner: Buffer
-    born: int
-    is_temporary: bool
-
-
-class Placement(NamedTuple):
-    """Where a buffer's elements are: at `origin` in `base`, or somewhere in memory if that is None.
-
-    `base` is a buffer with a layout of its own: an allocation, a parameter or a declared alias.
-    """
-
-    memory: Memory
-    base: Buffer
-    origin: tuple[Poly, ...] | None
-    matched_by: Block | None = None
+    memory: MemoryMap
+    has_jumps: bool
+    framed: Container[int]
+    also_framed: int | None = None
 
 
 class Site(NamedTuple):
@@ -75,10 +62,10 @@ class Site(NamedTuple):
     guard: Guard
     time: tuple[int | Var, ...]
     path: tuple[Stmt, ...]
-    scope: _Scope
+    scope: Scope
 
     @staticmethod
-    def of(func: PrimFunc, framed: Container[int] = ()) -> Site:
+    def of(func: PrimFunc, framed: Container[int] = (), context: Context = ALONE) -> Site:
         """The start of a function.
 
         An iterator normally stands for its binding. Those of the blocks whose ids are `framed`
@@ -90,9 +77,8 @@ class Site(NamedTuple):
             guard += [poly] if (poly := arith.index_poly(size, facts)).terms else []
             if isinstance(size, Var):
                 facts = facts.with_range(size, Poly.of(0), Poly.of(size.dtype.limits[1]))
-        scope = _Scope(func, framed)
-        for buffer in func.buffers:
-            scope.define(buffer, Memory(buffer, 0, is_temporary=False))
+        has_jumps = any(isinstance(stmt, Jump) for stmt in substmts(func.body))
+        scope = Scope(MemoryMap(func, context, facts), has_jumps, framed)
         composite = [poly for poly in guard if poly.atom is None]
         return Site(facts.assuming(composite), tuple(guard), (), (), scope)
 
@@ -109,14 +95,19 @@ class Site(NamedTuple):
         """A moment within the statement that is here."""
         return self._replace(time=(*self.time, moment))
 
-    def placement(self, target: Buffer | Var) -> Placement:
-        return self.scope.find(target)
+    def placements(self, buffer: Buffer) -> tuple[Placement, ...]:
+        return self.scope.memory.placements(buffer, self.facts)
+
+    def placement(self, buffer: Buffer) -> Placement:
+        """The first place where a buffer may be. For a parameter that is its own memory."""
+        return self.placements(buffer)[0]
+
+    def pointers(self, pointer: Expr) -> tuple[Pointer, ...]:
+        return self.scope.memory.resolve(pointer, self.facts)
 
     def framing(self, block: Block) -> Site:
         """This site, from which a walk frames one more block."""
-        scope = copy.copy(self.scope)
-        scope.also_framed = block.id
-        return self._replace(scope=scope)
+        return self._replace(scope=self.scope._replace(also_framed=block.id))
 
     def assuming(self, guard: Guard) -> Site:
         if not guard:
@@ -141,17 +132,16 @@ class Site(NamedTuple):
             site = Site(facts, guard, (*time, position), path, scope)
             yield stmt, site
             if isinstance(stmt, Bind) and stmt.var.dtype is HANDLE:
-                for target, _ in pointer_targets(stmt.value):
-                    scope.places[stmt.var] = scope.find(target)._replace(origin=None)
+                scope.memory.bind(stmt.var, stmt.value, facts)
             elif isinstance(stmt, Bind) and stmt.var.dtype.is_integer:
                 if not (value := arith.data_poly(stmt.value, facts)).is_data:
                     facts = facts.with_values({stmt.var: value})
             elif isinstance(stmt, Allocate):
-                scope.define(stmt.buffer, Memory(stmt.buffer, len(time), is_temporary=True))
+                scope.memory.allocate(Memory(stmt.buffer, len(time), is_temporary=True), facts)
             elif scope.has_jumps and leaves(stmt):
                 guard = (*guard, None)
             elif isinstance(stmt, DeclBuffer):
-                scope.alias(stmt.buffer)
+                scope.memory.declare(stmt.buffer, facts, time)
 
     def inside(self, stmt: Stmt, slot: int = -1) -> Site:
         """The start of one of the bodies of the statement that is here; by default, the last."""
@@ -189,14 +179,9 @@ class Site(NamedTuple):
             site = site._replace(facts=site.facts.with_values(values))
         facts = site.facts
         for buffer in block.alloc_buffers:
-            self.scope.define(buffer, Memory(buffer, len(site.time), is_temporary=True))
+            self.scope.memory.allocate(Memory(buffer, len(site.time), is_temporary=True), facts)
         for view in block.match_buffers:
-            outer = self.placement(view.source.buffer)
-            start = [arith.index_poly(span.min, facts) for span in view.source.region]
-            origin = None if outer.origin is None else offset(outer.origin, start)
-            placement = outer._replace(origin=origin, matched_by=block)
-            self.scope.places[view.buffer] = self.scope.places[view.buffer.data] = placement
-            self.scope.buffers[view.buffer.data] = view.buffer
+            self.scope.memory.match(view, block, facts)
             extents = [span.extent for span in view.source.region]
             for size, extent in zip(view.buffer.shape[::-1], extents[::-1], strict=False):
                 if isinstance(size, Var) and size not in facts.ranges and size not in facts.values:
@@ -211,57 +196,6 @@ class Site(NamedTuple):
                 low, high = map(Poly.of, INT64.limits)
             site = site.ranging(var, low, high - low + 1)._replace(time=(*site.time, var))
         return site
-
-
-class _Scope:
-    """What buffers and pointers refer to. A walk shares one, since each is defined once, before
-    its uses; ask about a buffer while the walk is inside its definition."""
-
-    def __init__(self, func: PrimFunc, framed: Container[int]) -> None:
-        self.func = func
-        self.has_jumps = any(isinstance(stmt, Jump) for stmt in substmts(func.body))
-        self.framed = framed
-        self.also_framed: int | None = None
-        self.places: dict[Buffer | Var, Placement] = {}
-        self.buffers: dict[Var, Buffer] = {}
-
-    def carried_to(self, other: _Scope) -> _Scope:
-        """These definitions, in the function of another walk."""
-        scope = _Scope.__new__(_Scope)
-        vars(scope).update(vars(other), places=self.places, buffers=self.buffers)
-        return scope
-
-    @cached_property
-    def pointed_at(self) -> set[Var]:
-        """The memory whose place and layout the program can observe other than through a view."""
-        nodes = list(body_exprs(self.func.body))
-        pointers = {node for node in nodes if isinstance(node, Var) and node.dtype is HANDLE}
-        return pointers | {node.buffer.data for node in nodes if isinstance(node, Address)}
-
-    def define(self, buffer: Buffer, memory: Memory) -> None:
-        placement = Placement(memory, buffer, (Poly.of(0),) * len(buffer.shape))
-        self.places[buffer] = self.places[buffer.data] = placement
-        self.buffers[buffer.data] = buffer
-
-    def alias(self, buffer: Buffer) -> None:
-        outer = self.find(buffer.data)
-        origin = None if outer.origin is None else (Poly.of(0),) * len(buffer.shape)
-        self.places[buffer] = Placement(outer.memory, buffer, origin)
-
-    def find(self, target: Buffer | Var) -> Placement:
-        if target not in self.places:
-            if isinstance(target, Buffer):
-                self.alias(target)
-            else:  # A pointer from outside: memory of unknown size.
-                stand_in = Buffer(target.name, HANDLE, (), target)
-                self.define(stand_in, Memory(stand_in, 0, is_temporary=False))
-        return self.places[target]
-
-
-def offset(origin: tuple[Poly, ...], indices: list[Poly]) -> tuple[Poly, ...]:
-    """Indices into a view as indices into its base, which may have more leading axes."""
-    extra = len(origin) - len(indices)
-    return *origin[:extra], *(a + b for a, b in zip(origin[extra:], indices, strict=True))
 
 
 def first_step(block: Block, facts: Facts) -> Guard:
@@ -290,9 +224,16 @@ def walk(body: Body, start: Site) -> Iterator[tuple[Stmt, Site]]:
                 yield from walk(inner, site.inside(stmt, slot))
 
 
-def site_of(func: PrimFunc, path: tuple[Stmt, ...], framed: Container[int] = ()) -> Site:
-    """The site of the last statement of a path from the function's body."""
-    site, body = Site.of(func, framed), func.body
+def memory_map(func: PrimFunc, context: Context = ALONE) -> MemoryMap:
+    """With all of a function's buffers and pointers."""
+    start = Site.of(func, context=context)
+    deque(walk(func.body, start), maxlen=0)
+    return start.scope.memory
+
+
+def site_of(start: Site, path: tuple[Stmt, ...]) -> Site:
+    """The site of the last statement of a path, given the start of the function."""
+    site, body = start, start.scope.memory.func.body
     for parent, child in zip((None, *path), path, strict=False):
         if parent is not None:
             slot = next(i for i, inner in enumerate(parent.bodies) if child in inner)

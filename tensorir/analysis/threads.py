@@ -11,7 +11,8 @@ from dataclasses import replace
 from typing import Literal, TypeGuard
 
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.sites import EFFECT, Memory
+from tensorir.analysis.memory import Memory
+from tensorir.analysis.sites import EFFECT
 from tensorir.arith import Facts
 from tensorir.arith.guards import map_guard
 from tensorir.arith.poly import renaming

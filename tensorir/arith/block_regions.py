@@ -8,10 +8,12 @@ from dataclasses import replace
 from tensorir import arith
 from tensorir.arith import Facts, Poly
 from tensorir.ir import (
+    Address,
     Block,
     Body,
     Buffer,
     BufferRegion,
+    Call,
     DeclBuffer,
     Expr,
     For,
@@ -25,7 +27,7 @@ from tensorir.ir import (
     calls,
     structural_equal,
 )
-from tensorir.ir.pointers import claimed_mask, escaping_pointers
+from tensorir.ir.pointers import claimed_mask, pointer_arguments, pointer_targets
 from tensorir.ir.traverse import defined_buffers, defined_variables, own_exprs, subexprs
 
 Regions = tuple[BufferRegion, ...]
@@ -112,15 +114,17 @@ class _Finder:
         for node in subexprs(*roots):
             if isinstance(node, Load):
                 self.use(self.reads, node.buffer, [*map(_span_of, node.indices)], facts)
-            for target, mask in escaping_pointers(node):
-                buffer = self.owners.get(target) if isinstance(target, Var) else target
-                if buffer is not None:
-                    self.pointer(buffer, claimed_mask(self.block, buffer, mask), facts)
+            elif isinstance(node, Call):
+                for count, (_, arg) in enumerate(pointer_arguments(node)):
+                    self.pointer(arg, calls.builtin_effects(node.op).mask(count), facts)
 
-    def pointer(self, buffer: Buffer, mask: int, facts: Facts) -> None:
-        for found, bit in (self.reads, calls.READ), (self.writes, calls.WRITE):
-            if mask & bit:
-                self.use(found, buffer, whole(buffer).region, facts)
+    def pointer(self, pointer: Expr, allowed: int, facts: Facts) -> None:
+        for base, _, mask in pointer_targets(pointer):
+            named = self.owners.get(base) if isinstance(base, Var) else None
+            buffer = base.buffer if isinstance(base, Address) else named
+            for found, bit in (self.reads, calls.READ), (self.writes, calls.WRITE):
+                if buffer and claimed_mask(self.block, buffer, mask & allowed) & bit:
+                    self.use(found, buffer, whole(buffer).region, facts)
 
     def use(
         self,

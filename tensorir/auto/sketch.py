@@ -52,7 +52,6 @@ class Sketch:
     choices: Choices
     intrinsics: tuple[str, ...] | None
     refused: set[str] = field(default_factory=set)  # the intrinsics that tensorize has refused
-    _program: Program | None = None
 
     @property
     def func(self) -> PrimFunc:
@@ -61,9 +60,7 @@ class Sketch:
 
     @property
     def program(self) -> Program:
-        if self._program is None or self._program.func is not self.func:
-            self._program = Program(self.func)
-        return self._program
+        return self.sch._program(self.sch.func_working_on)
 
     def allowed_intrinsics(self) -> list[str]:
         names = self.intrinsics

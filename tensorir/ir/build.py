@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from tensorir.errors import ScriptError
+from tensorir.ir import calls
 from tensorir.ir.dtype import BOOL, FLOAT32, HANDLE, INT32, INT64, DType
 from tensorir.ir.expr import (
     COMPARISONS,
@@ -155,7 +156,9 @@ def fold(node: Binary) -> Expr | None:
         return None
     if op in ("and", "or"):
         constant, other = (a, b) if x is not None else (b, a)
-        return other if bool(constant) == (op == "and") else constant
+        if bool(constant) == (op == "and"):
+            return other
+        return None if other is a and calls.has_effects(a) else constant
     if x is not None and y is not None and op in _FOLDED:
         value = int(OPERATORS[op](x, y))
         return IntImm(value, node.dtype) if node.dtype.holds(value) else None

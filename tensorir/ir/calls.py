@@ -1,13 +1,15 @@
-"""The built-in functions that a `Call` may name. Any other name is opaque: it parses and prints,
-may touch whatever its pointers reach, and is refused by the build."""
+"""The built-in functions that a `Call` may name, and their effects. Any other name is opaque: it
+parses and prints, may touch whatever its pointers reach, and is refused by the build."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from keyword import iskeyword
+from typing import NamedTuple
 
 from tensorir.errors import ScriptError
-from tensorir.ir.dtype import BOOL, HANDLE, INT32, SCALAR_NAMES, DType
-from tensorir.ir.expr import Expr, StringImm
+from tensorir.ir.dtype import BOOL, HANDLE, INT32, SCALAR_NAMES, VOID, DType
+from tensorir.ir.expr import Call, Expr, StringImm
+from tensorir.ir.traverse import subexprs
 
 # Lane by lane on floats; arguments and result have one type. Name -> number of arguments.
 FLOAT_MATH = {
@@ -26,7 +28,7 @@ FLOAT_TESTS = frozenset({"isnan", "isinf", "isfinite"})
 # Lane by lane on one integer, to the same type. clz(0) is the number of bits.
 INTEGER_MATH = frozenset({"bitwise_not", "popcount", "clz"})
 
-LANEWISE = frozenset({*FLOAT_MATH, *FLOAT_TESTS, *INTEGER_MATH, "likely"})
+LANEWISE: frozenset[str] = frozenset({*FLOAT_MATH, *FLOAT_TESTS, *INTEGER_MATH, "likely"})
 
 # Their value depends on their arguments alone, and they touch no memory.
 PURE = LANEWISE | {
@@ -37,7 +39,6 @@ PURE = LANEWISE | {
     "call_llvm_pure_intrin",  # (name, *arguments)
 }
 
-# Their effect is on the memory that their pointer arguments reach.
 EFFECTFUL = frozenset(
     {
         "call_extern",  # (name, *arguments): a C function
@@ -46,7 +47,7 @@ EFFECTFUL = frozenset(
     }
 )
 
-HINTS = frozenset(
+HINTS: frozenset[str] = frozenset(
     {
         "assume",  # (condition): never relied on
         "prefetch",  # (pointer): the address need not be valid
@@ -56,11 +57,70 @@ HINTS = frozenset(
 # (index, extent, message): the index, or a KernelError unless 0 <= index < extent. Scalar only.
 CHECK_BOUNDS = "check_bounds"
 
-# Copies on a GPU, which only read what their second pointer leads to.
-COPIES = frozenset({"ptx_cp_async", "ptx_ldmatrix", "tvm_load_matrix_sync", "mma_store"})
-
 # The bits of tvm_access_ptr's mask.
 READ, WRITE = 1, 2
+
+
+class Effects(NamedTuple):
+    """What a call may do besides computing its value."""
+
+    masks: tuple[int, ...] = ()  # for each pointer argument in turn; the last one repeats
+    touches_world: bool = False  # state outside the program's buffers, as rand and puts do
+    size: int | None = None  # the argument that has the number of bytes behind each pointer
+
+    def mask(self, pointer: int) -> int:
+        return self.masks[min(pointer, len(self.masks) - 1)] if self.masks else 0
+
+
+_HARMLESS = frozenset({*PURE, *HINTS, CHECK_BOUNDS})
+_BUILTINS = {
+    **dict.fromkeys(_HARMLESS, Effects()),
+    **dict.fromkeys(("call_pure_extern", "call_llvm_pure_intrin"), Effects((READ,))),
+    **dict.fromkeys(  # Copies on a GPU.
+        ("ptx_cp_async", "ptx_ldmatrix", "tvm_load_matrix_sync", "mma_store"),
+        Effects((READ | WRITE, READ)),
+    ),
+}
+_C_MATH = {*FLOAT_MATH, "cbrt", "expm1", "erfc", "tgamma", "fmin", "fmax", "rint", "ldexp", "abs"}
+_C_MATH -= {"sigmoid", "negative"}
+_C_FUNCTIONS = {
+    **{
+        f"{a}{name}{b}": Effects()
+        for name in _C_MATH
+        for a, b in (("", ""), ("", "f"), ("__", "f"))
+    },
+    **dict.fromkeys(("memcpy", "memmove"), Effects((WRITE, READ), size=3)),
+    "memset": Effects((WRITE,), size=3),
+    "memcmp": Effects((READ,), size=3),
+}
+
+
+def has_effects(*roots: Expr) -> bool:
+    """Whether evaluating expressions more or fewer times could be noticed."""
+    return any(isinstance(node, Call) and node.op not in _HARMLESS for node in subexprs(*roots))
+
+
+def builtin_effects(op: str) -> Effects:
+    """A built-in that calls code by name may do anything. The others keep to their pointers."""
+    return _BUILTINS.get(op, Effects((READ | WRITE,), touches_world="call" in op))
+
+
+def effects(call: Call) -> Effects:
+    """The same, refined by the name of the C function or the LLVM intrinsic."""
+    entry = builtin_effects(call.op)
+    match call:
+        case Call("call_extern", (StringImm(name), *_)):
+            return _C_FUNCTIONS.get(name, entry)
+        case Call("call_llvm_intrin", (StringImm(name), *operands)):
+            # State shows as a result without operands (a counter), or the reverse (AMX's tiles).
+            if name.startswith(("llvm.prefetch", "llvm.assume")):
+                return Effects()
+            is_plain = name.startswith(("llvm.mem", "llvm.masked"))
+            return entry._replace(
+                touches_world=not (is_plain or (operands and call.dtype is not VOID))
+            )
+    return entry
+
 
 # The opaque calls that a script may spell as T.name(...): TVM's own and other vendors'.
 _OPAQUE_PREFIXES = (

@@ -1,44 +1,69 @@
-"""What a call may do through the pointers that it is given."""
+"""What a pointer expression points at. Every analysis of pointers starts from here."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from tensorir.ir import HANDLE, Address, Block, Buffer, Call, Expr, IntImm, Var, calls
-
-_MAKES_NO_ACCESS = calls.HINTS | {"tvm_access_ptr", "reinterpret"}
-
-
-def escaping_pointers(node: Expr) -> Iterator[tuple[Buffer | Var, int]]:
-    """For a call, each buffer or data pointer that it can reach, with a mask of READ and WRITE."""
-    if isinstance(node, Call) and node.op not in _MAKES_NO_ACCESS:
-        allowed = calls.READ if node.op in calls.PURE else calls.READ | calls.WRITE
-        for arg in node.args:
-            for target, mask in (found := list(pointer_targets(arg))):
-                yield target, mask & allowed
-            allowed = calls.READ if found and node.op in calls.COPIES else allowed
+from tensorir.ir import HANDLE, Address, Block, Buffer, Call, Expr, IntImm, Let, Load, Var, calls
 
 
-def pointer_targets(pointer: Expr) -> Iterator[tuple[Buffer | Var, int]]:
-    pending = [(pointer, calls.READ | calls.WRITE)]
+class Target(NamedTuple):
+    """One value that a pointer may have: `base`, plus `count * bytes` for each of `offsets`.
+
+    `base` is None for a pointer that was loaded, returned or made from an integer, and `offsets`
+    is None if they are unknown. `mask` has the READ and WRITE bits that the pointer permits.
+    """
+
+    base: Address | Var | None
+    offsets: tuple[tuple[Expr, int], ...] | None
+    mask: int
+
+    @property
+    def data(self) -> Var | None:
+        return self.base.buffer.data if isinstance(self.base, Address) else self.base
+
+
+def pointer_targets(pointer: Expr) -> Iterator[Target]:
+    """Several, if the pointer is selected. None, if the expression is not a pointer."""
+    pending = [(pointer, Target(None, (), calls.READ | calls.WRITE))]
+    lets: dict[Expr, Expr] = {}
     while pending:
-        node, mask = pending.pop()
-        if isinstance(node, Address):
-            yield node.buffer, mask
-        elif isinstance(node, Var) and node.dtype is HANDLE:
-            yield node, mask
-        elif isinstance(node, Call) and node.op == "tvm_access_ptr":
-            stated = node.args[4]
-            pending.append((node.args[1], stated.value if isinstance(stated, IntImm) else mask))
-        elif node.dtype is HANDLE:
-            pending += [(child, mask) for child in node.children]
+        node, found = pending.pop()
+        if node.dtype is not HANDLE:
+            continue
+        match node:
+            case Var() if node in lets:
+                pending.append((lets[node], found))
+            case Var() | Address():
+                yield found._replace(base=node)
+            case Call("tvm_access_ptr", (unit, data, count, _, mask)):
+                offsets = found.offsets
+                offsets = None if offsets is None else (*offsets, (count, unit.dtype.bytes))
+                permitted = mask.value if isinstance(mask, IntImm) else found.mask
+                pending.append((data, Target(None, offsets, permitted)))
+            case Call("reinterpret", (IntImm(0),)):
+                pass  # The null pointer.
+            case Call() | Load():
+                yield found._replace(offsets=None)
+                pending += [(arg, found._replace(offsets=None)) for arg in node.children]
+            case Let(var, value, body):  # An offset may use the variable, which goes out of scope.
+                lets[var] = value
+                pending.append((body, found._replace(offsets=None)))
+            case _:
+                pending += [(child, found) for child in reversed(node.children)]
+
+
+def pointer_arguments(call: Call) -> Iterator[tuple[int, Expr]]:
+    """The arguments of a call that point at something, with their positions."""
+    return ((n, arg) for n, arg in enumerate(call.args) if any(pointer_targets(arg)))
 
 
 def claimed_mask(block: Block, view: Buffer, mask: int) -> int:
     """`mask`, narrowed by the signature of the block that matched `view`.
 
-    Foreign code cannot be read, so here alone a signature is believed: for a tensorized block it
-    comes from the intrinsic's description.
+    Foreign code cannot be analysed, so this is the only place where a signature is trusted. For a
+    tensorized block it comes from the intrinsic's description.
     """
     source = next((m.source.buffer for m in block.match_buffers if m.buffer is view), None)
     claims = (block.reads, calls.READ), (block.writes, calls.WRITE)

@@ -172,7 +172,7 @@ class Instances:
         """Whether any order does, as long as the first instance for each cell stays first."""
         accesses = self.accesses
         return all(
-            (a.reduction is not None and a.reduction == b.reduction)
+            a.commutes_with(b)
             or any(all(dependences.is_at_start(x, var) for var in self.carried) for x in (a, b))
             for a, b in dependences.conflicting_pairs(accesses, accesses)
         )
@@ -206,8 +206,6 @@ class Instances:
 
     def require_replayable(self) -> None:
         """Loops over the iterators, in their order, would give each cell the same final value."""
-        if not self.program.is_checked:
-            return
         repeats = self.loose.intersection(self.site.time[self._unit_depth :])
         if repeats or not self.exact.issuperset(self.carried):
             cause = f"the loops do not run each step of {name_of(self.block)} exactly once"

@@ -59,6 +59,7 @@ class Match:
     integers: Mapping[Var, Poly] = field(default_factory=dict)
     values: Mapping[Var, Expr] = field(default_factory=dict)
     operands: Mapping[Buffer, Operand] = field(default_factory=dict)
+    elements: tuple[tuple[Load | Store, Buffer], ...] = ()  # the tile's, each with its operand
 
 
 class Mismatch(NamedTuple):
@@ -338,4 +339,5 @@ class Matcher:
                 f"the intrinsic uses {a.buffer.name} again where the tile has another element",
                 b,
             )
-        return iter([replace(match, operands={**match.operands, a.buffer: operand})])
+        operands, elements = {**match.operands, a.buffer: operand}, (*match.elements, (b, a.buffer))
+        return iter([replace(match, operands=operands, elements=elements)])

@@ -9,7 +9,9 @@ from typing import NamedTuple, NoReturn, TypeVar
 
 from tensorir.analysis.access_cache import recalled_accesses
 from tensorir.analysis.accesses import Access, by_memory
-from tensorir.analysis.sites import Memory, Site, site_of
+from tensorir.analysis.effects import ALONE, Context
+from tensorir.analysis.memory import Memory
+from tensorir.analysis.sites import Site, site_of
 from tensorir.errors import ScheduleError
 from tensorir.ir import Block, Body, Buffer, Expr, For, PrimFunc, Stmt, Var, printer
 from tensorir.ir.rewrite import fresh_copy
@@ -25,12 +27,13 @@ class Program:
     """Everything here is worked out on demand, once. An edit copies only the path to the root.
 
     `framed` blocks keep their iterators in the analysis (see `Site.of`). With `is_checked` off,
-    the proofs about order are skipped.
+    `verify` skips its proofs.
     """
 
     func: PrimFunc
     framed: frozenset[int] = frozenset()
     is_checked: bool = True
+    context: Context = ALONE
 
     @cached_property
     def paths(self) -> dict[int, Path]:
@@ -47,16 +50,19 @@ class Program:
 
     @cached_property
     def accesses(self) -> list[Access]:
-        return recalled_accesses(self.func, self.framed)
+        return recalled_accesses(self.func, self.framed, self.context)
 
     @cached_property
     def memories(self) -> dict[Memory, list[Access]]:
         return by_memory(self.accesses)
 
-    def accesses_in(self, *nodes: For | Block) -> list[Access]:
-        current = {self.now(node) for node in nodes}
+    def accesses_in(self, *nodes: Stmt | Expr) -> list[Access]:
+        """Those that some statements, all that is inside them, or some loads and calls make."""
+        own = {self.now(node) if isinstance(node, For | Block) else node for node in nodes}
         return [
-            a for a in self.accesses if a.stmt in current or not current.isdisjoint(a.site.path)
+            a
+            for a in self.accesses
+            if a.stmt in own or a.node in own or not own.isdisjoint(a.site.path)
         ]
 
     def accesses_besides(self, *groups: Iterable[Access]) -> list[Access]:
@@ -100,7 +106,7 @@ class Program:
         return next(stmt for stmt in reversed(shared) if isinstance(stmt, For | Block))
 
     def site(self, node: For | Block) -> Site:
-        return site_of(self.func, self.paths[node.id], self.framed)
+        return site_of(Site.of(self.func, self.framed, self.context), self.paths[node.id])
 
     def inside(self, node: For | Block) -> Site:
         return self.site(node).inside(self.now(node))
@@ -160,11 +166,17 @@ def _spliced(body: Body, old: Stmt, new: Iterable[Stmt]) -> Body:
     return *body[:position], *new, *body[position + 1 :]
 
 
+class Change:
+    """Something that a primitive did which needs proof; `changes` has the kinds."""
+
+
 class Edit(NamedTuple):
-    """What a primitive returns: the next program, and what the caller gets handles to."""
+    """What a primitive returns: the next program, what the caller gets handles to, and the changes
+    that `verify` must check."""
 
     program: Program
     result: For | Block | float | Sequence[For | Block | int] | None = None
+    changes: Sequence[Change] = ()
     decision: object = None
     may_reorder: bool = True  # False if every access is made just when it was before
 

@@ -106,7 +106,7 @@ class _ToNew(Redirect):
 
 def is_plain(access: Access, buffer: Buffer) -> bool:
     """Whether an access names an element of the buffer itself."""
-    return isinstance(access.node, Load | Store) and access.node.buffer is buffer
+    return isinstance(access.node, Load | Store) and access.node.buffer is access.buffer is buffer
 
 
 def rescoped(body: Body) -> Body:

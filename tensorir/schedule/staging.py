@@ -1,4 +1,4 @@
-"""Copies between a buffer and its cache: where they go, and what makes them right."""
+"""Copies between a buffer and its cache: where they go, and what they cover."""
 
 from __future__ import annotations
 
@@ -6,14 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tensorir import arith
-from tensorir.analysis import races
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.coverage import Gap, reads_unwritten, uncovered
 from tensorir.analysis.regions import Span
 from tensorir.analysis.sites import Site
 from tensorir.arith import Guard
 from tensorir.ir import Allocate, Bind, Block, Buffer, DeclBuffer, For
-from tensorir.schedule import legality
 from tensorir.schedule.program import Program, name_of
 from tensorir.schedule.redirect import is_plain
 
@@ -94,42 +91,6 @@ def require_redirectable(program: Program, accesses: Sequence[Access], buffer: B
             program.refuse(
                 f"a block that views {buffer.name} both reads and writes it", access.node
             )
-
-
-def require_nothing_between(
-    mixed: Program,
-    firsts: Sequence[Access],
-    others: Sequence[Access],
-    lasts: Sequence[Access],
-    depth: int,
-) -> None:
-    """No other access to a cell comes after one of `firsts` and before one of `lasts`."""
-    for other in others if mixed.is_checked else ():
-        if other.site.time[:depth] != firsts[0].site.time[:depth]:
-            continue
-        opens, closes = [(a, other) for a in firsts], [(other, a) for a in lasts]
-        if conflict := legality.both_possible(opens, closes, depth):
-            what = conflict.cell or other.buffer.name
-            verb = "write" if other.is_write else "read"
-            verb = f"{verb}s" if conflict.cell else f"might {verb}"
-            cause = f"{races.actor(other)} {verb} {what} while it is in the cache"
-            mixed.refuse(cause, other.node)
-
-
-def copy_mismatch(program: Program, copy: Block, cache: Buffer, depth: int) -> Gap | None:
-    """A cell of a write cache that is read but not written, or written but not copied back."""
-    accesses = program.accesses_to(cache)
-    copied = [access for access in accesses if access.under(program.now(copy))]
-    writes = [access for access in accesses if access.is_write]
-    return reads_unwritten(accesses, depth) or uncovered(writes, copied, depth, ordered=False)
-
-
-def require_copied_exactly(program: Program, copy: Block, cache: Buffer, depth: int) -> None:
-    if program.is_checked and (gap := copy_mismatch(program, copy, cache, depth)):
-        cell, access = legality.describe_gap(gap), gap.at.access
-        cause = f"{cell} might be used or copied back without having been written{gap.when}"
-        cause = f"{cell} might not be copied back{gap.when}" if access.is_write else cause
-        program.refuse(cause, access.node, hint="cache_inplace copies the old values in first.")
 
 
 def starts(access: Access, outside: Site) -> Guard:

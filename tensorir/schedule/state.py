@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import numbers
 import os
@@ -14,14 +15,16 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from tensorir.analysis.summaries import ModuleModel
 from tensorir.errors import ScheduleError, ScriptError, did_you_mean
 from tensorir.ir import Block, Buffer, For, IRModule, PrimFunc, as_module
-from tensorir.schedule import arguments, diffs, encoding, legality
+from tensorir.schedule import arguments, diffs, encoding
 from tensorir.schedule.encoding import Name
 from tensorir.schedule.handles import INLINE, ROOT, BlockRV, ExprRV, Handle, LoopRV
 from tensorir.schedule.primitives import queries
 from tensorir.schedule.program import Edit, Program
 from tensorir.schedule.trace import Instruction, Trace, as_list
+from tensorir.schedule.verify import verify
 from tensorir.target import TargetSpec
 
 
@@ -73,6 +76,8 @@ class ScheduleState:
         entry = module.entry
         self._version = _Version(module, None if entry is None else entry.name)
         self._programs: dict[str, Program] = {}
+        # Steps keep what each function computes, so what its callers and callees do stays true.
+        self._contexts = functools.cache(lambda: ModuleModel(module).contexts)
         self._is_checked = True
         self._random = random.Random()
         self.seed(seed)
@@ -103,6 +108,7 @@ class ScheduleState:
         """An independent schedule at the same point. Handles work on both."""
         other = type(self)(self.mod, self.fork_seed())
         other._version, other._programs = self._version, dict(self._programs)
+        other._contexts = self._contexts
         return other
 
     def undo(self) -> None:
@@ -190,7 +196,7 @@ class ScheduleState:
             hint = did_you_mean(name, self.mod.functions)
             raise ScheduleError(f'the module has no function "{name}"', hint=hint)
         if name not in self._programs or self._programs[name].func is not self.mod[name]:
-            self._programs[name] = Program(self.mod[name])
+            self._programs[name] = Program(self.mod[name], context=self._contexts()[name])
         return self._programs[name]
 
     def _resolve(self, handle: LoopRV | BlockRV | str) -> For | Block | int:
@@ -259,19 +265,12 @@ class ScheduleState:
         before = self._program(name)
         if "rng" in kinds:
             resolved["rng"] = self._random
-        edit = primitive(
-            before if self._is_checked else replace(before, is_checked=False), **resolved
-        )
+        before = before if self._is_checked else replace(before, is_checked=False)
+        edit = primitive(before, **resolved)
 
         mod, name = self.mod, before.func.name
         if edit.program.func is not before.func:
-            is_plain = (
-                not edit.program.framed and edit.program.is_checked
-            )  # Its analyses can be kept.
-            after = edit.program if is_plain else Program(edit.program.func)
-            legality.require_shallow(after)
-            if edit.may_reorder:
-                legality.require_sound(before, after, self._is_checked)
+            after = verify(before, edit)
             mod, self._programs[name] = mod.with_function(name, after.func), after
         if "decision" in recorded:
             recorded["decision"] = edit.decision

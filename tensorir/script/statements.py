@@ -6,6 +6,7 @@ import bisect
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tensorir.errors import ScriptError
@@ -25,6 +26,7 @@ from tensorir.ir import (
     Range,
     Var,
     While,
+    calls,
 )
 from tensorir.ir.traverse import subexprs
 from tensorir.script import forms, python, values
@@ -189,8 +191,19 @@ class StatementBuilder(Frames):
     def _augment(self, node: s.Augment) -> None:
         if isinstance(node.target, s.Display):
             raise self.scope.source.error(node.target, f'"{node.op}=" takes one target')
-        old, change = values.plain(self.value(node.target)), values.plain(self.value(node.value))
-        self._assign_one(node.target, python.binary(node.op, old, change))
+        old = values.plain(self.value(node.target))
+        place = (
+            old.as_expr()
+            if isinstance(old, Region) and isinstance(node.target, s.Subscript)
+            else old
+        )
+        if isinstance(place, Load) and calls.has_effects(*place.indices):  # Evaluate them once.
+            place = replace(place, indices=tuple(self.let("index", x) for x in place.indices))
+            change = values.plain(self.value(node.value))
+            self.emit(store(place, python.binary(node.op, place, change)))
+        else:
+            change = values.plain(self.value(node.value))
+            self._assign_one(node.target, python.binary(node.op, old, change))
 
     def _annotate(self, node: s.Annotate) -> None:
         name, kind = name_of(node.target, self.scope.source), self.value(node.annotation)

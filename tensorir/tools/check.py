@@ -9,8 +9,10 @@ from typing import Literal
 from tensorir.analysis import bounds, races, threads
 from tensorir.analysis.accesses import accesses_of, by_memory
 from tensorir.analysis.coverage import reads_unwritten
+from tensorir.analysis.effects import Context
 from tensorir.analysis.signature_check import false_claims
 from tensorir.analysis.sites import Site, walk
+from tensorir.analysis.summaries import model_of
 from tensorir.arith import variable
 from tensorir.driver.build import build
 from tensorir.errors import TensorIRError
@@ -42,26 +44,28 @@ class NotEquivalent(TensorIRError, AssertionError):
 def check(mod: IRModule | PrimFunc) -> list[Problem]:
     """Find, without running the program, incorrect block signatures, out-of-bounds accesses, races
     and uninitialized reads. Use `interpret` to find those that depend on data."""
+    module = as_module(mod)
     return [
         Problem(kind, name, message, printer.excerpt(func, [node]))
-        for name, func in as_module(mod).functions.items()
-        for kind, message, node in _faults(func)
+        for name, func in module.functions.items()
+        for kind, message, node in _faults(func, model_of(module).contexts[name])
     ]
 
 
-def _faults(func: PrimFunc) -> Iterator[tuple[Kind, str, object]]:
-    for stmt, site in walk(func.body, Site.of(func)):
+def _faults(func: PrimFunc, context: Context) -> Iterator[tuple[Kind, str, object]]:
+    for stmt, site in walk(func.body, Site.of(func, context=context)):
         is_bare_root = not site.path and isinstance(stmt, Block) and not stmt.reads + stmt.writes
         if isinstance(stmt, Block) and not is_bare_root:
             for message, node in false_claims(stmt, site):
                 yield "signature", f'block "{stmt.name_hint}": {message}', node
-    accesses = accesses_of(func)
+    accesses = accesses_of(func, context)
     memories = by_memory(accesses)
     for access in bounds.doubtful(accesses):
         if message := bounds.overrun(access):
             yield "bounds", message, access.node
     for loop, inside in races.concurrent_loops(accesses).items():
-        if conflict := next((c for c in races.races(loop, inside, memories) if c.cell), None):
+        private = races.private_memories(loop, inside, memories)
+        if conflict := next((c for c in races.races(loop, inside, private) if c.cell), None):
             yield "race", races.describe_race(loop, conflict), loop
     # An empty reduction skips its init, so at size 0 most programs leave something unwritten.
     nonempty = tuple(variable(size) - 1 for size in shape_variables(func))

@@ -18,6 +18,7 @@ from tensorir.analysis.accesses import accesses_of
 from tensorir.analysis.domains import image
 from tensorir.analysis.regions import touched
 from tensorir.analysis.sites import Site, site_of
+from tensorir.arith import variable
 
 SEEDS = range(100)
 
@@ -128,7 +129,8 @@ def test_reversed_by():
                     for x, y in within(meetings, a.site.time[: a.site.time.index(old[0])])
                     if values(x, old) < values(y, old) and values(x, new) > values(y, new)
                 ]
-                answers[judged(dependences.reversed_by(a, b, old, new), real, func, sizes)] += 1
+                found = dependences.reversed_by(a, b, old, [*map(variable, new)])
+                answers[judged(found, real, func, sizes)] += 1
     assert_mostly_settled(answers)
 
 
@@ -166,7 +168,7 @@ def test_touched_holds_every_cell():
         for access in accesses[:6]:
             path = access.site.path
             for loop in (stmt for stmt in path if isinstance(stmt, ir.For)):
-                site = site_of(func, path[: path.index(loop) + 1]).inside(loop)
+                site = site_of(Site.of(func), path[: path.index(loop) + 1]).inside(loop)
                 group = [a for a in accesses if a.buffer is access.buffer and a.under(loop)]
                 box = touched(group, len(site.time), site.facts)
                 for event in events[access.node]:

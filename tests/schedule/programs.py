@@ -16,7 +16,7 @@ def kernel(*statements, n=8, **buffers):
     """A function of buffers such as `A="n, 4"` or `To="n: int32"`; the default type is float32."""
     lines = [f"n = {n}" if n == SYMBOLIC else f"n = T.meta_var({n})"]
     for name, layout in buffers.items():
-        shape, _, dtype = layout.partition(": ")
+        shape, _, dtype = str(layout).partition(": ")
         lines.append(f'{name} = T.match_buffer(p_{name}, [{shape}], "{dtype or "float32"}")')
     body = "\n".join([*lines, *map(dedent, statements)])
     params = ", ".join(f"p_{name}: T.handle" for name in buffers)

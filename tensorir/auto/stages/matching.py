@@ -14,8 +14,8 @@ from enum import Enum
 from typing import NamedTuple
 
 from tensorir import arith
-from tensorir.analysis.reductions import accumulation
-from tensorir.analysis.views import exposed_memory
+from tensorir.analysis.escapes import Escape, Escapes
+from tensorir.analysis.reductions import reduction_of
 from tensorir.auto.stages.nest import Axis, Nest, Operand
 from tensorir.intrin import TensorIntrin
 from tensorir.ir import (
@@ -66,7 +66,7 @@ class Contraction:
     def of(nest: Nest) -> Contraction | None:
         """Each index of the output is an iterator, and each reduce iterator is in both inputs."""
         store = nest.block.body[-1] if nest.block.body else None
-        if not (isinstance(store, Store) and accumulation(store) and len(nest.block.body) == 1):
+        if not (isinstance(store, Store) and reduction_of(store) and len(nest.block.body) == 1):
             return None
         if not nest.is_scalar or len(nest.outputs) != 1 or len(nest.inputs) != 2:
             return None
@@ -259,7 +259,7 @@ def _micro_kernel(name: str, intrin: TensorIntrin) -> MicroKernel | None:
         intrin.speed,
         found,
         scopes=tuple(operand.buffer.scope for operand in found.operands),
-        takes_any_strides=not exposed_memory(intrin.impl.body)
+        takes_any_strides=max(Escapes(intrin.impl.body).values(), default=0) < Escape.PASSED
         and not any(buffer.strides for buffer in intrin.impl.buffers),
         has_init=intrin.has_init,
     )

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access, block_accesses
-from tensorir.analysis.dependences import flat_index
+from tensorir.analysis.layouts import flat_index
 from tensorir.arith import Facts, Poly
 from tensorir.arith.guards import guard_polys
 from tensorir.ir import Binary, Block, Buffer, Call, DType, Expr, For, Load, Store, Var

@@ -9,8 +9,8 @@ from tensorir.artifact.device_program import STATUS_WORDS, BoundsCheck, DevicePr
 from tensorir.codegen.export.argument_checks import Arguments
 from tensorir.codegen.export.reporting import Reporting, load, null, text, when
 from tensorir.codegen.llvm import arithmetic
+from tensorir.codegen.llvm.aliasing import PointerUse
 from tensorir.codegen.llvm.frame import MAX_ALLOCATION, Frame, Program
-from tensorir.codegen.llvm.pointers import PointerUse
 from tensorir.codegen.llvm.shape import Shapes
 from tensorir.codegen.llvm.stmts import Statements
 from tensorir.codegen.llvm.writer import Function, Module, Value
@@ -73,7 +73,7 @@ class CudaBackend:
     def __init__(self, output: Module, program: DeviceProgram, binary: Binary) -> None:
         self._program = program
         functions = {name: host.func for name, host in program.functions.items()}
-        uses = dict.fromkeys(functions, PointerUse(frozenset(), frozenset(), 1, True))
+        uses = dict.fromkeys(functions, PointerUse(frozenset(), 1, True))
         self._frames = Program(IRModule(functions), output, uses)
         self._launches = [x for host in program.functions.values() for x in host.launches.values()]
         self._row = f"[{len(self._launches) + 1} x ptr]"

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Sequence
 
+from tensorir.analysis.effects import callee_of
 from tensorir.codegen.llvm import arithmetic, mathlib, memory, tiles
 from tensorir.codegen.llvm.frame import Frame
-from tensorir.codegen.llvm.pointers import callee_name
 from tensorir.codegen.llvm.writer import Function, Value, is_half, llvm_type, vector_of
-from tensorir.errors import BuildError
+from tensorir.errors import BuildError, did_you_mean
 from tensorir.ir import (
     HANDLE,
     INT32,
@@ -35,8 +35,14 @@ def emit_call(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
     if op in calls.INTEGER_MATH:
         _require_arguments(call, args, 1, "int", "uint", "bool")
         return mathlib.integer_math(op, args[0])
-    if callee := callee_name(call, frame.program.source):
-        return _call_sibling(frame, call, frame.program.source[callee], args[1:])
+    callee, functions = callee_of(call), frame.program.source.functions
+    if (
+        callee is not None and callee in functions
+    ):  # An extern call may name one too, as it does in TVM.
+        return _call_sibling(frame, call, functions[callee], args[1:])
+    if op == "call_func" and callee is not None:
+        hint = did_you_mean(callee, functions)
+        raise BuildError(f'the module has no function "{callee}" to call', hint=hint)
     if op not in _OTHERS:
         raise BuildError(
             f'"{frame.func.name}" calls T.{op}, which the llvm target does not support',

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
+from tensorir.analysis.summaries import model_of
 from tensorir.artifact.package import Package
 from tensorir.codegen.llvm import jit
 from tensorir.codegen.llvm.functions import write_module
@@ -45,19 +46,19 @@ class CpuProgram:
         return CpuProgram(target, interface, blobs["text"].decode(), blobs["code"], *needs)
 
 
-def compile_module(lowered: IRModule, target: Target, source: IRModule | None = None) -> CpuProgram:
+def compile_module(lowered: IRModule, target: Target, source: IRModule) -> CpuProgram:
     """`source` is the module before lowering; errors use it to name a tensor intrinsic."""
-    program, packed = write_module(lowered, target)
+    program, packed = write_module(lowered, target, source)
     functions, obstacles = {}, {}
     for name, func in lowered.functions.items():
         if name in packed:
-            signature = Signature(func, program.uses[name].written)
+            signature = Signature(func, model_of(source).written(name))
             functions[name] = Public(signature, packed[name], is_brief(func))
         else:
             obstacles[name] = "is private" if func.private else "takes or returns a vector"
     interface = Interface(functions, obstacles, lowered.entry.name if lowered.entry else None)
     output = program.output
-    _require_intrinsics(output, source or lowered)
+    _require_intrinsics(output, source)
     text = output.text()
     needs = tuple(sorted(output.externs)), tuple(sorted(output.support))
     return CpuProgram(target, interface, text, jit.object_code(text, target), *needs)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tensorir.codegen.llvm.pointers import PointerUse
+from tensorir.codegen.llvm.aliasing import PointerUse
 from tensorir.codegen.llvm.writer import Function, Module, Value, escape
 from tensorir.errors import BuildError
 from tensorir.ir import HANDLE, INT32, INT64, VOID, Buffer, IRModule, PrimFunc, Var

@@ -1,8 +1,8 @@
 """Emit a module's functions in the two calling conventions of `tensorir.runtime.cpu.abi`."""
 
 from tensorir.codegen.llvm import arithmetic, memory
+from tensorir.codegen.llvm.aliasing import analyze_pointers
 from tensorir.codegen.llvm.frame import Frame, Program
-from tensorir.codegen.llvm.pointers import analyze_pointers
 from tensorir.codegen.llvm.shape import Shapes
 from tensorir.codegen.llvm.stmts import Statements
 from tensorir.codegen.llvm.writer import Function, Module, llvm_type
@@ -12,12 +12,14 @@ from tensorir.runtime.cpu.abi import Outcome, implicit_sizes
 from tensorir.target import Target
 
 
-def write_module(source: IRModule, target: Target) -> tuple[Program, dict[str, str]]:
+def write_module(
+    lowered: IRModule, target: Target, source: IRModule
+) -> tuple[Program, dict[str, str]]:
     """The LLVM module, and the packed symbol of each function that Python may call."""
-    program = Program(source, Module(target), analyze_pointers(source))
+    program = Program(lowered, Module(target), analyze_pointers(lowered, source))
     packed = {}
-    for name, func in source.functions.items():
-        is_public = not func.private or func is source.entry
+    for name, func in lowered.functions.items():
+        is_public = not func.private or func is lowered.entry
         _write_function(program, func, is_public)
         if is_public and all(dtype.lanes == 1 for dtype in _passed_types(func)):
             packed[name] = _write_packed(program, func)

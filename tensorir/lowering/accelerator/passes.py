@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tensorir.analysis.accesses import accesses_of
+from tensorir.analysis.summaries import model_of
 from tensorir.ir import IRModule, PrimFunc, Var
 from tensorir.lowering.accelerator.instructions import assign_units, mark_intrinsics
 from tensorir.lowering.accelerator.scratchpads import Allocation, assign_addresses, double_buffered
-from tensorir.lowering.common.allocations import place_allocations, requested_alignments
+from tensorir.lowering.common.allocations import Private, place_allocations, requested_alignments
 from tensorir.lowering.common.bounds_checks import insert_bounds_checks, verify_bounds
 from tensorir.lowering.common.concurrency import verify_concurrency
 from tensorir.lowering.common.flatten import flatten
@@ -28,21 +28,26 @@ class Lowered(NamedTuple):
 def lower_for_accelerator(
     source: PrimFunc, module: IRModule, machine: Accelerator, check_bounds: bool
 ) -> Lowered:
-    accesses = accesses_of(source)
-    is_in_bounds = verify_bounds(source, accesses, module)
-    func = verify_concurrency(source, accesses)
+    model = model_of(module)
+    accesses, context = model.accesses(source.name), model.contexts[source.name]
+    is_in_bounds = verify_bounds(source, accesses, context)
+    func, private = verify_concurrency(source, accesses)
     func = open_blocks(mark_intrinsics(func))
     if check_bounds and not is_in_bounds:
-        func = insert_bounds_checks(func, module)
-    func = simplify(_as_instructions(func, source, machine))
+        func = insert_bounds_checks(func, context)
+    func = simplify(_as_instructions(func, source, machine, private))
     return Lowered(*assign_addresses(func, machine, double_buffered(source)))
 
 
 def require_runnable(source: PrimFunc, machine: Accelerator) -> None:
     """Run only the passes that check that every buffer fits and every statement has a unit."""
-    func = _as_instructions(open_blocks(mark_intrinsics(source)), source, machine)
+    func = _as_instructions(open_blocks(mark_intrinsics(source)), source, machine, {})
     assign_addresses(func, machine, double_buffered(source))
 
 
-def _as_instructions(func: PrimFunc, source: PrimFunc, machine: Accelerator) -> PrimFunc:
-    return flatten(assign_units(place_allocations(func, requested_alignments(source)), machine))
+def _as_instructions(
+    func: PrimFunc, source: PrimFunc, machine: Accelerator, private: Private
+) -> PrimFunc:
+    return flatten(
+        assign_units(place_allocations(func, requested_alignments(source), private), machine)
+    )

@@ -34,6 +34,7 @@ from tensorir.ir.traverse import substmts
 from tensorir.lowering.common.open_blocks import shifted
 
 Alignments = Mapping[Var, Mapping[int, tuple[int, int]]]  # data -> axis -> (factor, offset)
+Private = dict[Var, set[int]]  # data -> ids of the loops whose iterations need their own copies
 
 
 def requested_alignments(func: PrimFunc) -> Alignments:
@@ -50,9 +51,9 @@ def requested_alignments(func: PrimFunc) -> Alignments:
     return found
 
 
-def place_allocations(func: PrimFunc, alignments: Alignments) -> PrimFunc:
+def place_allocations(func: PrimFunc, alignments: Alignments, private: Private) -> PrimFunc:
     plans = {
-        memory.owner: plan_storage(accesses)
+        memory.owner: plan_storage(accesses, private_to=private.get(memory.owner.data, ()))
         for memory, accesses in by_memory(accesses_of(func)).items()
         if is_movable(accesses[0])
     }

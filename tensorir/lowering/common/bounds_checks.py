@@ -6,118 +6,53 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from tensorir import arith
 from tensorir.analysis import bounds
 from tensorir.analysis.accesses import Access, accesses_of
-from tensorir.analysis.dependences import flat_index
-from tensorir.analysis.sites import Site, walk
-from tensorir.arith import Poly
-from tensorir.arith.guards import nonnegative_expr
+from tensorir.analysis.effects import Context
 from tensorir.errors import BuildError
 from tensorir.ir import (
     INT64,
-    Address,
     Assert,
     Block,
     Body,
-    Buffer,
     Call,
-    DeclBuffer,
     Expr,
     IntImm,
-    IRModule,
     Load,
     PrimFunc,
     Shuffle,
     Stmt,
     Store,
     StringImm,
-    Var,
     build,
     calls,
     printer,
 )
-from tensorir.ir.rewrite import Rewriter, Substitution, rebuilt, updated
-from tensorir.ir.traverse import own_exprs, subexprs, variables
+from tensorir.ir.rewrite import Rewriter, rebuilt, updated
+from tensorir.lowering.common.pointer_checks import insert_pointer_checks, verify_pointers
 
 Element = TypeVar("Element", Load, Store)
 
 
-def verify_bounds(func: PrimFunc, accesses: Sequence[Access], module: IRModule) -> bool:
+def verify_bounds(func: PrimFunc, accesses: Sequence[Access], context: Context) -> bool:
     """Whether everything is proved inside its buffer. What is proved outside is an error."""
     doubts = list(bounds.doubtful(accesses))
     for access in doubts:
         if cause := bounds.overrun(access):
             raise BuildError(cause, place=printer.excerpt(func, [access.node]))
-    has_overlays = any(a.buffer is not a.memory.owner or a.indices is None for a in accesses)
-    return not (has_overlays and _overlay_checks(func, module)) and not doubts
+    is_plain = all(
+        a.buffer is a.memory.owner
+        and not isinstance(a.node, Call)
+        and not (a.memory.is_temporary and a.buffer.strides)
+        for a in accesses
+    )
+    return (is_plain or verify_pointers(func, context)) and not doubts
 
 
-def _overlay_checks(func: PrimFunc, module: IRModule) -> dict[Stmt, list[Assert]]:
-    """Tests for the buffers that are laid over memory which is not proved to be big enough."""
-    found: dict[Stmt, list[Assert]] = {}
-    for stmt, site in walk(func.body, Site.of(func)):
-        for name, buffer, pointer in _overlays(stmt, module):
-            if (target := _target(pointer, site)) is None:
-                continue
-            owner, start = target
-            zeros = [Poly.of(0)] * len(buffer.shape)
-            first = start + flat_index(buffer, zeros, site.facts) * buffer.dtype.bytes
-            room = _end(owner, site) - start - _end(buffer, site)
-            message = f"{name} does not fit in the memory of {owner.name}"
-            if site.facts.nonnegative(-room - 1):
-                raise BuildError(message, place=printer.excerpt(func, [stmt]))
-            doubts = [poly for poly in (first, room) if not site.facts.nonnegative(poly)]
-            if doubts and all(map(arith.is_expressible, doubts)):
-                test = Assert(build.all_of(map(nonnegative_expr, doubts)), message)
-                found.setdefault(stmt, []).append(test)
-    return found
-
-
-def _overlays(stmt: Stmt, module: IRModule) -> Iterator[tuple[str, Buffer, Expr]]:
-    """A declared alias, or each buffer parameter of a function that is called, and its pointer."""
-    if isinstance(stmt, DeclBuffer):
-        yield stmt.buffer.name, stmt.buffer, stmt.buffer.data
-    for node in subexprs(*own_exprs(stmt)):
-        match node:
-            case Call("call_func", (StringImm(name), *given)) if name in module.functions:
-                params = module[name].params
-                values = {
-                    p: arg for p, arg in zip(params, given, strict=False) if isinstance(p, Var)
-                }
-                for param, arg in zip(params, given, strict=False):
-                    if isinstance(param, Buffer) and set(variables(*param.layout)) <= set(values):
-                        yield f"{param.name} of {name}", Substitution(values).declared(param), arg
-
-
-def _target(pointer: Expr, site: Site) -> tuple[Buffer, Poly] | None:
-    """The memory that a pointer leads into and how many bytes in, unless it goes through a view."""
-    base: Buffer | Var
-    match pointer:
-        case Var():
-            base, start = pointer, Poly.of(0)
-        case Address(base, indices):
-            cell = [arith.index_poly(index, site.facts) for index in indices]
-            start = flat_index(base, cell, site.facts) * base.dtype.bytes
-        case Call("tvm_access_ptr", (unit, Var() as base, offset, *_)):
-            start = arith.data_poly(offset, site.facts) * unit.dtype.bytes
-        case _:
-            return None
-    memory, _, origin, view = site.placement(base)
-    is_known = origin is not None and view is None and memory.owner.dtype != "handle"
-    return (memory.owner, start) if is_known else None
-
-
-def _end(buffer: Buffer, site: Site) -> Poly:
-    """How many bytes from `data` a buffer's last element ends."""
-    last = [arith.index_poly(size, site.facts) - 1 for size in buffer.shape]
-    return (flat_index(buffer, last, site.facts) + 1) * buffer.dtype.bytes
-
-
-def insert_bounds_checks(func: PrimFunc, module: IRModule) -> PrimFunc:
+def insert_bounds_checks(func: PrimFunc, context: Context) -> PrimFunc:
     """Runs after `open_blocks`, so that indices are int64 and no load goes through a view."""
-    checker = _Checker(_overlay_checks(func, module))
-    for access in accesses_of(func):
+    func, checker = insert_pointer_checks(func, context), _Checker()
+    for access in accesses_of(func, context):
         if isinstance(access.node, Load | Store):
             axes = bounds.doubtful_axes(bounds.as_written(access))
             checker.axes.setdefault(access.node, set()).update(axes)
@@ -127,9 +62,8 @@ def insert_bounds_checks(func: PrimFunc, module: IRModule) -> PrimFunc:
 
 
 class _Checker(Rewriter):
-    def __init__(self, asserts: dict[Stmt, list[Assert]]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.asserts = asserts
         self.axes: dict[object, set[int]] = {}
         self.has_doubtful_views = False
 
@@ -143,7 +77,7 @@ class _Checker(Rewriter):
             return (_checked(new, self.axes.get(stmt, set())),)
         if isinstance(new, Block) and self.has_doubtful_views:
             return (replace(new, body=(*_view_asserts(new), *new.body)),)
-        return *self.asserts.get(stmt, ()), new
+        return (new,)
 
 
 def _checked(node: Element, axes: set[int]) -> Element:

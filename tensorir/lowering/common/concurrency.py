@@ -12,20 +12,30 @@ from tensorir.analysis.sites import leaves
 from tensorir.errors import BuildError
 from tensorir.ir import Body, For, PrimFunc, Stmt, printer
 from tensorir.ir.rewrite import map_stmts, updated
+from tensorir.lowering.common.allocations import Private
 from tensorir.lowering.common.remarks import remark
 
 
-def verify_concurrency(func: PrimFunc, accesses: Sequence[Access]) -> PrimFunc:
-    """A loop that is proved to race is an error. One that is merely in doubt runs serially."""
+def verify_concurrency(func: PrimFunc, accesses: Sequence[Access]) -> tuple[PrimFunc, Private]:
+    """A loop that is proved to race is an error. One that is merely in doubt runs serially.
+
+    The proofs count on some temporaries being private, which `place_allocations` must see to.
+    """
     memories = by_memory(accesses)
+    private: Private = {}
     doubtful = set()
     for loop, made in races.concurrent_loops(accesses).items():
         name = f"{loop.kind} loop {loop.loop_var.name}"
         if any(map(leaves, loop.body)):
             raise BuildError(f"{name} can be left early", place=printer.excerpt(func, [loop]))
-        if loop.thread or loop.annotations.get(races.INDEPENDENT):
+        if loop.thread:
             continue
-        conflicts = list(races.races(loop, made, memories))
+        own = races.private_memories(loop, made, memories)
+        for memory in own:
+            private.setdefault(memory.owner.data, set()).add(loop.id)
+        conflicts = (
+            [] if loop.annotations.get(races.INDEPENDENT) else [*races.races(loop, made, own)]
+        )
         if proved := [conflict for conflict in conflicts if conflict.cell]:
             cause, place = races.describe_race(loop, proved[0]), printer.excerpt(func, [loop])
             raise BuildError(cause, place=place, hint="That is a race; make the loop serial.")
@@ -41,4 +51,4 @@ def verify_concurrency(func: PrimFunc, accesses: Sequence[Access]) -> PrimFunc:
             return (replace(stmt, kind="serial"),)
         return (stmt,)
 
-    return updated(func, body=map_stmts(func.body, settle)) if doubtful else func
+    return updated(func, body=map_stmts(func.body, settle)) if doubtful else func, private

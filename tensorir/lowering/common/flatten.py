@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorir import arith
-from tensorir.analysis.views import exposed_memory, layout_mismatch
+from tensorir.analysis.escapes import Escape, escapes_in
+from tensorir.analysis.layouts import layout_mismatch
 from tensorir.arith import Facts
 from tensorir.errors import BuildError
 from tensorir.ir import (
@@ -56,7 +57,7 @@ class _Flattener(Widener):
         self.sources: dict[Buffer, BufferRegion] = {}
         self.pointers: dict[Var, Expr] = {}
         self.mentioned = {node for node in body_exprs(func.body) if isinstance(node, Var)}
-        self.exposed = exposed_memory(func.body)
+        self.escapes = escapes_in(func.body)
 
     def strides(self, buffer: Buffer) -> list[Expr]:
         if buffer in self.sources:
@@ -87,7 +88,10 @@ class _Flattener(Widener):
         is_flat = len(buffer.shape) == 1 and not buffer.strides and not _has_offset(buffer)
         self.flat[buffer] = buffer
         if not is_flat or (buffer not in self.given and self.indices(buffer.shape) != buffer.shape):
-            _, last = self.locate(buffer, [size - 1 for size in self.indices(buffer.shape)])
+            ends = [size - 1 for size in self.indices(buffer.shape)]
+            last = self.index(buffer.elem_offset)
+            for end, stride in zip(ends, self.strides(buffer), strict=True):
+                last += end * (build.binary("max", stride, 0) if buffer.strides else stride)
             size = arith.simplify(last + 1)
             if buffer.strides:  # An empty buffer has no last element.
                 size = build.binary("max", size, 0)
@@ -143,7 +147,7 @@ class _Flattener(Widener):
         rest = arith.simplify(offset - self.index(buffer.elem_offset))
         is_start = rest == IntImm(0, INT64) or isinstance(buffer.elem_offset, Var)
         self.pointers[buffer.data] = base.data if is_start else Address(base, (rest,))
-        if buffer.data in self.exposed:
+        if self.escapes[buffer.data] >= Escape.PASSED:
             facts = Facts()
             declared = replace(
                 buffer, shape=self.indices(buffer.shape), strides=self.indices(buffer.strides)

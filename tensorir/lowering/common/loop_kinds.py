@@ -27,6 +27,7 @@ from tensorir.ir import (
 )
 from tensorir.ir.rewrite import fresh_copy, map_bodies, map_stmts, updated
 from tensorir.ir.traverse import body_exprs, substmts
+from tensorir.lowering.common.open_blocks import named
 from tensorir.lowering.common.remarks import LANE_SUFFIX, remark
 
 _WHOLE_VECTOR_REGISTERS = 8  # A loop that fits in this many becomes one vector.
@@ -62,8 +63,8 @@ def _vector_loops(loop: For, vector_bits: int) -> Body:
     if isinstance(extent, IntImm) and extent.value <= lanes * _WHOLE_VECTOR_REGISTERS:
         return (replace(loop, extent=extent, kind="vectorized" if extent.value > 1 else "serial"),)
 
-    lets: list[Stmt] = []
-    start, extent = (_named(bound, lets) for bound in (loop.min, extent))
+    lets: list[Bind] = []
+    start, extent = (named(bound, "bound", lets) for bound in (loop.min, extent))
     zero, width = IntImm(0, INT64), IntImm(lanes, INT64)
     count = extent // width
 
@@ -81,13 +82,6 @@ def _vector_loops(loop: For, vector_bits: int) -> Body:
         For(chunk, zero, count, (vector(chunk, False),)),
         If(has_tail, (vector(count, True),)),
     )
-
-
-def _named(bound: Expr, lets: list[Stmt]) -> Expr:
-    if bound.is_index:
-        return bound
-    lets.append(Bind(var := Var("bound", INT64, is_data=True), bound))
-    return var
 
 
 def with_unroll_pragma(loop: For) -> For:

@@ -5,13 +5,14 @@ The CPU's temporaries, a GPU's shared memory and an accelerator's scratchpads ar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorir import arith
+from tensorir.analysis.escapes import Escape, escapes_in
 from tensorir.arith import Facts, Poly
-from tensorir.ir import HANDLE, Address, Bind, Body, Buffer, Call, Var
-from tensorir.ir.traverse import body_exprs, subexprs, substmts, used_buffers
+from tensorir.ir import Body, Buffer, Var
+from tensorir.ir.traverse import body_exprs, used_buffers
 
 
 class Placement(NamedTuple):
@@ -26,31 +27,20 @@ class Placement(NamedTuple):
         return self.start + self.size
 
 
-def escaping_buffers(body: Body, nocapture: Container[str]) -> set[Var]:
-    """The `data` of each buffer that may be accessed through a pointer, where it is not named.
-
-    The calls in `nocapture` keep no copy of an address that is passed to them.
-    """
-    nodes = list(body_exprs(body))
-    lets = [s.value for s in substmts(body) if isinstance(s, Bind) and s.var.dtype is HANDLE]
-    passed = {arg for n in nodes if isinstance(n, Call) and n.op in nocapture for arg in n.args}
-    passed.difference_update(subexprs(*lets))
-    addressed = {n.buffer.data for n in nodes if isinstance(n, Address) and n not in passed}
-    return addressed | {node for node in nodes if isinstance(node, Var)}
-
-
 def live_ranges(
-    body: Body, buffers: Sequence[Buffer], nocapture: Container[str] = ()
+    body: Body, buffers: Sequence[Buffer], pinned: Escape = Escape.BOUND
 ) -> dict[Buffer, range]:
-    """The positions in `body` from each buffer's first use to its last; all, if it escapes."""
+    """The positions in `body` from each buffer's first use to its last; all of them, if it escapes
+    as far as `pinned`."""
     if not buffers:
         return {}
     uses: dict[Var, list[int]] = {}
     for position, stmt in enumerate(body):
-        for buffer in used_buffers((stmt,)):
-            uses.setdefault(buffer.data, []).append(position)
-    escaping, always = escaping_buffers(body, nocapture), [0, len(body)]
-    spans = {b: always if b.data in escaping else uses.get(b.data, always) for b in buffers}
+        pointers = [node for node in body_exprs((stmt,)) if isinstance(node, Var)]
+        for data in {*pointers, *(buffer.data for buffer in used_buffers((stmt,)))}:
+            uses.setdefault(data, []).append(position)
+    escapes, always = escapes_in(body), [0, len(body)]
+    spans = {b: always if escapes[b.data] >= pinned else uses.get(b.data, always) for b in buffers}
     return {buffer: range(span[0], span[-1] + 1) for buffer, span in spans.items()}
 
 

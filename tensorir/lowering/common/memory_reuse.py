@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tensorir.analysis.escapes import Escape
 from tensorir.arith import Poly
 from tensorir.ir import Allocate, Body, Buffer, IntImm, PrimFunc, Stmt
 from tensorir.ir.rewrite import Substitution, map_bodies, updated
@@ -45,7 +46,7 @@ def _shared(body: Body) -> Body:
         return Placement(buffer, Poly.of(best), Poly.of(1))
 
     buffers = [buffer for buffer in used_buffers(body) if buffer in sizes]
-    linear_scan(live_ranges(body, buffers, {"prefetch"}), best_fit)
+    linear_scan(live_ranges(body, buffers, Escape.PASSED), best_fit)
     homes: dict[Buffer, Buffer] = {}
     for slot in (slot for slot in slots.values() if len(slot) > 1):
         size = IntImm(max(sizes[buffer] for buffer in slot), slot[0].shape[0].dtype)

@@ -13,6 +13,7 @@ from tensorir.analysis.sites import leaves
 from tensorir.ir import (
     INT64,
     TRUE,
+    Address,
     Bind,
     Block,
     Body,
@@ -24,6 +25,7 @@ from tensorir.ir import (
     If,
     IntImm,
     IterVar,
+    Let,
     Load,
     MatchBuffer,
     PrimFunc,
@@ -33,10 +35,11 @@ from tensorir.ir import (
     Store,
     Var,
     build,
+    calls,
 )
 from tensorir.ir.function import with_root
 from tensorir.ir.rewrite import updated
-from tensorir.ir.traverse import subexprs
+from tensorir.ir.traverse import defined_buffers, subexprs
 from tensorir.lowering.common.widen import Widener
 
 
@@ -54,16 +57,34 @@ class _Opener(Widener):
             return self.loop(stmt)
         if isinstance(stmt, Block):
             return self.block(stmt)
+        lets: list[Bind] = []
+        for buffer in defined_buffers(stmt):
+            self.fixed(buffer, lets)
         new = self.parts(stmt)
         if isinstance(new, Store):
-            buffer, indices = self.resolved(new.buffer, new.indices)
-            return (updated(new, buffer=buffer, indices=indices),)
-        return (new,)
+            buffer, indices = self.resolved(new.buffer, _without_effects(new.indices, lets))
+            new = updated(new, buffer=buffer, indices=indices)
+        return *lets, new
+
+    def fixed(self, buffer: Buffer, lets: list[Bind]) -> Buffer:
+        """A layout is evaluated once, where it is declared, and not at each access."""
+        new = self.declared(buffer)
+        shape, strides, (offset,) = (
+            tuple(named(part, "layout", lets) for part in parts)
+            for parts in (new.shape, new.strides, (new.elem_offset,))
+        )
+        self.buffers[buffer] = updated(new, shape=shape, strides=strides, elem_offset=offset)
+        return self.buffers[buffer]
 
     def node(self, node: Expr) -> Expr:
+        lets: list[Bind] = []
         if isinstance(node, Load):
-            buffer, indices = self.resolved(node.buffer, node.indices)
-            return updated(node, buffer=buffer, indices=indices)
+            buffer, indices = self.resolved(node.buffer, _without_effects(node.indices, lets))
+            node = updated(node, buffer=buffer, indices=indices)
+        elif isinstance(node, Address):
+            node = updated(node, indices=_without_effects(node.indices, lets))
+        for let in reversed(lets):
+            node = Let(let.var, let.value, node)
         return node
 
     def loop(self, loop: For) -> Body:
@@ -83,10 +104,10 @@ class _Opener(Widener):
 
     def block(self, block: Block) -> Body:
         predicate = self.expr(block.predicate)
-        lets: list[Stmt] = []
+        lets: list[Bind] = []
         for it in block.iter_vars:
-            self.values[it.var] = _once(self.index(it.binding), it.var.name, lets)
-        allocations = tuple(map(self.declared, block.alloc_buffers))
+            self.values[it.var] = named(self.index(it.binding), it.var.name, lets)
+        allocations = tuple(self.fixed(buffer, lets) for buffer in block.alloc_buffers)
         views = tuple(self.view(view, lets) for view in block.match_buffers)
         init = self.body(block.init)
         if init and (first := build.all_of(map(self.is_first, block.iter_vars))) != TRUE:
@@ -110,22 +131,22 @@ class _Opener(Widener):
             return TRUE
         return build.binary("==", self.values[it.var], self.index(it.dom.min))
 
-    def view(self, view: MatchBuffer, lets: list[Stmt]) -> MatchBuffer:
+    def view(self, view: MatchBuffer, lets: list[Bind]) -> MatchBuffer:
         spans = tuple(
-            Range(_once(self.index(span.min), "start", lets), self.index(span.extent))
+            Range(*(named(self.index(x), "region", lets) for x in (span.min, span.extent)))
             for span in view.source.region
         )
         for size, span in zip(view.buffer.shape[::-1], spans[::-1], strict=False):
             if self.is_undefined(size):
-                self.values[size] = _once(span.extent, size.name, lets)
+                self.values[size] = span.extent
 
         def kept(part: Expr) -> Expr:
             """Strides and offsets that the view defines wait until layouts are final."""
-            return part if self.is_undefined(part) else self.index(part)
+            return part if self.is_undefined(part) else named(self.index(part), "layout", lets)
 
         old = view.buffer
         strides, offset = tuple(map(kept, old.strides)), kept(old.elem_offset)
-        new = replace(old, shape=self.indices(old.shape), strides=strides, elem_offset=offset)
+        new = replace(old, shape=tuple(map(kept, old.shape)), strides=strides, elem_offset=offset)
         self.buffers[old] = new
         self.sources[new] = BufferRegion(self.buffer(view.source.buffer), spans)
         return MatchBuffer(new, self.sources[new])
@@ -148,9 +169,16 @@ def shifted(index: Expr, distance: Expr) -> Expr:
     )
 
 
-def _once(value: Expr, name: str, lets: list[Stmt]) -> Expr:
-    """A value that can be mentioned again later: one that reads memory goes into a let."""
+def named(value: Expr, name: str, lets: list[Bind]) -> Expr:
+    """A value that can be used again later: one that loads or calls goes into a let."""
     if not any(isinstance(node, Load | Call) for node in subexprs(value)):
         return value
-    lets.append(Bind(var := Var(name, INT64, is_data=True), value))
+    lets.append(Bind(var := Var(name, value.dtype, is_data=True), value))
     return var
+
+
+def _without_effects(indices: tuple[Expr, ...], lets: list[Bind]) -> tuple[Expr, ...]:
+    """Later passes repeat indices, in checks and prefetches, and drop them, for a stride of 0."""
+    if all(index.is_index for index in indices) or not calls.has_effects(*indices):
+        return indices
+    return tuple(named(index, "index", lets) for index in indices)

@@ -22,6 +22,7 @@ from tensorir.ir import (
     Select,
     Stmt,
     build,
+    calls,
 )
 from tensorir.ir.rewrite import is_index_comparison
 from tensorir.ir.traverse import variables
@@ -64,12 +65,12 @@ class _Simplifier(SiteRewriter):
             if isinstance(condition, IntImm):
                 return self.nested(stmt, 0 if condition else 1)
             yes, no = self.nested(stmt, 0), self.nested(stmt, 1)
-            return (If(condition, yes, no),) if yes or no else ()
+            return (If(condition, yes, no),) if yes or no or calls.has_effects(condition) else ()
         (new,) = super().stmt(stmt)
         if not isinstance(new, For):
             return (new,)
         if not new.body or (isinstance(new.extent, IntImm) and new.extent.value <= 0):
-            return ()
+            return (new,) if calls.has_effects(new.min, new.extent) else ()
         return (new,) if self.keep_bounds and new.thread else self.unguarded(new)
 
     def unguarded(self, loop: For) -> Body:

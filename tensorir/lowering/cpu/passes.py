@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tensorir.analysis.accesses import accesses_of
+from tensorir.analysis.summaries import model_of
 from tensorir.ir import IRModule, PrimFunc
 from tensorir.lowering.common.allocations import place_allocations, requested_alignments
 from tensorir.lowering.common.bounds_checks import insert_bounds_checks, verify_bounds
@@ -30,20 +30,23 @@ def stages(
 ) -> Iterator[tuple[str, PrimFunc]]:
     """Run the passes on a function, and yield each pass's name and result."""
     # Report provable errors first, so that messages show the program as the user wrote it.
-    accesses = accesses_of(func)
-    is_in_bounds = verify_bounds(func, accesses, module)
+    model = model_of(module)
+    accesses, context = model.accesses(func.name), model.contexts[func.name]
+    is_in_bounds = verify_bounds(func, accesses, context)
+    alignments = requested_alignments(func)
+    func, private = verify_concurrency(func, accesses)
+    yield "verify_concurrency", func
     passes: dict[str, Pass] = {
-        "verify_concurrency": partial(verify_concurrency, accesses=accesses),
         "open_blocks": open_blocks,
-        "insert_bounds_checks": partial(insert_bounds_checks, module=module),
-        "place_allocations": partial(place_allocations, alignments=requested_alignments(func)),
+        "insert_bounds_checks": partial(insert_bounds_checks, context=context),
+        "place_allocations": partial(place_allocations, alignments=alignments, private=private),
         "flatten": flatten,
         "prefetch_stores": prefetch_stores,
         "settle_loop_kinds": partial(settle_loop_kinds, vector_bits=target.vector_bits),
         "split_tails": split_tails,
         "simplify": simplify,
         "vectorize": vectorize,
-        "transpose_loads": transpose_loads,
+        "transpose_loads": partial(transpose_loads, context=context),
         "reuse_memory": reuse_memory,
         "unroll": unroll,
     }

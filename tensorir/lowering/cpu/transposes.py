@@ -6,15 +6,19 @@ are the columns of 4 x 4 squares. Most CPUs can transpose those within 128-bit l
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 
 from tensorir import arith
+from tensorir.analysis.effects import Context
+from tensorir.analysis.sites import memory_map
 from tensorir.arith import Facts
 from tensorir.ir import (
     INT64,
     Bind,
     Body,
+    Buffer,
     Expr,
     For,
     If,
@@ -27,22 +31,32 @@ from tensorir.ir import (
     Stmt,
     Store,
     Var,
+    calls,
 )
 from tensorir.ir.rewrite import Rewriter, fresh_copy, map_stmts, substitute, updated
-from tensorir.ir.traverse import defined_variables, substmts, variables
+from tensorir.ir.traverse import defined_variables, own_exprs, substmts, variables
 
 _SIDE = 4
 _MOST_LANES = 32
 
 
-def transpose_loads(func: PrimFunc) -> PrimFunc:
-    return updated(func, body=map_stmts(func.body, _in_squares))
+MayAlias = Callable[[Buffer, Buffer], bool]
 
 
-def _in_squares(loop: Stmt) -> Body:
+def transpose_loads(func: PrimFunc, context: Context) -> PrimFunc:
+    memory = cache(lambda: memory_map(func, context))
+    visit = partial(_in_squares, may_alias=lambda a, b: memory().may_alias(a, b))
+    return updated(func, body=map_stmts(func.body, visit))
+
+
+def _in_squares(loop: Stmt, may_alias: MayAlias) -> Body:
     if not isinstance(loop, For) or loop.kind != "unroll" or not isinstance(loop.extent, IntImm):
         return (loop,)
-    if loop.extent.value % _SIDE or not loop.min.is_index or not (loads := [*_columns(loop)]):
+    if (
+        loop.extent.value % _SIDE
+        or not loop.min.is_index
+        or not (loads := [*_columns(loop, may_alias)])
+    ):
         return (loop,)
     square = Var(f"{loop.loop_var.name}_square", INT64)
     first = loop.min + square * _SIDE
@@ -55,12 +69,14 @@ def _in_squares(loop: Stmt) -> Body:
     return (replace(loop, loop_var=square, min=start, extent=count, body=tuple(body)),)
 
 
-def _columns(loop: For) -> Iterator[Load]:
+def _columns(loop: For, may_alias: MayAlias) -> Iterator[Load]:
     """The strided loads that advance one element per iteration, from memory the loop only reads."""
     stmts = list(substmts(loop.body))
-    if not all(isinstance(stmt, Store | Bind | If) for stmt in stmts):
+    if not all(isinstance(stmt, Store | Bind | If) for stmt in stmts) or calls.has_effects(
+        *(x for stmt in stmts for x in own_exprs(stmt))
+    ):
         return
-    written = {stmt.buffer.data for stmt in stmts if isinstance(stmt, Store)}
+    written = {stmt.buffer for stmt in stmts if isinstance(stmt, Store)}
     own, counter = set(defined_variables(loop.body)), arith.variable(loop.loop_var).atom
     pending = [stmt.value for stmt in loop.body if isinstance(stmt, Store | Bind)]
     seen = set()
@@ -71,7 +87,7 @@ def _columns(loop: For) -> Iterator[Load]:
         seen.add(id(node))
         is_lazy = isinstance(node, Select) or getattr(node, "op", "") in ("and", "or")
         pending += node.children[:1] if is_lazy else node.children
-        if not isinstance(node, Load) or node.predicate is not None or node.buffer.data in written:
+        if not isinstance(node, Load) or node.predicate is not None:
             continue
         ramp = node.indices[0]
         if not isinstance(ramp, Ramp) or node.buffer.dtype.lanes > 1 or counter is None:
@@ -83,7 +99,8 @@ def _columns(loop: For) -> Iterator[Load]:
         is_fixed = ramp.stride.is_index and loop.loop_var not in variables(ramp.stride)
         if is_fixed and ramp.base.is_index and own.isdisjoint(variables(ramp)):
             step, rest = arith.index_poly(ramp.base, Facts()).factor(counter)
-            if step == 1 and loop.loop_var not in rest.variables:
+            is_column = step == 1 and loop.loop_var not in rest.variables
+            if is_column and not any(may_alias(node.buffer, other) for other in written):
                 yield node
 
 

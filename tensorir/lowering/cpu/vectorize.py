@@ -308,7 +308,7 @@ def _is_inside(node: Load | Store, site: Site) -> bool:
 
 def _is_own(store: Store, site: Site) -> bool:
     """Whether inactive lanes can safely store their old values: in bounds and thread-private."""
-    memory = site.placement(store.buffer).memory
+    memory, *others = (place.memory for place in site.placements(store.buffer))
     shared = [s.loop_var for s in site.path if isinstance(s, For) and s.kind == "parallel"]
     is_private = memory.is_temporary and not any(var in site.time[memory.born :] for var in shared)
-    return is_private and _is_inside(store, site)
+    return is_private and not others and _is_inside(store, site)

@@ -194,7 +194,7 @@ class _Spreader(SiteRewriter):
 
     def buffer_of(self, data: Var) -> Buffer:
         """A flat buffer that starts at a pointer."""
-        known = [place.base for place in self.site.scope.places.values() if place.base.data is data]
+        known = [buffer for buffer in self.site.scope.memory.places if buffer.data is data]
         flat = [
             b
             for b in known

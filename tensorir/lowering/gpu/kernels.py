@@ -11,6 +11,7 @@ from tensorir.analysis import races, threads
 from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.coverage import reads_unwritten
 from tensorir.analysis.divergence import Variation
+from tensorir.analysis.memory import WORLD
 from tensorir.errors import BuildError, did_you_mean
 from tensorir.ir import (
     HANDLE,
@@ -64,7 +65,7 @@ def is_simt(kernel: Stmt) -> bool:
 def by_kernel(accesses: Iterable[Access]) -> dict[Stmt, list[Access]]:
     """Group accesses by their kernel's attribute or, after unification, its outermost loop."""
     found: dict[Stmt, list[Access]] = {}
-    for access in accesses:
+    for access in (a for a in accesses if a.memory is not WORLD):  # A device has only its memory.
         kernel = next(s for s in access.site.path if is_kernel(s) or threads.is_bound(s))
         found.setdefault(kernel, []).append(access)
     return found

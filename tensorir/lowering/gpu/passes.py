@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tensorir.analysis.accesses import accesses_of
+from tensorir.analysis.summaries import model_of
 from tensorir.ir import Body, For, IntImm, IRModule, PrimFunc, Stmt, Var
 from tensorir.ir.rewrite import map_stmts
 from tensorir.lowering.common.allocations import requested_alignments
@@ -40,10 +41,11 @@ def lower_for_gpu(
     source: PrimFunc, module: IRModule, target: Target, check_bounds: bool
 ) -> PrimFunc:
     """Lower each kernel to one nest of `launch_thread` loops, with flat buffers and barriers."""
-    accesses = accesses_of(source)
-    is_in_bounds = verify_bounds(source, accesses, module)
+    model = model_of(module)
+    accesses, context = model.accesses(source.name), model.contexts[source.name]
+    is_in_bounds = verify_bounds(source, accesses, context)
     require_one_order(source)
-    func = verify_concurrency(source, accesses)
+    func, _ = verify_concurrency(source, accesses)
 
     # Stage 1: serial semantics. A bound loop means the same as a serial one.
     func = mark_kernels(func, accesses_of(func) if func is not source else accesses, target)
@@ -60,7 +62,7 @@ def lower_for_gpu(
     # Stage 2: the threads of a block run in lockstep.
     func = unify_threads(func, sharing, target)
     if check_bounds and not is_in_bounds:
-        func = insert_bounds_checks(func, module)
+        func = insert_bounds_checks(func, context)
     func = place_on_chip(func, sharing, requested_alignments(source))
     func = interleave_virtual_threads(func)
     func = overlap_iterations(func, source, target)

@@ -11,10 +11,10 @@ from tensorir.analysis import threads
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.dependences import forced_equal
 from tensorir.analysis.domains import holds
-from tensorir.analysis.reductions import selection
+from tensorir.analysis.reductions import Reduction
 from tensorir.arith import Poly
 from tensorir.arith.guards import guard_polys, map_guard
-from tensorir.ir import Attr, Bind, DeclBuffer, Expr, For, IntImm, Load, Stmt, Var, While
+from tensorir.ir import Attr, Bind, DeclBuffer, For, IntImm, Load, Stmt, Var, While
 from tensorir.ir.traverse import own_exprs, subexprs, substmts, variables
 from tensorir.lowering.gpu.common import PER_THREAD, has_jumps
 from tensorir.lowering.gpu.kernels import is_simt
@@ -22,12 +22,12 @@ from tensorir.lowering.gpu.kernels import is_simt
 _MOST_PARTS = 1024  # partial results in one thread
 
 
-class Reduction(NamedTuple):
+class ThreadReduction(NamedTuple):
     updates: list[Access]  # one store for each result
     inits: list[Access]
     loops: list[For]  # the nest that is rewritten, outermost first
     reduced: list[For]  # those that do not index the result
-    choices: tuple[Expr, ...] | None  # the new values, if it selects
+    reduction: Reduction
     obstacle: str = ""
 
     @property
@@ -55,7 +55,7 @@ class Reduction(NamedTuple):
         )
 
 
-def reductions(kernel: Attr, accesses: Sequence[Access]) -> Iterator[Reduction]:
+def reductions(kernel: Attr, accesses: Sequence[Access]) -> Iterator[ThreadReduction]:
     """The reductions over a loop that is bound to threads. Each includes as many outer loops as
     possible, so that the all-reduce runs as seldom as possible."""
     for update in accesses:
@@ -70,11 +70,10 @@ def reductions(kernel: Attr, accesses: Sequence[Access]) -> Iterator[Reduction]:
             yield next((found for found in judged if not found.obstacle), judged[-1])
 
 
-def _options(kernel: Attr, update: Access, accesses: Sequence[Access]) -> Iterator[Reduction]:
+def _options(kernel: Attr, update: Access, accesses: Sequence[Access]) -> Iterator[ThreadReduction]:
     path, block = update.site.path, update.block
-    choices = selection(block) if block and update.reduction == block.id else None
-    updates = [a for a in accesses if a.is_write and a.reduction == update.reduction]
-    updates = updates if choices else [update]
+    assert update.reduction is not None
+    updates = [a for a in accesses if a.is_write and a.stmt in update.reduction.body]
     results = {access.memory for access in updates}
     inits = [a for a in accesses if a.memory in results and block and a.stmt in block.init]
     moving = frozenset().union(*(index.variables for index in update.indices or ()))
@@ -84,10 +83,10 @@ def _options(kernel: Attr, update: Access, accesses: Sequence[Access]) -> Iterat
         if top.loop_var not in moving:
             reduced = [loop for loop in loops[position:] if loop.loop_var not in moving]
             own = [init for init in inits if init.under(top)]
-            yield Reduction(updates, own, loops[position:], reduced, choices)
+            yield ThreadReduction(updates, own, loops[position:], reduced, update.reduction)
 
 
-def _crosses_threads(found: Reduction) -> bool:
+def _crosses_threads(found: ThreadReduction) -> bool:
     owning = threads.owners(found.path)
     bound = [loop for loop in found.reduced if loop.thread in threads.TAGS]
     return bool(bound) and all(
@@ -95,7 +94,7 @@ def _crosses_threads(found: Reduction) -> bool:
     )
 
 
-def _obstacle(found: Reduction, accesses: Sequence[Access]) -> str:
+def _obstacle(found: ThreadReduction, accesses: Sequence[Access]) -> str:
     """Why it cannot be lowered, or "". Nothing may use the results until the loops end, and a copy
     of the loops with one reduction iteration must be able to address them."""
     update, top = found.updates[0], found.loops[0]
@@ -103,12 +102,14 @@ def _obstacle(found: Reduction, accesses: Sequence[Access]) -> str:
     results = {access.memory for access in found.updates}
     own = [access for access in inside if access.memory in results]
     stores = {access.stmt for access in (*found.updates, *found.inits)}
+    if len({access.stmt for access in found.updates}) < len(found.updates):
+        return "its result is reached through a selected pointer"
     if update.lanes or update.buffer.dtype.lanes > 1:
         return "it reduces vectors"
     if any(index.is_data for index in update.indices or ()):
         return "the index of its result depends on data"
     if {a.stmt for a in own if a.is_write} != stores or not all(
-        a.indices == update.indices and (a.is_write or a.reduction == update.reduction) for a in own
+        a.indices == update.indices and (a.is_write or a.commutes_with(update)) for a in own
     ):
         return f"other statements use {update.buffer.name} while it is being computed"
     if not _parts_fit(found):
@@ -117,12 +118,12 @@ def _obstacle(found: Reduction, accesses: Sequence[Access]) -> str:
         return "it is in a while loop, or a loop with an early exit"
     if _needs_inner_names(found):
         return "the address of its result uses a let or a view defined inside it"
-    if found.choices and not found.has_first_term:
+    if not found.reduction.op and not found.has_first_term:
         return "it is a selection whose first term may be skipped"
-    return _init_obstacle(found, inside) if found.inits or found.choices else ""
+    return _init_obstacle(found, inside) if found.inits or not found.reduction.op else ""
 
 
-def _init_obstacle(found: Reduction, inside: Sequence[Access]) -> str:
+def _init_obstacle(found: ThreadReduction, inside: Sequence[Access]) -> str:
     update, started = found.updates[0], [init.memory for init in found.inits]
     if len(set(started)) != len(started) or len(started) not in (0, len(found.updates)):
         return "its init does not initialize each result exactly once"
@@ -143,13 +144,13 @@ def _is_at_start(access: Access, starts: dict[Var, Poly]) -> bool:
     return holds(tuple(starts[var] - arith.variable(var) for var in around), access.site)
 
 
-def _parts_fit(found: Reduction) -> bool:
+def _parts_fit(found: ThreadReduction) -> bool:
     sizes = [loop.extent for loop in found.kept if loop.thread not in threads.TAGS]
     count = math.prod(size.value if isinstance(size, IntImm) else math.inf for size in sizes)
     return count <= _MOST_PARTS and all(isinstance(loop.min, IntImm) for loop in found.kept)
 
 
-def _needs_inner_names(found: Reduction) -> bool:
+def _needs_inner_names(found: ThreadReduction) -> bool:
     """Whether the copy of the loops would mention a let or an alias, which it leaves out."""
     inner = list(substmts(found.loops[0].body))
     lets = {stmt.var for stmt in inner if isinstance(stmt, Bind)}

@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from tensorir.analysis import threads
 from tensorir.analysis.accesses import accesses_of
-from tensorir.analysis.reductions import identity
 from tensorir.ir import (
     BOOL,
     FALSE,
@@ -20,25 +19,22 @@ from tensorir.ir import (
     Attr,
     Block,
     Body,
-    Buffer,
     DType,
     Expr,
     For,
     If,
     IntImm,
     Load,
-    Operator,
     PrimFunc,
     Stmt,
     Store,
     build,
-    structural_equal,
 )
 from tensorir.ir.rewrite import Rewriter, fresh_copy
 from tensorir.lowering.gpu.allreduce import allreduce
 from tensorir.lowering.gpu.common import PER_THREAD, copy_header, number, spliced
 from tensorir.lowering.gpu.kernels import by_kernel, launch_extents
-from tensorir.lowering.gpu.reducible import Reduction, reductions
+from tensorir.lowering.gpu.reducible import ThreadReduction, reductions
 from tensorir.target import Target
 
 
@@ -58,7 +54,7 @@ def split_reductions(func: PrimFunc, target: Target) -> tuple[PrimFunc, dict[int
 class _Splitter(Rewriter):
     """As a rewriter, it redirects the reduction to the partial results."""
 
-    def __init__(self, found: Reduction) -> None:
+    def __init__(self, found: ThreadReduction) -> None:
         super().__init__()
         self.found = found
         self.stores = [a.stmt for a in found.updates if isinstance(a.stmt, Store)]
@@ -84,13 +80,13 @@ class _Splitter(Rewriter):
         }
         across = [loop.thread for loop in found.reduced if loop.thread in threads.TAGS]
         combined = allreduce(self.cells, self.fold, sizes, across, target.gpu.warp_size)
-        before, after = self.around_choices() if found.choices else self.around_sums()
+        before, after = self.around_sums() if found.reduction.op else self.around_choices()
         allocations = (Allocate(cell.buffer) for cell in self.cells)
         return *allocations, *before, *self.stmt(found.loops[0]), *self.each_part(combined), *after
 
     def around_sums(self) -> tuple[Body, Body]:
         (store,), inits = self.stores, {init.stmt: (init.stmt,) for init in self.found.inits}
-        starts = identity(self.op, store.buffer.dtype), *[FALSE] * len(self.flags)
+        starts = self.found.reduction.identity, *[FALSE] * len(self.flags)
         before = self.each_part(*map(_assign, self.cells, starts))
         total = self.fold([Load(store.buffer, store.indices)], self.cells)
         if not self.flags:
@@ -109,13 +105,6 @@ class _Splitter(Rewriter):
             self.first_step({self.stores[0]: tuple(map(_assign, results, self.cells))}),
         )
 
-    @property
-    def op(self) -> Operator:
-        tag = self.found.updates[0].reduction
-        assert isinstance(tag, tuple)
-        op: Operator = tag[0]
-        return op
-
     def is_first(self) -> Expr:
         block = self.found.updates[0].block
         assert block is not None
@@ -123,13 +112,10 @@ class _Splitter(Rewriter):
         return build.all_of(build.binary("==", it.var, it.dom.min) for it in steps)
 
     def fold(self, cells: Sequence[Load], values: Sequence[Expr]) -> Body:
-        block = self.found.updates[0].block
-        if self.found.choices is None or block is None:
-            ops: list[Operator] = [self.op, "or"]  # The second is for the flag.
-            return tuple(map(_assign, cells, map(build.binary, ops, cells, values)))
-        targets = dict(zip(self.parts_of, cells, strict=True))
-        chooser = _Chooser(targets, list(zip(self.found.choices, values, strict=True)))
-        return fresh_copy(chooser.body(block.body))
+        count = len(self.stores)  # Any further cell is the flag.
+        flags = zip(cells[count:], values[count:], strict=False)
+        seen = (_assign(flag, build.binary("or", flag, value)) for flag, value in flags)
+        return *self.found.reduction.combine(cells[:count], values[:count]), *seen
 
     def each_part(self, *body: Stmt) -> Body:
         for loop in reversed(self.found.kept):
@@ -172,27 +158,6 @@ class _Splitter(Rewriter):
             return ()
         if stmt in self.stores:
             return self.redirected(stmt), *(_assign(flag, TRUE) for flag in self.flags)
-        return (self.parts(stmt),)
-
-
-class _Chooser(Rewriter):
-    """Rewrites the body of a selection (argmax) to use other destinations and values."""
-
-    def __init__(self, cells: Mapping[Buffer, Load], values: Sequence[tuple[Expr, Expr]]) -> None:
-        super().__init__()
-        self.cells, self.values = cells, values
-
-    def expr(self, root: Expr) -> Expr:
-        for old, new in self.values:
-            if structural_equal(root, old):
-                return new
-        if isinstance(root, Load):
-            return self.cells[root.buffer]
-        return root.with_children([*map(self.expr, root.children)])
-
-    def stmt(self, stmt: Stmt) -> Body:
-        if isinstance(stmt, Store):
-            return (_assign(self.cells[stmt.buffer], self.expr(stmt.value)),)
         return (self.parts(stmt),)
 
 

@@ -55,7 +55,7 @@ def _planned(kernel: For, body: Body, target: Target) -> Body:
     body = map_stmts(
         body, lambda s: () if isinstance(s, Allocate) and s.buffer in buffers else (s,)
     )
-    lives = live_ranges(body, buffers, threads.called(body) - {"reinterpret"})
+    lives = live_ranges(body, buffers)
     placed = linear_scan(lives, lambda b, live: first_fit(b, aligned_bytes(b, _ROW_BYTES), live))
     end = Poly.of(0)
     for placement in placed:

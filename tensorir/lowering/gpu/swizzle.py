@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from tensorir import arith
 from tensorir.analysis import threads
+from tensorir.analysis.escapes import Escape, Escapes
 from tensorir.analysis.rewriter import SiteRewriter
 from tensorir.ir import (
     Address,
@@ -23,7 +24,6 @@ from tensorir.ir import (
     Var,
 )
 from tensorir.ir.traverse import substmts, used_buffers
-from tensorir.lowering.common.memory_planning import escaping_buffers
 
 PERMUTED = "permuted_layout"  # on a block that uses the buffer
 _CHUNK_BYTES, _CHUNKS_ACROSS_BANKS = 16, 8
@@ -38,8 +38,8 @@ def requested_swizzles(func: PrimFunc) -> set[Var]:
 def swizzle(func: PrimFunc, rows: Mapping[Var, int]) -> PrimFunc:
     """`rows` has each buffer's row length in elements. Swizzling is a hint, so a buffer that may be
     accessed in pieces larger than a chunk is left unchanged."""
-    escaping = escaping_buffers(func.body, ("ptx_ldmatrix", "ptx_cp_async"))
-    rows = {data: length for data, length in rows.items() if data not in escaping}
+    escapes = Escapes(func.body, harmless=("ptx_ldmatrix", "ptx_cp_async"))
+    rows = {data: length for data, length in rows.items() if escapes[data] < Escape.PASSED}
     return _Swizzler(rows).function(func) if rows else func
 
 

@@ -14,7 +14,7 @@ from functools import cache
 
 from tensorir.analysis import races, threads
 from tensorir.analysis.accesses import Access, accesses_of, by_memory
-from tensorir.analysis.allocation import Storage, is_movable, plan_storage
+from tensorir.analysis.allocation import Storage, is_movable, is_private, plan_storage
 from tensorir.analysis.coverage import carried_over
 from tensorir.analysis.dependences import (
     Conflict,
@@ -24,7 +24,8 @@ from tensorir.analysis.dependences import (
     search,
 )
 from tensorir.analysis.divergence import Variation
-from tensorir.analysis.sites import Memory, site_of
+from tensorir.analysis.memory import Memory
+from tensorir.analysis.sites import Site, site_of
 from tensorir.analysis.threads import Level
 from tensorir.arith import Guard, Poly, index_poly
 from tensorir.arith.guards import any_nonzero
@@ -144,8 +145,7 @@ class _Checker:
     def _demoted(self, uses: Sequence[Access]) -> Level:
         """The scope for a global temporary: one that is private to an iteration moves on chip."""
         must = uses[0].memory.born > self.depth or any(
-            any(_conflicts(loop, uses)) and races.is_scratch(uses, loop.loop_var)
-            for loop in self.loops
+            any(_conflicts(loop, uses)) and is_private(uses, loop.loop_var) for loop in self.loops
         )
         plan = plan_storage(uses) if is_movable(uses[0]) else None
         is_inside = plan is not None and self._home_depth(uses, plan) > self.depth
@@ -226,7 +226,7 @@ class _Checker:
             conflicts = list(_conflicts(loop, lasting))
             if not conflicts:
                 continue
-            if not races.is_scratch(uses, loop.loop_var):
+            if not is_private(uses, loop.loop_var):
                 if not _is_trusted(loop):
                     self._require_no_race(loop, conflicts)
             elif memory in self.variation(loop).memories:
@@ -280,7 +280,9 @@ _NOT_REDUCIBLE = "Cannot reduce across threads: other loops reduce too. Use rfac
 def _depth_of(kernel: Stmt, access: Access) -> int:
     """How many leading entries of an access's time vector are fixed during one launch."""
     site = access.site
-    return len(site_of(site.scope.func, site.path[: site.path.index(kernel) + 1]).time)
+    return len(
+        site_of(Site.of(site.scope.memory.func), site.path[: site.path.index(kernel) + 1]).time
+    )
 
 
 def _is_warp_call(stmt: Stmt) -> bool:

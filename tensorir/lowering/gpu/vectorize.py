@@ -11,8 +11,9 @@ from dataclasses import replace
 
 from tensorir import arith
 from tensorir.analysis import threads
+from tensorir.analysis.memory import Memory
 from tensorir.analysis.rewriter import SiteRewriter
-from tensorir.analysis.sites import Memory, Site
+from tensorir.analysis.sites import Site
 from tensorir.arith import Poly
 from tensorir.ir import (
     INT64,
@@ -150,7 +151,7 @@ class _Lanes:
     def word(self, access: Load | Store) -> tuple[Poly, int]:
         """The first lane's index, and the lanes in one aligned access (0 if there is none)."""
         line = self.line(arith.index_poly(access.indices[0], self.facts))
-        is_whole = self.site.placement(access.buffer).origin is not None
+        is_whole = self.site.placement(access.buffer).memory.owner.data is access.buffer.data
         if line is not None and (line[0] == 1 or self.count == 1) and is_whole:
             for size in _WORD_BYTES:
                 lanes = size // access.buffer.dtype.bytes
@@ -198,7 +199,9 @@ class _Lanes:
             before.append(
                 Allocate(array := build.new_buffer(name, access.buffer.dtype, shape, "local"))
             )
-            self.site.scope.define(array, Memory(array, len(self.site.time), is_temporary=True))
+            self.site.scope.memory.allocate(
+                Memory(array, len(self.site.time), is_temporary=True), self.facts
+            )
             return Load(array, (self.var,))
 
         def whole(node: Expr) -> Expr | None:

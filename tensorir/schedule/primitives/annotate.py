@@ -8,7 +8,8 @@ from tensorir.analysis import races
 from tensorir.errors import did_you_mean
 from tensorir.ir import Attribute, Block, For, IntImm, LoopKind
 from tensorir.ir.attributes import as_key
-from tensorir.schedule import legality
+from tensorir.schedule import preconditions
+from tensorir.schedule.changes import Concurrent
 from tensorir.schedule.program import Edit, Program, name_of
 
 MAX_UNROLL = 4096
@@ -19,14 +20,12 @@ _THREADS = (
 
 
 def _with_kind(program: Program, loop: For, kind: LoopKind, thread: str = "") -> Edit:
-    legality.require_no_jumps(program, loop)
+    preconditions.require_no_jumps(program, loop)
     if kind in races.CONCURRENT and not program.is_checked:  # The build must not check it either.
         loop = replace(loop, annotations={**loop.annotations, races.INDEPENDENT: True})
     loop = replace(loop, kind=kind, thread=thread)
-    program = program.replace(loop, loop)
-    if kind in races.CONCURRENT:
-        legality.require_no_race(program, loop)
-    return Edit(program, may_reorder=False)
+    changes = [Concurrent(loop)] if kind in races.CONCURRENT else []
+    return Edit(program.replace(loop, loop), None, changes, may_reorder=False)
 
 
 def parallel(program: Program, loop: For) -> Edit:

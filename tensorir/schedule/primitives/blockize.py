@@ -10,12 +10,13 @@ from tensorir.analysis.dependences import carried_by, conflicting_pairs
 from tensorir.analysis.sites import Site
 from tensorir.arith import Facts, Poly, variable
 from tensorir.arith.facts import multiple_within
-from tensorir.ir import Block, Expr, For, IntImm, IterKind, IterVar, Range, Var, build
+from tensorir.ir import TRUE, Block, Expr, For, IntImm, IterKind, IterVar, Range, Var, build, calls
 from tensorir.ir.rewrite import IndexRewriter, Substitution, is_index_comparison
-from tensorir.ir.traverse import body_exprs, variables
-from tensorir.schedule import legality, nests
+from tensorir.ir.traverse import body_exprs, own_exprs, variables
+from tensorir.schedule import nests, preconditions
 from tensorir.schedule.bindings import ascending, unit_terms
-from tensorir.schedule.primitives.decompose_reduction import init_nest, require_init_can_lead
+from tensorir.schedule.changes import reevaluated
+from tensorir.schedule.primitives.decompose_reduction import init_leads, init_nest
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.redirect import tidied
 from tensorir.schedule.signatures import with_signature
@@ -23,7 +24,7 @@ from tensorir.schedule.signatures import with_signature
 
 def blockize(program: Program, target: list[Block] | For, preserve_unit_iters: bool) -> Edit:
     if isinstance(target, For):
-        return Edit(*blockize_loop(program, target, preserve_unit_iters, hoist_init=True))
+        return blockize_loop(program, target, preserve_unit_iters, hoist_init=True)
     if not target:
         program.refuse("there are no blocks to wrap")
     parent = min(
@@ -45,7 +46,7 @@ def blockize(program: Program, target: list[Block] | For, preserve_unit_iters: b
         program.refuse(
             "something else stands between the blocks", *(s for s in body if s not in children)
         )
-    legality.require_no_jumps(program, parent)
+    preconditions.require_no_jumps(program, parent)
     name = f"outer_{''.join(f'{block.name_hint}_' for block in target)}"
     loops = [x for x in (*program.all_loops(parent), parent) if isinstance(x, For)]
     # As in TVM, outside any loop it has a unit iterator for each of the first block's, and it
@@ -61,12 +62,10 @@ def blockize(program: Program, target: list[Block] | For, preserve_unit_iters: b
     return Edit(program.replace(parent, new), outer)
 
 
-def blockize_loop(
-    program: Program, loop: For, keep_units: bool, hoist_init: bool
-) -> tuple[Program, Block]:
+def blockize_loop(program: Program, loop: For, keep_units: bool, hoist_init: bool) -> Edit:
     """Each iterator of the block under a loop becomes `outer * extent + inner`, where the outer
     part is an iterator of a new block around the loop."""
-    legality.require_no_jumps(program, loop)
+    preconditions.require_no_jumps(program, loop)
     program = program.within(program.scope(loop))
     chain = nests.chain_from(loop)
     block = chain[-1].body[0] if len(chain[-1].body) == 1 else None
@@ -74,7 +73,7 @@ def blockize_loop(
         outer = _closed(
             program, Block(f"{loop.loop_var.name}_o", (), (loop,)), program.all_loops(loop)
         )
-        return program.replace(loop, outer), outer
+        return Edit(program.replace(loop, outer), outer)
 
     tile = {each.loop_var for each in chain}
     site = program.site(block).given(block.predicate)
@@ -93,11 +92,20 @@ def blockize_loop(
         f"{block.name_hint}_o", iterators, body, predicate=outside, annotations=block.annotations
     )
     outer = _closed(program, outer, program.all_loops(loop))
+    heads = [expr for head in (*chain, block) for expr in own_exprs(head)]
+    is_skipped = outside != TRUE and calls.has_effects(*heads)  # where the predicate is false
+    changes = reevaluated(program, *chain, block) if is_skipped else []
     program = tidied(program.replace(loop, outer), block)
     is_whole = all(cut.is_whole for cut in cuts if cut.old.kind == "reduce")
     if block.init and (hoist_init or not is_whole):
-        program = _with_init_hoisted(program.within(outer), outer, program.now(block))
-    return program, outer
+        program, block = program.within(outer), program.now(block)
+        starting, init = init_nest(program, block, program.loops(block), "", "_init")
+        changes += init_leads(
+            program.insert(outer, 0, *starting), block, init, program.loops(block)
+        )
+        program = program.replace(block, with_signature(replace(block, init=())))
+        program = program.replace(outer, with_signature(replace(program.now(outer), init=starting)))
+    return Edit(program, outer, changes)
 
 
 class _Ascending(Substitution):
@@ -221,12 +229,3 @@ def _kind_of(program: Program, loop: For) -> IterKind:
     inside = [access for access in program.accesses_in(loop) if loop.loop_var in access.site.time]
     pairs = conflicting_pairs(inside, inside)
     return "opaque" if any(carried_by(a, b, loop.loop_var) for a, b in pairs) else "spatial"
-
-
-def _with_init_hoisted(program: Program, outer: Block, inner: Block) -> Program:
-    """The inner block's init, for the whole tile, as the init of the outer one."""
-    starting, init = init_nest(program, inner, program.loops(inner), "", "_init")
-    mixed = program.insert(outer, 0, *starting)
-    require_init_can_lead(mixed, inner, init, nests.outermost(program.loops(inner), inner))
-    program = program.replace(inner, with_signature(replace(inner, init=())))
-    return program.replace(outer, with_signature(replace(program.now(outer), init=starting)))

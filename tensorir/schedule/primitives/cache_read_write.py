@@ -20,12 +20,15 @@ from tensorir.errors import ScheduleError
 from tensorir.ir import Block, Buffer, BufferRegion, For, build
 from tensorir.ir.rewrite import Substitution, substitute
 from tensorir.ir.traverse import own_exprs, variables
-from tensorir.schedule import legality, nests, operands, staging
+from tensorir.schedule import nests, operands, preconditions, staging
 from tensorir.schedule.arguments import BufferKey
 from tensorir.schedule.bindings import unit_terms
+from tensorir.schedule.changes import Cached
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.redirect import redirect
 from tensorir.schedule.signatures import with_signature
+from tensorir.schedule.verify import checked
+from tensorir.schedule.verify.redirected import copy_mismatch
 
 
 def cache_read(
@@ -48,7 +51,7 @@ def cache_read(
         position = staging.gather(program, parent, chosen, inmost=False).first
         if not writes:
             position = staging.first_free_position(parent, position)
-        edit = _read_through(program, chosen, storage_scope, parent, position)
+        edit = checked(program, _read_through(program, chosen, storage_scope, parent, position))
         return _with_unit_loops(edit, block, block.reads, buffer)
 
     if consumer_blocks:
@@ -125,7 +128,7 @@ def cache_inplace(
     """Copy a buffer in just before a block's own loops, and out just after them."""
     buffer = operands.on_side(block, "read", read_buffer_index)
     program, scope, accesses = _enter(program, block, buffer)
-    legality.require_movable(program, block)
+    preconditions.require_movable(program, block)
     mine = [access for access in accesses if access.under(block)]
     if not any(access.is_write for access in mine):
         program.refuse(
@@ -141,9 +144,14 @@ def cache_inplace(
     before, after = (
         nests.place(copy, box, site, nests.inside_spans(copy, limits)) for copy in copies
     )
-    program = redirect(program, mine, cache)
+    both, result = (
+        each.replace(top, *before, each.now(top), *after).allocate(scope, cache)
+        for each in (program, redirect(program, mine, cache))
+    )
     return Edit(
-        program.replace(top, *before, program.now(top), *after).allocate(scope, cache), copies
+        result,
+        copies,
+        [Cached(both, mine, cache, program.common_parent(top, top), copies[0], copies[1])],
     )
 
 
@@ -153,7 +161,7 @@ def _enter(
     scope = program.scope(block)
     if loop is not None and loop not in program.loops(block):
         program.refuse(f"{name_of(loop)} is not one of the loops of {name_of(block)}", loop)
-    legality.require_no_jumps(program, scope, *program.loops(block))
+    preconditions.require_no_jumps(program, scope, *program.loops(block))
     program = program.within(scope)
     return program, scope, staging.accesses_in_scope(program, scope, buffer)
 
@@ -191,19 +199,12 @@ def _read_through(
     limits = shape_spans(reads[0], site.facts)
     box = touched(reads, depth, site.facts)
     copying = nests.place(copy, box, site, nests.inside_spans(copy, limits))
-
-    mixed = program.insert(parent, position, *copying)
-    accesses = mixed.accesses_to(buffer)
-    writes = [access for access in accesses if access.is_write]
-    statements = {read.stmt for read in reads}
-    uses = [a for a in accesses if not a.is_write and a.stmt in statements]
-    copied = [access for access in accesses if access.under(mixed.now(copy))]
-    staging.require_nothing_between(mixed, copied, writes, uses, depth)
     scope = parent if isinstance(parent, Block) else program.scope(parent)
-    return Edit(
-        redirect(program, reads, cache).insert(parent, position, *copying).allocate(scope, cache),
-        copy,
+    both, result = (
+        each.insert(parent, position, *copying).allocate(scope, cache)
+        for each in (program, redirect(program, reads, cache))
     )
+    return Edit(result, copy, [Cached(both, reads, cache, parent, copy_in=copy)])
 
 
 def _write_through(
@@ -220,16 +221,6 @@ def _write_through(
     site = program.inside(parent)
     depth = len(site.time)
     writes = [access for access in group if access.is_write]
-    if program.is_checked and (gap := reads_unwritten(group, depth)):
-        builds = "builds" if gap.cell else "might build"
-        cause = (
-            f"it {builds} on what {legality.describe_gap(gap)} holds, which a new cache would not"
-        )
-        hint = "cache_inplace copies that in first."
-        if reads_unwritten(group, 0) is None:
-            hint = "Choose a loop outside the reduction."
-        program.refuse(cause, gap.at.access.node, hint=hint)
-
     box = touched(writes, depth, site.facts)
     limits = shape_spans(writes[0], site.facts)
     condition = nests.inside_spans(copy, staging.extremes(writes, limits, site.facts))
@@ -242,22 +233,14 @@ def _write_through(
         return program.insert(parent, position, *copying).allocate(scope, cache)
 
     result = copied_back(cached, condition)
-    if staging.copy_mismatch(result, copy, cache, depth):  # Perhaps not all of the box is written.
+    if copy_mismatch(result, copy, cache, depth):  # Perhaps not all of the box is written.
         found = cells_of(writes[0], site, [it.var for it in copy.iter_vars])
         exact = nests.inside_spans(copy, found.spans.values()) + found.condition if found else ()
         # An init that was taken out of an empty reduction does not run either.
         exact += staging.starts(writes[-1], site)
         result = copied_back(cached, condition := condition + exact)
-    staging.require_copied_exactly(result, copy, cache, depth)
-
-    mixed = copied_back(program, condition)
-    accesses = mixed.accesses_to(buffer)
-    moved = {(access.stmt, access.is_write) for access in group}
-    back = [access for access in accesses if access.under(mixed.now(copy))]
-    written = [a for a in accesses if a.is_write and (a.stmt, True) in moved]
-    others = [a for a in accesses if (a.stmt, a.is_write) not in moved and a not in back]
-    staging.require_nothing_between(mixed, written, others, back, depth)
-    return Edit(result, copy)
+    both = copied_back(program, condition)
+    return Edit(result, copy, [Cached(both, group, cache, parent, copy_out=copy, result=result)])
 
 
 def _with_unit_loops(
@@ -278,7 +261,7 @@ def _with_unit_loops(
             else it.binding
         )
         iterators.append(replace(it, binding=total))
-    return Edit(program.replace(copy, replace(copy, iter_vars=tuple(iterators))), copy)
+    return edit._replace(program=program.replace(copy, replace(copy, iter_vars=tuple(iterators))))
 
 
 def _marked(edit: Edit) -> Edit:
@@ -298,4 +281,4 @@ def _marked(edit: Edit) -> Edit:
         body
     )
     new = with_signature(Block(copy.name_hint, iterators, body, annotations={"auto_copy": True}))
-    return Edit(program.replace(nests.outermost(loops, copy), new), new)
+    return Edit(program.replace(nests.outermost(loops, copy), new), new, edit.changes)

@@ -7,24 +7,25 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tensorir import arith
-from tensorir.analysis import bounds, races
+from tensorir.analysis import races
 from tensorir.analysis.accesses import Access, by_memory
-from tensorir.analysis.coverage import carried_over, uncovered
-from tensorir.analysis.dependences import conflicting_pairs, may_meet
 from tensorir.analysis.domains import cells_of, unproved
+from tensorir.analysis.memory import WORLD
 from tensorir.analysis.regions import Span, touched
 from tensorir.analysis.sites import Site
-from tensorir.arith import Facts, Guard, variable
+from tensorir.arith import Facts, Guard
 from tensorir.arith.guards import guard_expr, guard_polys, map_guard
 from tensorir.arith.poly import renaming
 from tensorir.errors import ScheduleError
 from tensorir.ir import Block, Body, For, Var
 from tensorir.ir.rewrite import fresh_copy
-from tensorir.schedule import legality, nests
+from tensorir.schedule import nests, preconditions
+from tensorir.schedule.changes import OnDemand, Regenerated
 from tensorir.schedule.handles import INLINE
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.primitives.inline import compute_inline
 from tensorir.schedule.program import Edit, Program, name_of
+from tensorir.schedule.verify import checked
 
 _SHARED_BY = {"shared": ("threadIdx", "vthread"), "warp": ("threadIdx.x",)}
 Location = For | int  # a loop, or what sample_compute_location chose instead
@@ -43,9 +44,6 @@ def compute_at(
     program = _enter_scope(program, block, loop)
     instances = Instances(program, block, program.scope(block))
     consumers = _require_consumers_under(program, block, loop)
-    instances.require_replayable()
-    _require_starts_afresh(instances)
-    _require_final_values_read(instances, consumers)
 
     here = program.inside(loop)
     wanted = [
@@ -58,16 +56,9 @@ def compute_at(
     ]
     spans = _enclosing(instances, wanted, here)
     placed = _over_box(instances, spans, (), here, preserve_unit_loops)
-    mixed, original = _with_copy(instances, placed, loop, index)
-
-    old, new, others, depth = _compare(mixed, original, block)
-    _require_only_writer(mixed, [*old, *new], others)
-    _require_new_instances_in_bounds(mixed, instances, old, new)
-    _require_nothing_carried(program, old, depth)
-    outputs = {access.memory for access in old if access.is_write}
-    old, new = ([a for a in group if a.memory not in outputs] for group in (old, new))
-    legality.require_order_kept(mixed, old, new, others, depth)
-    return Edit(mixed.replace(original))
+    both, original = _with_copy(instances, placed, loop, index)
+    change = OnDemand(program, both, original, [block], instances)
+    return Edit(both.replace(original), None, [change])
 
 
 def reverse_compute_at(
@@ -80,7 +71,6 @@ def reverse_compute_at(
     program = _enter_scope(program, block, loop)
     outer = program.common_parent(block, loop)
     instances = Instances(program, block, outer)
-    instances.require_replayable()
     inputs = {access.memory.owner for access in instances.accesses if not access.is_write}
     produced = [
         access
@@ -102,8 +92,9 @@ def reverse_compute_at(
     spans = _enclosing(instances, [ready], here)
 
     def attempt(placed: Body) -> Edit:
-        moved = _with_copy(instances, placed, loop, index, produced)
-        return _follow(instances, outer, *moved, produced)
+        both, original = _with_copy(instances, placed, loop, index, produced)
+        change = Regenerated(both, original, instances, outer)
+        return checked(program, Edit(both.replace(original), None, [change]))
 
     if placed := _along_producer(instances, produced[-1], here):
         with suppress(ScheduleError):
@@ -166,36 +157,12 @@ def _along_producer(instances: Instances, write: Access, here: Site) -> Body:
 def _is_produced(read: Access, write: Access, here: Site, iterators: set[Var]) -> Guard:
     """The condition on a consumer's iterators for one iteration to write the cell that it reads."""
     found = cells_of(write, here)
-    indices = read.indices or ()
-    if found is None or any(i.is_data or i.varies(set(read.free(0)) - iterators) for i in indices):
+    if found is None or (indices := read.indices) is None:
+        return ()
+    if any(i.is_data or i.varies(set(read.free(0)) - iterators) for i in indices):
         return ()
     cell = dict(zip(found.spans, indices, strict=True))
     return map_guard(found.condition, lambda poly: arith.substitute(poly, cell, Facts()))
-
-
-def _follow(
-    instances: Instances,
-    outer: For | Block,
-    mixed: Program,
-    original: Block,
-    produced: Sequence[Access],
-) -> Edit:
-    block = instances.block
-    after = Instances(mixed, block, outer)
-    old, new, others, depth = _compare(mixed, original, block)
-    if mixed.is_checked:
-        _require_same_instances(instances, after, old, new, depth)
-    outputs = {access.memory for access in old if access.is_write}
-    # Early runs on partial results are harmless if they read real values and index by none.
-    inputs_read = [a for a in new if a.memory not in outputs and a.memory.is_temporary]
-    if not after.run_once and not any(bounds.doubtful(new)):
-        writes = [access for access in others if access.is_write]
-        if uncovered(inputs_read, writes, 0) is None:
-            new = [a if a.memory in outputs else _last_repeat(a, after) for a in new]
-    hint = "Choose a loop outside the producer's reduction, where its values are final."
-    is_partial = any(access.reduction is not None for access in produced)
-    legality.require_order_kept(mixed, old, new, others, depth, hint if is_partial else "")
-    return Edit(mixed.replace(original))
 
 
 def _enter_scope(program: Program, block: Block, loop: For) -> Program:
@@ -205,8 +172,8 @@ def _enter_scope(program: Program, block: Block, loop: For) -> Program:
         program.refuse(cause, block, loop)
     if loop in nests.own_loops(program.loops(block)):
         program.refuse(f"{name_of(loop)} is one of the block's own loops", loop)
-    legality.require_movable(program, block)
-    legality.require_no_jumps(program, loop, *program.loops(loop))
+    preconditions.require_movable(program, block)
+    preconditions.require_no_jumps(program, loop, *program.loops(loop))
     if any(stmt in scope.init for stmt in program.paths[loop.id]):
         program.refuse(f"{name_of(loop)} is part of the init of {name_of(scope)}", loop)
     return program.within(scope)
@@ -215,10 +182,11 @@ def _enter_scope(program: Program, block: Block, loop: For) -> Program:
 def _require_consumers_under(program: Program, block: Block, loop: For) -> list[Access]:
     depth = len(program.site(block).time)
     writes = [a for a in program.accesses_in(block) if a.is_write and a.memory.born <= depth]
+    writes = [access for access in writes if access.memory is not WORLD]
     consumers = []
     for memory, (write, *_) in by_memory(writes).items():
         hint = "reverse_compute_at moves a consumer; cache_write gives a block a temporary."
-        legality.require_temporary(program, write, hint)
+        preconditions.require_temporary(program, write, hint)
         consumers += [a for a in program.memories[memory] if not a.is_write and not a.under(block)]
     for access in consumers:
         if loop not in access.site.path:
@@ -229,63 +197,11 @@ def _require_consumers_under(program: Program, block: Block, loop: For) -> list[
     return consumers
 
 
-def _require_starts_afresh(instances: Instances) -> None:
-    """Computing a cell again gives it the same value."""
-    if gap := instances.leftover():
-        hint = "Move a reduction before decompose_reduction, while it has its init."
-        builds = "builds" if gap.cell else "might build"
-        cause = (
-            f"{name_of(instances.block)} {builds} on what {legality.describe_gap(gap)} held before"
-        )
-        instances.program.refuse(cause, gap.at.access.node, hint=hint)
-
-
-def _require_final_values_read(instances: Instances, consumers: Sequence[Access]) -> None:
-    """No consumer runs between two instances that write one cell."""
-    for read in consumers if instances.program.is_checked else ():
-        if any(var in read.site.time for var in instances.carrying_loops):
-            cause = f"{races.actor(read)} reads {read.buffer.name} between the instances of "
-            cause += f"{name_of(instances.block)} that write one cell"
-            instances.program.refuse(cause, read.node)
-
-
-def _require_new_instances_in_bounds(
-    mixed: Program, instances: Instances, old: Sequence[Access], new: Sequence[Access]
-) -> None:
-    """A box may hold instances that did not run before. None of them may leave a buffer."""
-    if instances.is_exact or not mixed.is_checked or not any(bounds.doubtful(new)):
-        return
-    was, now = ([access for access in group if access.is_write] for group in (old, new))
-    if gap := uncovered(now, was, len(instances.outside.time), ordered=False):
-        block, would = instances.block, "would" if gap.cell else "might"
-        mixed.refuse(f"{name_of(block)} {would} run for new values, perhaps out of bounds", block)
-
-
-def _require_nothing_carried(program: Program, old: Sequence[Access], depth: int) -> None:
-    """No iteration of a loop around both places reads what an earlier one computed."""
-    outputs = {access.memory for access in old if access.is_write}
-    for memory in outputs if program.is_checked else ():
-        is_reused = any(isinstance(entry, Var) for entry in old[0].site.time[memory.born : depth])
-        if is_reused and (gap := carried_over(program.accesses_to(memory.owner), depth)):
-            verb = "is" if gap.cell else "might be"
-            cause = f"{legality.describe_gap(gap)} {verb} kept from one iteration to the next"
-            program.refuse(cause, gap.at.access.node)
-
-
 def _needed(reads: Sequence[Access], here: Site) -> list[Span]:
     """The cells that one iteration reads; of shared memory, that all who share it read."""
     sharers = _SHARED_BY.get(reads[0].buffer.scope.partition(".")[0], ())
     threads = {s.loop_var for s in here.path if isinstance(s, For) and s.thread.startswith(sharers)}
     return touched(reads, len(here.time), here.facts, across=threads)
-
-
-def _require_only_writer(mixed: Program, mine: Sequence[Access], others: Sequence[Access]) -> None:
-    writes = [[a for a in group if a.is_write] for group in (mine, others)]
-    for a, b in conflicting_pairs(*writes) if mixed.is_checked else ():
-        if conflict := may_meet(a, b, 0):
-            what = conflict.cell or a.buffer.name
-            verb = "writes" if conflict.cell else "might write"
-            mixed.refuse(f"{races.actor(b)} {verb} {what} too", b.node)
 
 
 def _enclosing(instances: Instances, wanted: Sequence[dict[Var, Span]], here: Site) -> list[Span]:
@@ -334,53 +250,3 @@ def _with_copy(
     (original,) = fresh_copy((block,))
     assert isinstance(original, Block)
     return program.replace(block, original).insert(loop, position, *placed), original
-
-
-def _compare(
-    mixed: Program, original: Block, moved: Block
-) -> tuple[list[Access], list[Access], list[Access], int]:
-    """The accesses of each, those of everything else, and how much of their time the two share."""
-    old, new = mixed.accesses_in(original), mixed.accesses_in(moved)
-    depth = len(mixed.inside(mixed.common_parent(original, moved)).time)
-    return old, new, mixed.accesses_besides(old, new), depth
-
-
-def _require_same_instances(
-    before: Instances, after: Instances, old: Sequence[Access], new: Sequence[Access], depth: int
-) -> None:
-    program, block = before.program, before.block
-    whole = after.in_declared_order and all(
-        after.spans[v] == before.spans[v] for v in before.carried
-    )
-    if not whole and not (before.commute and before.starts_first() and after.starts_first()):
-        cause = f"the result of {name_of(block)} depends on the order of its instances"
-        program.refuse(cause, block, hint="Choose a loop further out.")
-    if not (before.run_once and after.run_once):
-        after.require_replayable()
-        if gap := before.leftover() or after.leftover():
-            cell = legality.describe_gap(gap)
-            would = "would" if gap.cell else "might"
-            cause = f"{name_of(block)} {would} update {cell} another number of times"
-            program.refuse(cause, block, hint="Choose a loop further out.")
-    if not before.same_as(after):
-        writes = [
-            [a for a in group if a.is_write and a.memory.born <= depth] for group in (old, new)
-        ]
-        gap = uncovered(writes[0], writes[1], depth, ordered=False)
-        has_all_steps = whole and before.conditions_on(before.carried) == after.conditions_on(
-            before.carried
-        )
-        if gap or not has_all_steps or uncovered(writes[1], writes[0], depth, ordered=False):
-            what = legality.describe_gap(gap) if gap else "the same cells"
-            would = "would" if gap and gap.cell else "might"
-            cause = f"following its producer, {name_of(block)} {would} not write {what}"
-            program.refuse(cause, block, hint="compute_at moves the producer instead.")
-
-
-def _last_repeat(read: Access, instances: Instances) -> Access:
-    """Of the runs that merely repeat an instance, only the last one's reads count."""
-    used = frozenset().union(*(value.variables for value in instances.bindings.values()))
-    ranges = read.site.facts.ranges
-    repeats = [var for var in instances.loops if var not in used and instances.is_free(var)]
-    last = tuple(variable(var) - ranges[var][1] for var in repeats)
-    return replace(read, site=read.site.assuming(last))

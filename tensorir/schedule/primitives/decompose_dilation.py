@@ -7,9 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tensorir import arith
-from tensorir.analysis import bounds
-from tensorir.analysis.dependences import overlaps_itself
-from tensorir.analysis.reductions import accumulation
+from tensorir.analysis.reductions import reduction_of
 from tensorir.analysis.sites import Site
 from tensorir.arith import Facts, Poly
 from tensorir.ir import (
@@ -32,9 +30,10 @@ from tensorir.ir import (
 from tensorir.ir.rewrite import fresh_copy, map_expr
 from tensorir.ir.traverse import subexprs, substmts, variables
 from tensorir.schedule import nests
+from tensorir.schedule.changes import Reassociated, Speculated
 from tensorir.schedule.primitives.inline import Instantiate
 from tensorir.schedule.primitives.padding import require_whole_loops, with_unit_loops
-from tensorir.schedule.program import Edit, Program, name_of
+from tensorir.schedule.program import Change, Edit, Program
 from tensorir.schedule.signatures import with_signature
 
 _MAX_STRIDE = 64
@@ -121,9 +120,10 @@ def decompose_dilation(program: Program, block: Block) -> Edit:
     made = [stmt for stmt in substmts(stages.body) if isinstance(stmt, Block)]
     buffers = [found.writes[0].buffer for found in made]
     result = result.allocate(program.scope(block), *buffers)
+    changes: list[Change] = [Reassociated(program, block, result)]
     if not all(site.facts.nonnegative(arith.index_poly(n, site.facts) - 1) for n in sizes.values()):
-        _require_harmless(result, block, made)
-    return Edit(result, made)
+        changes.append(Speculated(result, made))
+    return Edit(result, made, changes)
 
 
 def _require_extents(
@@ -136,13 +136,6 @@ def _require_extents(
             program.refuse(f"{it.var.name} must have a positive constant extent", block)
         if not facts.nonnegative(size):
             program.refuse(f"the extent of {it.var.name} might be negative", block)
-
-
-def _require_harmless(result: Program, block: Block, made: Sequence[Block]) -> None:
-    """A stage that lacks one of the block's loops runs even when that loop is empty."""
-    for access in bounds.doubtful(result.accesses_in(*made)) if result.is_checked else ():
-        cause = f"{access.buffer.name} might be read out of bounds when {name_of(block)} is empty"
-        result.refuse(cause, access.node, hint="Specialize the sizes first.")
 
 
 def _require_lattices(
@@ -163,32 +156,19 @@ def _require_lattices(
 
 def _require_sum_of_products(program: Program, block: Block) -> tuple[Store, Sequence[Expr]]:
     """The store, and the two factors of what it adds."""
-    store, start = block.body[0], block.init[0] if len(block.init) == 1 else None
+    store = block.body[0]
     assert isinstance(store, Store)
-    update, value = accumulation(store), store.value
-    is_sum = update is not None and isinstance(value, Binary) and value.op == "+"
-    term = next((x for x in value.children if is_sum and update and x is not update.old), None)
-    is_started = isinstance(start, Store) and isinstance(start.value, IntImm | FloatImm)
-    if not (
-        isinstance(term, Binary) and term.op == "*" and update and update.old in value.children
-    ):
+    update = reduction_of(store, block)
+    term = update.terms[0] if update and update.op == "+" and update.terms else None
+    if update is None or not isinstance(term, Binary) or term.op != "*":
         program.refuse("the block must add a product to its output", store)
-    if not is_started or not isinstance(start, Store) or start.predicate is not None:
+    if update.inits != block.init:
         program.refuse("the block must have an init that stores a constant", block)
     spatial = [it.var for it in block.iter_vars if it.kind != "reduce"]
-    is_same_cell = start.buffer is store.buffer and structural_equal(start.indices, store.indices)
-    if not is_same_cell or len(store.indices) != len(spatial) or {*store.indices} != {*spatial}:
+    if len(store.indices) != len(spatial) or {*store.indices} != {*spatial}:
         program.refuse("the output must be indexed by the spatial iterators", store)
-    accesses = program.accesses_in(block)
-    output = next(access for access in accesses if access.is_write)
-    if overlaps_itself(output.buffer):
-        program.refuse(f"the cells of {output.buffer.name} overlap", store)
-    for access in accesses:
-        is_own = access.is_write or access.node is update.old
-        if not is_own and access.memory == output.memory:
-            program.refuse(f"the terms read {output.buffer.name}", access.node)
-        if access.lanes or access.buffer is not access.memory.owner or access.indices is None:
-            program.refuse(f"{access.buffer.name} is not accessed by plain elements", access.node)
+    for access in (access for access in program.accesses_in(block) if access.lanes):
+        program.refuse(f"{access.buffer.name} is accessed as a vector", access.node)
     return store, term.children
 
 

@@ -9,8 +9,9 @@ from tensorir import arith
 from tensorir.ir import Block, Body, Expr, For, IntImm, Var, build
 from tensorir.ir.rewrite import is_index_comparison, substitute
 from tensorir.ir.traverse import body_exprs, substmts, used_buffers, variables
-from tensorir.schedule import legality, nests
-from tensorir.schedule.program import Edit, Program, name_of
+from tensorir.schedule import nests, preconditions
+from tensorir.schedule.changes import Moved, reevaluated
+from tensorir.schedule.program import Change, Edit, Program, name_of
 from tensorir.schedule.signatures import with_signature
 
 
@@ -22,13 +23,14 @@ def decompose_reduction(program: Program, block: Block, loop: For) -> Edit:
     if loop not in loops:
         program.refuse(f"{name_of(loop)} is not one of the loops of {name_of(block)}", loop, block)
     program = program.within(program.scope(block))
-    starting, init = init_nest(program, block, loops[loops.index(loop) :], "_init", "")
-    require_init_can_lead(program.replace(loop, *starting, loop), block, init, loop)
+    loops = loops[loops.index(loop) :]
+    starting, init = init_nest(program, block, loops, "_init", "")
+    changes = init_leads(program.replace(loop, *starting, loop), block, init, loops)
     update = with_signature(replace(block, name_hint=f"{block.name_hint}_update", init=()))
     written = {region.buffer for region in update.writes}
     reads = sorted(update.reads, key=lambda region: region.buffer not in written)
     program = program.replace(block, replace(update, reads=tuple(reads)))
-    return Edit(program.replace(loop, *starting, program.now(loop)), init)
+    return Edit(program.replace(loop, *starting, program.now(loop)), init, changes)
 
 
 def first_iteration(program: Program, block: Block) -> dict[Var, Expr]:
@@ -52,7 +54,7 @@ def init_nest(
     program: Program, block: Block, loops: Sequence[For], loop_suffix: str, iterator_suffix: str
 ) -> tuple[Body, Block]:
     """A copy of the innermost loops around a block that runs just its init, and the block in it."""
-    legality.require_movable(program, block)
+    preconditions.require_movable(program, block)
     if set(block.alloc_buffers) & set(used_buffers(block.init)):
         program.refuse(
             f"the init of {name_of(block)} uses a buffer that the block allocates", block
@@ -109,13 +111,8 @@ def init_nest(
     return nests.nest([copy for copy in copies if isinstance(copy, For)], (init,)), init
 
 
-def require_init_can_lead(
-    mixed: Program, block: Block, init: Block, outermost: For | Block
-) -> None:
-    """`mixed` has both a block's init and the nest that is to take its place."""
+def init_leads(both: Program, block: Block, init: Block, loops: Sequence[For]) -> list[Change]:
+    """`both` has a block's init, and also the nest that is to take its place."""
     inside = set(substmts(block.init))
-    old = [access for access in mixed.accesses_in(block) if access.stmt in inside]
-    new = mixed.accesses_in(init)
-    others = mixed.accesses_besides(old, new)
-    depth = len(mixed.inside(mixed.common_parent(outermost, init)).time)
-    legality.require_order_kept(mixed, old, new, others, depth)
+    old = [access for access in both.accesses_in(block) if access.stmt in inside]
+    return [*reevaluated(both, *loops, block), Moved(both, old, both.accesses_in(init))]

@@ -7,11 +7,6 @@ from dataclasses import replace
 
 from tensorir import arith
 from tensorir.analysis import races
-from tensorir.analysis.accesses import Access
-from tensorir.analysis.coverage import carried_over, reads_unwritten
-from tensorir.analysis.dependences import shared_depth
-from tensorir.analysis.domains import holds
-from tensorir.analysis.regions import shape_spans
 from tensorir.arith import Facts, variable
 from tensorir.ir import (
     INT64,
@@ -36,7 +31,8 @@ from tensorir.ir.rewrite import (
     substitute,
 )
 from tensorir.ir.traverse import subexprs, variables
-from tensorir.schedule import legality, nests
+from tensorir.schedule import nests, preconditions
+from tensorir.schedule.changes import OnDemand
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.redirect import Redirect, tidy
 from tensorir.schedule.signatures import with_signature
@@ -48,18 +44,13 @@ def compute_inline(program: Program, block: Block) -> Edit:
     program = program.within(program.scope(block))
     if not program.accesses_to(store.buffer):
         program.refuse(f"{store.buffer.name} is a view of another buffer", store)
-    write, *other_writes = sorted(
-        (a for a in program.accesses_to(store.buffer) if a.is_write),
-        key=lambda a: not a.under(block),
-    )
-    reads = [access for access in program.accesses_to(store.buffer) if not access.is_write]
-    legality.require_temporary(
-        program, write, "reverse_compute_inline merges it into its producer."
-    )
-    legality.require_plain(program, [write, *reads], store.buffer)
-    if other_writes:
-        cause = f"{races.actor(other_writes[0])} writes {store.buffer.name} too"
-        program.refuse(cause, other_writes[0].node)
+    accesses = program.accesses_to(store.buffer)
+    hint = "reverse_compute_inline merges it into its producer."
+    preconditions.require_temporary(program, next(a for a in accesses if a.under(block)), hint)
+    preconditions.require_plain(program, accesses, store.buffer)
+    for write in (a for a in accesses if a.is_write and not a.under(block)):
+        program.refuse(f"{races.actor(write)} writes {store.buffer.name} too", write.node)
+    reads = [access for access in accesses if not access.is_write]
     for read in reads:
         if (
             read.under(block)
@@ -71,34 +62,15 @@ def compute_inline(program: Program, block: Block) -> Edit:
 
     cell, iterators = iterators_by_cell(program, block, store.indices, variables(store.value))
     inliner = _Inliner(store.buffer, cell, iterators, store.value)
-    mixed = program.with_func(inliner.function(program.func))
-
-    depth = min(shared_depth(write, access) for access in (write, *reads))
-    depth = min(depth, len(program.site(block).time) - 1)
-    is_reused = any(isinstance(entry, Var) for entry in write.site.time[write.memory.born : depth])
-    if is_reused and program.is_checked and (gap := carried_over([write, *reads], depth)):
-        cause = f"{legality.describe_gap(gap)} is kept from one iteration to the next"
-        program.refuse(cause, gap.at.access.node)
-    old = [access for access in mixed.accesses_in(block) if not access.is_write]
-    new = [a for a in mixed.accesses if a.node in inliner.loads and not a.under(mixed.now(block))]
-    legality.require_order_kept(mixed, old, new, mixed.accesses, depth)
-    # A copy may read cells that were never stored. Computing those could overrun the inputs.
-    may_stray = program.is_checked and not all(map(_is_in_bounds, new))
-    if may_stray and (gap := reads_unwritten([write, *reads], 0)) and gap.cell:
-        cause = f"{gap.cell} is read but never stored, and computing it might overrun an input"
-        program.refuse(cause, gap.at.access.node, hint="Inline the reader first.")
-    return Edit(without_buffer(mixed.replace(block), store.buffer))
-
-
-def _is_in_bounds(access: Access) -> bool:
-    pairs = zip(access.indices or (), shape_spans(access, access.site.facts), strict=False)
-    return holds(tuple(x for index, span in pairs for x in (index, span.high - index)), access.site)
+    both = program.with_func(inliner.function(program.func))
+    change = OnDemand(program, both, block, inliner.loads)
+    return Edit(without_buffer(both.replace(block), store.buffer), None, [change])
 
 
 def require_single_store(program: Program, block: Block) -> Store:
     """The block's one store, with any lets before it written out."""
-    legality.require_movable(program, block)
-    legality.require_pure(program, block)
+    preconditions.require_movable(program, block)
+    preconditions.require_pure(program, block)
     if block.init:
         hint = "compute_at and reverse_compute_at move a reduction into another block's loops."
         program.refuse(f"{name_of(block)} is a reduction", block, hint=hint)
@@ -186,7 +158,7 @@ class _Inliner(Redirect):
 
     def expr(self, root: Expr) -> Expr:
         new = super().expr(root)
-        return new if new is root else legality.require_small(new, root, self.value)
+        return new if new is root else preconditions.require_small(new, root, self.value)
 
     def load(self, load: Load) -> Expr:
         if load.buffer is not self.target:

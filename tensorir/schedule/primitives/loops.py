@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorir import arith
-from tensorir.analysis import races
-from tensorir.analysis.dependences import conflicting_pairs, reversed_by
 from tensorir.arith import Facts, Poly
 from tensorir.ir import (
     INT64,
     ONE,
     Block,
+    Call,
     DType,
     Expr,
     For,
@@ -28,8 +27,9 @@ from tensorir.ir import (
 from tensorir.ir.rewrite import Substitution
 from tensorir.ir.stmt import MAX_NESTING
 from tensorir.ir.traverse import body_exprs, subexprs, substmts, variables
-from tensorir.schedule import legality, nests
+from tensorir.schedule import nests, preconditions
 from tensorir.schedule.bindings import tidy_bindings
+from tensorir.schedule.changes import Permuted, reevaluated
 from tensorir.schedule.program import Edit, Program, name_of
 
 
@@ -65,7 +65,8 @@ def split(
     loops[heir] = replace(loops[heir], kind=loop.kind, annotations=loop.annotations)
     if loop.kind == "unroll":
         loops = [replace(new, kind="unroll") for new in loops]
-    return Edit(program.replace(loop, *nests.nest(loops, body)), loops, may_reorder=False)
+    result = program.replace(loop, *nests.nest(loops, body))
+    return Edit(result, loops, reevaluated(program, loop), may_reorder=False)
 
 
 def _split_extents(
@@ -129,7 +130,8 @@ def fuse(program: Program, loops: list[For], preserve_unit_iters: bool) -> Edit:
     body = Substitution(values).body(loops[-1].body)
     body = tidy_bindings(body, [*program.loops(loops[0]), new], facts, preserve_unit_iters)
     new = replace(new, body=body, annotations=annotations)
-    return Edit(program.replace(loops[0], new), new, may_reorder=new.kind != "serial")
+    result = program.replace(loops[0], new)
+    return Edit(result, new, reevaluated(program, *loops), may_reorder=new.kind != "serial")
 
 
 def _size(loop: For, dtype: DType, facts: Facts) -> Expr:
@@ -165,13 +167,18 @@ def reorder(program: Program, ordered_loops: list[For]) -> Edit:
     chain = _require_single_chain(program, ordered_loops)
     moving = iter(ordered_loops)
     order = [next(moving) if loop in ordered_loops else loop for loop in chain]
-    legality.require_no_jumps(program, *chain)
-    for outer, inner in itertools.combinations(chain, 2):
-        if order.index(inner) < order.index(outer):
-            _require_independent_bounds(program, inner, outer)
-            _require_fixed_bounds(program, outer)
-    _require_dependences_kept(program, chain, order)
-    return Edit(program.replace(chain[0], *nests.nest(order, chain[-1].body)))
+    preconditions.require_no_jumps(program, *chain)
+    swaps = [(a, b) for a, b in itertools.combinations(chain, 2) if order.index(b) < order.index(a)]
+    for outer, inner in swaps:
+        _require_independent_bounds(program, inner, outer)
+    changes = reevaluated(program, *dict.fromkeys(outer for outer, _ in swaps))
+    running = program.inside(chain[-1]).loops
+    old, new = ([x.loop_var for x in loops if x.loop_var in running] for loops in (chain, order))
+    if old != new:
+        moved = [loop for loop, other in zip(chain, order, strict=True) if loop is not other]
+        hint = "Skewing the inner loop by the outer one (skew) can make the order legal."
+        changes.append(Permuted(program, chain[-1], old, [*map(arith.variable, new)], moved, hint))
+    return Edit(program.replace(chain[0], *nests.nest(order, chain[-1].body)), None, changes)
 
 
 def _require_single_chain(program: Program, loops: Sequence[For]) -> list[For]:
@@ -194,47 +201,18 @@ def _require_single_chain(program: Program, loops: Sequence[For]) -> list[For]:
     return chain[: chain.index(bottom) + 1]
 
 
-def _require_dependences_kept(program: Program, chain: list[For], order: list[For]) -> None:
-    if not program.is_checked:
-        return
-    running = program.inside(chain[-1]).loops
-    old, new = ([x.loop_var for x in loops if x.loop_var in running] for loops in (chain, order))
-    if old == new:
-        return
-    inside = [a for a in program.accesses_in(chain[-1]) if old[-1] in a.site.time]
-    for a, b in conflicting_pairs(inside, inside):
-        conflict = reversed_by(a, b, old, new)
-        if conflict and not races.is_scratch(program.memories[a.memory], old[-1]):
-            moved = [loop for loop, other in zip(chain, order, strict=True) if loop is not other]
-            hint = "Skewing the inner loop by the outer one (skew) can make the order legal."
-            legality.refuse_reversal(program, conflict, *moved, hint=hint if conflict.cell else "")
-
-
 def _require_reshapeable(program: Program, *loops: For) -> None:
-    legality.require_no_jumps(program, *loops)
+    preconditions.require_no_jumps(program, *loops)
     for loop in loops:
         if loop.thread:
             program.refuse(f"{name_of(loop)} is bound to {loop.thread}", loop)
-        _require_fixed_bounds(program, loop)
-
-
-def _require_fixed_bounds(program: Program, loop: For) -> None:
-    """The bounds have the same value if they are evaluated again, anywhere in the loop's nest."""
-    loaded = {
-        node.buffer.data for node in subexprs(loop.min, loop.extent) if isinstance(node, Load)
-    }
-    outermost = [*program.loops(loop), loop][0]
-    for access in program.accesses_in(outermost) if loaded else ():
-        if access.is_write and access.memory.owner.data in loaded:
-            cause = f"the bounds of {name_of(loop)} read {access.buffer.name}, which changes"
-            program.refuse(cause, loop, access.node)
 
 
 def _require_independent_bounds(program: Program, inner: For, outer: For) -> None:
     if outer.loop_var in variables(inner.min, inner.extent):
         cause = f"the bounds of {name_of(inner)} depend on {outer.loop_var.name}"
         program.refuse(cause, outer, inner, hint="Use constant bounds and T.where(...) instead.")
-    if any(isinstance(node, Load) for node in subexprs(inner.min, inner.extent)):
+    if any(isinstance(node, Load | Call) for node in subexprs(inner.min, inner.extent)):
         program.refuse(f"the bounds of {name_of(inner)} are read from memory", inner)
 
 
@@ -256,11 +234,11 @@ def skew(program: Program, outer: For, inner: For, factor: int) -> Edit:
     body = Substitution({inner.loop_var: value}).body(inner.body)
     is_inside = build.all_of([build.binary("<=", 0, count), count < inner.extent])
     new = replace(new, body=nests.guarded(body, is_inside) if factor else body)
-    return Edit(program.replace(inner, new), new)
+    return Edit(program.replace(inner, new), new, reevaluated(program, outer, inner))
 
 
 def add_unit_loop(program: Program, block_or_loop: Block | For) -> Edit:
     program.scope(block_or_loop)
-    legality.require_no_jumps(program, block_or_loop)
+    preconditions.require_no_jumps(program, block_or_loop)
     new = nests.loop(Var("u"), ONE, (block_or_loop,))
     return Edit(program.replace(block_or_loop, new), new)

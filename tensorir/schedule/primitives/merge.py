@@ -7,15 +7,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tensorir import arith
-from tensorir.analysis.dependences import conflicting_pairs, may_precede
 from tensorir.errors import ScheduleError
 from tensorir.ir import Block, Body, Expr, For, IntImm, Stmt, Var, structural_equal
 from tensorir.ir.rewrite import Substitution, map_stmts
 from tensorir.ir.traverse import substmts
-from tensorir.schedule import legality, nests
+from tensorir.schedule import nests, preconditions
+from tensorir.schedule.changes import Interleaved
 from tensorir.schedule.primitives.queries import child_blocks
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.signatures import with_signature
+from tensorir.schedule.verify import checked
 
 
 def merge(program: Program, loops: list[For]) -> Edit:
@@ -31,7 +32,7 @@ def merge(program: Program, loops: list[For]) -> Edit:
         (_chain_under(program, parent, loop) for loop in loops),
         key=lambda c: parent.body.index(c[0]),
     )
-    legality.require_no_jumps(program, parent, *itertools.chain(*chains))
+    preconditions.require_no_jumps(program, parent, *itertools.chain(*chains))
     if len({chain[0] for chain in chains}) < len(chains):
         program.refuse("two of the loops are in one nest", *loops)
 
@@ -64,8 +65,7 @@ def merge(program: Program, loops: list[For]) -> Edit:
         position = kept.index(top)
         body = (*kept[:position], *joined, *kept[position + 1 :])
         result = program.replace(parent, replace(parent, body=body))
-        _require_statement_order(result, originals, len(program.inside(parent).time))
-        return Edit(result, merged[-1])
+        return checked(program, Edit(result, merged[-1], [Interleaved(parent, originals)]))
 
     try:
         return in_place_of(tops[0])
@@ -86,20 +86,11 @@ def _chain_under(program: Program, parent: For | Block, loop: For) -> list[For]:
     return chain[: chain.index(loop) + 1]
 
 
-def _require_statement_order(program: Program, originals: dict[Stmt, int], depth: int) -> None:
-    """No access overtakes one from a statement that used to be earlier."""
-    accesses = [access for access in program.accesses if access.stmt in originals]
-    for a, b in conflicting_pairs(accesses, accesses) if program.is_checked else ():
-        if originals[a.stmt] > originals[b.stmt] and (conflict := may_precede(a, b, depth)):
-            conflict = conflict._replace(first=conflict.second, second=conflict.first)
-            legality.refuse_reversal(program, conflict, a.node)
-
-
 def loop_partition(
     program: Program, loop: For, factors: list[int | None], preserve_unit_iters: bool
 ) -> Edit:
     """As in TVM, each part is in a block, and they are all in another."""
-    legality.require_no_jumps(program, loop)
+    preconditions.require_no_jumps(program, loop)
     if not isinstance(loop.extent, IntImm) or not loop.min.is_index:
         program.refuse(f"{name_of(loop)} must have a constant extent", loop, hint="Use split.")
     given = [factor for factor in factors if factor is not None]

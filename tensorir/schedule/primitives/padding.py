@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tensorir import arith
-from tensorir.analysis.reductions import accumulation, identity
+from tensorir.analysis.accesses import Access
+from tensorir.analysis.reductions import reduction_of
 from tensorir.analysis.regions import Span
 from tensorir.arith import Poly
 from tensorir.ir import (
@@ -38,8 +39,9 @@ from tensorir.ir.rewrite import (
     substitute,
 )
 from tensorir.ir.traverse import fold_expr, subexprs, substmts, variables
-from tensorir.schedule import legality, nests
+from tensorir.schedule import nests, preconditions
 from tensorir.schedule.bindings import ascending
+from tensorir.schedule.changes import Cached, Moved, Prefilled
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.signatures import with_signature
@@ -98,9 +100,11 @@ def pad_einsum(program: Program, block: Block, padding: list[int]) -> Edit:
 
     before: Body = ()
     after: Body = ()
+    copiers: dict[Element, tuple[Block | None, Block | None]] = {}
     is_updated = Instances(program, block, program.scope(block)).leftover() is not None
     for element, copy in copies.items():
         real = [sizes[index] for index in element[1] if isinstance(index, Var)]
+        filler = back = None
         if element != output or is_updated:
             filler = _padded_copy(element[0], copy, real, fills.get(element))
             before += nests.place_whole(filler, site, "i{}".format)
@@ -118,6 +122,7 @@ def pad_einsum(program: Program, block: Block, padding: list[int]) -> Edit:
             ]
             spans = [Span.of_size(arith.index_poly(size, site.facts)) for size in real]
             after += nests.place(back, spans, site, tuple(runs), names="i{}".format)
+        copiers[element] = filler, back
 
     iterators = [
         replace(it, dom=Range(it.dom.min, padded.get(it.var, it.dom.extent)))
@@ -125,10 +130,21 @@ def pad_einsum(program: Program, block: Block, padding: list[int]) -> Edit:
     ]
     new = with_signature(_ToCopies(copies).parts(replace(block, iter_vars=tuple(iterators))))
     longer = [replace(loop, extent=padded.get(var, loop.extent)) for var, loop in loops.items()]
-    result = program.replace(
-        nests.outermost(loops.values(), block), *before, *nests.nest(longer, (new,)), *after
+    top = nests.outermost(loops.values(), block)
+    both, result = (
+        program.replace(top, *before, *nest, *after).allocate(
+            program.scope(block), *copies.values()
+        )
+        for nest in ((top,), nests.nest(longer, (new,)))
     )
-    return Edit(result.allocate(program.scope(block), *copies.values()))
+    uses: dict[Element, list[Access]] = {}
+    for access in program.accesses_in(block):
+        assert isinstance(access.node, Load | Store)
+        uses.setdefault((access.node.buffer, access.node.indices), []).append(access)
+    parent = program.common_parent(top, top)
+    return Edit(
+        result, None, [Cached(both, uses[x], copies[x], parent, *copiers[x]) for x in copies]
+    )
 
 
 def with_unit_loops(program: Program, block: Block) -> tuple[Program, Block]:
@@ -156,8 +172,8 @@ def with_unit_loops(program: Program, block: Block) -> tuple[Program, Block]:
 
 def require_whole_loops(program: Program, block: Block) -> dict[Var, For]:
     """For each iterator of a block of one store, its own loop; the outermost first."""
-    legality.require_movable(program, block)
-    legality.require_pure(program, block)
+    preconditions.require_movable(program, block)
+    preconditions.require_pure(program, block)
     own = nests.own_loops(program.loops(block))
     by_binding = {it.binding: it for it in block.iter_vars}
     own = own[len(own) - len(block.iter_vars) :] if block.iter_vars else []
@@ -194,9 +210,9 @@ def _require_einsum(program: Program, block: Block) -> dict[Var, For]:
             i in loops for i in node.indices
         )
         if not is_plain or node.predicate is not None:
-            hint = "reindex gives it a copy that is."
+            hint = "Call sch.reindex on this buffer first."
             program.refuse(f"{node.buffer.name} is not indexed by plain iterators", node, hint=hint)
-        is_output = access.is_write or access.memory.owner.data is output.buffer.data
+        is_output = access.is_write or node.buffer is output.buffer
         if is_output and (node.buffer, node.indices) != (output.buffer, output.indices):
             program.refuse(f"{name_of(block)} uses several cells of {output.buffer.name}", node)
         shape = [arith.index_poly(size, access.site.facts) for size in node.buffer.shape]
@@ -216,12 +232,10 @@ def _require_neutral_padding(
     """What to pad inputs with, where that is not zero."""
     if not reducing:
         return {}
-    update = accumulation(store)
-    value = store.value
-    if update is not None and isinstance(value, Binary) and update.old in value.children:
-        term = value.b if value.a is update.old else value.a
+    if (update := reduction_of(store)) and update.terms:
+        (term,) = update.terms
         if isinstance(term, Load) and reducing <= set(term.indices):
-            return {(term.buffer, term.indices): identity(update.op, term.dtype)}
+            return {(term.buffer, term.indices): update.identity}
         # Past the end of one axis, the operands that have it are zero and the others are anything.
         if update.op in ("+", "|", "^") and all(_is_zero(term, var) for var in reducing):
             return {}
@@ -285,7 +299,7 @@ class _ToCopies(Rewriter):
 
 def decompose_padding(program: Program, block: Block, loop: For) -> Edit:
     """Store the pad value everywhere before a loop, and in the loop only the real values."""
-    legality.require_movable(program, block)
+    preconditions.require_movable(program, block)
     store = block.body[0] if len(block.body) == 1 and not block.init else None
     choice = store.value if isinstance(store, Store) else None
     if (
@@ -304,13 +318,6 @@ def decompose_padding(program: Program, block: Block, loop: For) -> Edit:
     program = program.within(program.scope(block))
     loops = loops[loops.index(loop) :]
     instances = Instances(program, block, program.scope(block))
-    if program.is_checked and (
-        instances.carried
-        or any(not a.is_write and a.buffer is store.buffer for a in instances.accesses)
-    ):
-        program.refuse(
-            f"the instances of {name_of(block)} share cells of {store.buffer.name}", store
-        )
 
     constant = replace(store, value=choice.false_value)
     draft = with_signature(
@@ -318,13 +325,10 @@ def decompose_padding(program: Program, block: Block, loop: For) -> Edit:
     )
     filling = fresh_copy(nests.nest(loops, (draft,)))
     fill = next(stmt for stmt in substmts(filling) if isinstance(stmt, Block))
-    mixed = program.replace(loop, *filling, loop)
-    old = [access for access in mixed.accesses_in(block) if access.is_write]
-    new = mixed.accesses_in(fill)
-    others = mixed.accesses_besides(old, new)
-    legality.require_order_kept(mixed, old, new, others, len(program.site(loop).time) - 1)
+    both = program.replace(loop, *filling, loop)
+    changes = [Prefilled(instances), Moved(both, both.accesses_in(block), both.accesses_in(fill))]
     result = _interior(
-        mixed, block, replace(store, value=choice.true_value), choice.condition, loops
+        both, block, replace(store, value=choice.true_value), choice.condition, loops
     )
     # As in TVM, the bindings drop the loops further out that run once.
     values = program.site(loop).facts.values
@@ -332,7 +336,7 @@ def decompose_padding(program: Program, block: Block, loop: For) -> Edit:
     for part in map(result.now, (fill, block)):
         iterators = [replace(it, binding=substitute(it.binding, zeros)) for it in part.iter_vars]
         result = result.replace(part, replace(part, iter_vars=tuple(iterators)))
-    return Edit(result, fill)
+    return Edit(result, fill, changes)
 
 
 def _interior(

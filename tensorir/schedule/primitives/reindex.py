@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.dependences import conflicting_pairs, may_meet
 from tensorir.analysis.domains import holds, ranging
 from tensorir.arith import Guard
 from tensorir.arith.guards import guard_polys
@@ -31,11 +29,12 @@ from tensorir.ir import (
 )
 from tensorir.ir.rewrite import IndexRewriter, fresh_copy
 from tensorir.ir.traverse import subexprs, substmts, variables
-from tensorir.schedule import legality, nests, operands, staging
+from tensorir.schedule import nests, operands, preconditions, staging
 from tensorir.schedule.arguments import BufferKey
+from tensorir.schedule.changes import Cached, Reindexed
 from tensorir.schedule.index_map import IndexMap
 from tensorir.schedule.instances import Instances
-from tensorir.schedule.program import Edit, Program, name_of
+from tensorir.schedule.program import Change, Edit, Program, name_of
 from tensorir.schedule.redirect import redirect
 from tensorir.schedule.signatures import with_signature
 
@@ -74,7 +73,7 @@ def _stage(
 ) -> Edit:
     """Give each value of the iterators in an operand's indices a cell of a cache, and copy between
     the two around the statement of the scope that holds the block."""
-    legality.require_movable(program, block)
+    preconditions.require_movable(program, block)
     outer = program.scope(block)
     program = program.within(outer)
     instances = Instances(program, block, outer)
@@ -108,24 +107,19 @@ def _stage(
     if layout is not None and not is_write and not others:
         position = staging.first_free_position(parent, position)
 
-    mixed = program.insert(parent, position, *copying).allocate(outer, cache)
-    result = redirect(program, mine, cache, lambda *_: tuple(cell), len(mine) < len(all_mine))
-    result = result.insert(parent, position, *copying).allocate(outer, cache)
-    _require_one_to_one(result, copy, source if is_write else cache, copy.iter_vars)
+    redirected = redirect(program, mine, cache, lambda *_: tuple(cell), len(mine) < len(all_mine))
+    both, result = (
+        each.insert(parent, position, *copying).allocate(outer, cache)
+        for each in (program, redirected)
+    )
+    axes = [it.var for it in copy.iter_vars]
+    changes: list[Change] = [Reindexed(result, copy, source if is_write else cache, axes)]
     if is_write:
-        _require_one_to_one(result, block, cache, used)
-    depth = len(local.outside.time)
-    if is_write:
-        staging.require_copied_exactly(result, copy, cache, depth)
-    after = mixed.accesses_to(source)
-    copied = [access for access in after if access.under(mixed.now(copy))]
-    moved = [a for a in after if a.under(mixed.now(block)) and a.is_write == is_write]
-    others = [a for a in after if a not in copied and (a.is_write or is_write)]
-    if is_write:
-        others = [access for access in others if not access.under(mixed.now(block))]
-    first, last = (moved, copied) if is_write else (copied, moved)
-    staging.require_nothing_between(mixed, first, others, last, depth)
-    return Edit(result, copy)
+        changes.append(Reindexed(result, block, cache, [it.var for it in used]))
+        changes.append(Cached(both, mine, cache, parent, copy_out=copy, result=result))
+    else:
+        changes.append(Cached(both, mine, cache, parent, copy_in=copy))
+    return Edit(result, copy, changes)
 
 
 def _told_apart(reads: list[Access], cell: Sequence[Expr]) -> list[Access]:
@@ -139,7 +133,7 @@ def _told_apart(reads: list[Access], cell: Sequence[Expr]) -> list[Access]:
 def _require_one_element(
     program: Program, block: Block, source: Buffer, accesses: Sequence[Access]
 ) -> tuple[Expr, ...]:
-    legality.require_plain(program, accesses, source)
+    preconditions.require_plain(program, accesses, source)
     nodes = [access.node for access in accesses if isinstance(access.node, Load | Store)]
     if not nodes:
         program.refuse(f"{name_of(block)} does not use {source.name} that way", block)
@@ -245,25 +239,9 @@ def _over_same_loops(
     return body, next(stmt for stmt in substmts(body) if isinstance(stmt, Block))
 
 
-def _require_one_to_one(
-    program: Program, block: Block, target: Buffer, iterators: Sequence[IterVar]
-) -> None:
-    if not program.is_checked:
-        return
-    instances = Instances(program, block, program.scope(block))
-    writes = [
-        access for access in instances.accesses if access.is_write and access.buffer is target
-    ]
-    for it, (a, b) in itertools.product(iterators, conflicting_pairs(writes, writes)):
-        if may_meet(a, b, instances.depth, it.var):
-            program.refuse(
-                f"different values of {it.var.name} would share a cell of {target.name}", block
-            )
-
-
 def cache_index(program: Program, block: Block, storage_scope: str, cse_thresh: int) -> Edit:
     """Look up the indices that divide in tables, which are filled before the block's loops."""
-    legality.require_movable(program, block)
+    preconditions.require_movable(program, block)
     scope = program.scope(block)
     program = program.within(scope)
     instances = Instances(program, block, scope)

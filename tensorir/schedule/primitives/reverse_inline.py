@@ -8,9 +8,6 @@ from dataclasses import replace
 from tensorir import arith
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.bounds import doubtful_axes
-from tensorir.analysis.coverage import uncovered
-from tensorir.analysis.dependences import may_precede
 from tensorir.analysis.domains import unproved
 from tensorir.arith import Facts, Guard, variable
 from tensorir.arith.guards import guard_expr, map_guard
@@ -34,7 +31,8 @@ from tensorir.ir.rewrite import (
     substitute,
 )
 from tensorir.ir.traverse import subexprs
-from tensorir.schedule import legality
+from tensorir.schedule import preconditions
+from tensorir.schedule.changes import Folded, Moved
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.primitives.inline import (
     Instantiate,
@@ -57,9 +55,10 @@ def reverse_compute_inline(program: Program, block: Block) -> Edit:
     producer = writes[-1].block
     assert producer is not None
     instances = Instances(program, block, program.common_parent(block, producer))
-    depth = len(instances.outside.time)
     is_copy = isinstance(store.value, Load) and store.value.buffer is read.buffer
-    _require_final_values(instances, read, accesses, is_copy)
+    for partial in (access for access in accesses if not access.is_write and not is_copy):
+        cause = f"{name_of(block)} would be applied to partial results of {read.buffer.name}"
+        program.refuse(cause, partial.node, hint="Use reverse_compute_at instead.")
 
     needed = [it.var for it in block.iter_vars]
     cell, iterators = iterators_by_cell(program, block, read.node.indices, needed)
@@ -72,13 +71,11 @@ def reverse_compute_inline(program: Program, block: Block) -> Edit:
     is_wanted = (*instances.guard, *gaps, *(-gap for gap in gaps))
     is_wanted = map_guard(is_wanted, lambda poly: arith.substitute(poly, solved, facts))
     folder = _Folder(block, store, read.buffer, cell, iterators, is_wanted)
-    mixed = program.with_func(folder.function(program.func))
-
-    old = [a for a in mixed.accesses_in(block) if a.memory.owner is not read.buffer]
-    new = [access for access in mixed.accesses_besides(old) if access.node in folder.made]
-    others = mixed.accesses_besides(old, new)
-    legality.require_order_kept(mixed, old, new, others, depth)
-    return Edit(without_buffer(mixed.replace(block), read.buffer))
+    both = program.with_func(folder.function(program.func))
+    old = [a for a in both.accesses_in(block) if a.memory.owner is not read.buffer]
+    new = [access for access in both.accesses_besides(old) if access.node in folder.made]
+    changes = [Folded(instances, read, writes), Moved(both, old, new)]
+    return Edit(without_buffer(both.replace(block), read.buffer), None, changes)
 
 
 def _require_single_producer(program: Program, block: Block) -> tuple[Access, list[Access]]:
@@ -90,10 +87,10 @@ def _require_single_producer(program: Program, block: Block) -> tuple[Access, li
     feeds = [a for a in earlier if a.is_write and a.memory in inputs and a.under(scope)]
     if not feeds:
         program.refuse(f"{name_of(block)} has no producer", block)
-    legality.require_temporary(program, feeds[-1], "reverse_compute_at keeps both outputs.")
+    preconditions.require_temporary(program, feeds[-1], "reverse_compute_at keeps both outputs.")
     accesses = program.memories[feeds[-1].memory]
     buffer = feeds[-1].buffer
-    legality.require_plain(program, accesses, buffer)
+    preconditions.require_plain(program, accesses, buffer)
     first, *again = [access for access in accesses if access in mine]
     for access in first, *again:
         if access.is_write or not structural_equal(access.node.indices, first.node.indices):  # type: ignore[union-attr]
@@ -105,39 +102,6 @@ def _require_single_producer(program: Program, block: Block) -> tuple[Access, li
         if access.lanes or getattr(access.node, "predicate", None) is not None:
             program.refuse(f"{buffer.name} is accessed as a vector", access.node)
     return first, [access for access in accesses if access not in mine]
-
-
-def _require_final_values(
-    instances: Instances, read: Access, accesses: Sequence[Access], is_copy: bool
-) -> None:
-    """Running the block after each store comes to the same as running it after the last."""
-    program, block, depth = instances.program, instances.block, len(instances.outside.time)
-    name = read.buffer.name
-    writes = [access for access in accesses if access.is_write]
-    if not is_copy and (partial := [access for access in accesses if not access.is_write]):
-        cause = f"{name_of(block)} would be applied to partial results of {name}"
-        program.refuse(cause, partial[0].node, hint="Use reverse_compute_at instead.")
-    if not program.is_checked:
-        return
-    if instances.carried or not instances.is_exact:
-        program.refuse(f"the instances of {name_of(block)} are not independent", block)
-    unconditional = replace(
-        read, site=read.site._replace(guard=instances.site.guard, facts=instances.site.facts)
-    )
-    if doubtful_axes(unconditional):
-        cause = f"{name_of(block)} has work to do beyond the bounds of {name}"
-        program.refuse(cause, read.node, hint="compute_inline merges the producer into it instead.")
-    if gap := uncovered([unconditional], writes, depth):
-        cell = legality.describe_gap(gap)
-        cause = f"{name_of(block)} has work to do for {cell}, which is not produced"
-        program.refuse(cause, read.node, hint="compute_inline merges the producer into it instead.")
-    for write in writes:
-        if conflict := may_precede(read, write, depth):
-            legality.refuse_reversal(program, conflict, write.node)
-    if instances.leftover() and (
-        not instances.run_once or any(may_precede(a, b, depth) for a in writes for b in writes)
-    ):
-        program.refuse(f"{name_of(block)} would update its output more than once", block)
 
 
 class _Folder(Redirect):
@@ -194,7 +158,7 @@ class _Folder(Redirect):
         if store.buffer is not self.target:
             return store
         new = self.instance(store.indices).parts(self.pattern)
-        value = legality.require_small(
+        value = preconditions.require_small(
             _Fill(self.target, store.value).expr(new.value), store.value, new.value
         )
         new = Store(new.buffer, new.indices, value)

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorir import arith
-from tensorir.analysis.coverage import reads_unwritten
-from tensorir.analysis.reductions import accumulation, identity, selection, through_lets
+from tensorir.analysis.reductions import Reduction, Retarget, reduction_of
 from tensorir.ir import (
     Binary,
     Bind,
     Block,
     Body,
     Buffer,
-    DType,
     Expr,
-    FloatImm,
     For,
     IntImm,
     IterVar,
@@ -24,11 +21,11 @@ from tensorir.ir import (
     Stmt,
     Store,
     build,
-    structural_equal,
 )
-from tensorir.ir.rewrite import Rewriter, Substitution, fresh_copy, substitute
-from tensorir.ir.traverse import body_exprs, fold_expr, substmts, variables
-from tensorir.schedule import legality, nests
+from tensorir.ir.rewrite import Substitution, fresh_copy, substitute
+from tensorir.ir.traverse import substmts, variables
+from tensorir.schedule import nests, preconditions
+from tensorir.schedule.changes import Reassociated
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.primitives.decompose_reduction import first_iteration
 from tensorir.schedule.primitives.queries import child_blocks
@@ -45,7 +42,13 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
     stores = [stmt for stmt in block.body if isinstance(stmt, Store)]
     outside = [x for x in chain[: chain.index(loop)] if x in others]
     keeps_order = all(build.equals(x.extent, 1) for x in outside)
-    starts, combining = _require_combiner(program, block, stores, keeps_order)
+    reductions = _require_reductions(program, block, stores, keeps_order)
+    # An idempotent reduction may start each partial result from the init itself.
+    starts = [
+        init.value if init and x.is_idempotent else x.identity
+        for x in reductions
+        for init in x.inits
+    ]
     rank = min(len(store.indices) for store in stores)
     if not -rank - 1 <= factor_axis <= rank:
         program.refuse(f"factor_axis must be from {-rank - 1} to {rank}", loop)
@@ -70,7 +73,7 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
         x.loop_var: it.var for x, it in zip((loop, *others), (part, *steps), strict=True)
     }
     values = {it.var: substitute(it.binding, as_iterators) for it in reducing}
-    body = _IntoPartials(partials).body(Substitution(values).body(block.body))
+    body = Retarget(partials).body(Substitution(values).body(block.body))
     init: Body = tuple(
         Store(cell.buffer, cell.indices, start)
         for cell, start in zip(partials.values(), starts, strict=True)
@@ -110,20 +113,20 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
         iter_vars=(replace(part, kind="reduce"), *outer, *spatial),
         predicate=arith.simplify_condition(build.all_of(runs), site.facts),
         init=Substitution({it.var: it.dom.min for it in reducing}).body(block.init),
-        body=combining([*partials.values()]),
+        body=tuple(
+            stmt
+            for x in reductions
+            for stmt in x.combine(x.cells, [partials[cell.buffer] for cell in x.cells])
+        ),
     )
     serial = [replace(each, kind="serial", thread="") if each is loop else each for each in kept]
     (second,) = fresh_copy(nests.nest(serial, (with_signature(total),)))
     made = [next(s for s in substmts((nest,)) if isinstance(s, Block)) for nest in (first, second)]
 
     result = program.replace(chain[0], _with_ids(first, chain), _with_ids(second, [block]))
-    result = result.allocate(program.scope(block), *(cell.buffer for cell in partials.values()))
-    depth = len(program.site(chain[0]).time) - 1
-    for cell in partials.values():
-        if gap := reads_unwritten(result.accesses_to(cell.buffer), depth):
-            cause = f"the predicate may skip the first step of {legality.describe_gap(gap)} alone"
-            program.refuse(cause, block)
-    return Edit(result, made[0])
+    buffers = [cell.buffer for cell in partials.values()]
+    result = result.allocate(program.scope(block), *buffers)
+    return Edit(result, made[0], [Reassociated(program, block, result, buffers)])
 
 
 def _with_ids(nest: Stmt, originals: Sequence[For | Block]) -> Stmt:
@@ -142,8 +145,8 @@ def _require_own_nest(program: Program, loop: For) -> tuple[Block, list[For]]:
     chain = nests.own_loops(program.loops(blocks[0])) if len(blocks) == 1 else []
     if loop not in chain:
         program.refuse(f"{name_of(loop)} must hold one block and nothing else", loop)
-    legality.require_movable(program, blocks[0])
-    legality.require_pure(program, blocks[0])
+    preconditions.require_movable(program, blocks[0])
+    preconditions.require_pure(program, blocks[0])
     return blocks[0], chain
 
 
@@ -164,8 +167,6 @@ def _require_reduction_loops(
     loops = [each for each in program.loops(block) if each.loop_var in involved]
     if loop not in loops:
         program.refuse(f"{name_of(loop)} is not a reduction loop of {name_of(block)}", loop)
-    if any(var in written for var in instances.carried):
-        program.refuse(f"different cells of {name_of(block)}'s output overlap", block)
     pinned = first_iteration(program, block)
     for each in chain[chain.index(loops[0]) :] if loops[0] in chain else loops[:1]:
         is_reducing = each in loops
@@ -196,90 +197,31 @@ def _require_reduction_loops(
     return reducing, [each for each in loops if each is not loop]
 
 
-Combining = Callable[[Sequence[Load]], Body]
-
-
-def _require_combiner(
+def _require_reductions(
     program: Program, block: Block, stores: Sequence[Store], keeps_order: bool
-) -> tuple[list[Expr], Combining]:
-    """What partial results start from, and a function that gives the body which totals them."""
-    outputs = [store.buffer.data for store in stores]
-    inits = {
-        s.buffer: s.value
-        for s in block.init
-        if isinstance(s, Store) and isinstance(s.value, IntImm | FloatImm)
-    }
-    updates = [
-        u for store in stores if (u := through_lets(block).get(store) or accumulation(store))
-    ]
-    loads = [n for n in body_exprs(block.body) if isinstance(n, Load) and n.buffer.data in outputs]
+) -> list[Reduction]:
+    """The reductions that make up the block's body, in the order of its stores."""
+    found = [x for x in dict.fromkeys(reduction_of(store, block) for store in stores) if x]
     is_simple = (
-        stores
-        and len(set(outputs)) == len(stores)
+        0
+        < len(stores)
+        == len({store.buffer for store in stores})
+        == sum(len(x.cells) for x in found)
         and not (block.alloc_buffers or block.match_buffers)
+        and all(isinstance(stmt, Store | Bind) for stmt in block.body)
+        and all(index.is_index for store in stores for index in store.indices)
+        and all(x.op or all(x.inits) for x in found)  # A selection has no identity.
     )
-    is_simple = is_simple and all(isinstance(stmt, Store | Bind) for stmt in block.body)
-    is_simple = is_simple and all(i.is_index for store in stores for i in store.indices)
-    if is_simple and len(updates) == len(stores) == len(loads):
-
-        def total(cells: Sequence[Load]) -> Body:
-            return tuple(
-                Store(store.buffer, store.indices, Binary(update.op, update.old, cell))
-                for store, update, cell in zip(stores, updates, cells, strict=True)
-            )
-
-        return [_start(u.op, u.old.dtype, inits.get(u.old.buffer)) for u in updates], total
-    # Choosing is idempotent, so each partial result may start from the init itself.
-    can_choose = is_simple and all(store.buffer in inits for store in stores)
-    if can_choose and (terms := selection(block) or (keeps_order and selection(block, True))):
-        return [inits[s.buffer] for s in stores], lambda cells: _Replace(terms, cells).body(
-            block.body
-        )
+    if is_simple and (keeps_order or all(x.commutes for x in found)):
+        return found
     hint = (
         "An argmax needs a constant init, and must break ties by index: keep the old values if "
         "`Best[vi] > A[vi, vk] or (Best[vi] == A[vi, vk] and At[vi] < vk)`."
     )
-    if can_choose and selection(block, True):
+    if is_simple:
         hint += "\n  As it is written, only its outermost reduction loop can be factored."
     cause = f"the update of {name_of(block)} is not known to be commutative and associative"
     program.refuse(cause, *stores, hint=hint)
-
-
-def _start(op: str, dtype: DType, init: Expr | None) -> Expr:
-    if init is not None and op not in ("+", "*", "^"):
-        return init  # To apply it more than once is to apply it once.
-    return identity(op, dtype)
-
-
-class _IntoPartials(Rewriter):
-    def __init__(self, partials: dict[Buffer, Load]) -> None:
-        super().__init__()
-        self.partials = partials
-
-    def node(self, node: Expr) -> Expr:
-        return self.partials.get(node.buffer, node) if isinstance(node, Load) else node
-
-    def stmt(self, stmt: Stmt) -> Body:
-        new = self.parts(stmt)
-        if isinstance(new, Store):
-            return (
-                Store(
-                    self.partials[new.buffer].buffer, self.partials[new.buffer].indices, new.value
-                ),
-            )
-        return (new,)
-
-
-class _Replace(Rewriter):
-    def __init__(self, old: Sequence[Expr], new: Sequence[Expr]) -> None:
-        super().__init__()
-        self.pairs = list(zip(old, new, strict=True))
-
-    def expr(self, root: Expr) -> Expr:
-        def replacement(node: Expr) -> Expr | None:
-            return next((new for old, new in self.pairs if structural_equal(node, old)), None)
-
-        return fold_expr(root, self._combine, replacement)
 
 
 def _without_start(body: Body, partials: dict[Buffer, Load], starts: Sequence[Expr]) -> Body:
@@ -291,4 +233,6 @@ def _without_start(body: Body, partials: dict[Buffer, Load], starts: Sequence[Ex
             return replace(stmt, value=kept[0]) if len(kept) == 1 else stmt
         return stmt
 
-    return tuple(map(plain, _Replace([*partials.values()], starts).body(body)))
+    return tuple(
+        map(plain, Retarget({}, [*zip(partials.values(), starts, strict=True)]).body(body))
+    )

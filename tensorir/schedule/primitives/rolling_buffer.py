@@ -6,18 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorir import arith
-from tensorir.analysis.accesses import by_memory
-from tensorir.analysis.coverage import carried_over
 from tensorir.analysis.regions import touched
 from tensorir.arith import Facts, variable
 from tensorir.arith.guards import compare
 from tensorir.ir import Block, Expr, build
-from tensorir.schedule import legality, operands
+from tensorir.schedule import operands, preconditions
+from tensorir.schedule.changes import Redeclared, Skipped
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.primitives.transform_layout import redeclared
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.redirect import redirect
-from tensorir.schedule.stability import read_settled_values
 
 
 def rolling_buffer(program: Program, block: Block, write_buffer_index: int) -> Edit:
@@ -27,11 +25,11 @@ def rolling_buffer(program: Program, block: Block, write_buffer_index: int) -> E
     That loop's window only moves forward, so a cell is reused only once it has left the window.
     """
     buffer = operands.on_side(block, "write", write_buffer_index)
-    legality.require_movable(program, block)
+    preconditions.require_movable(program, block)
     scope = program.scope(block)
     program = program.within(scope)
     accesses = program.accesses_to(buffer)
-    legality.require_plain(program, accesses, buffer)
+    preconditions.require_plain(program, accesses, buffer)
     writes = [access for access in accesses if access.is_write]
     if not writes or any(not a.under(block) for a in writes) or buffer not in scope.alloc_buffers:
         program.refuse(
@@ -39,9 +37,6 @@ def rolling_buffer(program: Program, block: Block, write_buffer_index: int) -> E
             block,
         )
     instances = Instances(program, block, scope)
-    if instances.leftover() or len({a.memory for a in instances.accesses if a.is_write}) > 1:
-        program.refuse(f"{name_of(block)} does more than compute {buffer.name} afresh", block)
-    instances.require_replayable()
 
     loops = program.loops(block)
     shared = [loop for loop in loops if all(loop.loop_var in a.site.time for a in accesses)]
@@ -73,12 +68,6 @@ def rolling_buffer(program: Program, block: Block, write_buffer_index: int) -> E
         program.refuse(
             f"the tiles of {buffer.name} do not advance evenly along {name_of(loop)}", loop
         )
-    inputs = by_memory(a for a in program.accesses_in(block) if a.memory != writes[0].memory)
-    for reads in inputs.values():
-        if not read_settled_values(program, reads, len(inside.time) - 1):
-            program.refuse(
-                f"{reads[0].buffer.name} changes from one tile to the next", reads[0].node
-            )
 
     # Values of the iterators along the rolled axis will share cells.
     indices = [a.indices[axis] for a in instances.accesses if a.is_write and a.indices]
@@ -89,10 +78,6 @@ def rolling_buffer(program: Program, block: Block, write_buffer_index: int) -> E
     )
     predicate = build.all_of([block.predicate, *conditions])
     skipping = program.replace(block, replace(block, iter_vars=iterators, predicate=predicate))
-    if gap := carried_over(skipping.accesses_to(buffer), len(inside.time) - 1):
-        program.refuse(
-            f"the previous tile may not have computed {legality.describe_gap(gap)}", block
-        )
     size = arith.to_expr(window.extent, buffer.shape[axis].dtype)
     new = replace(buffer, shape=(*buffer.shape[:axis], size, *buffer.shape[axis + 1 :]))
 
@@ -102,4 +87,5 @@ def rolling_buffer(program: Program, block: Block, write_buffer_index: int) -> E
     if any(access.lanes for access in accesses):
         program.refuse(f"{buffer.name} is accessed as a vector", block)
     result = redirect(skipping, skipping.accesses_to(buffer), new, wrapped)
-    return Edit(result.with_func(redeclared(result, buffer, new)))
+    changes = [Skipped(instances, skipping, buffer, loop), Redeclared(buffer)]
+    return Edit(result.with_func(redeclared(result, buffer, new, wrapped)), None, changes)

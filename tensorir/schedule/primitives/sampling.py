@@ -7,11 +7,11 @@ from random import Random
 
 from tensorir.errors import ScheduleError
 from tensorir.ir import Block, For, IntImm
-from tensorir.schedule import legality
 from tensorir.schedule.handles import INLINE, ROOT
 from tensorir.schedule.primitives.compute_at import compute_at
 from tensorir.schedule.primitives.queries import get_consumers
 from tensorir.schedule.program import Edit, Program
+from tensorir.schedule.verify import verify
 
 _MAX_FACTORS = 32
 
@@ -25,7 +25,7 @@ def sample_categorical(
         (decision,) = rng.choices(range(len(candidates)), probs)
     if not 0 <= decision < len(candidates):
         program.refuse(f"the decision must be from 0 to {len(candidates) - 1}")
-    return Edit(program, candidates[decision], decision)
+    return Edit(program, candidates[decision], decision=decision)
 
 
 def sample_perfect_tile(
@@ -47,7 +47,7 @@ def sample_perfect_tile(
         limit = max_innermost_factor if max_innermost_factor > 0 and n > 1 else extent
         innermost = rng.choice([d for d in _divisors(extent) if d <= limit]) if n > 1 else extent
         factors = [*_spread(extent // innermost, n - 1, rng), innermost]
-    return Edit(program, factors, factors)
+    return Edit(program, factors, decision=factors)
 
 
 def sample_partitioned_tile(
@@ -72,7 +72,7 @@ def sample_partitioned_tile(
         factors = _spread(outer, partition_pos, rng) + _spread(
             extent // outer, n - partition_pos, rng
         )
-    return Edit(program, factors, factors)
+    return Edit(program, factors, decision=factors)
 
 
 def _require_counts(program: Program, n: int, decision: list[int] | None) -> None:
@@ -131,8 +131,7 @@ def sample_compute_location(
 
     def works(choice: int) -> bool:
         try:
-            after = compute_at(program, block, places[choice], True, -1).program
-            legality.require_sound(program, Program(after.func), program.is_checked)
+            verify(program, compute_at(program, block, places[choice], True, -1))
         except ScheduleError:
             return False
         return True
@@ -142,4 +141,4 @@ def sample_compute_location(
     else:
         order = [*sorted((choice for choice in places if choice <= decision), reverse=True), ROOT]
     choice = next(filter(works, order))
-    return Edit(program, places[choice], choice)
+    return Edit(program, places[choice], decision=choice)

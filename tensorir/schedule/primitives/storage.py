@@ -10,8 +10,9 @@ from tensorir import arith
 from tensorir.analysis.allocation import ALIGNMENT
 from tensorir.ir import Block, Buffer, BufferRegion, DType, Expr, Load, Range, Store, build
 from tensorir.ir.rewrite import Substitution
-from tensorir.schedule import legality, operands
+from tensorir.schedule import operands, preconditions
 from tensorir.schedule.arguments import BufferKey
+from tensorir.schedule.changes import Redeclared
 from tensorir.schedule.index_map import IndexMap
 from tensorir.schedule.program import Edit, Program
 from tensorir.schedule.redirect import Redirect, rescoped
@@ -22,7 +23,9 @@ def _require_own_output(program: Program, block: Block, key: int | BufferKey) ->
     accesses = program.accesses_to(buffer)
     if not accesses or any(access.buffer is not buffer for access in accesses):
         program.refuse(f"{buffer.name} is unused, is a view, or has an alias", block)
-    legality.require_temporary(program, accesses[0], "cache_write gives the block a temporary.")
+    preconditions.require_temporary(
+        program, accesses[0], "cache_write gives the block a temporary."
+    )
     return buffer
 
 
@@ -39,7 +42,7 @@ def set_scope(
 
 def unsafe_set_dtype(program: Program, block: Block, buffer_index: int, dtype: str) -> Edit:
     old = _require_own_output(program, block, buffer_index)
-    legality.require_plain(program, program.accesses_to(old), old)
+    preconditions.require_plain(program, program.accesses_to(old), old)
     new = replace(old, dtype=DType(dtype))
     build.cast(new.dtype, Load(old, ()))
 
@@ -57,7 +60,8 @@ def unsafe_set_dtype(program: Program, block: Block, buffer_index: int, dtype: s
                 value=build.cast(new.dtype.scalar.with_lanes(store.value.dtype.lanes), store.value),
             )
 
-    return Edit(program.with_func(Convert({old: new}).function(program.func)))
+    result = program.with_func(Convert({old: new}).function(program.func))
+    return Edit(result, None, [Redeclared(old)])
 
 
 def storage_align(

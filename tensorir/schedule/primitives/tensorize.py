@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from tensorir import arith
 from tensorir.analysis.allocation import plan_storage
-from tensorir.analysis.dependences import conflicting_pairs, flat_index, may_meet, strides_of
+from tensorir.analysis.escapes import Escape, Escapes
+from tensorir.analysis.layouts import flat_index, layout_mismatch, strides_of
 from tensorir.analysis.sites import Site
-from tensorir.analysis.views import exposed_memory, layout_mismatch
 from tensorir.errors import ScheduleError
 from tensorir.intrin import TensorIntrin
 from tensorir.ir import (
@@ -35,6 +35,7 @@ from tensorir.ir import (
 from tensorir.ir.rewrite import Rewriter, Substitution, fresh_copy
 from tensorir.ir.traverse import variables, view_variables
 from tensorir.schedule import nests
+from tensorir.schedule.changes import Unordered
 from tensorir.schedule.matching import STEP, Match, Matcher, Mismatch, Operand
 from tensorir.schedule.primitives.blockize import blockize_loop
 from tensorir.schedule.program import Edit, Program
@@ -48,12 +49,11 @@ def tensorize(
     """Give a block, whose body matches a description, the implementation as its body."""
     intrin = TensorIntrin.get(tensor_intrin)
     assert intrin is not None
+    tile = Edit(program, block_or_loop)
     if isinstance(block_or_loop, For):
-        program, block = blockize_loop(
-            program, block_or_loop, preserve_unit_iters, hoist_init=not intrin.has_init
-        )
-    else:
-        block = block_or_loop
+        tile = blockize_loop(program, block_or_loop, preserve_unit_iters, not intrin.has_init)
+    program, block = tile.program, tile.result
+    assert isinstance(block, Block)
     program = program.within(block)
     block = program.now(block)
     if block.alloc_buffers or block.match_buffers:
@@ -64,24 +64,24 @@ def tensorize(
     if intrin.has_init and block.init and starts_each_time:
         block = replace(block, init=(), body=(*block.init, *block.body))
     match = _require_match(program, block, intrin, tensor_intrin)
-    _require_operands_apart(program, block, match)
     if program.is_checked:
         intrin.require_faithful(tensor_intrin)
 
     new = replace(_implemented(program, block, intrin, match), intrinsic=tensor_intrin)
     result = program.replace(block, new)
     _require_layouts(result, new)
-    return Edit(result.replace(new, _without_needless_strides(new)))
+    changes = [*tile.changes, Unordered(program, block, match.elements)]
+    return Edit(result.replace(new, _without_needless_strides(new)), None, changes)
 
 
 def _without_needless_strides(block: Block) -> Block:
     """Constant strides have been checked, against the layout that lowering will choose. A view
     that is only loaded and stored does not use them, and until then they would be untrue."""
-    exposed = exposed_memory(block.body)
+    escapes = Escapes(block.body)
     plain = {
         view.buffer: replace(view.buffer, strides=())
         for view in block.match_buffers
-        if view.buffer.data not in exposed
+        if escapes[view.buffer.data] < Escape.PASSED
         and any(isinstance(stride, IntImm) and stride.value != 1 for stride in view.buffer.strides)
         and not variables(*view.buffer.strides)
     }
@@ -142,20 +142,6 @@ def _order_before_tiling(intrin: TensorIntrin, chain: Sequence[For], site: Site)
     splits = " and ".join(f"{var.name} by {extent}" for var, extent in matcher.misfits.items())
     names = ", ".join(loop.loop_var.name for loop in order)
     return f"Split {splits}, and reorder so that the innermost loops run as {names}."
-
-
-def _require_operands_apart(program: Program, block: Block, match: Match) -> None:
-    """An implementation may take it that what it writes is no other operand."""
-    depth = len(program.inside(block).time)
-    accesses = [
-        a for a in program.accesses_in(block) if a.site.time[:depth] == program.inside(block).time
-    ]
-    memories = [operand.buffer.data for operand in match.operands.values()]
-    for a, b in conflicting_pairs(accesses, accesses) if program.is_checked else ():
-        is_shared = memories.count(a.memory.owner.data) > 1 or a.buffer is not b.buffer
-        if is_shared and a.is_write and not b.is_write and may_meet(a, b, depth):
-            cause = f"the tile writes cells of {a.buffer.name} that may also be another operand's"
-            program.refuse(cause, b.node, hint="Give that operand a copy with cache_read.")
 
 
 def _implemented(program: Program, block: Block, intrin: TensorIntrin, match: Match) -> Block:
@@ -264,18 +250,18 @@ class _Reshape(Rewriter):
 def _require_layouts(program: Program, block: Block) -> None:
     """Each view has the strides that it states, as its source is declared or will be stored."""
     facts = program.inside(block).facts
-    exposed = exposed_memory(block.body)
+    escapes, plain = Escapes(block.body), replace(program, framed=frozenset())
     for view in block.match_buffers:
         source = view.source.buffer
-        if not view.buffer.strides and view.buffer.data not in exposed:
+        if not view.buffer.strides and escapes[view.buffer.data] < Escape.PASSED:
             continue  # Loads and stores work with any strides.
         start = [arith.index_poly(span.min, facts) for span in view.source.region]
         layouts = [(source, start)]
-        accesses = Program(program.func).accesses_to(source)
+        accesses = plain.accesses_to(source)
         if accesses and accesses[0].memory.is_temporary and accesses[0].memory.owner is source:
             plan = plan_storage(accesses)
             stored = replace(source, shape=tuple(map(arith.to_expr, plan.shape)))
-            here = Program(program.func).inside(block).facts
+            here = plain.inside(block).facts
             start = [arith.index_poly(span.min, here) for span in view.source.region]
             layouts.append((stored, [a - b for a, b in zip(start, plan.origin, strict=True)]))
         problems = [

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.dependences import conflicting_pairs, overtaken
 from tensorir.analysis.domains import Image, cells_of, holds, image, ranging, unproved
 from tensorir.analysis.polyhedra import find_point
 from tensorir.analysis.regions import Span
@@ -20,6 +19,7 @@ from tensorir.errors import ScheduleError
 from tensorir.ir import (
     BOOL,
     TRUE,
+    Address,
     Binary,
     Block,
     Body,
@@ -41,12 +41,13 @@ from tensorir.ir import (
 )
 from tensorir.ir.rewrite import Substitution, substitute
 from tensorir.ir.traverse import subexprs, substmts, variables
-from tensorir.schedule import legality, nests, operands, staging
+from tensorir.schedule import nests, operands, preconditions, staging
 from tensorir.schedule.arguments import BufferKey
+from tensorir.schedule.changes import Permuted, Redeclared
 from tensorir.schedule.index_map import IndexMap
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.program import Edit, Program, name_of
-from tensorir.schedule.redirect import Redirect, divisions, redirect, tidied, tidy
+from tensorir.schedule.redirect import Redirect, Reindexing, divisions, redirect, tidied, tidy
 from tensorir.schedule.signatures import with_signature
 
 
@@ -66,7 +67,7 @@ def transform_layout(
     accesses = program.accesses_to(old)
     if not accesses or accesses[0].memory.owner is not old or old.strides:
         program.refuse(f"{old.name} is unused, is a view, or has strides of its own", block)
-    legality.require_plain(program, accesses, old)
+    preconditions.require_plain(program, accesses, old)
     if any(access.lanes for access in accesses):
         program.refuse(f"{old.name} is accessed as a vector", block)
     new = replace(old, shape=index_map.map_shape(old.shape))
@@ -96,7 +97,7 @@ def transform_layout(
         )
 
     program = redirect(program, accesses, new, reindex)
-    program = program.with_func(redeclared(program, old, new))
+    program = program.with_func(redeclared(program, old, new, reindex))
     if fill is not None and found is not None:
         sizes = [Span.of_size(arith.index_poly(size, site.facts)) for size in new.shape]
         whole = ranging(site, dict(zip(axes, sizes, strict=True)))
@@ -106,7 +107,7 @@ def transform_layout(
         if is_real:
             is_padding = build.any_of(guard_expr(_failing(side, whole)) for side in is_real)
             program = _with_padding(program, program.now(scope), new, axes, is_padding, fill)
-    return Edit(program)
+    return Edit(program, None, [Redeclared(old)])
 
 
 def _unit_iterators(accesses: Sequence[Access]) -> dict[Var, Expr]:
@@ -189,8 +190,14 @@ def _require_injective(
     return found
 
 
-def redeclared(program: Program, old: Buffer, new: Buffer) -> PrimFunc:
+def redeclared(program: Program, old: Buffer, new: Buffer, reindex: Reindexing) -> PrimFunc:
+    """Once its loads and stores have been redirected, the rest: its declaration and prefetches."""
+
     class Swap(Redirect):
+        def node(self, node: Expr) -> Expr:
+            is_stale = isinstance(node, Address) and node.buffer is new
+            return Address(new, reindex(node.children, self.site.facts)) if is_stale else node
+
         def stmt(self, stmt: Stmt) -> Body:
             claims = (*stmt.reads, *stmt.writes) if isinstance(stmt, Block) else ()
             if isinstance(stmt, Block) and any(region.buffer is old for region in claims):
@@ -259,7 +266,7 @@ def _padded_by_writer(
         return None
     program = program.within(program.scope(block))
     try:
-        legality.require_movable(program, block)
+        preconditions.require_movable(program, block)
         instances = Instances(program, block, program.scope(block))
     except ScheduleError:
         return None
@@ -290,7 +297,7 @@ def _padded_by_writer(
 
 def transform_block_layout(program: Program, block: Block, index_map: IndexMap) -> Edit:
     """Run the same instances of a block in the order of new iterators."""
-    legality.require_movable(program, block)
+    preconditions.require_movable(program, block)
     program = program.within(program.scope(block))
     loops = nests.own_loops(program.loops(block))
     top = nests.outermost(loops, block)
@@ -326,8 +333,10 @@ def transform_block_layout(program: Program, block: Block, index_map: IndexMap) 
     result = program.replace(
         top, *nests.place(new, [*found.spans.values()], before.outside, condition)
     )
-    _require_same_order(before, new, found, [*values.values()])
-    return Edit(tidied(result, new))
+    _require_same_first_step(before, new, found)
+    keys = [arith.substitute(key, before.bindings, before.site.facts) for key in values.values()]
+    changes = [Permuted(program, block, before.loops, keys, [block])] if before.carried else []
+    return Edit(tidied(result, new), None, changes if before.loops else [])
 
 
 def _without_loops(
@@ -348,9 +357,7 @@ def _without_loops(
     return solved
 
 
-def _require_same_order(
-    before: Instances, new_block: Block, found: Image, keys: Sequence[Poly]
-) -> None:
+def _require_same_first_step(before: Instances, new_block: Block, found: Image) -> None:
     program, block = before.program, before.block
     new = ranging(before.outside, found.spans).assuming(found.condition)
     if block.init:
@@ -362,14 +369,6 @@ def _require_same_order(
             program.refuse(
                 "the map moves the first step of the reduction, where its init runs", block
             )
-    if not before.carried or not program.is_checked:
-        return
-    keys = [arith.substitute(key, before.bindings, before.site.facts) for key in keys]
-    accesses = [a for a in program.accesses_in(block) if a.memory.born < len(before.site.time)]
-    for a, b in conflicting_pairs(accesses, accesses) if before.loops else ():
-        commutes = a.reduction is not None and a.reduction == b.reduction
-        if not commutes and (conflict := overtaken(a, b, before.loops, keys)):
-            legality.refuse_reversal(program, conflict, block)
 
 
 def reorder_block_iter_var(program: Program, block: Block, new_order: list[int]) -> Edit:

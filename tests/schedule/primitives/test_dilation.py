@@ -107,7 +107,7 @@ def test_two_axes_and_a_symbolic_batch(n):
 
 def test_nothing_is_read_out_of_bounds_for_an_empty_batch():
     sch = batched(weight="G[n - 1]")
-    with refused(sch, 'G might be read out of bounds when block "Y" is empty'):
+    with refused(sch, "G might be read out of bounds when a loop is empty"):
         sch.decompose_dilation("Y")
     sch = batched(batch="n - 1")
     with refused(sch, "extent of vb might be negative"):
@@ -134,10 +134,13 @@ INTO_OVERLAPPING = block("Y", f"S[vi] += {TERM}", "S[vi] = 0.0", r=3, i=7)
         (conv(f"{dilated()} * Y[0]"), "must add a product"),
         (conv(TERM, start="X[0]"), "init that stores a constant"),
         (conv(TERM, taps=0), "positive constant extent"),
-        (conv(f"{dilated()} * W[r]"), "r would be used where it is not defined"),
+        (conv(f"{dilated()} * W[r]"), "uses loop variable r directly"),
         (kernel(block("Y", f"Y[vi] += {TERM}", i=7, r=3), X="16", W="8", Y="7"), "have an init"),
-        (kernel(block("row", f"{VIEW}\n{THROUGH_VIEW}\n# vp", p=2), X="16", Y="2, 7"), "read Y"),
-        (kernel(OVERLAPPING, INTO_OVERLAPPING, X="16", W="8"), "cells of S overlap"),
+        (
+            kernel(block("row", f"{VIEW}\n{THROUGH_VIEW}\n# vp", p=2), X="16", Y="2, 7"),
+            "output overlap",
+        ),
+        (kernel(OVERLAPPING, INTO_OVERLAPPING, X="16", W="8"), "output overlap"),
     ],
 )
 def test_refusals(program, cause):

@@ -77,7 +77,7 @@ class Sweep:
     def _llvm_ir(self, source, destination, kernels):
         functions = (kernel.lowered(source, destination, self.target) for kernel in kernels)
         module = tensorir.IRModule({f"cast{i}": func for i, func in enumerate(functions)})
-        return write_module(module, self.target)[0].output.text()
+        return write_module(module, self.target, module)[0].output.text()
 
     def _compile(self, source, destination, kernels):
         """Each kernel's position in the driver's table, or None if it makes LLVM crash."""

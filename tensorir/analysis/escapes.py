@@ -1,0 +1,81 @@
+"""Escape analysis: which buffers are reached through pointers, and not only by name."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container
+from enum import IntEnum
+
+from tensorir.ir import (
+    HANDLE,
+    Address,
+    Bind,
+    Block,
+    Body,
+    Call,
+    DeclBuffer,
+    Expr,
+    Jump,
+    Let,
+    Store,
+    Var,
+)
+from tensorir.ir.pointers import pointer_targets
+from tensorir.ir.traverse import own_exprs, subexprs, substmts
+
+
+class Escape(IntEnum):
+    """How far a pointer to a buffer gets. Each level includes those before it."""
+
+    NONE = 0
+    ADDRESSED = 1  # It is computed, as for a prefetch, but nothing is accessed through it.
+    PASSED = 2  # A call uses it, and does not keep it.
+    BOUND = 3  # A let or an alias holds it, so that later statements may use it.
+    LEAKED = 4  # It is stored, returned or made an integer, so that any pointer may equal it.
+
+
+class Escapes(dict[Var, Escape]):
+    """By a buffer's `data`. A view escapes under its own, unless it is leaked.
+
+    An element's address that goes directly to one of the `harmless` calls is only ADDRESSED.
+    """
+
+    def __init__(
+        self, body: Body, calls_leak: bool = False, harmless: Container[str] = ("prefetch",)
+    ) -> None:
+        sources: dict[Var, list[Expr]] = {}
+        for stmt in substmts(body):
+            for node in (stmt, *subexprs(*own_exprs(stmt))):
+                match node:
+                    case Var(dtype=dtype) | Address(dtype=dtype) if dtype is HANDLE:
+                        self._note(node, Escape.ADDRESSED)
+                    case Call("reinterpret", (value,)) | Store(value=value):
+                        self._note(value, Escape.LEAKED)
+                    case Jump(value=Expr() as value):
+                        self._note(value, Escape.LEAKED)
+                    case Call(op, args) if op != "tvm_access_ptr":
+                        for arg in (
+                            x for x in args if op not in harmless or not isinstance(x, Address)
+                        ):
+                            self._note(arg, Escape.LEAKED if calls_leak else Escape.PASSED)
+                    case Bind(var, value) | Let(var, value) if var.dtype is HANDLE:
+                        self._note(value, Escape.BOUND)
+                        sources.setdefault(var, []).append(value)
+                    case DeclBuffer(buffer):
+                        self._note(buffer.data, Escape.BOUND)
+                    case Block(match_buffers=views):
+                        sources |= {v.buffer.data: [v.source.buffer.data] for v in views}
+        for var, values in reversed(sources.items()):
+            for value in values if self[var] == Escape.LEAKED else ():
+                self._note(value, Escape.LEAKED)
+
+    def __missing__(self, data: Var) -> Escape:
+        return Escape.NONE
+
+    def _note(self, pointer: Expr, level: Escape) -> None:
+        for target in pointer_targets(pointer) if pointer.dtype is HANDLE else ():
+            if target.data is not None:
+                self[target.data] = max(self[target.data], level)
+
+
+escapes_in = functools.lru_cache(maxsize=16)(Escapes)

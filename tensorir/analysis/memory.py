@@ -1,0 +1,259 @@
+"""The model of memory: which storage each buffer and pointer may refer to, and where in it.
+
+Two accesses may alias only if they have the same `Memory`. Each is stated as indices into a *base*:
+a buffer whose elements are distinct, and stay in place as long as the memory lasts. A buffer that
+is not like that, because its strides overlap or a loop moves it, is restated in a flat base.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tensorir import arith
+from tensorir.analysis.effects import Context
+from tensorir.analysis.escapes import Escape, Escapes, escapes_in
+from tensorir.analysis.layouts import byte_range, flat_index, is_injective, strides_of
+from tensorir.arith import Facts, Poly
+from tensorir.ir import (
+    HANDLE,
+    INT64,
+    Address,
+    Block,
+    Buffer,
+    Call,
+    DType,
+    Expr,
+    IntImm,
+    MatchBuffer,
+    PrimFunc,
+    Store,
+    Var,
+    calls,
+)
+from tensorir.ir.pointers import pointer_targets
+from tensorir.ir.traverse import substmts, variables
+
+_ZERO = Poly.of(0)
+_UNKNOWN = Call("undef", (), INT64)
+
+
+class Memory(NamedTuple):
+    """One allocation or parameter. It lasts while `born` entries of the time are fixed."""
+
+    owner: Buffer
+    born: int
+    is_temporary: bool
+
+    @property
+    def has_size(self) -> bool:
+        """False for what a raw pointer leads to, whose owner is only a name."""
+        return self.owner.scope != "unknown"
+
+
+def _unsized(pointer: Var) -> Memory:
+    return Memory(Buffer(pointer.name, HANDLE, (), pointer, "unknown"), 0, is_temporary=False)
+
+
+WORLD = _unsized(Var("external state", HANDLE))
+"""All that lies outside the program's buffers, such as a C library's variables, and files."""
+
+
+class Placement(NamedTuple):
+    """One place where a buffer may be: at `origin` in `base`.
+
+    If `strides` is given, `base` is flat, and these are the buffer's strides in it.
+    """
+
+    memory: Memory
+    base: Buffer
+    origin: tuple[Poly, ...]
+    strides: tuple[Poly, ...] | None = None
+    is_certain: bool = True
+
+    def locate(self, indices: Sequence[Poly]) -> tuple[Poly, ...]:
+        """Indices into the buffer as indices into its base, which may have more leading axes."""
+        if self.strides is not None:
+            steps = (
+                i * stride for i, stride in zip(indices[::-1], self.strides[::-1], strict=False)
+            )
+            return (sum(steps, self.origin[0]),)
+        extra = len(self.origin) - len(indices)
+        inner = zip(self.origin[extra:], indices, strict=True)
+        return *self.origin[:extra], *(start + index for start, index in inner)
+
+
+class Pointer(NamedTuple):
+    """One value that a pointer may have: `start` bytes past the `data` of a memory's owner.
+
+    `view` is the matched view that it was taken from, if any, with the block that matched it.
+    """
+
+    memory: Memory
+    start: Poly
+    is_certain: bool = True
+    mask: int = calls.READ | calls.WRITE
+    view: tuple[Buffer, Block] | None = None
+
+
+class MemoryMap:
+    """The buffers and pointers that a walk of a function has met. Each is defined before it is
+    used; ask about one while the walk is inside its definition."""
+
+    def __init__(self, func: PrimFunc, context: Context, facts: Facts) -> None:
+        self.func, self.context = func, context
+        self.places: dict[Buffer, tuple[Placement, ...]] = {}
+        self.pointers: dict[Var, tuple[Pointer, ...]] = {}
+        self.views: dict[Var, tuple[Buffer, Block]] = {}
+        self.unsettled: set[Var] = set()  # strides and offsets of views, which lowering chooses
+        self.given = set(variables(*(part for x in func.buffers for part in x.layout)))
+        data = [param.data if isinstance(param, Buffer) else param for param in func.params]
+        for param in func.params:
+            if isinstance(param, Buffer):
+                self.allocate(Memory(param, 0, is_temporary=False), facts)
+            elif param.dtype is HANDLE:
+                self.pointers[param] = (Pointer(_unsized(param), _ZERO),)
+        for (mine, theirs), is_same in context.aliases.items():
+            start = _ZERO if is_same else _unknown()
+            other = Pointer(self.pointers[data[theirs]][0].memory, start, is_certain=False)
+            self.pointers[data[mine]] += (other,)
+            if isinstance(param := func.params[mine], Buffer):
+                self.places[param] += (self.overlay(param, other, facts, ()),)
+
+    def knowing(self, other: MemoryMap) -> MemoryMap:
+        """This map, with the definitions that a walk of an earlier version of the function met."""
+        new = copy.copy(self)
+        new.places, new.pointers, new.views = other.places, other.pointers, other.views
+        return new
+
+    @property
+    def escapes(self) -> Escapes:
+        return escapes_in(self.func.body, any(x.leaks for x in self.context.callees.values()))
+
+    def allocate(self, memory: Memory, facts: Facts) -> None:
+        buffer = memory.owner
+        pointer = Pointer(memory, _ZERO)
+        self.pointers[buffer.data] = (pointer,)
+        if not buffer.strides or self._is_vetted(memory, facts):
+            self.places[buffer] = (Placement(memory, buffer, (_ZERO,) * len(buffer.shape)),)
+        else:
+            self.places[buffer] = (self.overlay(buffer, pointer, facts, ()),)
+
+    def _is_vetted(self, memory: Memory, facts: Facts) -> bool:
+        """Whether a parameter's strides can be trusted. A call from Python refuses an output whose
+        elements overlap, and those of an input do no harm."""
+        buffer = memory.owner
+        if memory.is_temporary or self.context.is_called:
+            return False
+        if any(isinstance(stride, Var) for stride in buffer.strides) or is_injective(buffer, facts):
+            return True
+        stmts = [*substmts(self.func.body)]
+        written = [stmt.buffer for stmt in stmts if isinstance(stmt, Store)]
+        written += [v.source.buffer for s in stmts if isinstance(s, Block) for v in s.match_buffers]
+        return buffer not in written and not self.escapes[buffer.data]
+
+    def declare(self, buffer: Buffer, facts: Facts, time: Sequence[int | Var]) -> None:
+        """An alias: a buffer over the memory that its `data` points to."""
+        found = self.resolve(buffer.data, facts)
+        self.places[buffer] = tuple(self.overlay(buffer, x, facts, time) for x in found)
+
+    def match(self, view: MatchBuffer, block: Block, facts: Facts) -> None:
+        buffer = view.buffer
+        start = [arith.index_poly(span.min, facts) for span in view.source.region]
+        outer = self.placements(view.source.buffer, facts)
+        self.places[buffer] = tuple(x._replace(origin=x.locate(start)) for x in outer)
+        self.views[buffer.data] = buffer, block
+        layout = (*buffer.strides, buffer.elem_offset)
+        self.unsettled |= {x for x in layout if isinstance(x, Var)} - self.given
+
+    def bind(self, var: Var, pointer: Expr, facts: Facts) -> None:
+        self.pointers[var] = self.resolve(pointer, facts)
+
+    def placements(self, buffer: Buffer, facts: Facts) -> tuple[Placement, ...]:
+        """Several, if its pointer is selected or it is a parameter that callers may alias."""
+        if buffer not in self.places:
+            self.declare(buffer, facts, ())
+        return self.places[buffer]
+
+    def may_alias(self, a: Buffer, b: Buffer) -> bool:
+        """Whether two buffers may be in one memory. `dependences` answers for single elements."""
+        mine, theirs = ({x.memory for x in self.placements(one, Facts())} for one in (a, b))
+        return not mine.isdisjoint(theirs)
+
+    def resolve(self, pointer: Expr, facts: Facts) -> tuple[Pointer, ...]:
+        """Every value that a pointer expression may have."""
+        targets = list(pointer_targets(pointer))
+        found = []
+        for base, offsets, mask in targets:
+            steps = (arith.index_poly(count, facts) * size for count, size in offsets or ())
+            shift = _unknown() if offsets is None else sum(steps, _ZERO)
+            for x in self._values(base, facts):
+                is_certain = x.is_certain and len(targets) == 1
+                found.append(Pointer(x.memory, x.start + shift, is_certain, x.mask & mask, x.view))
+        return tuple(dict.fromkeys(found))
+
+    def unknown_pointers(self) -> Iterator[Pointer]:
+        """Where a pointer of unknown origin may lead: outside, or to memory that has leaked."""
+        yield Pointer(WORLD, _unknown(), is_certain=False)
+        for data, level in self.escapes.items():
+            for pointer in self.pointers.get(data, ()) if level == Escape.LEAKED else ():
+                yield Pointer(pointer.memory, _unknown(), is_certain=False)
+
+    def _values(self, base: Address | Var | None, facts: Facts) -> Iterator[Pointer]:
+        if isinstance(base, Address):
+            cell = [arith.index_poly(index, facts) for index in base.indices]
+            yield from self._addresses(base.buffer, cell, facts)
+        elif base is None:
+            yield from self.unknown_pointers()
+        elif base in self.views:
+            view = self.views[base][0]
+            back = arith.index_poly(view.elem_offset, facts) * view.dtype.bytes
+            first = self._addresses(view, [_ZERO] * len(view.shape), facts)
+            yield from (pointer._replace(start=pointer.start - back) for pointer in first)
+        else:
+            yield from self.pointers.setdefault(base, (Pointer(_unsized(base), _ZERO),))
+
+    def _addresses(self, buffer: Buffer, cell: Sequence[Poly], facts: Facts) -> Iterator[Pointer]:
+        view = self.views.get(buffer.data)
+        for place in self.placements(buffer, facts):
+            start = flat_index(place.base, place.locate(cell), facts) * buffer.dtype.bytes
+            yield Pointer(place.memory, start, place.is_certain, view=view)
+
+    def overlay(
+        self, buffer: Buffer, pointer: Pointer, facts: Facts, time: Sequence[int | Var]
+    ) -> Placement:
+        """Where a buffer is if it starts at a pointer, from a moment in `time` on."""
+        memory, is_certain = pointer.memory, pointer.is_certain
+        shift = pointer.start.exact_quotient(Poly.of(buffer.dtype.bytes))
+        shift = _unknown() if shift is None else shift
+        first = shift + arith.index_poly(buffer.elem_offset, facts)
+        strides = strides_of(buffer, facts)
+        loops = {entry for entry in time[memory.born :] if isinstance(entry, Var)}
+        layout = first, *strides
+        is_unsettled = any(not self.unsettled.isdisjoint(poly.variables) for poly in layout)
+        moves = loops and (not is_certain or any(poly.varies(loops) for poly in layout))
+        if moves or is_unsettled or not is_injective(buffer, facts):
+            first = _unknown() if is_unsettled else first
+            flat = _flat_base(memory, buffer.dtype)
+            return Placement(memory, flat, (first,), tuple(strides), is_certain)
+        if shift != 0:
+            offset = arith.to_expr(first, INT64) if arith.is_expressible(first) else _UNKNOWN
+            buffer = replace(buffer, elem_offset=offset)
+        return Placement(memory, buffer, (_ZERO,) * len(buffer.shape), None, is_certain)
+
+
+def _unknown() -> Poly:
+    return arith.index_poly(_UNKNOWN, Facts())
+
+
+@functools.lru_cache(maxsize=64)
+def _flat_base(memory: Memory, dtype: DType) -> Buffer:
+    owner, facts = memory.owner, Facts()
+    count = arith.floordiv(byte_range(owner, facts)[1], Poly.of(dtype.bytes), facts)
+    is_known = memory.has_size and not count.is_data
+    size = arith.to_expr(count, INT64) if is_known else IntImm(2**48, INT64)
+    name = owner.name if len(owner.shape) < 2 else f"{owner.name}.flat"
+    return Buffer(name, dtype, (size,), owner.data, owner.scope)

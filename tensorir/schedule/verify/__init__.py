@@ -1,0 +1,63 @@
+"""The legality gate. Every step passes through `verify` before it takes effect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tensorir.analysis.races import CONCURRENT
+from tensorir.analysis.scoping import stray_name
+from tensorir.errors import ScheduleError
+from tensorir.ir import For
+from tensorir.ir.stmt import MAX_NESTING
+from tensorir.schedule.changes import Concurrent, Reassociated, Recomputed, Redirected, Reordered
+from tensorir.schedule.program import Change, Edit, Program
+from tensorir.schedule.verify.reassociated import check_reassociated
+from tensorir.schedule.verify.recomputed import check_recomputed
+from tensorir.schedule.verify.redirected import check_redirected
+from tensorir.schedule.verify.reordered import check_reordered
+
+CHECKS: dict[type[Change], Callable[[Program, Program, Any], None]] = {
+    Reordered: check_reordered,
+    Recomputed: check_recomputed,
+    Redirected: check_redirected,
+    Reassociated: check_reassociated,
+}
+
+
+def verify(before: Program, edit: Edit) -> Program:
+    """The program after an edit, or a `ScheduleError` if it might compute something else."""
+    after = _plain(edit.program)
+    if max(map(len, after.paths.values()), default=0) >= MAX_NESTING:
+        raise ScheduleError(f"loops and blocks would be nested {MAX_NESTING} deep or more")
+    _check(before, after, *edit.changes)
+    if edit.may_reorder:
+        if (name := stray_name(after.func)) is not None and stray_name(before.func) is None:
+            raise ScheduleError(f"{name.name} would be used where it is not defined")
+        _check(before, after, *_changed_concurrent_loops(before, after))
+    return after
+
+
+def checked(before: Program, edit: Edit) -> Edit:
+    """An edit whose changes have been checked already, for a primitive that has others to try."""
+    _check(before, _plain(edit.program), *edit.changes)
+    return edit._replace(changes=())
+
+
+def _plain(program: Program) -> Program:
+    is_plain = program.is_checked and not program.framed  # Then its analyses can be kept.
+    return program if is_plain else replace(program, framed=frozenset(), is_checked=True)
+
+
+def _check(before: Program, after: Program, *changes: Change) -> None:
+    for change in changes if before.is_checked else ():
+        (kind,) = (kind for kind in CHECKS if isinstance(change, kind))
+        CHECKS[kind](before, after, change)
+
+
+def _changed_concurrent_loops(before: Program, after: Program) -> Iterator[Concurrent]:
+    for key, path in after.paths.items():
+        loop, is_same = path[-1], key in before.paths and before.paths[key][-1] is path[-1]
+        if isinstance(loop, For) and loop.kind in CONCURRENT and not is_same:
+            yield Concurrent(loop)

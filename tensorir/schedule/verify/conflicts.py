@@ -1,0 +1,74 @@
+"""What the four checks share: asking whether accesses can change places, and saying why not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+from tensorir.analysis import races
+from tensorir.analysis.accesses import Access
+from tensorir.analysis.coverage import Gap
+from tensorir.analysis.dependences import Conflict, evidently_follows, may_precede, shared_depth
+from tensorir.analysis.layouts import is_injective
+from tensorir.analysis.memory import WORLD
+from tensorir.ir import Load, Store
+from tensorir.schedule.program import Program
+
+Pairs = Sequence[tuple[Access, Access]]
+
+
+def common_depth(accesses: Sequence[Access]) -> int:
+    """How many entries of the time are the same for all the accesses."""
+    return min(shared_depth(accesses[0], access) for access in accesses)
+
+
+def both_possible(these: Pairs, those: Pairs, depth: int) -> Conflict | None:
+    """One of `these` that can happen in that order, if one of `those` can too."""
+    if any(all(evidently_follows(a, b, depth) for a, b in pairs) for pairs in (these, those)):
+        return None
+    return _any_precedes(those, depth) and _any_precedes(these, depth)
+
+
+def _any_precedes(pairs: Pairs, depth: int) -> Conflict | None:
+    return next((found for a, b in pairs if (found := may_precede(a, b, depth))), None)
+
+
+def require_no_effects(program: Program, accesses: Iterable[Access]) -> None:
+    for access in accesses:
+        if access.memory is WORLD and access.is_write:
+            cause = f"{races.actor(access)} would run a different number of times, but it "
+            program.refuse(cause + races.describe_effects(access), access.node)
+
+
+def require_distinct_elements(program: Program, accesses: Iterable[Access]) -> None:
+    """No store goes through a buffer whose elements share memory."""
+    for access in accesses:
+        node, site = access.node, access.site
+        if access.is_write and isinstance(node, Load | Store) and access.buffer is not node.buffer:
+            is_view = node.buffer.data in site.scope.memory.views
+            is_flat = site.placement(node.buffer).strides is not None
+            if is_flat and (is_view or not is_injective(node.buffer, site.facts)):
+                program.refuse(f"different elements of {node.buffer.name} may overlap", node)
+
+
+def refuse_reversal(
+    program: Program, conflict: Conflict, *places: object, hint: str = ""
+) -> NoReturn:
+    """Refuse because the second access of a conflict would come to run before the first."""
+    first, second, cell = conflict
+    what = cell or first.access.buffer.name
+    if first.access.memory is WORLD:
+        effect, hint = "have its effects in another order", ""
+    elif not second.access.is_write:
+        effect = f"read {what} before it is written"
+    elif first.access.is_write:
+        effect = f"write {what} before an earlier write, which would then win"
+    else:
+        effect = f"overwrite {what} before it is read"
+    cause = f"{races.actor(second.access)} {'would' if cell else 'might'} {effect}."
+    detail = races.describe(conflict, ", and would now run first")
+    program.refuse(f"{cause}\n  {detail}", *places, hint=hint)
+
+
+def describe_gap(gap: Gap) -> str:
+    return gap.cell or f"a cell of {gap.at.access.buffer.name}"

@@ -1,0 +1,244 @@
+"""Checking that code may run more or fewer times."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorir.analysis import bounds, races
+from tensorir.analysis.accesses import Access, by_memory
+from tensorir.analysis.coverage import carried_over, reads_unwritten, uncovered
+from tensorir.analysis.dependences import conflicting_pairs, may_meet, may_precede
+from tensorir.arith import variable
+from tensorir.ir import Var
+from tensorir.schedule.changes import (
+    Folded,
+    OnDemand,
+    Prefilled,
+    Recomputed,
+    Reevaluated,
+    Regenerated,
+    Skipped,
+    Speculated,
+)
+from tensorir.schedule.instances import Instances
+from tensorir.schedule.program import Program, name_of
+from tensorir.schedule.verify.conflicts import (
+    common_depth,
+    describe_gap,
+    refuse_reversal,
+    require_no_effects,
+)
+from tensorir.schedule.verify.reordered import require_order_kept
+from tensorir.schedule.verify.stability import read_settled_values
+
+
+def check_recomputed(before: Program, after: Program, change: Recomputed) -> None:
+    match change:
+        case Reevaluated():
+            _check_reevaluated(change)
+        case OnDemand():
+            _check_on_demand(change)
+        case Regenerated():
+            _check_regenerated(change)
+        case Folded():
+            _check_folded(change)
+        case Prefilled(instances):
+            _check_prefilled(instances)
+        case Skipped():
+            _check_skipped(change)
+        case Speculated(program, blocks):
+            for access in bounds.doubtful(program.accesses_in(*blocks)):
+                cause = f"{access.buffer.name} might be read out of bounds when a loop is empty"
+                program.refuse(cause, access.node, hint="Specialize the sizes first.")
+        case _:
+            raise NotImplementedError(change)
+
+
+def _check_reevaluated(change: Reevaluated) -> None:
+    program = change.program
+    heads = {program.now(head) for head in change.heads}
+    inside, depth = program.accesses_in(change.heads[0]), len(program.site(change.heads[0]).time)
+    own = [access for access in inside if access.stmt in heads]
+    for access, other in conflicting_pairs(own, inside):
+        what = "bounds" if access.block is not access.stmt else "predicate and bindings"
+        cause = f"the {what} of {name_of(access.stmt)} would be evaluated again, and they "
+        if access.is_write:
+            program.refuse(cause + "have effects", access.node, hint="Put the call in a let.")
+        if other.is_write and may_meet(access, other, depth):
+            program.refuse(
+                cause + f"read {access.buffer.name}, which changes", access.node, other.node
+            )
+
+
+def _check_on_demand(change: OnDemand) -> None:
+    """The producer gives an element the same value whenever it runs, and is its only writer."""
+    both, instances = change.both, change.instances
+    old = both.accesses_in(change.producer)
+    new = [a for a in both.accesses_in(*change.new) if not a.under(both.now(change.producer))]
+    others = both.accesses_besides(old, new)
+    require_no_effects(both, old)
+    depth = len(both.site(change.producer).time)
+    outputs = {a.memory for a in old if a.is_write and a.memory.born <= depth}
+    if instances is not None:
+        readers = [access for access in others if access.memory in outputs and not access.is_write]
+        _require_final_values(instances, readers)
+    mine, theirs = ([a for a in group if a.is_write] for group in (old + new, others))
+    for a, b in conflicting_pairs(mine, theirs):
+        if conflict := may_meet(a, b, 0):
+            verb = f"writes {conflict.cell}" if conflict.cell else f"might write {a.buffer.name}"
+            both.refuse(f"{races.actor(b)} {verb} too", b.node)
+    for memory in outputs:
+        uses = change.program.accesses_to(memory.owner)
+        shared = min(common_depth(old + new if instances else uses), depth - 1)
+        is_reused = any(isinstance(x, Var) for x in old[0].site.time[memory.born : shared])
+        if is_reused and (gap := carried_over(uses, shared)):
+            verb = "is" if gap.cell else "might be"
+            cause = f"{describe_gap(gap)} {verb} kept from one iteration to the next"
+            change.program.refuse(cause, gap.at.access.node)
+    if not (instances and instances.is_exact) and any(bounds.doubtful(new)):
+        _require_no_new_instances(change, old, new)
+    old, new = ([a for a in group if a.memory not in outputs] for group in (old, new))
+    require_order_kept(both, old, new, others)
+
+
+def _require_no_new_instances(
+    change: OnDemand, old: Sequence[Access], new: Sequence[Access]
+) -> None:
+    """An element that is read may never have been computed, and computing it may leave a buffer."""
+    was, now = ([access for access in group if access.is_write] for group in (old, new))
+    if change.instances is None:
+        gap = reads_unwritten(change.program.accesses_to(was[0].memory.owner), 0)
+        if gap and gap.cell:
+            cause = f"{gap.cell} is read but never stored, and computing it might overrun an input"
+            change.program.refuse(cause, gap.at.access.node, hint="Inline the reader first.")
+    elif gap := uncovered(now, was, len(change.instances.outside.time), ordered=False):
+        cause = f"{name_of(change.producer)} {'would' if gap.cell else 'might'} run for new values"
+        change.program.refuse(f"{cause}, perhaps out of bounds", change.instances.block)
+
+
+def _require_final_values(instances: Instances, readers: Sequence[Access]) -> None:
+    """Each run of the producer starts afresh, and no consumer reads an element half done."""
+    program, name = instances.program, name_of(instances.block)
+    instances.require_replayable()
+    if gap := instances.leftover():
+        hint = "Move a reduction before decompose_reduction, while it has its init."
+        cause = f"{name} {'builds' if gap.cell else 'might build'} on what {describe_gap(gap)} held"
+        program.refuse(f"{cause} before", gap.at.access.node, hint=hint)
+    for read in readers:
+        if any(var in read.site.time for var in instances.carrying_loops):
+            cause = f"{races.actor(read)} reads {read.buffer.name} between the instances of "
+            program.refuse(f"{cause}{name} that write one cell", read.node)
+
+
+def _check_regenerated(change: Regenerated) -> None:
+    both, before = change.both, change.instances
+    before.require_replayable()
+    after = Instances(both, before.block, change.outer)
+    old, new = both.accesses_in(change.original), both.accesses_in(before.block)
+    others = both.accesses_besides(old, new)
+    _require_same_instances(before, after, old, new)
+    outputs = {access.memory for access in old if access.is_write}
+    writes = [access for access in others if access.is_write]
+    inputs = [access for access in new if access.memory not in outputs]
+    # Early runs on partial results are harmless if they read real values and index by none.
+    temporaries = [access for access in inputs if access.memory.is_temporary]
+    if not (after.run_once or any(bounds.doubtful(new)) or uncovered(temporaries, writes, 0)):
+        new = [a if a.memory in outputs else _last_repeat(a, after) for a in new]
+    is_partial = any(a.reduction and a.memory == b.memory for a in writes for b in inputs)
+    hint = "Choose a loop outside the producer's reduction, where its values are final."
+    require_order_kept(both, old, new, others, hint if is_partial else "")
+
+
+def _require_same_instances(
+    before: Instances, after: Instances, old: Sequence[Access], new: Sequence[Access]
+) -> None:
+    program, block, carried = before.program, before.block, before.carried
+    whole = after.in_declared_order and all(after.spans[v] == before.spans[v] for v in carried)
+    if not whole and not (before.commute and before.starts_first() and after.starts_first()):
+        cause = f"the result of {name_of(block)} depends on the order of its instances"
+        program.refuse(cause, block, hint="Choose a loop further out.")
+    if not (before.run_once and after.run_once):
+        require_no_effects(program, old)
+        after.require_replayable()
+        if gap := before.leftover() or after.leftover():
+            cause = (
+                f"{name_of(block)} {'would' if gap.cell else 'might'} update {describe_gap(gap)}"
+            )
+            program.refuse(
+                f"{cause} another number of times", block, hint="Choose a loop further out."
+            )
+    if not before.same_as(after):
+        depth = len(after.outside.time)
+        was, now = ([a for a in x if a.is_write and a.memory.born <= depth] for x in (old, new))
+        gap = uncovered(was, now, depth, ordered=False)
+        has_all_steps = whole and before.conditions_on(carried) == after.conditions_on(carried)
+        if gap or not has_all_steps or uncovered(now, was, depth, ordered=False):
+            what = describe_gap(gap) if gap else "the same cells"
+            would = "would" if gap and gap.cell else "might"
+            cause = f"following its producer, {name_of(block)} {would} not write {what}"
+            program.refuse(cause, block, hint="compute_at moves the producer instead.")
+
+
+def _last_repeat(read: Access, instances: Instances) -> Access:
+    """Of the runs that merely repeat an instance, only the last one's reads count."""
+    used = frozenset().union(*(value.variables for value in instances.bindings.values()))
+    ranges = read.site.facts.ranges
+    repeats = [var for var in instances.loops if var not in used and instances.is_free(var)]
+    last = tuple(variable(var) - ranges[var][1] for var in repeats)
+    return replace(read, site=read.site.assuming(last))
+
+
+def _check_folded(change: Folded) -> None:
+    """Running the consumer after each store comes to the same as running it after the last."""
+    instances, read, writes = change.instances, change.read, change.writes
+    program, name, depth = instances.program, name_of(instances.block), len(instances.outside.time)
+    require_no_effects(program, instances.accesses)
+    if instances.carried or not instances.is_exact:
+        program.refuse(f"the instances of {name} are not independent", instances.block)
+    site = read.site._replace(guard=instances.site.guard, facts=instances.site.facts)
+    unconditional, hint = (
+        replace(read, site=site),
+        "compute_inline merges the producer into it instead.",
+    )
+    if bounds.doubtful_axes(unconditional):
+        cause = f"{name} has work to do beyond the bounds of {read.buffer.name}"
+        program.refuse(cause, read.node, hint=hint)
+    if gap := uncovered([unconditional], writes, depth):
+        cause = f"{name} has work to do for {describe_gap(gap)}, which is not produced"
+        program.refuse(cause, read.node, hint=hint)
+    for write in writes:
+        if conflict := may_precede(read, write, depth):
+            refuse_reversal(program, conflict, write.node)
+    if instances.leftover() and (
+        not instances.run_once or any(may_precede(a, b, depth) for a in writes for b in writes)
+    ):
+        program.refuse(f"{name} would update its output more than once", instances.block)
+
+
+def _check_prefilled(instances: Instances) -> None:
+    program, accesses = instances.program, instances.accesses
+    require_no_effects(program, accesses)
+    reads = [access for access in accesses if not access.is_write]
+    pairs = conflicting_pairs(reads, accesses)
+    if instances.carried or any(may_meet(a, b, instances.depth) for a, b in pairs):
+        write = next(access for access in accesses if access.is_write)
+        cause = f"the instances of {name_of(instances.block)} share cells of {write.buffer.name}"
+        program.refuse(cause, write.node)
+
+
+def _check_skipped(change: Skipped) -> None:
+    instances, buffer = change.instances, change.buffer
+    program, block = instances.program, instances.block
+    if instances.leftover() or len({a.memory for a in instances.accesses if a.is_write}) > 1:
+        program.refuse(f"{name_of(block)} does more than compute {buffer.name} afresh", block)
+    instances.require_replayable()
+    depth = len(program.inside(change.loop).time) - 1
+    inputs = by_memory(a for a in program.accesses_in(block) if a.memory.owner is not buffer)
+    for reads in inputs.values():
+        if not read_settled_values(program, reads, depth):
+            program.refuse(
+                f"{reads[0].buffer.name} changes from one tile to the next", reads[0].node
+            )
+    if gap := carried_over(change.result.accesses_to(buffer), depth):
+        program.refuse(f"the previous tile may not have computed {describe_gap(gap)}", block)

@@ -1,0 +1,127 @@
+"""Checking that accesses may go to other storage."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from tensorir.analysis import races
+from tensorir.analysis.accesses import Access, by_memory
+from tensorir.analysis.coverage import Gap, reads_unwritten, uncovered
+from tensorir.analysis.dependences import conflicting_pairs, may_meet
+from tensorir.analysis.escapes import Escape, escapes_in
+from tensorir.ir import Block, Buffer, For
+from tensorir.ir.traverse import substmts
+from tensorir.schedule.changes import Cached, Redeclared, Redirected, Reindexed
+from tensorir.schedule.instances import Instances
+from tensorir.schedule.program import Program
+from tensorir.schedule.verify.conflicts import (
+    both_possible,
+    describe_gap,
+    require_distinct_elements,
+)
+
+
+def check_redirected(before: Program, after: Program, change: Redirected) -> None:
+    match change:
+        case Cached():
+            _check_cached(change)
+        case Reindexed():
+            _check_reindexed(change)
+        case Redeclared(buffer):
+            _check_redeclared(before, buffer)
+        case _:
+            raise NotImplementedError(change)
+
+
+def _check_cached(change: Cached) -> None:
+    """While the cache holds an element, nothing else writes it; and once the cache has a newer
+    value, nothing else reads it."""
+    both, depth = change.both, len(change.both.inside(change.parent).time)
+    require_distinct_elements(both, change.accesses)
+    if change.result is not None and change.copy_out is not None:
+        _require_copied_exactly(change, change.result, change.copy_out, depth)
+    keys = {_key(access) for access in change.accesses}
+    ins, outs = (both.accesses_in(x) if x else [] for x in (change.copy_in, change.copy_out))
+    for memory, moved in by_memory(a for a in both.accesses if _key(a) in keys).items():
+        copied_in, copied_out = ([a for a in x if a.memory == memory] for x in (ins, outs))
+        own = {*moved, *copied_in, *copied_out}
+        others = [access for access in both.memories[memory] if access not in own]
+        reads, writes = ([a for a in moved if a.is_write == side] for side in (False, True))
+        overwrites = [access for access in others if access.is_write]
+        _require_nothing_between(both, copied_in, overwrites, reads + copied_out, depth)
+        _require_nothing_between(both, writes, others, copied_out, depth)
+
+
+def _key(access: Access) -> object:
+    """What identifies an access in a version of the program with more statements."""
+    return access.stmt.id if isinstance(access.stmt, For | Block) else access.stmt, access.node
+
+
+def _require_nothing_between(
+    both: Program,
+    firsts: Sequence[Access],
+    others: Sequence[Access],
+    lasts: Sequence[Access],
+    depth: int,
+) -> None:
+    for other in others if firsts and lasts else ():
+        if other.site.time[:depth] != firsts[0].site.time[:depth]:
+            continue
+        opens, closes = [(a, other) for a in firsts], [(other, a) for a in lasts]
+        if conflict := both_possible(opens, closes, depth):
+            what = conflict.cell or other.buffer.name
+            verb = "write" if other.is_write else "read"
+            verb = f"{verb}s" if conflict.cell else f"might {verb}"
+            both.refuse(f"{races.actor(other)} {verb} {what} while it is in the cache", other.node)
+
+
+def copy_mismatch(program: Program, copy: Block, cache: Buffer, depth: int) -> Gap | None:
+    """An element of a write cache that is read but not written, or written but not copied back."""
+    accesses = program.accesses_to(cache)
+    copied = [access for access in accesses if access.under(program.now(copy))]
+    writes = [access for access in accesses if access.is_write]
+    return reads_unwritten(accesses, depth) or uncovered(writes, copied, depth, ordered=False)
+
+
+def _require_copied_exactly(change: Cached, program: Program, copy: Block, depth: int) -> None:
+    cache = change.cache
+    if not (gap := copy_mismatch(program, copy, cache, depth)):
+        return
+    cell, access, hint = (
+        describe_gap(gap),
+        gap.at.access,
+        "cache_inplace copies the old values in first.",
+    )
+    if access.is_write:
+        cause = f"{cell} might not be copied back{gap.when}"
+    elif access.under(program.now(copy)):
+        cause = f"{cell} might be copied back without having been written{gap.when}"
+    else:
+        builds = "builds" if gap.cell else "might build"
+        cell = cell.replace(cache.name, change.accesses[0].buffer.name)
+        cause = f"it {builds} on what {cell} holds, which a new cache would not"
+        if uncovered([access], [a for a in program.accesses_to(cache) if a.is_write], 0) is None:
+            hint = "Choose a loop outside the reduction."
+    program.refuse(cause, access.node, hint=hint)
+
+
+def _check_reindexed(change: Reindexed) -> None:
+    program, block, buffer = change.program, change.block, change.buffer
+    instances = Instances(program, block, program.scope(block))
+    writes = [a for a in instances.accesses if a.is_write and a.memory.owner is buffer]
+    for var, (a, b) in itertools.product(change.iterators, conflicting_pairs(writes, writes)):
+        if may_meet(a, b, instances.depth, var):
+            cause = f"different values of {var.name} would share a cell of {buffer.name}"
+            program.refuse(cause, block)
+
+
+def _check_redeclared(program: Program, buffer: Buffer) -> None:
+    func = program.func
+    if buffer in func.params and program.context.is_called:
+        cause = f"{buffer.name} is a parameter, and the callers of {func.name} pass the old layout"
+        program.refuse(cause, hint="Use cache_read or cache_write, and transform the copy.")
+    blocks = [stmt for stmt in substmts(func.body) if isinstance(stmt, Block)]
+    is_viewed = any(view.source.buffer is buffer for x in blocks for view in x.match_buffers)
+    if is_viewed or escapes_in(func.body)[buffer.data] >= Escape.PASSED:
+        program.refuse(f"{buffer.name} is also reached through a view or a pointer")
