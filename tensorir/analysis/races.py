@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.allocation import is_private
@@ -32,7 +32,7 @@ def private_memories(
     return {memory for memory in written if is_private(everywhere[memory], loop.loop_var)}
 
 
-def races(loop: For, inside: Sequence[Access], private: Container[Memory]) -> Iterator[Conflict]:
+def races(loop: For, inside: Sequence[Access], private: Set[Memory]) -> Iterator[Conflict]:
     """The conflicts between iterations. `inside` has the accesses of the loop's body.
 
     The lanes of a vectorized loop advance together, which keeps some of their conflicts in order.

@@ -135,7 +135,8 @@ def _uses_simt_features(kernel: For, accesses: Sequence[Access]) -> bool:
         if kernel in loops and reads_unwritten(uses, 0):
             for loop in (loop for loop in loops if loop.thread in threads.THREAD_TAGS):
                 is_trusted = loop.annotations.get(races.INDEPENDENT)
-                if any(c.cell or not is_trusted for c in races.races(loop, loops[loop], memories)):
+                private = races.private_memories(loop, loops[loop], memories)
+                if any(c.cell or not is_trusted for c in races.races(loop, loops[loop], private)):
                     return True
     return False
 
