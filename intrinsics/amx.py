@@ -49,9 +49,7 @@ def register_tile_gemm(name: str, types: Types, features: Iterable[str], instruc
     """Each step of the reduction consumes 64 bytes of each row of A."""
     size = 2 if types == BF16 else 1
     product = Product(types, 32, 32, group=4 // size, steps=16)
-    body, cycles = _body(instruction, size), _CYCLES
-    if types == BF16:
-        body, cycles = bfloat16.guarded(product, body), cycles + bfloat16.guard_cycles(product)
+    body, cycles = bfloat16.guarded(product, _body(instruction, size), _CYCLES)
     return product.register(name, body, features, cycles, operands=_OPERANDS)
 
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 from string import Template
 from textwrap import indent
 
-from tensorir.intrinsics.products import Product
+from tensorir.intrinsics.products import BF16, Product
 
 _LEAST_SAFE = (127 - 56) << 7  # the bits of 2**-56
 _LANES = 32
@@ -40,17 +40,19 @@ $fast
 """
 
 
-def guarded(product: Product, body: str) -> str:
-    """Run `body` only on tiles where no subnormal can arise. Its accumulators must start at 0."""
-    return Template(_GUARDED).safe_substitute(
+def guarded(product: Product, body: str, cycles: float) -> tuple[str, float]:
+    """Run `body` only on tiles where no subnormal can arise. Its accumulators must start at 0.
+
+    Returns the new body, and its cycles for one `k`. Products of other types are unchanged.
+    """
+    if product.types != BF16:
+        return body, cycles
+    text = Template(_GUARDED).safe_substitute(
         fast=indent(body, "    "),
         width=_LANES,
         limit=2 * _LEAST_SAFE - 1,
         terms=2 * product.steps,
         b_row="k, q" if product.steps > 1 else "k",
     )
-
-
-def guard_cycles(product: Product) -> float:
-    """The scan's cycles for one `k`: three instructions per input vector, at two per cycle."""
-    return 1.5 * (product.rows + product.columns) * 2 * product.steps / _LANES
+    # The scan takes three instructions per input vector, at two per cycle.
+    return text, cycles + 1.5 * (product.rows + product.columns) * 2 * product.steps / _LANES

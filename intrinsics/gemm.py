@@ -112,10 +112,9 @@ def register_dot_gemm(
     """`instruction(sum, a, b)` adds to each 32-bit lane the dot product of the inputs in that lane.
     It takes as long as `cost` multiply-adds."""
     rows, vectors = product.rows, product.columns // lanes
-    body, cycles = _DOT, step_cycles(rows * vectors * cost, rows + vectors)
+    cycles = step_cycles(rows * vectors * cost, rows + vectors)
     product = replace(product, group=2 if product.types == BF16 else 4)
-    if product.types == BF16:
-        body, cycles = bfloat16.guarded(product, body), cycles + bfloat16.guard_cycles(product)
+    body, cycles = bfloat16.guarded(product, _DOT, cycles)
     narrow = product.group * lanes
     return product.register(
         name, body, features, cycles, instruction=instruction, lanes=lanes, narrow=narrow

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-from string import Template
-
 import tensorir
 
-_KERNEL = Template("""
+_KERNEL = """
 @T.prim_func
 def dot(
-    A: T.Buffer((4,), "$a", scope="$scope", offset_factor=1),
-    B: T.Buffer((4,), "$b", scope="$scope", offset_factor=1),
-    C: T.Buffer((1,), "$word", scope="local", offset_factor=1),
+    A: T.Buffer((4,), "{a}", scope="{scope}", offset_factor=1),
+    B: T.Buffer((4,), "{b}", scope="{scope}", offset_factor=1),
+    C: T.Buffer((1,), "{word}", scope="local", offset_factor=1),
 ):
-$body
-""")
+"""
 _DESCRIPTION = """
     for k in range(4):
         with T.block("update"):
             vk = T.axis.reduce(4, k)
-            C[0] = C[0] + T.Cast("$word", A[vk]) * T.Cast("$word", B[vk])
+            C[0] = C[0] + T.Cast("{word}", A[vk]) * T.Cast("{word}", B[vk])
 """
 _IMPLEMENTATION = """
-    C[0] = T.dp4a(A[0:4], B[0:4], C[0], dtype="$word")
+    C[0] = T.dp4a(A[0:4], B[0:4], C[0], dtype="{word}")
 """
 
 
 def _register(name: str, **types: str) -> None:
-    texts = (_KERNEL.safe_substitute(body=body) for body in (_DESCRIPTION, _IMPLEMENTATION))
-    desc, impl = (tensorir.parse(Template(text).substitute(types))["dot"] for text in texts)
+    texts = ((_KERNEL + body).format(**types) for body in (_DESCRIPTION, _IMPLEMENTATION))
+    desc, impl = (tensorir.parse(text)["dot"] for text in texts)
     tensorir.TensorIntrin.register(name, desc, impl, features=["cuda"])
 
 

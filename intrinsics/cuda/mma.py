@@ -69,7 +69,7 @@ def _register_load(dtype: str, role: str, is_transposed: bool, scope: str) -> No
     start = f'S.access_ptr("r"), ({row}) * S_row + {column}'
     call = f'{_IN_EACH_LANE}T.ptx_ldmatrix({flips}, 4, ".b16", {_registers(to)}, {start})'
     name, swizzle = _load_name(dtype, role, is_transposed, scope), {"permuted_layout": True}
-    tiles.register(name, [source, to], tiles.copy(to, source), call, _FEATURE, swizzle)
+    tiles.register(name, [source, to], call, _FEATURE, swizzle)
 
 
 def _register_product(dtype: str, trans_a: bool, trans_b: bool) -> None:
@@ -80,16 +80,16 @@ def _register_product(dtype: str, trans_a: bool, trans_b: bool) -> None:
         for n in (0, 4)
     )
     name = _product_name(dtype, trans_a, trans_b)
-    tiles.register(name, [a, b, _SUMS], tiles.product(a, b, _SUMS), calls, _FEATURE)
+    tiles.register(name, [a, b, _SUMS], calls, _FEATURE)
 
 
 def _register_accumulator() -> None:
     call = f"{_IN_EACH_LANE}T.mma_fill(8, {_registers(_SUMS)})"
-    tiles.register(_FILL, [_SUMS], tiles.fill(_SUMS), call, _FEATURE)
+    tiles.register(_FILL, [_SUMS], call, _FEATURE)
     for scope in _STORE_SCOPES:
         to = Tile("D", "float32", scope)
         call = f'{_IN_EACH_LANE}T.mma_store(16, 16, D.access_ptr("w"), {_registers(_SUMS)}, D_row)'
-        tiles.register(_store_name(scope), [_SUMS, to], tiles.copy(to, _SUMS), call, _FEATURE)
+        tiles.register(_store_name(scope), [_SUMS, to], call, _FEATURE)
 
 
 _register_accumulator()

@@ -38,51 +38,45 @@ def require_choice(what: str, given: object, choices: Sequence[object]) -> None:
         raise tensorir.TensorIRError(f"{what} must be one of {listed}, not {given!r}")
 
 
-def fill(tile: Tile) -> str:
-    return _nest("fill", "ij", f"{tile.name}[vi, vj] = T.{tile.dtype}(0)")
-
-
-def copy(to: Tile, source: Tile) -> str:
-    return _nest("copy", "ij", f"{to.name}[vi, vj] = {source.name}[vi, vj]")
-
-
-def product(a: Tile, b: Tile, c: Tile) -> str:
-    factors = [
-        f"A[{'vk, vi' if a.is_transposed else 'vi, vk'}]",
-        f"B[{'vj, vk' if b.is_transposed else 'vk, vj'}]",
-    ]
-    if a.dtype != c.dtype:
-        factors = [f'T.Cast("{c.dtype}", {factor})' for factor in factors]
-    return _nest("update", "ijk", f"C[vi, vj] = C[vi, vj] + {' * '.join(factors)}")
-
-
-def _nest(name: str, loops: str, store: str) -> str:
+def _description(tiles: Sequence[Tile]) -> str:
+    """Fill the only tile with zeros, copy the first of two, or add the product of the first two."""
+    *inputs, output = tiles
+    name, loops, value = "fill", "ij", f"T.{output.dtype}(0)"
+    if len(inputs) == 1:
+        name, value = "copy", f"{inputs[0].name}[vi, vj]"
+    elif inputs:
+        a, b = inputs
+        factors = [
+            f"A[{'vk, vi' if a.is_transposed else 'vi, vk'}]",
+            f"B[{'vj, vk' if b.is_transposed else 'vk, vj'}]",
+        ]
+        if a.dtype != output.dtype:
+            factors = [f'T.Cast("{output.dtype}", {factor})' for factor in factors]
+        name, loops, value = "update", "ijk", f"C[vi, vj] + {' * '.join(factors)}"
     listed, iterators = ", ".join(loops), ", ".join(f"v{loop}" for loop in loops)
-    return f"""
+    return dedent(f"""
         for {listed} in T.grid({", ".join("16" for _ in loops)}):
             with T.block("{name}"):
                 {iterators} = T.axis.remap("{"SSR"[: len(loops)]}", [{listed}])
-                {store}
-    """
+                {output.name}[vi, vj] = {value}
+    """)
 
 
 def register(
     name: str,
     tiles: Sequence[Tile],
-    description: str,
     implementation: str,
     feature: str,
     annotations: Mapping[str, object] | None = None,
-) -> str:
+) -> None:
     """The last tile is the output. In the implementation, `X_row` is the row stride of tile X."""
     notes = {"fragment_orders": [tile.order for tile in tiles], **(annotations or {})}
     *inputs, output = (f"{tile.name}[0:16, 0:16]" for tile in tiles)
     reads = ", ".join([output] * (len(inputs) == 2) + inputs)
     signature = f"T.reads({reads})\nT.writes({output})\nT.block_attr({notes})\n"
     root = 'with T.block("root"):\n' + indent(signature + dedent(implementation), "    ")
-    desc, impl = _function(tiles, dedent(description), False), _function(tiles, root, True)
+    desc, impl = _function(tiles, _description(tiles), False), _function(tiles, root, True)
     tensorir.TensorIntrin.register(name, desc, impl, features=[feature])
-    return name
 
 
 def _function(tiles: Sequence[Tile], body: str, has_strides: bool) -> tensorir.PrimFunc:

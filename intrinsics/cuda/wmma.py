@@ -51,11 +51,11 @@ def _fragment(tile: Tile) -> str:
 def _register_accumulator(dtype: str) -> None:
     c = Tile("C", dtype, "wmma.accumulator")
     call = f"T.tvm_fill_fragment({_fragment(c)}, T.{dtype}(0))"
-    tiles.register(_fill_name(dtype), [c], tiles.fill(c), call, _FEATURE)
+    tiles.register(_fill_name(dtype), [c], call, _FEATURE)
     for scope in _SCOPES:
         to = Tile("D", dtype, scope)
         call = f'T.tvm_store_matrix_sync({_fragment(c)}, D.access_ptr("w"), D_row, "row_major")'
-        tiles.register(_store_name(dtype, scope), [c, to], tiles.copy(to, c), call, _FEATURE)
+        tiles.register(_store_name(dtype, scope), [c, to], call, _FEATURE)
 
 
 def _register_loads(dtype: str) -> None:
@@ -63,7 +63,7 @@ def _register_loads(dtype: str) -> None:
         source, to = Tile("S", dtype, scope), Tile("F", dtype, f"wmma.matrix_{role}", is_transposed)
         call = f'T.tvm_load_matrix_sync({_fragment(to)}, S.access_ptr("r"), S_row, "{to.order}")'
         name = _load_name(dtype, role, is_transposed, scope)
-        tiles.register(name, [source, to], tiles.copy(to, source), call, _FEATURE)
+        tiles.register(name, [source, to], call, _FEATURE)
 
 
 def _register_product(operand: str, result: str, is_transposed: bool) -> None:
@@ -72,7 +72,7 @@ def _register_product(operand: str, result: str, is_transposed: bool) -> None:
     c = Tile("C", result, "wmma.accumulator")
     call = f"T.tvm_mma_sync({', '.join(f'{x.name}.data, {x.number}' for x in (c, a, b, c))})"
     name = _product_name(operand, result, is_transposed)
-    tiles.register(name, [a, b, c], tiles.product(a, b, c), call, _FEATURE)
+    tiles.register(name, [a, b, c], call, _FEATURE)
 
 
 for _operand in ("float16", "int8"):
