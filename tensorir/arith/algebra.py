@@ -65,8 +65,6 @@ def _divmod(a: Poly, b: Poly, facts: Facts) -> tuple[Poly, Poly]:
 
     whole, rest = a.divide(b)
     if size is not None:
-        carry = rest.const // size
-        whole, rest = whole + carry, rest - carry * size
         low, high = facts.interval(rest)
         if isinstance(low, int) and isinstance(high, int) and low // size == high // size:
             return whole + low // size, rest - low // size * size
@@ -106,9 +104,6 @@ def _aligned(a: Poly, b: Poly, facts: Facts) -> tuple[Poly, Poly, Poly, Poly] | 
         if count is None or count == 1:
             continue
         upper, lower = a.divide(unit)
-        if unit.value is not None:
-            carry = lower.const // unit.value
-            upper, lower = upper + carry, lower - carry * unit.value
         if upper.terms and facts.within(lower, unit):
             return unit, upper, lower, count
     return None

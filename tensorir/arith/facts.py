@@ -217,9 +217,7 @@ class _Proof:
         if var is None or var not in self.facts.ranges or divisor.value is None:
             return None
         whole, rest = self.facts.ranges[var][sign < 0].divide(divisor)
-        carry = rest.const // divisor.value
-        rest -= carry * divisor.value
-        return whole + carry + (compound("//", rest, divisor) if rest.terms else 0)
+        return whole + (compound("//", rest, divisor) if rest.terms else 0)
 
 
 def multiple_within(poly: Poly, part: Poly) -> int:

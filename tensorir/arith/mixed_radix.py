@@ -29,10 +29,9 @@ def solve(
     while pending:
         known = len(solver.atoms)
         pending = [rest for equation in pending if (rest := solver.peel(*equation))]
-        pending += solver.assemble()
-        if len(solver.atoms) == known and not solver.fresh:
+        pending += (numbers := solver.assemble())
+        if len(solver.atoms) == known and not numbers:
             break
-        solver.fresh = False
     solved = {var: value for atom, value in solver.atoms.items() if (var := atom.var) is not None}
     for var in unknowns - solved.keys():
         if (value := facts.constant(variable(var))) is not None:
@@ -47,7 +46,6 @@ class _Solver:
         self.atoms: dict[Atom, Poly] = {}
         self.digits: dict[Poly, list[tuple[Digit, Poly]]] = {}
         self.assembled: set[tuple[Poly, Poly]] = set()
-        self.fresh = False
 
     def peel(self, left: Poly, right: Poly) -> tuple[Poly, Poly] | None:
         """Solve for leading digits while there is one, and return the remaining equation."""
@@ -94,7 +92,6 @@ class _Solver:
             if value is not None and (base, value) not in self.assembled:
                 self.assembled.add((base, value))
                 found.append((base, value))
-                self.fresh = True
         return found
 
     def _number(self, base: Poly, digits: list[tuple[Digit, Poly]]) -> Poly | None:

@@ -196,11 +196,13 @@ class Poly:
         return Poly.sum(inside), Poly(rest, self.const)
 
     def divide(self, divisor: Poly) -> tuple[Poly, Poly]:
-        """`(q, r)` such that this is `q * divisor + r`, with every term that divides in `q`."""
+        """`(q, r)` such that this is `q * divisor + r`, with every term that divides in `q`.
+        A constant divisor also floor-divides the constant term."""
         lead, scale = max(divisor.items(), key=lambda term: (len(term[0]), _order(term[0])))
         multiples = []
         for monomial, coefficient in self.items():
-            if coefficient % scale == 0 and all(monomial.count(a) >= lead.count(a) for a in lead):
+            divides = coefficient % scale == 0 or not (monomial or lead)
+            if divides and all(monomial.count(a) >= lead.count(a) for a in lead):
                 multiples.append((without(monomial, *lead), coefficient // scale))
         quotient = Poly.sum(multiples)
         return quotient, self - quotient * divisor
