@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable
 
 from tensorir.errors import TensorIRError
-from tensorir.ir import Expr
 from tensorir.script.expressions import FUNCTIONS
 from tensorir.te.values import Value, Variable, applied, as_value, data_type
 
@@ -23,17 +22,11 @@ def const(value: float, dtype: object = None) -> Value:
 
 
 def min_value(dtype: object) -> Value:
-    return _of_type("min_value", dtype)
+    return applied(lambda: FUNCTIONS["min_value"](data_type(dtype)))
 
 
 def max_value(dtype: object) -> Value:
-    return _of_type("max_value", dtype)
-
-
-def _of_type(name: str, dtype: object) -> Value:
-    limit = FUNCTIONS[name](data_type(dtype))
-    assert isinstance(limit, Expr)
-    return Value(limit)
+    return applied(lambda: FUNCTIONS["max_value"](data_type(dtype)))
 
 
 def lifted(name: str) -> Callable[..., Value]:

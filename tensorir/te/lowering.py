@@ -9,12 +9,15 @@ from tensorir.driver.build import build as build_program
 from tensorir.errors import ScheduleError, TensorIRError
 from tensorir.ir import IRModule, PrimFunc
 from tensorir.runtime import Kernel
-from tensorir.schedule import BlockRV, Schedule
+from tensorir.schedule import BlockRV, LoopRV, Schedule
+from tensorir.schedule.trace import as_list
 from tensorir.target import TargetSpec
 from tensorir.te.blocks import checked_arguments, function_of
-from tensorir.te.stages import Loops, Stage, StageSchedule
-from tensorir.te.tensors import Tensor
+from tensorir.te.stages import Request, Stage, StageSchedule
+from tensorir.te.tensors import Axis, Tensor
 from tensorir.te.values import Variable, require_name
+
+Loops = dict[Axis, LoopRV]
 
 
 def lower(
@@ -52,7 +55,8 @@ def lower(
         nests[stage] = [_shaped(schedule, stage, block, nests) for block in blocks[stage]]
     for stage, own in nests.items():
         for block, loops in zip(blocks[stage], own, strict=True):
-            _mark(schedule, stage, loops, binding=False)
+            marks = [mark for mark in stage._marks.values() if mark.primitive != "bind"]
+            _apply(schedule, stage, marks, loops)
             _lift_init(schedule, stage, block, loops)
     return schedule.mod[name]
 
@@ -85,18 +89,20 @@ def _shaped(sch: Schedule, stage: Stage, block: BlockRV, nests: dict[Stage, list
             sch.compute_at(block, nests[parent][0][axis], preserve_unit_loops=True)
     axes = *stage.op.axis, *stage.op.reduce_axis
     loops = dict(zip(reversed(axes), reversed(sch.get_loops(block)), strict=False))
-    for text, take in (*stage._shaping, *stage._hints):
-        with _explained(stage, text):
-            take(sch, block, loops)
-    _mark(sch, stage, loops, binding=True)  # Fetches to shared memory depend on the bindings.
+    _apply(sch, stage, stage._shaping, loops)
+    for name, hint in stage._hints:
+        with _explained(stage, name):
+            hint(sch, block)
+    bindings = [mark for mark in stage._marks.values() if mark.primitive == "bind"]
+    _apply(sch, stage, bindings, loops)  # Fetches to shared memory depend on the bindings.
     return loops
 
 
-def _mark(sch: Schedule, stage: Stage, loops: Loops, binding: bool) -> None:
-    for axis, (primitive, args) in stage._marks.items():
-        if (primitive == "bind") == binding:
-            with _explained(stage, f"{primitive}({axis.name})"):
-                getattr(sch, primitive)(loops[axis], *args)
+def _apply(sch: Schedule, stage: Stage, requests: Sequence[Request], loops: Loops) -> None:
+    for primitive, axes, arguments, results in requests:
+        with _explained(stage, f"{primitive}({', '.join(axis.name for axis in axes)})"):
+            made = getattr(sch, primitive)(*(loops[axis] for axis in axes), *arguments)
+        loops.update(zip(results, as_list(made), strict=True))
 
 
 def _lift_init(sch: Schedule, stage: Stage, block: BlockRV, loops: Loops) -> None:

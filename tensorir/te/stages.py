@@ -12,17 +12,19 @@ from typing import Literal, NamedTuple
 
 from tensorir.errors import ScheduleError, TensorIRError
 from tensorir.ir import ZERO, IntImm
-from tensorir.schedule import BlockRV, LoopRV, Schedule
+from tensorir.schedule import BlockRV, Schedule
 from tensorir.te.blocks import Step, in_order, plain_step
 from tensorir.te.tensors import Axis, Operation, Tensor, axes_over
 from tensorir.te.values import as_size
 
-Loops = dict[Axis, LoopRV]
-
 
 class Request(NamedTuple):
-    text: str  # the call as the user wrote it, for error messages
-    take: Callable[[Schedule, BlockRV, Loops], object]
+    """A call of a primitive on the loops of `axes`. The loops that it returns become `results`."""
+
+    primitive: str
+    axes: Sequence[Axis]
+    arguments: tuple[object, ...] = ()
+    results: Sequence[Axis] = ()
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,8 @@ class Stage:
         self._leaves = [*op.axis, *op.reduce_axis]
         self._place: tuple[Stage, Axis] | Literal["root", "inline"] = "root"
         self._shaping: list[Request] = []
-        self._marks: dict[Axis, tuple[str, tuple[str, ...]]] = {}  # a primitive, and its arguments
-        self._hints: list[Request] = []
+        self._marks: dict[Axis, Request] = {}
+        self._hints: list[tuple[str, Callable[[Schedule, BlockRV], object]]] = []  # by name
 
     @property
     def op(self) -> Operation:
@@ -67,11 +69,7 @@ class Stage:
             raise ScheduleError(f"a split factor must be a positive number, but is {size}")
         factors = [size.value, None] if factor is None else [None, size.value]
         outer, inner = self._replace([parent], [f"{_name(parent)}.outer", f"{_name(parent)}.inner"])
-
-        def take(sch: Schedule, block: BlockRV, loops: Loops) -> None:
-            loops[outer], loops[inner] = sch.split(loops[parent], factors)
-
-        self._shaping.append(Request(f"split({parent.name})", take))
+        self._shaping.append(Request("split", [parent], (factors,), [outer, inner]))
         return outer, inner
 
     def tile(
@@ -89,20 +87,13 @@ class Stage:
         if not axes or max(positions) - min(positions) >= len(axes):
             raise ScheduleError(f"the axes to fuse must be adjacent in {self._leaves}")
         (fused,) = self._replace(axes, [".".join([*map(_name, axes), "fused"])])
-
-        def take(sch: Schedule, block: BlockRV, loops: Loops) -> None:
-            loops[fused] = sch.fuse(*map(loops.__getitem__, axes))
-
-        self._shaping.append(Request(f"fuse({', '.join(map(_name, axes))})", take))
+        self._shaping.append(Request("fuse", axes, results=[fused]))
         return fused
 
     def reorder(self, *args: Axis) -> None:
         for position, axis in zip(sorted(self._positions(args)), args, strict=True):
             self._leaves[position] = axis
-        text = f"reorder({', '.join(map(_name, args))})"
-        self._shaping.append(
-            Request(text, lambda sch, _, loops: sch.reorder(*(loops[x] for x in args)))
-        )
+        self._shaping.append(Request("reorder", args))
 
     def parallel(self, var: Axis) -> None:
         self._mark(var, "parallel")
@@ -141,20 +132,15 @@ class Stage:
         if axis not in self.op.axis:
             raise ScheduleError(f"storage_align takes one of {list(self.op.axis)}, not {axis!r}")
         args = 0, self.op.axis.index(axis), factor, offset
-        self._hints.append(
-            Request("storage_align", lambda sch, block, _: sch.storage_align(block, *args))
-        )
+        self._hints.append(("storage_align", lambda sch, block: sch.storage_align(block, *args)))
 
     def double_buffer(self) -> None:
-        self._hints.append(
-            Request(
-                "double_buffer", lambda sch, block, _: sch.annotate(block, "double_buffer_scope", 0)
-            )
-        )
+        args = "double_buffer_scope", 0
+        self._hints.append(("double_buffer", lambda sch, block: sch.annotate(block, *args)))
 
     def _mark(self, axis: Axis, primitive: str, *args: str) -> None:
         self._positions([axis])
-        self._marks[axis] = primitive, args
+        self._marks[axis] = Request(primitive, [axis], args)
 
     def _positions(self, axes: Sequence[Axis]) -> list[int]:
         if not self.op.body:
@@ -173,7 +159,7 @@ class Stage:
     def _replace(self, axes: Sequence[Axis], names: Sequence[str]) -> list[Axis]:
         first = min(self._positions(axes))
         if marked := [axis for axis in axes if axis in self._marks]:
-            cause = f"{marked[0].name} is already marked by {self._marks[marked[0]][0]}"
+            cause = f"{marked[0].name} is already marked by {self._marks[marked[0]].primitive}"
             raise ScheduleError(cause, hint="Split and fuse first.")
         new = [Axis(name, ZERO, ZERO, any(axis._reduces for axis in axes)) for name in names]
         self._leaves[first : first + len(axes)] = new

@@ -117,16 +117,13 @@ class Tensor:
         return len(self.op.axis)
 
     def __getitem__(self, indices: object) -> Value:
-        return self._element(indices if isinstance(indices, tuple) else (indices,))
-
-    def __call__(self, *indices: object) -> Value:
-        return self._element(indices)
+        return self(*indices) if isinstance(indices, tuple) else self(indices)
 
     __iter__ = None  # Otherwise __getitem__ would make iteration endless.
 
-    def _element(self, indices: Sequence[object]) -> Value:
+    def __call__(self, *indices: object) -> Value:
         if len(indices) < self.ndim and indices:
-            return _Row(self, tuple(indices))
+            return _Row(self, indices)
         if len(indices) != self.ndim:
             raise _wrong_rank(self, len(indices))
         for index in indices:
@@ -147,7 +144,7 @@ class _Row(Value):
 
     def __getitem__(self, indices: object) -> Value:
         more = indices if isinstance(indices, tuple) else (indices,)
-        return self._tensor._element((*self._indices, *more))
+        return self._tensor(*self._indices, *more)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _wrong_rank(self._tensor, len(self._indices))
