@@ -10,7 +10,7 @@ from typing import Self
 from tensorir.auto.choices import Choices
 from tensorir.auto.memo import Memo, MemoizedSchedule
 from tensorir.auto.space import Space
-from tensorir.ir import Block, IRModule, PrimFunc
+from tensorir.ir import Block, PrimFunc
 from tensorir.ir.traverse import substmts
 from tensorir.schedule import ExprRV, LoopRV, Schedule
 from tensorir.schedule.handles import INLINE
@@ -34,7 +34,7 @@ def apply_space(
     the answers of `choices`."""
     steered = _Steered(sch.mod)
     _take_over(steered, sch)
-    steered.choices, steered.memo = choices, memo
+    steered.choices, steered.memo, steered._asked = choices, memo, Counter()
     result = Schedule(sch.mod)
     _take_over(result, space.apply(steered, choices))
     return result
@@ -54,10 +54,8 @@ class _Steered(MemoizedSchedule):
     user's `decision`, or else a draw with a fixed seed.
     """
 
-    def __init__(self, mod: IRModule | PrimFunc, seed: int | None = 0) -> None:
-        super().__init__(mod, seed)
-        self.choices = Choices()
-        self._asked = Counter[str]()
+    choices: Choices
+    _asked: Counter[str]
 
     def copy(self) -> Self:
         other = super().copy()

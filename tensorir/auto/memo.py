@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Self
 
 from tensorir.errors import ScheduleError
-from tensorir.ir import Buffer, IRModule, PrimFunc
+from tensorir.ir import Buffer
 from tensorir.schedule import IndexMap, Schedule
 from tensorir.schedule.handles import Handle
 from tensorir.schedule.program import Edit, Program
@@ -33,9 +33,7 @@ class Memo(OrderedDict[Hashable, _Step]):
 class MemoizedSchedule(Schedule):
     """A schedule that caches its steps in `memo`, which its copies share."""
 
-    def __init__(self, mod: IRModule | PrimFunc, seed: int | None = 0) -> None:
-        super().__init__(mod, seed)
-        self.memo: Memo | None = None
+    memo: Memo | None = None
 
     def copy(self) -> Self:
         other = super().copy()

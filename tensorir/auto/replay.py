@@ -2,45 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from tensorir.auto.database import Source
 from tensorir.errors import ScheduleError
-from tensorir.ir import (
-    Block,
-    Call,
-    IRModule,
-    PrimFunc,
-    StringImm,
-    structural_equal,
-    structural_hash,
-)
-from tensorir.ir.traverse import body_exprs, defined_buffers, substmts
+from tensorir.ir import Block, IRModule, PrimFunc, structural_equal, structural_hash
+from tensorir.ir.traverse import callees, defined_buffers, substmts
 from tensorir.schedule import Schedule, Trace, encoding
-
-
-def called(func: PrimFunc, *kinds: str) -> list[str]:
-    """The callee names (first arguments) of a function's calls of the given kinds."""
-    calls = (node for node in body_exprs(func.body) if isinstance(node, Call) and node.op in kinds)
-    names = (call.args[0].value for call in calls if isinstance(call.args[0], StringImm))
-    return list(dict.fromkeys(names))
+from tensorir.schedule.trace import Instruction, as_list
 
 
 def reachable(mod: IRModule, name: str) -> list[str]:
     """A function, and then those that it calls at any depth."""
     names = [name]
     for caller in names:
-        callees = called(mod[caller], "call_func")
-        names += [callee for callee in callees if callee in mod.functions and callee not in names]
+        called = callees(mod[caller].body, "call_func")
+        names += [callee for callee in called if callee in mod.functions and callee not in names]
     return names
 
 
 def digest(mod: IRModule, name: str) -> str:
     """The database key of a function: a structural hash of it and its callees."""
-    func, *callees = (mod[part] for part in reachable(mod, name))
-    return f"{structural_hash((func, *callees) if callees else func):016x}"
+    func, *others = (mod[part] for part in reachable(mod, name))
+    return f"{structural_hash((func, *others) if others else func):016x}"
 
 
 def extract(mod: IRModule, name: str) -> Source:
@@ -84,8 +69,8 @@ def replay(trace: Trace, source: Source, sch: Schedule) -> Schedule:
             arguments["func_name"] = sch.func_working_on
         if is_renamed:
             arguments = _translated(arguments, _current(twin), _current(sch))
-            _take(twin, inst.name, inst.arguments, inst.is_checked, inst.outputs, theirs)
-        _take(sch, inst.name, arguments, inst.is_checked, inst.outputs, ours)
+            _take(twin, inst, theirs)
+        _take(sch, replace(inst, arguments=arguments), ours)
     return sch
 
 
@@ -114,18 +99,9 @@ def _translated(arguments: Mapping[str, object], old: PrimFunc, new: PrimFunc) -
     return {key: translated(key, value) for key, value in arguments.items()}
 
 
-def _take(
-    sch: Schedule,
-    step: str,
-    arguments: Mapping[str, object],
-    is_checked: bool,
-    outputs: Iterable[str],
-    handles: dict[str, object],
-) -> None:
-    given: dict[str, Any] = {key: encoding.bound(v, handles) for key, v in arguments.items()}
-    result = sch._replay(step, given, is_checked)
-    results = result if isinstance(result, list) else [result] * (result is not None)
-    try:
-        handles.update(zip(outputs, results, strict=True))
-    except ValueError:
-        raise ScheduleError(f"the record does not fit this program at {step}") from None
+def _take(sch: Schedule, inst: Instruction, handles: dict[str, object]) -> None:
+    given = {key: encoding.bound(value, handles) for key, value in inst.arguments.items()}
+    results = as_list(sch._replay(inst.name, given, inst.is_checked))
+    if len(results) != len(inst.outputs):
+        raise ScheduleError(f"the record does not fit this program at {inst.name}")
+    handles.update(zip(inst.outputs, results, strict=True))

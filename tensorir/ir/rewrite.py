@@ -316,11 +316,7 @@ class _Copy(Substitution):
         return (replace(new, id=next_serial()) if isinstance(new, For | Block) else new,)
 
 
-def fresh_copy(
-    body: Body,
-    values: Mapping[Var, Expr] | None = None,
-    buffers: Mapping[Buffer, Buffer] | None = None,
-) -> Body:
+def fresh_copy(body: Body, values: Mapping[Var, Expr] | None = None) -> Body:
     """A substituted copy with new definitions and ids, so it can coexist with the original."""
     renamed = {var: replace(var) for var in defined_variables(body)}
-    return _Copy({**renamed, **(values or {})}, buffers).body(body)
+    return _Copy({**renamed, **(values or {})}).body(body)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from tensorir.ir.expr import Address, Buffer, Expr, Let, Load, Var
+from tensorir.ir.expr import Address, Buffer, Call, Expr, Let, Load, StringImm, Var
 from tensorir.ir.stmt import (
     Allocate,
     Assert,
@@ -114,6 +114,13 @@ def defined_buffers(stmt: Stmt) -> tuple[Buffer, ...]:
 def body_exprs(body: Iterable[Stmt]) -> Iterator[Expr]:
     """Every expression node of a body at any depth."""
     return subexprs(*(expr for stmt in substmts(body) for expr in own_exprs(stmt)))
+
+
+def callees(body: Body, *ops: str) -> list[str]:
+    """The names of the functions that a body calls through `ops`, such as "call_extern"."""
+    calls = (node for node in body_exprs(body) if isinstance(node, Call) and node.op in ops)
+    names = (call.args[0].value for call in calls if isinstance(call.args[0], StringImm))
+    return list(dict.fromkeys(names))
 
 
 def variables(*roots: Expr) -> list[Var]:

@@ -42,10 +42,3 @@ def decoration(node: s.Def, evaluator: Evaluator) -> tuple[str, dict[str, bool]]
                 options |= checked_options(kind, {argument.name.name: evaluator(argument.value)})
         return "prim_func" if kind == "prim_func" else "macro", options
     return "macro", {}
-
-
-def macro_options(node: s.Def, evaluator: Evaluator) -> dict[str, bool]:
-    kind, options = decoration(node, evaluator)
-    if kind != "macro":
-        raise ScriptError("a T.prim_func cannot be defined inside another")
-    return options

@@ -41,9 +41,9 @@ def with_checked_definitions(
     """Check `func`, and return it with each declared variable that a let binds marked as data."""
     checker = _Checker(places, strict)
     for param in func.params:
-        checker.defined.add(param)
+        checker.define(param)
         if isinstance(param, Buffer):
-            checker.defined |= {param.data, *variables(*param.layout)}
+            checker.define(param.data, *variables(*param.layout))
     checker.body(func.body)
     if not checker.lets:
         return func
@@ -54,19 +54,15 @@ class _Checker:
     def __init__(self, places: Mapping[Stmt, Place], strict: bool) -> None:
         self.places = places
         self.strict = strict
-        self.defined: set[Var | Buffer] = set()
-        self.order: list[Var | Buffer] = []
+        self.defined: dict[Var | Buffer, None] = {}  # in order of definition
         self.lets: set[Var] = set()
 
     def define(self, *things: Var | Buffer) -> None:
-        for thing in things:
-            if thing not in self.defined:
-                self.defined.add(thing)
-                self.order.append(thing)
+        self.defined |= dict.fromkeys(things)
 
     def forget(self, kept: int) -> None:
-        self.defined.difference_update(self.order[kept:])
-        del self.order[kept:]
+        while len(self.defined) > kept:
+            self.defined.popitem()
 
     def let(self, var: Var) -> None:
         if var in self.defined:
@@ -96,16 +92,16 @@ class _Checker:
             elif id(node) not in seen:
                 seen.add(id(node))
                 if isinstance(node, Let):
-                    pending += len(self.order), node.body, (node.var,), node.value
+                    pending += len(self.defined), node.body, (node.var,), node.value
                     continue
                 if isinstance(node, Load | Address):
                     self.need(node.buffer)
                 pending += node.children
 
     def body(self, body: Body) -> None:
-        outer = len(self.order)
+        outer = len(self.defined)
         for stmt in body:
-            before = len(self.order)
+            before = len(self.defined)
             try:
                 self.statement(stmt)
             except ScriptError as error:

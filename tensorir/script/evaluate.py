@@ -7,7 +7,7 @@ single loop drives these generators, so a deep expression does not use more of P
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tensorir.errors import ScriptError, did_you_mean
@@ -58,13 +58,6 @@ class Evaluator:
     def within(self, scope: Scope) -> Evaluator:
         return Evaluator(self.session, scope)
 
-    def parsed(self, text: str) -> s.Node:
-        """Parse a string as an expression."""
-        match read(Source(text.strip(), "<string>")):
-            case [s.Assign(targets=[], value=value)]:
-                return value
-        raise ScriptError("it is not an expression")
-
     def embedded(self, text: str, sizes: Callable[[str], object] | None = None) -> object:
         """Evaluate an expression given as a string. If given, `sizes` resolves its names."""
         scope = self.scope.child(Source(text.strip(), "<string>"))
@@ -73,7 +66,10 @@ class Evaluator:
         self.session.repeat(len(text))
         try:
             with self.session.nested():
-                return values.plain(self.within(scope)(self.parsed(text)))
+                match read(scope.source):
+                    case [s.Assign(targets=[], value=expression)]:
+                        return values.plain(self.within(scope)(expression))
+                raise ScriptError("it is not an expression")
         except ScriptError as error:
             raise ScriptError(f"in {describe(text)}: {error.cause}", hint=error.hint) from None
 
@@ -147,20 +143,20 @@ class Evaluator:
             return owner.get(name, self.session.s_tir)
         if isinstance(owner, Vendor):
             return Vendor(bounded(f"{owner.path}.{name}"))
+        known: Collection[str] = ()
         if isinstance(owner, Expr | Region):
-            members = _members_of(values.expression(owner))
+            known = members = _members_of(values.expression(owner))
             if name in members:
                 return members[name]
-            raise _no_member(owner, name, list(members))
-        if isinstance(owner, Value):
-            if name not in owner.members:
-                raise _no_member(owner, name, sorted(owner.members))
-            return getattr(owner, name)
-        if not self.scope.trusted:
-            raise _no_member(owner, name, [])
-        if not hasattr(owner, name):
-            raise _no_member(owner, name, [known for known in dir(owner) if known[0] != "_"])
-        return adopted(getattr(owner, name))
+        elif isinstance(owner, Value):
+            if name in owner.members:
+                return getattr(owner, name)
+            known = sorted(owner.members)
+        elif self.scope.trusted:
+            if hasattr(owner, name):
+                return adopted(getattr(owner, name))
+            known = [other for other in dir(owner) if other[0] != "_"]
+        raise ScriptError(f'{describe(owner)} has no "{name}"', hint=did_you_mean(name, known))
 
     def _subscript(self, node: s.Subscript) -> Steps:
         owner = values.plain((yield node.value))
@@ -180,11 +176,9 @@ class Evaluator:
     def _written_extent(self, node: s.Slice) -> s.Node | None:
         """The `n` of `start:start + n`."""
         lower, upper, source = node.lower, node.upper, self.scope.source
-        if lower and isinstance(upper, s.Binary) and upper.op == "+" and node.step is None:
-            return (
-                upper.right if source[lower].strip("()") == source[upper.left].strip("()") else None
-            )
-        return None
+        if not (lower and isinstance(upper, s.Binary) and upper.op == "+" and node.step is None):
+            return None
+        return upper.right if source[lower].strip("()") == source[upper.left].strip("()") else None
 
     def _slice(self, node: s.Slice) -> Steps:
         parts = []
@@ -267,11 +261,8 @@ class Evaluator:
         if all(p.kind is not p.VAR_KEYWORD for p in parameters.values()):
             for keyword in node.arguments:
                 if isinstance(keyword, s.Keyword) and keyword.name.name not in parameters:
-                    name = keyword.name.name
-                    cause, hint = (
-                        f'{title} has no argument "{name}"',
-                        did_you_mean(name, parameters),
-                    )
+                    cause = f'{title} has no argument "{keyword.name.name}"'
+                    hint = did_you_mean(keyword.name.name, parameters)
                     raise source.error(keyword.name, cause, hint) from None
         try:
             signature.bind(*arguments, **keywords)
@@ -334,10 +325,6 @@ def _members_of(expr: Expr) -> dict[str, object]:
         "astype": lambda dtype: values.converted(expr, values.data_type(dtype)),
     }
     return members | {"value": expr.value} if isinstance(expr, IntImm | FloatImm) else members
-
-
-def _no_member(owner: object, name: str, known: Sequence[str]) -> ScriptError:
-    return ScriptError(f'{describe(owner)} has no "{name}"', hint=did_you_mean(name, known))
 
 
 def _misplaced(evaluator: Evaluator, node: s.Starred) -> object:

@@ -172,7 +172,8 @@ def loop(
 ) -> Loops:
     given = [0, start] if stop is None else [start, stop]
     typed = [] if dtype is None else [build.const(0, values.data_type(dtype))]
-    first, last, stride, *_ = values.bounds("a loop's bound", *given, _or(step, 1), *typed)
+    step = 1 if step is None else step
+    first, last, stride, *_ = values.bounds("a loop's bound", *given, step, *typed)
     if build.equals(stride, 1):
         return Loops([values.between(first, last)], kind, thread, attributes(annotations))
     if build.equals(stride, 0):
@@ -183,10 +184,6 @@ def loop(
         count = -((first - last) // stride)
     span = Range(IntImm(0, count.dtype), count)
     return Loops([span], kind, thread, attributes(annotations), (first, stride))
-
-
-def _or(value: object, default: object) -> object:
-    return default if value is None else value
 
 
 def _loop_of(kind: LoopKind) -> Function:

@@ -91,16 +91,12 @@ class Frames:
 
     def emit(self, stmt: Stmt) -> None:
         if isinstance(stmt, Jump):
-            stmt = self._checked(stmt)
+            if stmt.kind != "return" and not self.can_break:
+                raise ScriptError(f'"{stmt.kind}" is not directly inside a loop of the program')
+            if stmt.kind == "return" and self.ret_type is not VOID:
+                stmt = Jump("return", values.converted(stmt.value, self.ret_type))
         self.places.setdefault(stmt, (self.scope.source, self.statement))
         self.frame.stmts.append(stmt)
-
-    def _checked(self, jump: Jump) -> Jump:
-        if jump.kind != "return" and not self.can_break:
-            raise ScriptError(f'"{jump.kind}" is not directly inside a loop of the program')
-        if jump.kind == "return" and self.ret_type is not VOID:
-            return Jump("return", values.converted(jump.value, self.ret_type))
-        return jump
 
     @contextmanager
     def opened(self, header: Header | None = None, levels: int = 1) -> Iterator[list[Stmt]]:

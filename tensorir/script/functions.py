@@ -92,15 +92,10 @@ def _declared_sizes(body: Sequence[s.Node]) -> dict[str, DType]:
                 for part in (node.targets[0], node.value)
             )
             for name, call in zip(names, calls, strict=False):
-                declares = isinstance(call, s.Call) and all(
-                    isinstance(argument, s.Keyword) for argument in call.arguments
-                )
-                if (
-                    declares
-                    and isinstance(name, s.Name)
-                    and s.last_name(call) in ("int32", "int64")
-                ):
-                    found[name.name] = DType(s.last_name(call))
+                match name, call, s.last_name(call):
+                    case s.Name(name=size), s.Call(arguments=given), "int32" | "int64" as dtype:
+                        if all(isinstance(argument, s.Keyword) for argument in given):
+                            found[size] = DType(dtype)
     return found
 
 

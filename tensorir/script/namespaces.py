@@ -44,7 +44,6 @@ class Namespace(Value):
         return found
 
 
-@record
 class Decorator(Value):
     """T.prim_func and the other decorators, which the parser recognises by name."""
 

@@ -202,14 +202,11 @@ def _connective(op: Operator) -> Callable[[object], object]:
     return function
 
 
-def _total(op: str, unit: int) -> Callable[..., object]:
-    def function(iterable: object, start: object = unit) -> object:
-        parts = [*map(operand, sequence(iterable))]
-        if parts and start is unit and isinstance(parts[0], Expr):
-            start = parts.pop(0)
-        return functools.reduce(functools.partial(binary, op), parts, start)
-
-    return function
+def _sum(iterable: object, start: object = 0) -> object:
+    parts = [*map(operand, sequence(iterable))]
+    if parts and type(start) is int and start == 0 and isinstance(parts[0], Expr):
+        start = parts.pop(0)
+    return functools.reduce(functools.partial(binary, "+"), parts, start)
 
 
 def _number(kind: Callable[[Any], object]) -> Callable[[object], object]:
@@ -233,7 +230,7 @@ BUILTINS: dict[str, Callable[..., object]] = {
     "max": _extreme("max", max),
     "all": _connective("and"),
     "any": _connective("or"),
-    "sum": _total("+", 0),
+    "sum": _sum,
     "abs": lambda x: abs(x) if isinstance(x, int | float) else expressions.absolute(x),
     "pow": lambda base, exp: binary("**", base, exp),
     "divmod": lambda a, b: (binary("//", a, b), binary("%", a, b)),

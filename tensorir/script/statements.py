@@ -33,7 +33,7 @@ from tensorir.script import forms, python, values
 from tensorir.script import syntax as s
 from tensorir.script.blocks import Header
 from tensorir.script.buffers import BufferSpec, Region, store
-from tensorir.script.decorations import macro_options
+from tensorir.script.decorations import decoration
 from tensorir.script.evaluate import Evaluator, name_of, unpacked
 from tensorir.script.frames import IMMUTABLE, Cell, Frame, Frames
 from tensorir.script.namespaces import imported
@@ -354,7 +354,10 @@ class StatementBuilder(Frames):
 
     def _def(self, node: s.Def) -> None:
         evaluator = Evaluator(self.session, self.scope)
-        self.scope.names[node.name] = evaluator.closure(node, **macro_options(node, evaluator))
+        kind, options = decoration(node, evaluator)
+        if kind != "macro":
+            raise ScriptError("a T.prim_func cannot be defined inside another")
+        self.scope.names[node.name] = evaluator.closure(node, **options)
 
     def _class(self, node: s.Class) -> None:
         raise ScriptError("a class cannot be defined inside a function")

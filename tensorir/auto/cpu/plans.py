@@ -23,7 +23,7 @@ from tensorir.auto.stages.matching import (
     Role,
     candidates,
 )
-from tensorir.auto.stages.nest import Axis, Nest, volume
+from tensorir.auto.stages.nest import Axis, Nest, covering, volume
 from tensorir.intrin import TensorIntrin
 from tensorir.ir import For
 
@@ -164,7 +164,7 @@ def _plain_kernels(
 ) -> Iterator[tuple[MicroKernel, Contraction]]:
     """Register tiles that leave room for a row of B, an element of A and a product."""
     for oriented in block, block.swapped():
-        lanes = min(machine.lanes(block.nest.dtype), _power_of_two(oriented, Role.COLUMN))
+        lanes = covering(volume(oriented.groups[Role.COLUMN]), machine.lanes(block.nest.dtype))
         for vectors in range(1, machine.registers // 8 + 1):
             rows = min((machine.registers - vectors - 2) // vectors, 12)
             height = volume(oriented.groups[Role.ROW])
@@ -176,7 +176,3 @@ def _plain_kernels(
                 Digit(Role.COLUMN, vectors * lanes),
             )
             yield MicroKernel("", digits, rows * vectors * lanes / cycles * discount), oriented
-
-
-def _power_of_two(block: Contraction, role: Role) -> int:
-    return 1 << (volume(block.groups[role]) - 1).bit_length()

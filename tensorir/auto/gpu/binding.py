@@ -9,7 +9,7 @@ from tensorir import arith
 from tensorir.analysis.threads import WARP_SIZE
 from tensorir.arith import Poly
 from tensorir.auto.sketch import Sketch
-from tensorir.auto.stages.nest import Nest
+from tensorir.auto.stages.nest import Nest, covering
 from tensorir.ir import IntImm, Var
 from tensorir.schedule.handles import BlockRV, LoopRV
 
@@ -23,11 +23,6 @@ def most_threads(sketch: Sketch) -> int:
     gpu = sketch.machine.target.gpu
     assert gpu is not None
     return 1 << min(gpu.max_threads, 256).bit_length() - 1
-
-
-def covering(size: int, most: int) -> int:
-    """The least power of two that is at least `size`, capped at `most`."""
-    return min(1 << max(size - 1, 0).bit_length(), most)
 
 
 def own_loops(sketch: Sketch, block: BlockRV) -> list[LoopRV]:

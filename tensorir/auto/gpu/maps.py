@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorir.auto.gpu import binding
 from tensorir.auto.gpu.binding import MULTIPROCESSORS, WARP
 from tensorir.auto.sketch import AnchorStage, Sketch
-from tensorir.auto.stages.nest import Axis, Nest, Operand, volume
+from tensorir.auto.stages.nest import Axis, Nest, Operand, covering, volume
 from tensorir.errors import ScheduleError
 from tensorir.schedule.handles import BlockRV, LoopRV
 
@@ -44,7 +44,7 @@ def elementwise(sketch: Sketch, stage: AnchorStage) -> None:
     lanes = 1 if nest.reducing else binding.vector_lanes(sketch, stage.block, loop)
     size, most = volume(nest.spatial), binding.most_threads(sketch)
     if size < MULTIPROCESSORS * most and not any(axis.is_symbolic for axis in nest.spatial):
-        lanes, most = 1, binding.covering(size, min(most, 128))
+        lanes, most = 1, covering(size, min(most, 128))
     counts = {n: 1 + abs(n - most) / most / 16 for n in (most // 4, most // 2, most) if n}
     threads = sketch.choices.choose(f"{stage.name}.threads", counts)
     sch.bind(binding.split_among(sketch, loop, {"threadIdx.x": threads}, lanes), "blockIdx.x")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tensorir.auto.gpu import binding, maps
 from tensorir.auto.gpu.binding import MULTIPROCESSORS, WARP
 from tensorir.auto.sketch import AnchorStage, Sketch
-from tensorir.auto.stages.nest import Nest, volume
+from tensorir.auto.stages.nest import Nest, covering, volume
 from tensorir.errors import ScheduleError
 from tensorir.schedule.handles import BlockRV, LoopRV
 
@@ -53,7 +53,7 @@ def across_threads(sketch: Sketch, stage: AnchorStage) -> None:
     if runs_along_rows(nest):
         own, tag, count = "threadIdx.y", "threadIdx.x", _threads_for(sketch, stage.name, nest)
     else:  # Neighbouring threads take neighbouring results.
-        width = binding.covering(volume(nest.spatial), WARP)
+        width = covering(volume(nest.spatial), WARP)
         own, tag = "threadIdx.x", "threadIdx.y"
         count = max(binding.most_threads(sketch) // width, 1)
     row = _bind_rows(sketch, rows, own, count)
@@ -90,7 +90,7 @@ def over_rows(sketch: Sketch, stages: Sequence[AnchorStage], last: AnchorStage) 
         binding.split_among(sketch, _terms(sketch, stage.block), {"threadIdx.x": count})
     columns = sketch.fused(inner)
     lanes = binding.vector_lanes(sketch, last.block, columns)
-    lanes = binding.covering(sketch.size(columns) // count, lanes)
+    lanes = covering(sketch.size(columns) // count, lanes)
     binding.split_among(sketch, columns, {"threadIdx.x": count}, lanes)
 
 
@@ -98,7 +98,7 @@ def _threads_for(sketch: Sketch, name: str, nest: Nest) -> int:
     """Threads per row. One warp needs no barrier, so use more only for long rows or few rows."""
     terms, most = _term_count(nest), binding.most_threads(sketch)
     each = _TERMS_FOR_A_THREAD * (4 if volume(nest.spatial) * WARP >= _ENOUGH_THREADS else 1)
-    best = min(max(binding.covering(terms // each, most), binding.covering(terms, WARP)), most)
+    best = min(max(covering(terms // each, most), covering(terms, WARP)), most)
     counts = (n for n in (best // 2, best, best * 2, best * 4) if 0 < n <= most)
     return sketch.choices.choose(f"{name}.threads", {n: 1 + 0.05 * (n != best) for n in counts})
 
@@ -106,7 +106,7 @@ def _threads_for(sketch: Sketch, name: str, nest: Nest) -> int:
 def _bind_rows(sketch: Sketch, rows: LoopRV, tag: str, threads_each: int) -> LoopRV:
     """Returns the loop in which each iteration is one row."""
     most = binding.most_threads(sketch) // (2 if tag == "threadIdx.y" else 1)
-    count = binding.covering(sketch.size(rows), max(most // threads_each, 1))
+    count = covering(sketch.size(rows), max(most // threads_each, 1))
     if count == 1:
         sketch.sch.bind(rows, "blockIdx.x")
         return rows

@@ -9,7 +9,7 @@ from tensorir.auto.gpu import binding, maps, matmul, reductions
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages import grouping, inlining
 from tensorir.auto.stages.matching import is_product
-from tensorir.auto.stages.nest import Nest
+from tensorir.auto.stages.nest import Nest, covering
 from tensorir.errors import ScheduleError
 from tensorir.ir import Block, For, While
 from tensorir.ir.traverse import substmts
@@ -123,7 +123,7 @@ def _spread(sketch: Sketch, loops: Sequence[LoopRV], outer: Sequence[LoopRV]) ->
     around = loops[: loops.index(outer[-1])]
     sketch.reorder(*outer, *(loop for loop in around if loop not in outer))
     loop = sketch.fused(outer)
-    count = binding.covering(sketch.size(loop), min(binding.most_threads(sketch), 128))
+    count = covering(sketch.size(loop), min(binding.most_threads(sketch), 128))
     sketch.sch.bind(binding.split_among(sketch, loop, {"threadIdx.x": count}), "blockIdx.x")
 
 

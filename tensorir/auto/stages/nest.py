@@ -45,6 +45,11 @@ def volume(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
+def covering(size: int, most: int) -> int:
+    """The least power of two that is at least `size`, capped at `most`."""
+    return min(1 << max(size - 1, 0).bit_length(), most)
+
+
 def fusable(axes: Sequence[Axis], enough: float = math.inf) -> list[Axis]:
     """The inner axes, up to a symbolic one or until they have `enough` iterations."""
     first = max(len(axes) - 1, 0)

@@ -18,12 +18,12 @@ from typing import Any
 
 from tensorir import version
 from tensorir.auto.cost.machine import Machine
-from tensorir.auto.replay import called
 from tensorir.auto.space import Space
 from tensorir.auto.tuning import extras
 from tensorir.errors import TensorIRError
 from tensorir.intrin import TensorIntrin, _registry
 from tensorir.ir import IRModule, PrimFunc, structural_hash
+from tensorir.ir.traverse import callees
 from tensorir.script import parse
 from tensorir.target import Target, system
 
@@ -95,7 +95,7 @@ def _is_user_module(module: str) -> bool:
 
 def _libraries(programs: Iterable[PrimFunc]) -> tuple[str, ...]:
     """The shared libraries that define the C functions that the programs call."""
-    names = (name for func in programs for name in called(func, "call_extern", "call_pure_extern"))
+    names = (x for func in programs for x in callees(func.body, "call_extern", "call_pure_extern"))
     return tuple(dict.fromkeys(filter(None, map(system.library_of, names))))
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Set
-from contextlib import contextmanager
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from tensorir.analysis import threads
@@ -121,20 +120,12 @@ class KernelWriter:
     def _thread_index(self, loop: For) -> None:
         level, axis = loop.thread.split(".")
         most = min(self.exprs.index(loop.extent).high, 2**31 - 1)
-        kind, name = self.exprs.declare(loop.loop_var, Code("", INT64, high=max(most - 1, 0)))
         source = self.dialect.indices[level].format(axis=axis, number="xyz".index(axis))
-        self._line(f"const {kind} {name} = {source};")
+        self._constant(loop.loop_var, Code(source, INT64, high=max(most - 1, 0)))
 
     def _line(self, text: str) -> None:
         pending, self.exprs.declarations = self.exprs.declarations, []
         self.lines += ["  " * self.depth + line for line in (*pending, text)]
-
-    @contextmanager
-    def _inside(self) -> Iterator[None]:
-        self.depth += 1
-        with self.names.scope():
-            yield
-        self.depth -= 1
 
     def _body(self, body: Body) -> None:
         for stmt in body:
@@ -150,7 +141,11 @@ class KernelWriter:
             case For():
                 self._loop(stmt)
             case If():
-                self._branch(stmt)
+                self._line(f"if ({exprs.value(stmt.condition).text}) {{")
+                self._arm(stmt.then_case)
+                if stmt.else_case:
+                    self.lines[-1] += " else {"
+                    self._arm(stmt.else_case)
             case While():
                 self._line(f"while ({exprs.value(stmt.condition).text}) {{")
                 self._rest(stmt.body)
@@ -172,8 +167,10 @@ class KernelWriter:
                 self._body(stmt.body)
 
     def _rest(self, body: Body) -> None:
-        with self._inside():
+        self.depth += 1
+        with self.names.scope():
             self._body(body)
+        self.depth -= 1
         self._line("}")
 
     def _constant(self, var: Var, value: Code) -> Code:
@@ -199,13 +196,6 @@ class KernelWriter:
                 self._line("#pragma unroll")
             self._line(f"for ({kind} {name} = {start.text}; {name} < {stop.at(SUM)}; ++{name}) {{")
             self._rest(loop.body)
-
-    def _branch(self, branch: If) -> None:
-        self._line(f"if ({self.exprs.value(branch.condition).text}) {{")
-        self._arm(branch.then_case)
-        if branch.else_case:
-            self.lines[-1] += " else {"
-            self._arm(branch.else_case)
 
     def _arm(self, body: Body) -> None:
         """PoCL 3.1 can hang in a loop whose branch has a barrier, unless the branch ends in one."""

@@ -10,28 +10,16 @@ from tensorir.artifact.device_program import Check, DeviceProgram, HostFunction,
 from tensorir.codegen.c.kernels import KernelWriter, Outside
 from tensorir.codegen.c.names import Names
 from tensorir.codegen.c.prelude import Prelude
-from tensorir.ir import (
-    Allocate,
-    Bind,
-    Body,
-    Buffer,
-    Call,
-    For,
-    IntImm,
-    IRModule,
-    PrimFunc,
-    Stmt,
-    StringImm,
-    Var,
-)
-from tensorir.ir.traverse import body_exprs
+from tensorir.ir import Allocate, Bind, Body, Buffer, For, IntImm, IRModule, PrimFunc, Stmt, Var
+from tensorir.ir.traverse import callees
 from tensorir.runtime.cpu.abi import implicit_sizes
 from tensorir.target import Target
 
 
 def write_program(lowered: IRModule, target: Target) -> DeviceProgram:
     functions = {name: func for name, func in lowered.functions.items() if not func.private}
-    prelude, names = Prelude(target), Names(_foreign_names(lowered))
+    everything = tuple(stmt for func in lowered.functions.values() for stmt in func.body)
+    prelude, names = Prelude(target), Names(callees(everything, "call_extern", "call_pure_extern"))
     checks: list[Check] = []
     texts, hosts = [], {}
     for name, func in functions.items():
@@ -55,14 +43,6 @@ def write_program(lowered: IRModule, target: Target) -> DeviceProgram:
     source = "\n\n".join(filter(None, [prelude.text(), hidden, *texts])) + "\n"
     entry = lowered.entry.name if lowered.entry and lowered.entry.name in hosts else None
     return DeviceProgram(target, source, hosts, entry, tuple(checks))
-
-
-def _foreign_names(module: IRModule) -> Iterator[str]:
-    for func in module.functions.values():
-        for node in body_exprs(func.body):
-            match node:
-                case Call("call_extern" | "call_pure_extern", (StringImm(name), *_)):
-                    yield name
 
 
 def _host_statements(body: Body) -> Iterator[Stmt]:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from tensorir.codegen.llvm.writer import Function, Value
+from tensorir.codegen.export.reporting import when
+from tensorir.codegen.llvm.writer import Function, Value, llvm_type
 from tensorir.ir import BOOL, INT32, INT64, DType
 
 _EAX, _EBX, _ECX, _EDX = range(4)
@@ -91,14 +92,16 @@ def _length_tests(
     lengths = [int(found[1]) for name in wanted if (found := re.fullmatch(r"zvl(\d+)b", name))]
     if (longest := max(lengths, default=0)) <= _LEAST_LENGTH:
         return
-    before, ask, after = code.block, code.name("ask"), code.name("asked")
-    code.branch(has_vectors, ask, after)
-    code.start(ask)
-    bits = code.call(INT64, code.module.declare("tensorir_vector_bits", "i64", ""), [])
-    code.jump(after)
-    code.start(after)
-    found_bits = code.value(INT64, f"phi i64 [0, %{before}], [{bits.text}, %{ask}]")
-    yield f"zvl{longest}b", found_bits >= longest
+    function = code.module.declare("tensorir_vector_bits", "i64", "")
+    yield f"zvl{longest}b", _call_if(has_vectors, INT64, function) >= longest
+
+
+def _call_if(condition: Value, dtype: DType, function: str, *args: str) -> Value:
+    """Emit a call that would trap unless `condition` holds. Where it does not, the result is 0."""
+    code, before = condition.code, condition.code.block
+    with when(condition):
+        result, called = code.call(dtype, function, args), code.block
+    return code.value(dtype, f"phi {llvm_type(dtype)} [0, %{before}], [{result.text}, %{called}]")
 
 
 def helpers(arch: str, wanted: frozenset[str]) -> list[str]:
@@ -123,13 +126,7 @@ def _x86_tests(code: Function, wanted: frozenset[str]) -> Iterator[tuple[str, Va
     @cache
     def saved_state() -> Value:
         can_ask = (cpuid(1, 0)[_ECX] & _OSXSAVE).compare("!=", 0)
-        before, ask, after = code.block, code.name("ask"), code.name("asked")
-        code.branch(can_ask, ask, after)
-        code.start(ask)
-        state = code.call(INT32, 'asm sideeffect "xgetbv", "={ax},{cx},~{dx}"', ["i32 0"])
-        code.jump(after)
-        code.start(after)
-        return code.value(INT32, f"phi i32 [0, %{before}], [{state.text}, %{ask}]")
+        return _call_if(can_ask, INT32, 'asm sideeffect "xgetbv", "={ax},{cx},~{dx}"', "i32 0")
 
     for (leaf, subleaf, register, state), listed in _X86.items():
         for name, bit in _bits(listed, wanted):

@@ -8,9 +8,28 @@ import sys
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from pygments.formatters import HtmlFormatter
+    from pygments.formatter import Formatter
 
 Language = Literal["python", "diff"]
+
+# Each token type's colour in a terminal, and its style in HTML. Each Pygments scheme suits one
+# background (blue vanishes on black, and grey on white), and a notebook does not report its theme.
+# So these are the terminal's own sixteen colours, and mid-tones that are legible on light and dark.
+_COLOURS = {
+    "": ("", ""),
+    "Comment": ("brightblack", "italic #808890"),
+    "Keyword": ("magenta", "bold #a055d8"),
+    "Operator.Word": ("magenta", "bold #a055d8"),
+    "Name.Builtin": ("brightblue", "#2a7fd4"),
+    "Name.Class": ("brightblue", "bold #2a7fd4"),
+    "Name.Decorator": ("brightblue", "#2a7fd4"),
+    "Name.Function": ("brightblue", "bold #2a7fd4"),
+    "Number": ("cyan", "#b8690f"),
+    "String": ("green", "#1b9173"),
+    "Generic.Deleted": ("red", "#dc4446"),
+    "Generic.Inserted": ("green", "#24963f"),
+    "Generic.Subheading": ("brightblack", "#808890"),
+}
 
 
 def show(text: str, language: Language = "python") -> None:
@@ -22,37 +41,9 @@ def show(text: str, language: Language = "python") -> None:
         bundle = {"text/plain": text, "text/html": as_html(text, language)}
         sys.modules["IPython.display"].display(bundle, raw=True)
     elif hasattr(stream, "isatty") and stream.isatty() and os.environ.get("TERM") != "dumb":
-        print(_for_terminal(text, language))
+        print(_highlighted(text, language, "terminal"))
     else:
         print(text)
-
-
-def _for_terminal(text: str, language: Language) -> str:
-    """Highlight with the terminal's own sixteen colours, which suit its background."""
-    from pygments import highlight, token
-    from pygments.formatters import TerminalFormatter
-    from pygments.lexers import get_lexer_by_name
-
-    # Each Pygments scheme suits one background: blue vanishes on black, and grey on white.
-    colours = {
-        token.Token: "",
-        token.Comment: "brightblack",
-        token.Keyword: "magenta",
-        token.Operator.Word: "magenta",
-        token.Name.Builtin: "brightblue",
-        token.Name.Class: "brightblue",
-        token.Name.Decorator: "brightblue",
-        token.Name.Function: "brightblue",
-        token.Number: "cyan",
-        token.String: "green",
-        token.Generic.Deleted: "red",
-        token.Generic.Inserted: "green",
-        token.Generic.Subheading: "brightblack",
-    }
-    formatter: TerminalFormatter[str] = TerminalFormatter(
-        colorscheme={kind: (colour, colour) for kind, colour in colours.items()}
-    )
-    return highlight(text, get_lexer_by_name(language), formatter).rstrip("\n")
 
 
 def as_html(text: str, language: Language = "python") -> str:
@@ -67,34 +58,27 @@ def for_notebook(text: str, language: Language = "python") -> str | None:
 
 def spans(text: str, language: Language = "python") -> str:
     """The text as HTML, escaped and coloured."""
+    return _highlighted(text, language, "html")
+
+
+def _highlighted(text: str, language: Language, medium: Literal["terminal", "html"]) -> str:
     from pygments import highlight
     from pygments.lexers import get_lexer_by_name
 
-    return highlight(text, get_lexer_by_name(language), _html_formatter()).rstrip("\n")
+    return highlight(text, get_lexer_by_name(language), _formatter(medium)).rstrip("\n")
 
 
 @functools.cache
-def _html_formatter() -> HtmlFormatter[str]:
-    from pygments import token
-    from pygments.formatters import HtmlFormatter
+def _formatter(medium: Literal["terminal", "html"]) -> Formatter[str]:
+    from pygments.formatters import HtmlFormatter, TerminalFormatter
     from pygments.style import Style
+    from pygments.token import string_to_tokentype
+
+    colours = {string_to_tokentype(name): pair for name, pair in _COLOURS.items()}
+    if medium == "terminal":
+        return TerminalFormatter(colorscheme={kind: (x, x) for kind, (x, _) in colours.items()})
 
     class MidTones(Style):
-        """A notebook does not report its theme, so these colours are legible on light and dark."""
-
-        styles = {  # noqa: RUF012
-            token.Comment: "italic #808890",
-            token.Keyword: "bold #a055d8",
-            token.Operator.Word: "bold #a055d8",
-            token.Name.Builtin: "#2a7fd4",
-            token.Name.Class: "bold #2a7fd4",
-            token.Name.Decorator: "#2a7fd4",
-            token.Name.Function: "bold #2a7fd4",
-            token.Number: "#b8690f",
-            token.String: "#1b9173",
-            token.Generic.Deleted: "#dc4446",
-            token.Generic.Inserted: "#24963f",
-            token.Generic.Subheading: "#808890",
-        }
+        styles = {kind: style for kind, (_, style) in colours.items()}  # noqa: RUF012
 
     return HtmlFormatter(style=MidTones, noclasses=True, nowrap=True)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
-from typing import Any
 
 from tensorir.ir.build import equals
 from tensorir.ir.dtype import FLOAT32, INT32
@@ -34,7 +33,6 @@ from tensorir.ir.stmt import (
     If,
     IterVar,
     Jump,
-    MatchBuffer,
     Range,
     Stmt,
     Store,
@@ -79,7 +77,7 @@ class StmtPrinter(ExprPrinter):
 
     def statements(self, body: Body) -> None:
         for stmt in body:
-            _PRINTERS[type(stmt)](self, stmt)
+            self._statement(stmt)
 
     def suite(self, body: Body) -> None:
         with self.indented():
@@ -158,10 +156,40 @@ class StmtPrinter(ExprPrinter):
         arguments = self.buffer_arguments(buffer, data=isinstance(stmt, DeclBuffer), source=owner)
         self.line(f"{self.define_buffer(buffer)} = T.{function}({arguments})", stmt)
 
-    def _allocate(self, stmt: Allocate) -> None:
-        self._new_buffer("alloc_buffer" if self.s_tir else "decl_buffer", stmt.buffer, stmt)
+    # Statements
 
-    # Simple statements
+    def _statement(self, stmt: Stmt) -> None:
+        match stmt:
+            case Store():
+                self._store(stmt)
+            case For():
+                self._for(stmt)
+            case Block():
+                self._block(stmt)
+            case If():
+                self._if(stmt)
+            case Allocate(buffer) if self.s_tir:
+                self._new_buffer("alloc_buffer", buffer, stmt)
+            case Allocate(buffer) | DeclBuffer(buffer):
+                self._new_buffer("decl_buffer", buffer, stmt)
+            case Bind(var, value):
+                text, kind = self.expr(value), f"T.{var.dtype}"
+                annotation = f"T.let[{kind}]" if self.s_tir else kind
+                self.line(f"{self.names.define(var)}: {annotation} = {text}", stmt)
+            case Evaluate(value):
+                text = "T.int32(0)" if value == ZERO else self.expr(value)
+                self.line(text if isinstance(value, Call) else f"T.evaluate({text})", stmt)
+            case Assert(condition, message):
+                self.line(f"assert {self.expr(condition)}, {quoted(message)}", stmt)
+            case Jump(word, result):
+                self.line(word if result is None else f"return {self.expr(result)}", stmt)
+            case While(condition, body):
+                self.line(f"while {self.expr(condition)}:", stmt)
+                self.suite(body)
+            case Attr(node, key, hint, body):
+                parts = self.attribute(node), quoted(key), self.attribute(hint)
+                self.line(f"with T.attr({', '.join(parts)}):", stmt)
+                self.suite(body)
 
     def _store(self, stmt: Store) -> None:
         name, mask = self.name(stmt.buffer), stmt.predicate
@@ -174,23 +202,6 @@ class StmtPrinter(ExprPrinter):
             pieces += ", predicate=", mask, ")"
         self.line(self.text(pieces), stmt)
 
-    def _bind(self, stmt: Bind) -> None:
-        value, kind = self.expr(stmt.value), f"T.{stmt.var.dtype}"
-        annotation = f"T.let[{kind}]" if self.s_tir else kind
-        self.line(f"{self.names.define(stmt.var)}: {annotation} = {value}", stmt)
-
-    def _evaluate(self, stmt: Evaluate) -> None:
-        value = "T.int32(0)" if stmt.value == ZERO else self.expr(stmt.value)
-        self.line(value if isinstance(stmt.value, Call) else f"T.evaluate({value})", stmt)
-
-    def _assert(self, stmt: Assert) -> None:
-        self.line(f"assert {self.expr(stmt.condition)}, {quoted(stmt.message)}", stmt)
-
-    def _jump(self, stmt: Jump) -> None:
-        self.line(stmt.kind if stmt.value is None else f"return {self.expr(stmt.value)}", stmt)
-
-    # Compound statements
-
     def _if(self, stmt: If, word: str = "if") -> None:
         self.line(f"{word} {self.expr(stmt.condition)}:", stmt)
         self.suite(stmt.then_case)
@@ -200,15 +211,6 @@ class StmtPrinter(ExprPrinter):
             case (_, *_):
                 self.line("else:")
                 self.suite(stmt.else_case)
-
-    def _while(self, stmt: While) -> None:
-        self.line(f"while {self.expr(stmt.condition)}:", stmt)
-        self.suite(stmt.body)
-
-    def _attr(self, stmt: Attr) -> None:
-        node, value = self.attribute(stmt.node), self.attribute(stmt.value)
-        self.line(f"with T.attr({node}, {quoted(stmt.key)}, {value}):", stmt)
-        self.suite(stmt.body)
 
     def _for(self, stmt: For) -> None:
         nest = _grid(stmt)
@@ -273,10 +275,7 @@ class StmtPrinter(ExprPrinter):
         for buffer in block.alloc_buffers:
             self._new_buffer("sblock_alloc_buffer" if self.s_tir else "alloc_buffer", buffer)
         for view in block.match_buffers:
-            self.view(view)
-
-    def view(self, view: MatchBuffer) -> None:
-        self.match_buffer(view.buffer, self.region(view.source), view.source.buffer)
+            self.match_buffer(view.buffer, self.region(view.source), view.source.buffer)
 
     def _iterators(self, iterators: Sequence[IterVar]) -> None:
         for remappable, group in groupby(iterators, self._is_remappable):
@@ -321,19 +320,3 @@ def _grid(loop: For) -> list[For]:
             break
         nest.append(inner)
     return nest
-
-
-_PRINTERS: dict[type, Callable[[StmtPrinter, Any], None]] = {
-    Store: StmtPrinter._store,
-    Bind: StmtPrinter._bind,
-    Allocate: StmtPrinter._allocate,
-    DeclBuffer: lambda p, s: p._new_buffer("decl_buffer", s.buffer, s),
-    Evaluate: StmtPrinter._evaluate,
-    Assert: StmtPrinter._assert,
-    Jump: StmtPrinter._jump,
-    If: StmtPrinter._if,
-    While: StmtPrinter._while,
-    Attr: StmtPrinter._attr,
-    For: StmtPrinter._for,
-    Block: StmtPrinter._block,
-}
