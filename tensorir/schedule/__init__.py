@@ -1,4 +1,4 @@
-"""Schedules: transformations of a program that are proved to keep its meaning."""
+"""Schedules: program transformations that are proved to preserve the program's meaning."""
 
 from tensorir.schedule.handles import BlockRV, ExprRV, LoopRV
 from tensorir.schedule.index_map import IndexMap

@@ -35,7 +35,7 @@ class _Mismatch(Exception):
 
 
 def convert(name: str, annotation: str, value: object, resolve: Resolver) -> object:
-    """`value` as the primitive takes it: handles resolved, and numbers and sequences made plain."""
+    """Convert `value` for a primitive: resolve handles, and normalize numbers and sequences."""
     if name in VARIADIC and isinstance(value, tuple):
         if any(isinstance(item, list | tuple) for item in value):
             hint = "Unpack it with a star, as in (*loops)."
@@ -99,7 +99,7 @@ def _attribute(value: object) -> Attribute:
         if isinstance(item, Mapping) and depth < 32:
             return {key: sampled(inner, depth + 1) for key, inner in item.items()}
         if isinstance(item, Expr) and not isinstance(item, IntImm | FloatImm):
-            raise ScheduleError(f"an annotation must be constant, but holds {item}")
+            raise ScheduleError(f"an annotation must be constant, but contains {item}")
         return item.value if isinstance(item, ExprRV) else item
 
     try:

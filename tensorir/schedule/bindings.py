@@ -1,6 +1,6 @@
-"""Writing the bindings that reshaping loops leaves behind as TVM writes them.
+"""Normalizing block bindings to TVM's form after a loop transformation.
 
-This is for readers, and for programs to compare equal with TVM's; no analysis depends on it.
+This is for readability, and so that programs compare equal to TVM's. No analysis depends on it.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ _MAX_NODES = 200
 
 
 def tidy_bindings(body: Body, loops: Sequence[For], facts: Facts, keep_units: bool) -> Body:
-    """A body, with the bindings of its outermost blocks tidied. `loops` are all that are around it
-    in its scope, and `facts` hold outside those that are new."""
+    """Normalize the bindings of a body's outermost blocks. `loops` are all the enclosing loops in
+    its scope, and `facts` hold outside the newly created ones."""
     units = [var for var, value in facts.values.items() if value == 0]
     new = [x for x in loops if x.loop_var not in facts.ranges and x.loop_var not in facts.values]
     inside = functools.reduce(_within, new, Facts(facts.ranges))
@@ -29,7 +29,7 @@ def tidy_bindings(body: Body, loops: Sequence[For], facts: Facts, keep_units: bo
 
 
 def unit_terms(index: Expr, loops: Iterable[For]) -> Poly:
-    """The terms of an index in those loops that run once, at 0. The analyses drop them."""
+    """The terms of an index over unit loops that start at 0. The analyses drop these terms."""
     units = {
         loop.loop_var
         for loop in loops
@@ -64,8 +64,8 @@ def _tidied(body: Body, facts: Facts, own: list[Var], units: list[Var], keep_uni
 
 
 def _flat(binding: Expr, bounded: set[Poly], own: Sequence[Var], facts: Facts) -> Expr:
-    """A sum with its heaviest terms first, and last those that the scope's `own` loops do not move.
-    A sum that the predicate bounds is one term."""
+    """Sort a sum by decreasing coefficient, with terms that are invariant in the `own` loops last.
+    A sum that the predicate bounds counts as one term."""
     nodes = list(subexprs(binding))
     if not binding.is_index or len(nodes) > _MAX_NODES:
         return binding
@@ -105,7 +105,7 @@ def _flat(binding: Expr, bounded: set[Poly], own: Sequence[Var], facts: Facts) -
 
 
 def _innermost_last(total: Expr, facts: Facts) -> Expr:
-    """`ax0 + fused // 7` as `fused // 7 + ax0`, if `ax0` is the inner loop."""
+    """Rewrite `ax0 + fused // 7` as `fused // 7 + ax0`, if `ax0` is the inner loop."""
     depth = {var: n for n, var in enumerate(facts.ranges)}
 
     def is_inside(var: Var, digit: Expr) -> bool:
@@ -120,7 +120,7 @@ def _innermost_last(total: Expr, facts: Facts) -> Expr:
 
 
 def ascending(condition: Expr) -> Expr:
-    """A node such as `i >= 1` as `1 <= i`."""
+    """Rewrite a comparison such as `i >= 1` as `1 <= i`."""
     if isinstance(condition, Binary) and condition.op in (">", ">="):
         return Binary("<" if condition.op == ">" else "<=", condition.b, condition.a)
     return condition

@@ -1,7 +1,7 @@
-"""What a primitive declares that it did, for `verify` to check. There are four kinds of change.
+"""The changes that a primitive declares for `verify` to check. There are four kinds.
 
-Some forms hold `both`: the program with the code in its old and its new place at once, so that
-their accesses can be compared in time.
+Some have a field `both`: a program that contains the code at both its old and its new position, so
+that the execution order of their accesses can be compared.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from tensorir.schedule.program import Change, Program
 
 
 class Reordered(Change):
-    """The same instances run in another order. Every dependence must be kept."""
+    """The same instances run in a different order. Every dependence must be preserved."""
 
 
 class Recomputed(Change):
@@ -32,7 +32,7 @@ class Redirected(Change):
 @dataclass(frozen=True)
 class Reassociated(Change):
     """A block's reductions are regrouped: their terms go into `partials`, buffers of `result`, in
-    nests that run before the block's init. The terms must be independent of all that it writes."""
+    nests that run before the block's init. No term may depend on anything that the block writes."""
 
     program: Program
     block: Block
@@ -55,13 +55,13 @@ class Permuted(Reordered):
     inner: For | Block
     loops: Sequence[Var]
     keys: Sequence[Poly]
-    places: Sequence[Stmt]  # for a refusal to show
+    places: Sequence[Stmt]  # underlined in the error message
     hint: str = ""
 
 
 @dataclass(frozen=True)
 class Moved(Reordered):
-    """Some accesses of `both` are made at another place."""
+    """Some accesses of `both` move to a different position."""
 
     both: Program
     old: Sequence[Access]
@@ -70,7 +70,7 @@ class Moved(Reordered):
 
 @dataclass(frozen=True)
 class Interleaved(Reordered):
-    """Statements of `parent` share loops. `positions` has where each statement was in its body."""
+    """Statements of `parent` now share loops. `positions` has each one's original position."""
 
     parent: For | Block
     positions: Mapping[Stmt, int]
@@ -78,7 +78,7 @@ class Interleaved(Reordered):
 
 @dataclass(frozen=True)
 class Unordered(Reordered):
-    """A block's accesses may be made in any order, except those to one operand of an intrinsic."""
+    """A block's accesses may run in any order, except those to the same intrinsic operand."""
 
     program: Program
     block: Block
@@ -87,15 +87,15 @@ class Unordered(Reordered):
 
 @dataclass(frozen=True)
 class Reevaluated(Recomputed):
-    """The bounds of loops, or the predicates of blocks, are evaluated at other times
-    while the first of them runs."""
+    """The bounds of loops, or the predicates of blocks, are evaluated at different times during the
+    execution of the first of `heads`."""
 
     program: Program
     heads: Sequence[For | Block]
 
 
 def reevaluated(program: Program, *heads: For | Block) -> list[Change]:
-    """For nested loops and blocks, outermost first. Arithmetic on indices needs no proof."""
+    """The change for nested loops and blocks, outermost first. Index arithmetic needs no proof."""
     nodes = subexprs(*(expr for head in heads for expr in own_exprs(head)))
     is_data = any(isinstance(node, Load | Call) for node in nodes)
     return [Reevaluated(program, heads)] if is_data else []
@@ -103,8 +103,8 @@ def reevaluated(program: Program, *heads: For | Block) -> list[Change]:
 
 @dataclass(frozen=True)
 class OnDemand(Recomputed):
-    """A producer runs for the elements that its consumers read, just before they do. `new` is a
-    copy of the block, which had `instances`, or else the loads of its inlined expression."""
+    """A producer computes elements just before its consumers read them. `new` is either a copy of
+    the block, whose original instances are `instances`, or the loads of its inlined expression."""
 
     program: Program
     both: Program
@@ -115,12 +115,12 @@ class OnDemand(Recomputed):
 
 @dataclass(frozen=True)
 class Regenerated(Recomputed):
-    """A block runs in new loops, which must give it the same instances, though maybe repeatedly."""
+    """A block runs in new loops, which must produce the same instances, possibly repeated."""
 
     both: Program
     original: Block
     instances: Instances
-    outer: For | Block  # around both places
+    outer: For | Block  # encloses both positions
 
 
 @dataclass(frozen=True)
@@ -134,14 +134,14 @@ class Folded(Recomputed):
 
 @dataclass(frozen=True)
 class Prefilled(Recomputed):
-    """A block's stores are also made beforehand, with another value."""
+    """A block's stores also run beforehand, with a different value."""
 
     instances: Instances
 
 
 @dataclass(frozen=True)
 class Skipped(Recomputed):
-    """In `result`, a block skips the elements of `buffer` that earlier iterations made."""
+    """In `result`, a block skips the elements of `buffer` that earlier iterations computed."""
 
     instances: Instances
     result: Program
@@ -159,10 +159,10 @@ class Speculated(Recomputed):
 
 @dataclass(frozen=True)
 class Cached(Redirected):
-    """Some accesses go to `cache`, with copies in and out in the body of `parent`.
+    """Some accesses go to `cache`, which is copied in and out in the body of `parent`.
 
-    `both` has the copies and the accesses as they were. If `result` is given, the cache starts
-    uninitialized, and `copy_out` must copy exactly what is written to it there.
+    `both` has the copies and the original accesses. If `result` is given, the cache starts
+    uninitialized, and `copy_out` must copy exactly the elements that `result` writes to it.
     """
 
     both: Program
@@ -186,6 +186,6 @@ class Reindexed(Redirected):
 
 @dataclass(frozen=True)
 class Redeclared(Redirected):
-    """A buffer gets another layout or type. Nothing may count on the old one."""
+    """A buffer gets a new layout or type. Nothing may depend on the old one."""
 
     buffer: Buffer

@@ -1,4 +1,4 @@
-"""What a step changed in a program's text."""
+"""Diffs of a program's text before and after a step."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ _CONTEXT = 3
 
 
 class Diff(str):
-    """A unified diff, which shows as such at a prompt and in a notebook."""
+    """A unified diff that displays as plain text at a prompt, and highlighted in a notebook."""
 
     __slots__ = ()
 
     def show(self) -> None:
-        """Print it, in colour in a terminal or a notebook."""
+        """Print the diff, in colour in a terminal or a notebook."""
         display.show(str(self), "diff")
 
     def __repr__(self) -> str:
@@ -28,8 +28,8 @@ class Diff(str):
 
 
 class Row(NamedTuple):
-    sign: str  # "+", "-", " ", or "@" for the head of a hunk
-    number: int  # of the line, from 1: in the old text for "-", and otherwise in the new
+    sign: str  # "+", "-", " ", or "@" for a hunk header
+    number: int  # 1-based line number: in the old text for "-", otherwise in the new
     text: str
 
 
@@ -39,8 +39,8 @@ def unified(old: str, new: str) -> Diff:
 
 
 def rows(old: Sequence[str], new: Sequence[str]) -> Iterator[Row]:
-    """A line that has only moved sideways counts as unchanged, unless nothing else differs: one
-    new loop would otherwise mark all that is inside it."""
+    """Changes of indentation are ignored, unless nothing else differs. Otherwise one new loop would
+    mark its whole body as changed."""
     before, after = ([line.lstrip() for line in lines] for lines in (old, new))
     compared = (old, new) if before == after else (before, after)
     for hunk in SequenceMatcher(None, *compared, autojunk=False).get_grouped_opcodes(_CONTEXT):

@@ -1,4 +1,4 @@
-"""The arguments of a trace's steps, as Python text and as JSON. Reading runs nothing."""
+"""Encoding a trace's arguments as Python text and as JSON. Decoding never executes code."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ VARIADIC = frozenset({"loops", "ordered_loops"})  # Parameters that are written 
 
 @dataclass(frozen=True, slots=True)
 class Name:
-    """Stands for the handle that an earlier step returned."""
+    """A reference to the handle that an earlier step returned."""
 
     text: str
 
@@ -37,7 +37,7 @@ def map_leaves(value: object, change: Callable[[Any], object]) -> object:
 def bound(value: object, handles: Mapping[str, object]) -> object:
     def lookup(leaf: object) -> object:
         if isinstance(leaf, Name) and leaf.text not in handles:
-            raise ScheduleError(f"the trace uses {leaf.text} before any step gives it")
+            raise ScheduleError(f"the trace uses {leaf.text} before any step defines it")
         return handles[leaf.text] if isinstance(leaf, Name) else leaf
 
     return map_leaves(value, lookup)
@@ -58,7 +58,7 @@ def as_python(value: object) -> str:
 
 
 def as_json(value: object) -> object:
-    """Anything that JSON lacks is an object with one key, which says what it is."""
+    """A value with no JSON equivalent becomes an object with one key, which names its type."""
     if isinstance(value, list):
         return [*map(as_json, value)]
     if isinstance(value, tuple):

@@ -1,4 +1,4 @@
-"""What a schedule gives its user to name loops, blocks and sampled numbers by."""
+"""Handles: references to a schedule's loops, blocks and sampled numbers."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from tensorir.ir import Block, For, printer
 if TYPE_CHECKING:
     from tensorir.schedule.state import ScheduleState
 
-ROOT, INLINE = -1, -2  # The places, other than a loop, that sample_compute_location can choose.
+ROOT, INLINE = -1, -2  # The non-loop locations that sample_compute_location can choose.
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class _NodeHandle:
-    """Its `str` is its name, for messages. Its `repr` adds what it stands for now."""
+    """`str` gives the name, for messages. `repr` adds what the handle currently refers to."""
 
     id: int
     function: str = field(compare=False)
     name: str = field(compare=False)
-    # The schedule that gave it, weakly: a search makes thousands, and each must go at once.
+    # A weak reference to its schedule: a search creates thousands, which must be freed promptly.
     origin: Callable[[], ScheduleState | None] | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
@@ -45,7 +45,7 @@ class _NodeHandle:
 
 
 class LoopRV(_NodeHandle):
-    """A loop. It stays good through every step that keeps the loop, and in copies."""
+    """A loop handle. It is valid as long as the loop exists, also in copies of the schedule."""
 
     __slots__ = ()
 
@@ -54,7 +54,7 @@ class LoopRV(_NodeHandle):
 
 
 class BlockRV(_NodeHandle):
-    """A block. It stays good through every step that keeps the block."""
+    """A block handle. It is valid as long as the block exists."""
 
     __slots__ = ()
 
@@ -64,7 +64,7 @@ class BlockRV(_NodeHandle):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ExprRV:
-    """A sampled number. Pass it on as it is, so that a replay can sample another."""
+    """A sampled number. Pass it to steps unchanged, so that a replay can sample a new value."""
 
     value: int | float
 
@@ -73,8 +73,8 @@ class ExprRV:
 
     def _refuse(self, *_: object) -> NoReturn:
         raise ScheduleError(
-            f"cannot compute with {self}: a trace records a sampled number only as it is",
-            hint="Sample the final values; or use sch.get(handle), which a replay keeps fixed.",
+            f"cannot compute with {self}: a trace cannot record arithmetic on a sampled number",
+            hint="Sample the final values, or use sch.get(handle), which is fixed on replay.",
         )
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _refuse

@@ -1,4 +1,4 @@
-"""Functions from indices to indices."""
+"""Index maps: functions from indices to indices."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ class IndexMap:
         inverse_index_map: object = None,
         index_dtype: str = "int64",
     ) -> IndexMap:
-        """Trace a function such as `lambda i, j: (j // 4, i, j % 4)`. `*args` needs `ndim`.
+        """Trace a function such as `lambda i, j: (j // 4, i, j % 4)`. `*args` requires `ndim`.
 
-        The last two arguments are TVM's: an inverse is worked out, and indices keep their type.
+        TVM's last two arguments are ignored: the inverse is derived, and indices keep their type.
         """
         try:
             parameters = list(inspect.signature(mapping_function).parameters.values())
@@ -77,7 +77,7 @@ class IndexMap:
         return tuple(fold_expr(index, apply) for index in self.final_indices)
 
     def map_shape(self, shape: Sequence[Operand]) -> tuple[Expr, ...]:
-        """The least shape that holds the image of every cell."""
+        """Return the smallest shape that contains the image of every element of `shape`."""
         sizes = [build.as_expr(size) for size in shape]
         facts = self._over(sizes)
         result = []
@@ -96,7 +96,7 @@ class IndexMap:
         return tuple(result)
 
     def map_tensor(self, arr_src: NDArray[Any], pad_value: float = 0) -> NDArray[Any]:
-        """An array in the layout that the map gives, to pass for a transformed parameter."""
+        """Return a copy of an array in the mapped layout, to pass as a transformed parameter."""
         source = np.asarray(arr_src)
         shape = [int(size) for size in self.map_shape(source.shape) if isinstance(size, IntImm)]
         cell = dict(zip(self.initial_indices, np.indices(source.shape), strict=True))
@@ -112,11 +112,11 @@ class IndexMap:
         unknowns = set(self.initial_indices)
         solved = arith.solve(zip(left, map(variable, axes), strict=True), unknowns, facts)
         if solved.keys() != unknowns:
-            raise ScheduleError(f"{self} has no evident inverse")
+            raise ScheduleError(f"cannot find an inverse of {self}")
         return IndexMap(axes, tuple(arith.to_expr(solved[var]) for var in self.initial_indices))
 
     def is_equivalent_to(self, other_map: IndexMap) -> bool:
-        """Whether the two maps are proved to give the same indices."""
+        """Return whether the two maps provably give the same indices."""
         if len(self.initial_indices) != len(other_map.initial_indices):
             return False
         sides = self.final_indices, other_map.map_indices(self.initial_indices)
@@ -135,7 +135,7 @@ class IndexMap:
         return self.as_python()
 
     def as_python(self, paired: bool = False) -> str:
-        """A lambda that makes this map again; if `paired`, with its results two by two."""
+        """Return the map as the source of a lambda. If `paired`, group its results in pairs."""
         names = [var.name for var in self.initial_indices]
         is_plain = all(name.isidentifier() and name != "T" for name in names)
         if not is_plain or len(set(names)) < len(names):
@@ -150,9 +150,7 @@ def _checked(item: object, indices: Sequence[Var]) -> Expr:
     index = build.as_expr(int(item)) if isinstance(item, numbers.Integral) else item
     index = map_expr(index, _without_bit_tricks) if isinstance(index, Expr) else index
     if not isinstance(index, Expr):
-        raise ScheduleError(
-            f"an index map gives indices, but this one gave a {type(item).__name__}"
-        )
+        raise ScheduleError(f"an index map must return indices, not a {type(item).__name__}")
     for node in subexprs(index):
         is_known = (
             node in indices if isinstance(node, Var) else isinstance(node, IntImm | Binary | Cast)

@@ -1,4 +1,4 @@
-"""What a block's loops make it do: which instances run, and whether their order matters."""
+"""Which instances of a block its loops run, and whether their order matters."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from tensorir.schedule.program import Program, name_of
 
 
 class Instances:
-    """The values of a block's iterators during one run of the body of `outer`.
+    """The values of a block's iterators during one execution of the body of `outer`.
 
-    They lie in `spans`, where `condition` holds. For the `exact` iterators every such value
-    occurs, once for each value of the `loose` loops. None of this trusts the block's signature.
+    They lie in `spans`, where `condition` holds. For the `exact` iterators every such value occurs,
+    once for each value of the `loose` loops. The block's signature is not used.
     """
 
     def __init__(self, program: Program, block: Block, outer: For | Block) -> None:
@@ -70,7 +70,7 @@ class Instances:
 
     @property
     def fixed_conditions(self) -> Guard:
-        """Those on things that the loops do not change."""
+        """The conditions that are invariant in the loops."""
         loops = set(self.loops)
         return tuple(
             clause
@@ -79,7 +79,7 @@ class Instances:
         )
 
     def conditions_on(self, iterators: Sequence[Var]) -> set[Clause]:
-        """What cuts corners off the spans of some iterators, as a triangle's bound does."""
+        """The conditions that restrict some iterators within their spans, as in a triangle."""
         return {
             clause
             for clause in self.condition
@@ -88,7 +88,7 @@ class Instances:
 
     @property
     def guard(self) -> Guard:
-        """The whole description, as one condition on the iterators."""
+        """The spans and the condition, as one guard on the iterators."""
         return ranging(self.outside._replace(guard=()), self.spans).guard + self.condition
 
     @property
@@ -97,8 +97,8 @@ class Instances:
 
     @property
     def in_bounds(self) -> Guard:
-        """If the description is not exact, more that is true of every instance: the accesses that
-        it always makes are inside their buffers."""
+        """An extra constraint for when the spans are not exact: every instance's unconditional
+        accesses are in bounds."""
         if self.is_exact:
             return ()
         accesses = self.accesses
@@ -112,12 +112,12 @@ class Instances:
         return not self.loose
 
     def is_free(self, loop: Var) -> bool:
-        """Whether nothing but its own bounds involves a loop."""
+        """Whether a loop's variable occurs in no condition other than its own bounds."""
         clauses = [p for p in guard_polys(self.site.guard) if p is not None and loop in p.variables]
         return len(clauses) == 2
 
     def same_as(self, other: Instances) -> bool:
-        """Whether both run the same instances, whatever number of times."""
+        """Whether both run the same set of instances, ignoring repetitions."""
 
         def includes(a: Instances, b: Instances) -> bool:
             site = ranging(b.outside, b.spans).assuming(b.condition)
@@ -128,7 +128,7 @@ class Instances:
         )
 
     def _always_reached(self, site: Site) -> bool:
-        """The loops that merely repeat the block are not empty."""
+        """Whether the loops that only repeat the block are non-empty."""
         starts = {var: self.site.facts.ranges[var][0] for var in self.loose}
         return all(
             isinstance(clause, Poly)
@@ -152,7 +152,7 @@ class Instances:
 
     @cached_property
     def carried(self) -> list[Var]:
-        """The iterators along which instances touch a common cell: the true reduce axes."""
+        """The iterators that carry a dependence between instances: the actual reduce axes."""
         accesses, depth = self.accesses, self.depth
         pairs = list(dependences.conflicting_pairs(accesses, accesses))
         equal = [dependences.forced_equal(a, b, depth) for a, b in pairs]
@@ -169,7 +169,7 @@ class Instances:
 
     @cached_property
     def commute(self) -> bool:
-        """Whether any order does, as long as the first instance for each cell stays first."""
+        """Whether any order is legal, provided that each element's first instance stays first."""
         accesses = self.accesses
         return all(
             a.commutes_with(b)
@@ -185,12 +185,12 @@ class Instances:
 
     @property
     def _unit_depth(self) -> int:
-        """The depth within which all the instances that share a cell run."""
+        """The depth within which all the instances that share an element run."""
         return min(map(self.site.time.index, self.carrying_loops), default=len(self.site.time))
 
     @property
     def in_declared_order(self) -> bool:
-        """Whether the carried iterators advance as loops in their declared order would."""
+        """Whether the carried iterators advance in the lexicographic order of their declaration."""
         facts = self.site.facts
         loops = {var: variable(var) for var in self.carrying_loops}
         ranges = {var: Span(*facts.ranges[var]) for var in loops}
@@ -198,14 +198,14 @@ class Instances:
         return rank(iterators, self.spans, facts) == rank(loops, ranges, facts)
 
     def leftover(self) -> Gap | None:
-        """A read of the block's own output that it has not just written, so that running the
-        block twice would not give what running it once does."""
+        """A read of the block's own output that it has not just written. If there is one, running
+        the block twice differs from running it once."""
         accesses = self.program.accesses_in(self.block)
         written = {access.memory for access in accesses if access.is_write}
         return reads_unwritten([a for a in accesses if a.memory in written], self._unit_depth)
 
     def require_replayable(self) -> None:
-        """Loops over the iterators, in their order, would give each cell the same final value."""
+        """Require that loops over the iterators, in declared order, give the same final values."""
         repeats = self.loose.intersection(self.site.time[self._unit_depth :])
         if repeats or not self.exact.issuperset(self.carried):
             cause = f"the loops do not run each step of {name_of(self.block)} exactly once"
@@ -215,7 +215,7 @@ class Instances:
             self.program.refuse(cause, self.block)
 
     def starts_first(self) -> bool:
-        """For each cell, the instance that does more than accumulate is the first to run."""
+        """Whether, for each element, the instance that initializes it runs first."""
         accesses = self.program.accesses_in(self.block)
         depth = self._unit_depth
         return not any(
@@ -225,8 +225,8 @@ class Instances:
         )
 
     def touching(self, access: Access, box: Sequence[Span], outside: Site) -> dict[Var, Span]:
-        """For the iterators that an access determines, spans that hold every instance that makes
-        it inside a box. `access` is one of `accesses`; the box's variables are known `outside`."""
+        """Spans that contain every instance for which `access`, one of `accesses`, falls in a box.
+        Covers only the iterators that it determines. The box's variables are defined `outside`."""
         cell = {Var("cell", INT64): span for span in box}
         equations = zip(access.indices or (), map(variable, cell), strict=False)
         solved = arith.solve(equations, set(access.free(self.depth)), access.site.facts)
@@ -240,7 +240,7 @@ class Instances:
 
 
 def rank(values: Mapping[Var, Poly], spans: Mapping[Var, Span], facts: Facts) -> Poly:
-    """How many steps loops over the spans take to reach the values."""
+    """The position of `values` in the lexicographic order of the spans."""
     total = Poly.of(0)
     for var, value in values.items():
         total = total * spans[var].extent + value - spans[var].low

@@ -39,13 +39,13 @@ from tensorir.ir import (
 )
 from tensorir.ir.traverse import defined_variables, subexprs, variables
 
-STEP = 1000  # A matcher's progress counts statements in these, and operands in ones.
+STEP = 1000  # Matching progress is counted as STEP per statement and 1 per operand.
 COMMUTATIVE = frozenset({"+", "*", "min", "max", "&", "|", "^", "==", "!="})
 
 
 class Operand(NamedTuple):
-    """A buffer of the description is `buffer` from `origin` on; `axes` gives the axis there of
-    each of its own that a loop runs along."""
+    """A buffer of the description corresponds to `buffer`, starting at `origin`. `axes` maps each
+    of its axes that a loop varies to the axis of `buffer`."""
 
     buffer: Buffer
     origin: tuple[Poly, ...]
@@ -54,7 +54,7 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Match:
-    """What the description's names stand for in the tile."""
+    """The mapping from the description's names to the tile's."""
 
     integers: Mapping[Var, Poly] = field(default_factory=dict)
     values: Mapping[Var, Expr] = field(default_factory=dict)
@@ -69,7 +69,7 @@ class Mismatch(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """A loop or a plain statement, with the conditions on it that its loops do not explain."""
+    """A loop or a simple statement, with the conditions on it that its loops do not imply."""
 
     stmt: Stmt
     site: Site
@@ -106,9 +106,9 @@ def _steps(body: Body, start: Site, guard: Guard = (), depth: int = 0) -> Iterat
 
 
 class Matcher:
-    """After `match` fails, `mismatch` is the difference that was found furthest in.
+    """After `match` fails, `mismatch` is the difference found by the attempt that got furthest.
 
-    With `any_extents`, a loop that differs only in its extent is noted in `misfits`, and passes.
+    With `any_extents`, a loop that differs only in extent matches, and is recorded in `misfits`.
     """
 
     def __init__(self, desc: PrimFunc, body: Body, site: Site, any_extents: bool = False) -> None:
@@ -118,7 +118,7 @@ class Matcher:
         self.inner = set(defined_variables(body))
         sizes = variables(*(size for buffer in desc.buffers for size in buffer.shape))
         self.unknowns = {*sizes, *(param for param in desc.params if isinstance(param, Var))}
-        # A loop of symbolic extent may stand for one of a single iteration, which has no step.
+        # A loop of symbolic extent may match a unit loop, which has no step.
         choices = itertools.islice(itertools.product((False, True), repeat=len(sizes)), 64)
         start = Site.of(desc)
         for is_one in (*choices, [False] * len(sizes)):
@@ -156,8 +156,8 @@ class Matcher:
                 "Use decompose_reduction first.",
             )
         if any(step.guard for step in self.theirs) and not any(step.guard for step in self.ours):
-            cause = "the intrinsic starts its result afresh, and the tile adds to one"
-            return Mismatch(cause, None, "The tile must hold the whole reduction, with its init.")
+            cause = "the intrinsic initializes its result, but the tile accumulates into it"
+            return Mismatch(cause, None, "The tile must contain the whole reduction and its init.")
         if len(loops[0]) != len(loops[1]):
             hint = "Choose another loop, or split and reorder until the tile is innermost."
             return Mismatch(
@@ -195,7 +195,7 @@ class Matcher:
             hint = "pad_einsum rounds the sizes up, so that every tile is full."
             is_ragged = len(ours.guard) > len(theirs.guard)
             cause = (
-                "the tile runs under a condition, as a partial one does"
+                "the tile is guarded by a condition, as a partial tile is"
                 if is_ragged
                 else "the conditions differ"
             )
@@ -254,7 +254,7 @@ class Matcher:
                 yield replace(match, values={**match.values, a: b})
             else:
                 yield from self.fail(
-                    match, f"{b} is not the same throughout the tile, as {a} is", b
+                    match, f"{b} varies within the tile, but {a} must be invariant", b
                 )
         elif a.is_index and b.is_index:
             wanted = self.translated(arith.data_poly(a, sites[0].facts), match, sites[1])
@@ -309,7 +309,7 @@ class Matcher:
             or any(i.is_data for i in found)
         ):
             return self.fail(
-                match, f"{name} is not accessed by plain indices", b, "reindex gives it some."
+                match, f"{name} is not accessed by plain indices", b, "Call reindex on it first."
             )
         moving = [axis for axis, index in enumerate(wanted) if index.varies(self.loops)]
         known = match.operands.get(a.buffer)
@@ -336,7 +336,7 @@ class Matcher:
         if known is not None and known != operand:
             return self.fail(
                 match,
-                f"the intrinsic uses {a.buffer.name} again where the tile has another element",
+                f"the intrinsic reuses {a.buffer.name} where the tile uses a different element",
                 b,
             )
         operands, elements = {**match.operands, a.buffer: operand}, (*match.elements, (b, a.buffer))

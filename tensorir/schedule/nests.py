@@ -1,4 +1,4 @@
-"""Building and taking apart nests of loops."""
+"""Building and decomposing loop nests."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def loop(var: Var, extent: Expr, body: Body = ()) -> For:
 
 
 def nest(loops: Sequence[For], body: Body) -> Body:
-    """The loops, outermost first, around a body. Their own bodies are ignored."""
+    """Wrap a body in the loops, outermost first. Their own bodies are ignored."""
     for outer in reversed(loops):
         body = (replace(outer, body=body),)
     return body
@@ -54,7 +54,7 @@ def chain_from(top: For) -> list[For]:
 
 
 def own_loops(loops: Sequence[For]) -> list[For]:
-    """Of the loops around a statement, the innermost ones, which hold nothing else."""
+    """The innermost loops around a statement that contain nothing else."""
     count = next((i for i, found in enumerate(reversed(loops)) if len(found.body) > 1), len(loops))
     return list(loops[len(loops) - count :])
 
@@ -64,7 +64,7 @@ def outermost(loops: Iterable[For], block: Block) -> For | Block:
 
 
 def guarded(body: Body, condition: Expr) -> Body:
-    """The body under a condition, which goes into its blocks' predicates if it holds only those."""
+    """Guard a body by a condition. If it contains only blocks, extend their predicates instead."""
     if condition == TRUE:
         return body
 
@@ -86,13 +86,12 @@ def guarded(body: Body, condition: Expr) -> Body:
 
 
 def iterator(name: str, extent: Expr, kind: IterKind = "spatial") -> IterVar:
-    """An iterator from zero that is not bound yet."""
+    """An iterator that starts at zero and has no binding yet."""
     zero = IntImm(0, extent.dtype)
     return IterVar(Var(name, extent.dtype), Range(zero, extent), kind, zero)
 
 
 def iterator_for(loop: For, name: str = "", kind: IterKind = "spatial") -> IterVar:
-    """An iterator that is bound to a loop's variable."""
     var = Var(name or f"v{loop.loop_var.name}", loop.loop_var.dtype)
     return IterVar(var, Range(loop.min, loop.extent), kind, loop.loop_var)
 
@@ -119,7 +118,7 @@ def place(
     keep_unit_loops: bool = True,
     names: Callable[[int], str] = "ax{}".format,
 ) -> Body:
-    """A block in new loops that run its iterators over spans, where a condition on them holds."""
+    """Put a block in new loops that run its iterators over `spans`, where `condition` holds."""
     loops: list[For] = []
     values: dict[Var, Poly] = {}
     iterators = []

@@ -1,4 +1,4 @@
-"""Finding the buffer that a user means."""
+"""Resolving a buffer argument of a primitive."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tensorir.schedule.arguments import BufferKey
 
 
 def find(block: Block, key: BufferKey) -> Buffer:
-    """By position among the block's reads or writes, or by name."""
+    """Find a buffer by its position in the block's reads or writes, or by name."""
     if isinstance(key, str):
         claimed = [region.buffer for region in (*block.reads, *block.writes)]
         known = {buffer.name: buffer for buffer in (*used_buffers((block,)), *claimed)}
@@ -37,6 +37,6 @@ def on_side(block: Block, side: str, key: BufferKey | int) -> Buffer:
 
 def scoped_name(buffer: Buffer, scope: str) -> str:
     if not scope or not all(part.isidentifier() for part in scope.split(".")):
-        hint = 'Usual ones are "global", "shared" and "local".'
+        hint = 'Common scopes are "global", "shared" and "local".'
         raise ScheduleError(f"{scope!r} is not the name of a storage scope", hint=hint)
     return f"{buffer.name}_{scope}"

@@ -1,4 +1,4 @@
-"""What primitives need of a program to build their results. Legality is for `verify`."""
+"""Structural preconditions of primitives. The legality checks are in `verify`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MAX_GROWTH = 10_000
 
 
 def require_no_jumps(program: Program, *nodes: For | Block) -> None:
-    """Neither a node nor its iterations can be cut short."""
+    """Require that no jump exits a node, or one of its iterations, early."""
     for node in nodes:
         if any(leaves(stmt) for body in node.bodies for stmt in body):
             jump = next(stmt for stmt in substmts((node,)) if isinstance(stmt, Jump))
@@ -24,7 +24,7 @@ def require_no_jumps(program: Program, *nodes: For | Block) -> None:
 
 
 def require_movable(program: Program, block: Block) -> None:
-    """Only loops stand between a block and its scope, and no jump leaves them."""
+    """Require that only loops lie between a block and its scope, and that no jump exits them."""
     scope = program.scope(block)
     path = program.ancestors(block)
     for stmt in path[path.index(scope) + 1 :]:
@@ -45,7 +45,7 @@ def require_pure(program: Program, stmt: Stmt) -> None:
 
 
 def require_plain(program: Program, accesses: Iterable[Access], buffer: Buffer) -> None:
-    """Each access names an element of the buffer itself, so that it can be redirected."""
+    """Require that each access names the buffer directly, so that it can be redirected."""
     for access in (access for access in accesses if not is_plain(access, buffer)):
         named = getattr(access.node, "buffer", None)
         if named is buffer:
@@ -54,17 +54,17 @@ def require_plain(program: Program, accesses: Iterable[Access], buffer: Buffer) 
             cause = f"a caller may pass overlapping memory for {buffer.name} and {named.name}"
             program.refuse(cause, access.node)
         cause = f"{buffer.name} is also reached through a view or a pointer"
-        program.refuse(cause, access.node, hint="Take this step before tensorize.")
+        program.refuse(cause, access.node, hint="Apply this step before tensorize.")
 
 
 def require_temporary(program: Program, access: Access, hint: str) -> None:
     if not access.memory.is_temporary:
-        cause = f"{access.memory.owner.name} is a parameter, so the caller sees all of it"
+        cause = f"{access.memory.owner.name} is a parameter, so all of it is visible to the caller"
         program.refuse(cause, access.node, hint=hint)
 
 
 def require_small(value: Expr, *parts: Expr) -> Expr:
-    """Inlining multiplies sizes, and a chain of it would otherwise never finish."""
+    """Limit the growth of an expression, since repeated inlining is exponential."""
     size, *sizes = (fold_expr(root, _count_nodes) for root in (value, *parts))
     if size > MAX_GROWTH + sum(sizes):
         cause = f"an expression would grow by more than the limit of {MAX_GROWTH} nodes"

@@ -1,4 +1,4 @@
-"""One version of a function under scheduling: where its nodes are, and edits that give the next."""
+"""One version of a function being scheduled: node lookup, and edits that produce the next one."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ Path = tuple[Stmt, ...]
 
 @dataclass(frozen=True)
 class Program:
-    """Everything here is worked out on demand, once. An edit copies only the path to the root.
+    """Analyses are computed on demand and cached. An edit copies only the path to the root.
 
-    `framed` blocks keep their iterators in the analysis (see `Site.of`). With `is_checked` off,
-    `verify` skips its proofs.
+    `framed` blocks keep their iterators in the analysis (see `Site.of`). If `is_checked` is false,
+    `verify` skips the legality checks.
     """
 
     func: PrimFunc
@@ -37,7 +37,7 @@ class Program:
 
     @cached_property
     def paths(self) -> dict[int, Path]:
-        """By id, the statements from the root down to each loop and block, in the written order."""
+        """The path from the root to each loop and block, by id, in program order."""
         found = {}
         pending: list[Path] = [(stmt,) for stmt in reversed(self.func.body)]
         while pending:
@@ -57,7 +57,7 @@ class Program:
         return by_memory(self.accesses)
 
     def accesses_in(self, *nodes: Stmt | Expr) -> list[Access]:
-        """Those that some statements, all that is inside them, or some loads and calls make."""
+        """The accesses of some statements, including nested ones, or of some loads and calls."""
         own = {self.now(node) if isinstance(node, For | Block) else node for node in nodes}
         return [
             a
@@ -73,7 +73,7 @@ class Program:
         return [access for access in self.accesses if access.memory.owner.data is buffer.data]
 
     def now(self, node: Node) -> Node:
-        """This version of a loop or block from an earlier one."""
+        """The current version of a loop or block from an earlier program."""
         return self.paths[node.id][-1]  # type: ignore[return-value]
 
     def ancestors(self, node: For | Block) -> Path:
@@ -84,7 +84,7 @@ class Program:
         for stmt in reversed(self.ancestors(node)):
             if isinstance(stmt, Block):
                 return stmt
-        raise ScheduleError("the root block is the whole function, and is inside nothing")
+        raise ScheduleError("the root block is the whole function, so it has no enclosing block")
 
     def loops(self, node: For | Block) -> list[For]:
         """The loops between a node and its scope, outermost first."""
@@ -97,11 +97,11 @@ class Program:
         return found
 
     def all_loops(self, node: For | Block) -> list[For]:
-        """Also those outside its scope, which a block without iterators leaves in sight."""
+        """All enclosing loops. Those outside the scope are visible if a block has no iterators."""
         return [stmt for stmt in self.ancestors(node) if isinstance(stmt, For)]
 
     def common_parent(self, a: For | Block, b: For | Block) -> For | Block:
-        """The innermost loop or block around `a` that is `b` or is around it."""
+        """The innermost loop or block that encloses `a`, and encloses or is `b`."""
         shared = [stmt for stmt in self.ancestors(a) if stmt in self.paths[b.id]]
         return next(stmt for stmt in reversed(shared) if isinstance(stmt, For | Block))
 
@@ -117,7 +117,7 @@ class Program:
         return self if framed == self.framed else replace(self, framed=framed)
 
     def copy_of(self, body: Body, place: For | Block, values: Mapping[Var, Expr]) -> Body:
-        """A substituted copy, with definitions of its own, of statements that stand at a node."""
+        """Copy statements located at `place`, with `values` substituted and fresh definitions."""
         around = [stmt.with_bodies([()] * len(stmt.bodies)) for stmt in self.ancestors(place)]
         known = {
             *view_variables(tuple(around)),
@@ -138,7 +138,7 @@ class Program:
         return self.splice(self.paths[node.id], new)
 
     def splice(self, path: Path, new: Sequence[Stmt]) -> Program:
-        """Put statements in the place of the last of a path. A loop left empty goes too."""
+        """Replace the last statement of a path. A loop that becomes empty is removed."""
         for parent, child in zip(path[-2::-1], path[::-1], strict=False):
             rebuilt = parent.with_bodies([_spliced(body, child, new) for body in parent.bodies])
             new = [] if isinstance(rebuilt, For) and not rebuilt.body else [rebuilt]
@@ -150,7 +150,7 @@ class Program:
         return self.replace(parent, replace(parent, body=body))
 
     def allocate(self, scope: Block, *buffers: Buffer) -> Program:
-        """Give a scope the new buffers that its body now uses, and a signature to match."""
+        """Allocate new buffers in a scope, and update its signature."""
         scope = self.now(scope)
         new = replace(scope, alloc_buffers=(*scope.alloc_buffers, *buffers))
         return self.replace(scope, with_signature(new) if self.ancestors(scope) else new)
@@ -167,18 +167,18 @@ def _spliced(body: Body, old: Stmt, new: Iterable[Stmt]) -> Body:
 
 
 class Change:
-    """Something that a primitive did which needs proof; `changes` has the kinds."""
+    """A change that needs a legality check. The kinds are defined in `changes`."""
 
 
 class Edit(NamedTuple):
-    """What a primitive returns: the next program, what the caller gets handles to, and the changes
+    """The result of a primitive: the new program, the nodes to return handles to, and the changes
     that `verify` must check."""
 
     program: Program
     result: For | Block | float | Sequence[For | Block | int] | None = None
     changes: Sequence[Change] = ()
     decision: object = None
-    may_reorder: bool = True  # False if every access is made just when it was before
+    may_reorder: bool = True  # False if no access changes its execution order
 
 
 def name_of(node: Stmt) -> str:

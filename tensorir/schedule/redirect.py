@@ -1,4 +1,4 @@
-"""Changing which cells a program loads and stores."""
+"""Changing which elements a program loads and stores."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from tensorir.schedule.signatures import with_redirected_signature, with_signatu
 
 
 class Redirect(SiteRewriter):
-    """Rewrites loads and stores, and brings the signatures of the blocks around them up to date."""
+    """Rewrites loads and stores, and updates the signatures of the enclosing blocks."""
 
     current: Stmt | None = None
-    scopes: Container[int] = ()  # blocks, by id, whose signatures are for the caller to see to
+    scopes: Container[int] = ()  # ids of the blocks whose signatures the caller updates
 
     def load(self, load: Load) -> Expr:
         return load
@@ -55,9 +55,9 @@ def redirect(
     reindex: Reindexing | None = None,
     only_these: bool = False,
 ) -> Program:
-    """Send some accesses, all to one buffer, to another. Without `reindex`, views follow too.
+    """Redirect accesses from one buffer to another. Without `reindex`, views are redirected too.
 
-    The other loads of that buffer in their statements go with them, unless `only_these`.
+    So are the other loads of that buffer in the same statements, unless `only_these` is set.
     """
     if not accesses:
         return program
@@ -110,7 +110,7 @@ def is_plain(access: Access, buffer: Buffer) -> bool:
 
 
 def rescoped(body: Body) -> Body:
-    """Each view in the scope of its source."""
+    """Give each view the storage scope of its source."""
     views: dict[Buffer, Buffer] = {}
     for stmt in substmts(body):
         for view in stmt.match_buffers if isinstance(stmt, Block) else ():
@@ -128,7 +128,7 @@ def tidy(index: Expr, facts: Facts) -> Expr:
 
 
 def tidied(program: Program, block: Block) -> Program:
-    """The program without the divisions in a block's indices that its bindings make needless."""
+    """Remove the divisions in a block's indices that its bindings make redundant."""
     around = {*program.paths[block.id], *substmts((program.now(block),))}
 
     class Tidy(Redirect):

@@ -1,7 +1,7 @@
-"""The `Schedule`: TVM's primitives, with its names, arguments and defaults.
+"""`Schedule`: the primitives, with TVM's names, arguments and defaults.
 
-A method only passes its arguments on. `primitives/` says what each step needs and builds, and
-docs/primitives/ shows each before and after.
+The methods only forward their arguments. The implementations are in `primitives/`, and
+docs/primitives/ shows a program before and after each.
 """
 
 # `_step` returns whatever its primitive does, and the signatures here say what that is.
@@ -46,10 +46,10 @@ Integer = int | ExprRV
 
 
 class Schedule(ScheduleState):
-    """A program and the steps taken on it. A step keeps the program's meaning, or raises
-    `ScheduleError` and changes nothing. Wherever a block is wanted, its name will do."""
+    """A program and the steps applied to it. A step preserves the program's meaning, or raises
+    `ScheduleError` and changes nothing. A block can be given by its name."""
 
-    # Finding things
+    # Lookups
 
     def get_block(self, name: str, func_name: str | None = None) -> BlockRV:
         return self._step(queries.get_block, name=name, func_name=func_name)
@@ -57,22 +57,22 @@ class Schedule(ScheduleState):
     get_sblock = get_block
 
     def get_loops(self, block: BlockRef) -> list[LoopRV]:
-        """The loops between a block and the block around it, outermost first."""
+        """Return the loops between a block and its enclosing block, outermost first."""
         return self._step(queries.get_loops, block=block)
 
     def get_child_blocks(self, block_or_loop: BlockRef | LoopRV) -> list[BlockRV]:
         return self._step(queries.get_child_blocks, block_or_loop=block_or_loop)
 
     def get_producers(self, block: BlockRef) -> list[BlockRV]:
-        """The earlier blocks of the same scope that write a buffer which this one uses."""
+        """Return the earlier blocks in the same scope that write a buffer which this block uses."""
         return self._step(queries.get_producers, block=block)
 
     def get_consumers(self, block: BlockRef) -> list[BlockRV]:
-        """The later blocks of the same scope that use a buffer which this one writes."""
+        """Return the later blocks in the same scope that use a buffer which this block writes."""
         return self._step(queries.get_consumers, block=block)
 
     def get_output_blocks(self, scope_block: BlockRef) -> list[BlockRV]:
-        """The children of a block that write a buffer which outlives it."""
+        """Return the child blocks that write a buffer which outlives `scope_block`."""
         return self._step(queries.get_output_blocks, scope_block=scope_block)
 
     # Loops
@@ -84,7 +84,7 @@ class Schedule(ScheduleState):
         preserve_unit_iters: bool = True,
         disable_predication: bool = False,
     ) -> list[LoopRV]:
-        """One loop into a nest with these extents; one may be None. An overrun is guarded."""
+        """Split a loop into a nest. One factor may be None. Excess iterations are guarded."""
         return self._step(
             loops_.split,
             loop=loop,
@@ -94,28 +94,28 @@ class Schedule(ScheduleState):
         )
 
     def fuse(self, *loops: LoopRV, preserve_unit_iters: bool = True) -> LoopRV:
-        """Perfectly nested loops, given from the outside in, into one."""
+        """Fuse perfectly nested loops, given outermost first, into one loop."""
         return self._step(loops_.fuse, loops=loops, preserve_unit_iters=preserve_unit_iters)
 
     def reorder(self, *ordered_loops: LoopRV) -> None:
-        """Put loops of one nest in this order; the others keep their places."""
+        """Put loops of one nest in the given order. The other loops keep their positions."""
         self._step(loops_.reorder, ordered_loops=ordered_loops)
 
     def skew(self, outer: LoopRV, inner: LoopRV, factor: Integer = 1) -> LoopRV:
-        """Make `inner` count `inner + factor * outer`, over a rectangle with a guard."""
+        """Make `inner` iterate over `inner + factor * outer`, in a guarded rectangular range."""
         return self._step(loops_.skew, outer=outer, inner=inner, factor=factor)
 
     def add_unit_loop(self, block_or_loop: BlockRef | LoopRV) -> LoopRV:
         return self._step(loops_.add_unit_loop, block_or_loop=block_or_loop)
 
     def merge(self, *loops: LoopRV) -> LoopRV:
-        """Loops of separate nests, and the loops around them, into one that runs all the bodies."""
+        """Merge loops of separate nests, and their outer loops, into one that runs every body."""
         return self._step(merge.merge, loops=loops)
 
     def loop_partition(
         self, loop: LoopRV, factors: Sequence[Integer | None], preserve_unit_iters: bool = True
     ) -> list[LoopRV]:
-        """One loop into consecutive loops of these lengths, and one more for any that is left."""
+        """Partition a loop into consecutive loops of these lengths, plus one for any remainder."""
         return self._step(
             merge.loop_partition,
             loop=loop,
@@ -168,11 +168,11 @@ class Schedule(ScheduleState):
         )
 
     def compute_inline(self, block: BlockRef) -> None:
-        """Compute a block's output where it is read, and drop the block and its buffer."""
+        """Inline a block into its consumers, and remove the block and its output buffer."""
         self._step(inline.compute_inline, block=block)
 
     def reverse_compute_inline(self, block: BlockRef) -> None:
-        """Do a block's work where its input is stored, and drop the block and that buffer."""
+        """Inline a block into its producer, and remove the block and the buffer between them."""
         self._step(reverse_inline.reverse_compute_inline, block=block)
 
     # Caches
@@ -184,7 +184,7 @@ class Schedule(ScheduleState):
         storage_scope: str,
         consumer_blocks: Sequence[BlockRef] | None = None,
     ) -> BlockRV:
-        """Read one of a block's inputs from a copy. Returns the block that copies."""
+        """Read one of a block's inputs through a cache. Returns the block that fills the cache."""
         return self._step(
             cache_read_write.cache_read,
             block=block,
@@ -223,7 +223,7 @@ class Schedule(ScheduleState):
     def read_at(
         self, loop: LoopRV, block: BlockRef, read_buffer_index: int, storage_scope: str
     ) -> BlockRV:
-        """`cache_read`, with the copy made in each iteration of a loop."""
+        """Like `cache_read`, but fill the cache in each iteration of a loop."""
         return self._step(
             cache_read_write.read_at,
             loop=loop,
@@ -235,7 +235,7 @@ class Schedule(ScheduleState):
     def write_at(
         self, loop: LoopRV, block: BlockRef, write_buffer_index: int, storage_scope: str
     ) -> BlockRV:
-        """`cache_write`, with the copy made in each iteration of a loop."""
+        """Like `cache_write`, but copy the cache back in each iteration of a loop."""
         return self._step(
             cache_read_write.write_at,
             loop=loop,
@@ -251,7 +251,7 @@ class Schedule(ScheduleState):
     def reindex_cache_read(
         self, block: BlockRef, read_buffer_index: int, storage_scope: str, index_map: MapLike
     ) -> BlockRV:
-        """Cache an input at the indices that a map gives for the block's iterators."""
+        """Cache an input, indexed by `index_map` applied to the block's iterators."""
         return self._step(
             reindex.reindex_cache_read,
             block=block,
@@ -263,7 +263,7 @@ class Schedule(ScheduleState):
     def reindex_cache_write(
         self, block: BlockRef, write_buffer_index: int, storage_scope: str, index_map: MapLike
     ) -> BlockRV:
-        """Cache an output at the indices that a map gives for the block's iterators."""
+        """Cache an output, indexed by `index_map` applied to the block's iterators."""
         return self._step(
             reindex.reindex_cache_write,
             block=block,
@@ -275,13 +275,13 @@ class Schedule(ScheduleState):
     def cache_index(
         self, block: BlockRef, storage_scope: str, cse_thresh: int = 0
     ) -> list[BlockRV]:
-        """Tabulate the indices that divide and that occur at least `cse_thresh` times."""
+        """Precompute the indices that use `//` or `%` and occur at least `cse_thresh` times."""
         return self._step(
             reindex.cache_index, block=block, storage_scope=storage_scope, cse_thresh=cse_thresh
         )
 
     def rolling_buffer(self, block: BlockRef, write_buffer_index: int) -> None:
-        """Keep what overlapping tiles share in a circular buffer, and compute it once."""
+        """Store a block's output in a circular buffer, so that tile overlaps are computed once."""
         self._step(
             rolling_buffer.rolling_buffer, block=block, write_buffer_index=write_buffer_index
         )
@@ -289,11 +289,11 @@ class Schedule(ScheduleState):
     # Reductions
 
     def decompose_reduction(self, block: BlockRef, loop: LoopRV) -> BlockRV:
-        """Make a block's init a block of its own, just before a loop. Returns that block."""
+        """Hoist a block's init into a new block just before a loop. Returns the new block."""
         return self._step(decompose_reduction.decompose_reduction, block=block, loop=loop)
 
     def rfactor(self, loop: LoopRV, factor_axis: int) -> BlockRV:
-        """Give each iteration of a reduction loop a partial result. Returns their block."""
+        """Compute a partial result per iteration of a reduction loop. Returns the new block."""
         return self._step(rfactor.rfactor, loop=loop, factor_axis=factor_axis)
 
     # Layout and storage
@@ -306,8 +306,8 @@ class Schedule(ScheduleState):
         pad_value: object = None,
         assume_injective_transform: bool = False,
     ) -> None:
-        """Move each cell of a buffer to the indices that a map gives. For a parameter, this
-        changes what the caller passes."""
+        """Move each element of a buffer to the indices given by `index_map`. For a parameter, this
+        changes the layout that the caller must pass."""
         with self._naming("transform_layout", block=block):
             if not isinstance(index_map, IndexMap):
                 found = self._convert("buffer", "BufferKey", buffer)
@@ -328,7 +328,7 @@ class Schedule(ScheduleState):
         )
 
     def transform_block_layout(self, block: BlockRef, index_map: MapLike) -> None:
-        """Give a block new iterators, which a map gives for the old ones, and a loop for each."""
+        """Replace a block's iterators with their image under `index_map`, with one loop each."""
         self._step(
             transform_layout.transform_block_layout,
             block=block,
@@ -339,7 +339,7 @@ class Schedule(ScheduleState):
         self._step(transform_layout.reorder_block_iter_var, block=block, new_order=new_order)
 
     def pad_einsum(self, block: BlockRef, padding: Sequence[Integer]) -> None:
-        """Round each iterator's extent up to a multiple, on padded copies of the operands."""
+        """Round each iterator's extent up to a multiple of `padding`, using padded operands."""
         self._step(padding_.pad_einsum, block=block, padding=padding)
 
     def decompose_padding(self, block: BlockRef, loop: LoopRV) -> BlockRV:
@@ -367,7 +367,7 @@ class Schedule(ScheduleState):
         )
 
     def unsafe_set_dtype(self, block: BlockRef, buffer_index: int, dtype: str) -> None:
-        """Store a temporary as another type. This may change results, as its name warns."""
+        """Store a temporary as a different type. This may change the results."""
         self._step(storage.unsafe_set_dtype, block=block, buffer_index=buffer_index, dtype=dtype)
 
     def storage_align(
@@ -386,7 +386,7 @@ class Schedule(ScheduleState):
     def annotate_buffer_access(
         self, block: BlockRef, buffer_index: int, buf_type: str, gen_new_ranges: MapLike
     ) -> None:
-        """Restate one region of a signature: for each axis, an index or a (start, stop) pair."""
+        """Set one region of a block's signature, as an index or a (start, stop) pair per axis."""
         if callable(gen_new_ranges):
             with self._naming("annotate_buffer_access", block=block):
                 gen_new_ranges = storage.range_map(gen_new_ranges, self._rank(block))
@@ -403,7 +403,7 @@ class Schedule(ScheduleState):
     def blockize(
         self, target: LoopRV | Sequence[BlockRef], preserve_unit_iters: bool = True
     ) -> BlockRV:
-        """Wrap a loop, or neighbouring blocks, in a new block, and return it."""
+        """Wrap a loop, or adjacent blocks, in a new block. Returns the new block."""
         return self._step(blockize.blockize, target=target, preserve_unit_iters=preserve_unit_iters)
 
     def tensorize(
@@ -422,7 +422,7 @@ class Schedule(ScheduleState):
     def sample_categorical(
         self, candidates: Sequence[float], probs: Sequence[float], decision: int | None = None
     ) -> ExprRV:
-        """One of the candidates. A decision is its position."""
+        """Sample one of the candidates. The decision is its index."""
         return self._step(
             sampling.sample_categorical, candidates=candidates, probs=probs, decision=decision
         )
@@ -434,7 +434,7 @@ class Schedule(ScheduleState):
         max_innermost_factor: int = 16,
         decision: Sequence[int] | None = None,
     ) -> list[ExprRV]:
-        """`n` factors whose product is a loop's extent."""
+        """Sample `n` factors whose product is the loop's extent."""
         return self._step(
             sampling.sample_perfect_tile,
             loop=loop,
@@ -451,7 +451,7 @@ class Schedule(ScheduleState):
         innerpart_factor: int = 1,
         decision: Sequence[int] | None = None,
     ) -> list[ExprRV]:
-        """`n` factors; those from `partition_pos` on make a multiple of `innerpart_factor`."""
+        """Sample `n` factors; `innerpart_factor` divides the product from `partition_pos` on."""
         return self._step(
             sampling.sample_partitioned_tile,
             loop=loop,
@@ -462,7 +462,7 @@ class Schedule(ScheduleState):
         )
 
     def sample_compute_location(self, block: BlockRef, decision: int | None = None) -> LoopRV:
-        """A place for `compute_at`: a consumer's loop by position, -1 to stay, or -2 to inline."""
+        """Sample a `compute_at` location: a consumer loop's index, -1 (stay) or -2 (inline)."""
         return self._step(sampling.sample_compute_location, block=block, decision=decision)
 
     def _rank(self, block: BlockRef) -> int:

@@ -1,4 +1,4 @@
-"""The regions that a step claims for the blocks that it makes or changes."""
+"""Inferring the read and write regions of the blocks that a step creates or changes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorir.ir.traverse import subexprs
 
 
 def with_signature(block: Block) -> Block:
-    """With the regions that its body implies; in the old order, if the buffers are the same."""
+    """Infer a block's regions from its body. They keep their order if the buffers are the same."""
 
     def ordered(was: Regions, now: Regions) -> Regions:
         found = {claim.buffer: _legible(claim) for claim in now}
@@ -23,7 +23,7 @@ def with_signature(block: Block) -> Block:
 
 
 def with_redirected_signature(block: Block, old: Buffer, new: Buffer) -> Block:
-    """After accesses to `old` were sent to `new`. Claims that involve neither stay as they were."""
+    """Update the regions after `old` is redirected to `new`. Those of other buffers are kept."""
 
     def is_involved(claim: BufferRegion) -> bool:
         nodes = subexprs(*(x for span in claim.region for x in (span.min, span.extent)))
@@ -50,8 +50,8 @@ def _legible(claim: BufferRegion) -> BufferRegion:
 
 
 def _is_tangled(span: Range) -> bool:
-    """An extent such as `T.max(0, i) - T.min(0, i) + 1` or `3 - i * 20 - j * 5` tells a reader
-    less than the whole axis does, and TVM's parser would spell it another way."""
+    """Whether an extent, such as `T.max(0, i) - T.min(0, i) + 1` or `3 - i * 20 - j * 5`, is harder
+    to read than the whole axis. TVM's parser would also rewrite it."""
     extent = span.extent
     if not (isinstance(extent, Binary) and extent.op in ("+", "-")):
         return False

@@ -1,4 +1,4 @@
-"""Copies between a buffer and its cache: where they go, and what they cover."""
+"""The position and the region of the copies between a buffer and its cache."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from tensorir.schedule.redirect import is_plain
 
 
 class Gathering(NamedTuple):
-    """The innermost loop or block whose body holds some accesses in different statements, or
-    failing that their scope, and the positions there of the first and the last of them."""
+    """The innermost loop or block whose body contains some accesses in different statements, or
+    else their scope, and the positions of the first and the last access in that body."""
 
     parent: For | Block
     first: int
@@ -27,7 +27,7 @@ class Gathering(NamedTuple):
 def gather(
     program: Program, scope: For | Block, accesses: Sequence[Access], inmost: bool
 ) -> Gathering:
-    """Unless `inmost`, the parent is the scope itself."""
+    """Find the `Gathering` of some accesses. Unless `inmost`, its parent is the scope itself."""
     parent = scope
     while True:
         children = {_child(access, parent) for access in accesses}
@@ -44,8 +44,8 @@ def gather(
 def meeting_place(
     program: Program, scope: Block, group: Sequence[Access], others: Iterable[Access]
 ) -> For | Block:
-    """The innermost loop around a group of accesses and any one of the others, or else the scope.
-    Further out, a cache would have to last across that other access."""
+    """The innermost loop around a group of accesses and any one of `others`, or else the scope. A
+    cache placed further out would be live across that other access."""
     stmts = {access.block for access in group}
     outside = [other for other in others if other.block not in stmts]
     parents = [gather(program, scope, [*group, other], inmost=True).parent for other in outside]
@@ -68,14 +68,14 @@ def accesses_in_scope(program: Program, scope: Block, buffer: Buffer) -> list[Ac
     found = [a for a in program.accesses_to(buffer) if scope in a.site.path and a.stmt is not scope]
     if not found or found[0].memory.owner is not buffer:
         cause = f"{buffer.name} is not accessed here, or is a view of another buffer"
-        program.refuse(cause, hint="Use the buffer that holds the memory.")
+        program.refuse(cause, hint="Use the buffer that owns the memory.")
     if found[0].memory.born > len(program.inside(scope).time):
-        program.refuse(f"{buffer.name} is allocated further in")
+        program.refuse(f"{buffer.name} is allocated in an inner scope")
     return found
 
 
 def require_redirectable(program: Program, accesses: Sequence[Access], buffer: Buffer) -> None:
-    """Each is a load or a store of the buffer or of a view of it, and no view is left behind."""
+    """Require loads and stores of the buffer or its views, including every use of those views."""
     for access in accesses:
         if access.indices is None or access.buffer is not buffer:
             program.refuse(f"{buffer.name} is reached through a pointer or an alias", access.node)
@@ -94,7 +94,7 @@ def require_redirectable(program: Program, accesses: Sequence[Access], buffer: B
 
 
 def starts(access: Access, outside: Site) -> Guard:
-    """That the loops of symbolic extent which merely repeat or reduce into a cell run at all."""
+    """The guard that the symbolic loops which repeat or reduce into an element are non-empty."""
     free = set(access.free(len(outside.time)))
     indexing = frozenset().union(*(index.variables for index in access.indices or ()))
     ranges = access.site.facts.ranges
@@ -103,7 +103,7 @@ def starts(access: Access, outside: Site) -> Guard:
 
 
 def extremes(accesses: Sequence[Access], limits: Sequence[Span], facts: arith.Facts) -> list[Span]:
-    """A box within `limits` around all that the accesses ever touch, which cuts off tails."""
+    """The bounding box of the accesses over all iterations, within `limits`. It excludes tails."""
     box = []
     for axis, limit in enumerate(limits):
         indices = [(a.indices[axis], a) for a in accesses if a.indices is not None]

@@ -1,4 +1,4 @@
-"""A schedule's versions, and the one way in which a step makes the next."""
+"""A schedule's history of versions, and the code that applies a step to produce the next one."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from tensorir.target import TargetSpec
 
 @dataclass(frozen=True, slots=True)
 class _Version:
-    """Immutable, so that copying, undoing and failing all cost nothing."""
+    """Immutable, so copying, undoing and refusing a step need no copy of the program."""
 
     mod: IRModule
     working_on: str | None
@@ -48,7 +48,7 @@ class _Version:
 
 
 class Snapshot(NamedTuple):
-    """A program that a schedule has held, with the step that made it and the lookups before."""
+    """One version of a schedule's program, with the step that made it and the lookups before."""
 
     name: str
     steps: tuple[Instruction, ...]
@@ -56,7 +56,7 @@ class Snapshot(NamedTuple):
 
 
 class ScheduleState:
-    """All of a `Schedule` but its primitives."""
+    """The base class of `Schedule`, with everything except the primitives."""
 
     _write_report: ClassVar[Callable[..., None]]
     """Set by the `tensorir` package."""
@@ -70,13 +70,13 @@ class ScheduleState:
         error_render_level: object = None,
         enable_check: object = None,
     ) -> None:
-        """The last three arguments are TVM's, and are ignored: every step is always checked."""
+        """The last three arguments exist for TVM and are ignored: every step is always checked."""
         module = as_module(mod, ScheduleError)
         module = IRModule.from_expr(mod) if isinstance(mod, PrimFunc) else module
         entry = module.entry
         self._version = _Version(module, None if entry is None else entry.name)
         self._programs: dict[str, Program] = {}
-        # Steps keep what each function computes, so what its callers and callees do stays true.
+        # Steps preserve what each function computes, so the contexts stay valid.
         self._contexts = functools.cache(lambda: ModuleModel(module).contexts)
         self._is_checked = True
         self._random = random.Random()
@@ -96,7 +96,7 @@ class ScheduleState:
         return self._version.working_on
 
     def seed(self, seed: int | None) -> None:
-        """Restart sampling. None, or TVM's -1, takes a seed from the system."""
+        """Reseed the sampler. None, or -1 as in TVM, takes a seed from the operating system."""
         if seed is not None and not isinstance(seed, numbers.Integral):
             raise ScheduleError(f"a seed must be an integer or None, but is {seed!r}")
         self._random.seed(None if seed is None or seed == -1 else int(seed))
@@ -105,18 +105,18 @@ class ScheduleState:
         return self._random.randrange(1, 2**31)
 
     def copy(self) -> Self:
-        """An independent schedule at the same point. Handles work on both."""
+        """Return an independent schedule in the same state. Existing handles work on both."""
         other = type(self)(self.mod, self.fork_seed())
         other._version, other._programs = self._version, dict(self._programs)
         other._contexts = self._contexts
         return other
 
     def undo(self) -> None:
-        """Take back the last step that changed the program, and the lookups made since."""
+        """Revert the last step that changed the program, and the lookups made after it."""
         self._version = self._before_last_change("undo")
 
     def diff(self) -> diffs.Diff:
-        """What the last step that changed the program did: a unified diff, with a `show()`."""
+        """Return a unified diff of the last step that changed the program. It has `show()`."""
         return diffs.unified(self._before_last_change("diff").mod.script(), self.mod.script())
 
     def _before_last_change(self, purpose: str) -> _Version:
@@ -126,7 +126,7 @@ class ScheduleState:
         raise ScheduleError(f"there is nothing to {purpose}: no step has changed the program")
 
     def show(self, style: str | None = None, black_format: bool = False) -> None:
-        """Print the program and the trace. The arguments are TVM's, and have no effect."""
+        """Print the program and the trace. The arguments exist for TVM and are ignored."""
         self.mod.show()
         self.trace.show()
 
@@ -157,17 +157,17 @@ class ScheduleState:
         return stages
 
     def get(self, handle: Handle | str) -> Any:
-        """The `For` or `Block` that a handle stands for now, or the number that was sampled."""
+        """Return the `For` or `Block` that a handle currently refers to, or its sampled number."""
         if isinstance(handle, ExprRV):
             return handle.value
         return self._convert("handle", "Block | Location", handle)
 
     def remove_rv(self, rand_var: Handle) -> None:
-        """Does nothing: the schedule keeps no table of handles to remove one from."""
+        """Do nothing. This exists for TVM; the schedule keeps no table of handles."""
 
     @contextlib.contextmanager
     def unchecked(self) -> Iterator[None]:
-        """Take steps without proof that they keep the order of dependent accesses."""
+        """Skip the dependence checks of the steps applied inside this context."""
         was, self._is_checked = self._is_checked, False
         try:
             yield
@@ -228,14 +228,14 @@ class ScheduleState:
         return None
 
     def _step(self, primitive: Callable[..., Edit], **given: Any) -> Any:
-        """Run a primitive; if it and the checks after it accept, record it and move on."""
+        """Run a primitive and the legality checks, then record the step and commit its result."""
         given = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in given.items()}
         with self._naming(primitive.__name__, **given), self._atomically():
             return self._run(primitive, given, _handles_among(given))
 
     @contextlib.contextmanager
     def _naming(self, step: str, /, **given: Any) -> Iterator[None]:
-        """An error that is raised inside says which step it stopped."""
+        """Prefix any error raised inside this context with the name of the step."""
         try:
             yield
         except (ScheduleError, ScriptError) as error:
@@ -260,7 +260,9 @@ class ScheduleState:
         if any("block" in key and isinstance(value, str) for key, value in given.items()):
             functions.add(self.func_working_on or "")
         if len(functions) > 1:
-            raise ScheduleError(f"they are in different functions: {', '.join(sorted(functions))}")
+            raise ScheduleError(
+                f"its handles span several functions: {', '.join(sorted(functions))}"
+            )
         name = functions.pop() if functions else given.get("func_name") or self.func_working_on
         before = self._program(name)
         if "rng" in kinds:
@@ -296,13 +298,13 @@ class ScheduleState:
         return list(outputs) if isinstance(result, list) else outputs[0] if outputs else None
 
     def _recorded(self, leaf: object) -> object:
-        """An argument as the trace keeps it."""
+        """Convert an argument to the form that the trace stores."""
         if isinstance(leaf, Handle):
             for version in self._version.history():
                 for position, output in enumerate(version.outputs):
                     if output is leaf and version.step is not None:
                         return Name(version.step.outputs[position])
-            # The lookup that gave it was undone, or was made on a copy; an equal one will do.
+            # Its lookup was undone, or was made on a copy, so use an equal handle.
             for version in self._version.history():
                 if leaf in version.outputs and version.step is not None:
                     return Name(version.step.outputs[version.outputs.index(leaf)])
@@ -312,7 +314,7 @@ class ScheduleState:
         return leaf.name if isinstance(leaf, Buffer) else leaf
 
     def _looked_up_again(self, handle: LoopRV | BlockRV) -> object:
-        """Add the lookups that lead to a handle, so that the trace can be replayed."""
+        """Record the lookups that produce a handle, so that the trace can be replayed."""
         program = self._program(handle.function)
         if handle.id not in program.paths:
             raise ScheduleError(
@@ -338,7 +340,7 @@ class ScheduleState:
         self._version = replace(self._version, working_on=name)
 
     def enter_postproc(self) -> None:
-        """Mark the steps from here on as those that `remove_postproc` leaves out."""
+        """Mark the following steps as postprocessing, which `remove_postproc=True` omits."""
         self._record("enter_postproc", {})
 
     def _replay(self, step: str, given: dict[str, Any], is_checked: bool) -> object:

@@ -1,4 +1,4 @@
-"""The steps of a schedule, to print, store and replay."""
+"""Traces: the steps of a schedule, which can be printed, stored and replayed."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ FORMAT, VERSION = "tensorir-trace", 1
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Instruction:
-    """One call. In `arguments` a handle is the `Name` that an earlier step's `outputs` gave it."""
+    """One step. A handle in `arguments` is a `Name` from the `outputs` of an earlier step."""
 
     name: str
     arguments: Mapping[str, object]
@@ -31,7 +31,7 @@ class Instruction:
 
     @property
     def decision(self) -> object:
-        """What a sampling step chose; None for any other."""
+        """The choice made by a sampling step, or None for any other step."""
         return self.arguments.get("decision")
 
     def __str__(self) -> str:
@@ -64,14 +64,14 @@ class Trace:
     def with_decision(
         self, inst: Instruction, decision: object, remove_postproc: bool = False
     ) -> Trace:
-        """The same steps, with another choice at one that samples. None lets it sample afresh."""
+        """Return a trace with a different decision at one sampling step. None samples again."""
         if inst not in self.insts or "decision" not in inst.arguments:
             raise ScheduleError(f"`{inst}` is not a sampling step of this trace")
         new = replace(inst, arguments={**inst.arguments, "decision": decision})
         return Trace(tuple(new if old is inst else old for old in self._steps(remove_postproc)))
 
     def simplified(self, remove_postproc: bool = False) -> Trace:
-        """Without the lookups and samples whose results no later step uses."""
+        """Return a trace without the lookups and samples whose results are unused."""
         kept: list[Instruction] = []
         used: set[str] = set()
         for inst in reversed([*self._steps(remove_postproc)]):
@@ -95,7 +95,7 @@ class Trace:
         remove_postproc: bool = False,
         decision_provider: Callable[[Instruction], object] | None = None,
     ) -> None:
-        """Take the steps on a schedule: all of them, or if one is refused, none."""
+        """Apply all the steps to a schedule, or none of them if one is refused."""
         handles: dict[str, object] = {}
         with sch._atomically():
             for inst in self._steps(remove_postproc):
@@ -134,7 +134,7 @@ class Trace:
         return display.for_notebook(repr(self))
 
     def as_json(self, remove_postproc: bool = False) -> dict[str, Any]:
-        """Plain data for `json.dump`. docs/schedules.md describes the format."""
+        """Return the trace as data for `json.dump`. docs/schedules.md describes the format."""
         steps = []
         for inst in self._steps(remove_postproc):
             step: dict[str, Any] = {"step": inst.name}
@@ -146,13 +146,13 @@ class Trace:
 
     @staticmethod
     def from_json(data: object) -> Trace:
-        """Read what `as_json` gave, or its JSON text."""
+        """Read a trace from the result of `as_json`, or from its JSON text."""
         try:
             data = json.loads(data) if isinstance(data, str | bytes) else data
             if not isinstance(data, Mapping) or data.get("format") != FORMAT:
                 raise ValueError(f'it lacks "format": "{FORMAT}"')
             if data["version"] != VERSION:
-                cause = f"this trace has format version {data['version']}, and {VERSION} is known"
+                cause = f"unsupported trace version {data['version']} (expected {VERSION})"
                 raise ScheduleError(cause, hint="Upgrade tensorir.")
             return Trace(tuple(map(_instruction, data["steps"])))
         except (
@@ -182,7 +182,7 @@ def _instruction(step: Mapping[str, Any]) -> Instruction:
 
 
 def as_list(results: object) -> list[Any]:
-    """A step gives nothing, one result, or a list of them."""
+    """Normalize a step's result, which is None, one value or a list, to a list."""
     if results is None:
         return []
     return results if isinstance(results, list) else [results]

@@ -141,5 +141,5 @@ def test_a_reduction_does_not_follow_a_producer_that_writes_only_some_of_its_ter
     )
     sch = Schedule(func)
     row = sch.get_loops("A")[0]
-    with refused(sch, "following its producer"):
+    with refused(sch, "in its producer's loop"):
         sch.reverse_compute_at("S", row)

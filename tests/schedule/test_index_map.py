@@ -57,10 +57,10 @@ def test_it_prints_as_python():
     [
         (lambda: IndexMap.from_func(lambda *axes: axes), "needs ndim"),
         (lambda: IndexMap.from_func(lambda i: [1, 2][i]), "cannot be traced"),
-        (lambda: IndexMap.from_func(lambda i: (i, "x")), "gave a str"),
+        (lambda: IndexMap.from_func(lambda i: (i, "x")), "not a str"),
         (lambda: IndexMap.from_func(lambda i: i * 0.5), "cannot use"),
         (lambda: IndexMap.from_func(lambda i: i).map_indices([1, 2]), "takes 1"),
-        (lambda: IndexMap.from_func(lambda i: i // 2).inverse([8]), "no evident inverse"),
+        (lambda: IndexMap.from_func(lambda i: i // 2).inverse([8]), "cannot find an inverse"),
     ],
 )
 def test_refusals(step, cause):

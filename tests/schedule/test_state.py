@@ -35,7 +35,7 @@ def test_several_functions():
         sch.work_on("secnd")
     i, _ = sch.get_loops(sch.get_block("B", func_name="first"))
     sch.work_on("second")
-    with refused(sch, "different functions: first, second"):
+    with refused(sch, "several functions: first, second"):
         sch.compute_at("B", i)
     sch.compute_inline("B")
     assert sch.mod["first"] is mod["first"] and sch.func_working_on == "second"

@@ -1,4 +1,4 @@
-"""Marking loops and blocks."""
+"""Setting loop kinds, and annotating loops and blocks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _THREADS = (
 
 def _with_kind(program: Program, loop: For, kind: LoopKind, thread: str = "") -> Edit:
     preconditions.require_no_jumps(program, loop)
-    if kind in races.CONCURRENT and not program.is_checked:  # The build must not check it either.
+    if kind in races.CONCURRENT and not program.is_checked:  # The build skips the check too.
         loop = replace(loop, annotations={**loop.annotations, races.INDEPENDENT: True})
     loop = replace(loop, kind=kind, thread=thread)
     changes = [Concurrent(loop)] if kind in races.CONCURRENT else []

@@ -1,4 +1,4 @@
-"""Cutting a tile out as a block of its own."""
+"""`blockize`: wrapping a tile, or adjacent blocks, in a new block."""
 
 from __future__ import annotations
 
@@ -44,13 +44,13 @@ def blockize(program: Program, target: list[Block] | For, preserve_unit_iters: b
     body = parent.body[first : last + 1]
     if len(body) > len(children):
         program.refuse(
-            "something else stands between the blocks", *(s for s in body if s not in children)
+            "another statement is between the blocks", *(s for s in body if s not in children)
         )
     preconditions.require_no_jumps(program, parent)
     name = f"outer_{''.join(f'{block.name_hint}_' for block in target)}"
     loops = [x for x in (*program.all_loops(parent), parent) if isinstance(x, For)]
-    # As in TVM, outside any loop it has a unit iterator for each of the first block's, and it
-    # lists the last buffer first.
+    # As in TVM, a block outside any loop gets a unit iterator for each of the first block's, and
+    # lists its buffers in reverse order.
     units = [
         nests.iterator(f"{it.var.name}_o", IntImm(1, it.var.dtype)) for it in target[0].iter_vars
     ]
@@ -109,7 +109,7 @@ def blockize_loop(program: Program, loop: For, keep_units: bool, hoist_init: boo
 
 
 class _Ascending(Substitution):
-    """Also writes `i >= 1` as `1 <= i`, as TVM does here."""
+    """A substitution that also rewrites `i >= 1` as `1 <= i`, as TVM does here."""
 
     def node(self, node: Expr) -> Expr:
         node = super().node(node)
@@ -117,7 +117,7 @@ class _Ascending(Substitution):
 
 
 class _Cut:
-    """An iterator as `outer * scale + inner`. It has no inner part if the tile ignores it."""
+    """An iterator as `outer * scale + inner`. There is no inner part if it is tile-invariant."""
 
     def __init__(self, old: IterVar, tile: Set[Var], site: Site, keep_units: bool) -> None:
         self.old = old
@@ -169,7 +169,7 @@ class _Cut:
         self.value = arith.to_expr(total, dtype)
 
     def mention(self, outside: Sequence[For], tile: Sequence[For]) -> None:
-        """Keep the terms of the old binding in loops that run once."""
+        """Keep the terms of the old binding that use unit loops."""
         steps = unit_terms(self.old.binding, outside).exact_quotient(self.scale)
         self.outer = _shifted(self.outer, steps)
         if self.inner and self.inner.binding is not self.old.binding:
@@ -179,20 +179,20 @@ class _Cut:
 def _shifted(it: IterVar, zero: Poly | None) -> IterVar:
     if zero is None or not zero.terms:
         return it
-    if zero.atom is not None:  # The lightest term goes last.
+    if zero.atom is not None:  # The term with the smallest coefficient goes last.
         return replace(it, binding=it.binding + arith.to_expr(zero, it.var.dtype))
     total = arith.index_poly(it.binding, Facts()) + zero
     return replace(it, binding=arith.to_expr(total, it.var.dtype))
 
 
 def _own_facts(facts: Facts, tile: Set[Var]) -> Facts:
-    """What holds of a tile wherever it is: a lone partial tile is not taken for the rule."""
+    """The facts that hold for every tile, so that a single partial tile does not set the extent."""
     kept = [c for c in facts.constraints if not c.varies(tile) or c.variables <= tile]
     return Facts(facts.ranges, tuple(kept))
 
 
 def _divide_predicate(predicate: Expr, tile: Set[Var], cuts: Sequence[_Cut]) -> tuple[Expr, Expr]:
-    """The part that is the same for a whole tile, and the rest, in the outer iterators."""
+    """Split a predicate into its tile-invariant part and the rest, in the outer iterators."""
 
     class InIterators(IndexRewriter):
         def exact(self, index: Expr) -> Expr:
@@ -215,7 +215,7 @@ def _divide_predicate(predicate: Expr, tile: Set[Var], cuts: Sequence[_Cut]) -> 
 
 
 def _closed(program: Program, block: Block, loops: Sequence[For]) -> Block:
-    """The block with one more iterator for each outer loop that its body still mentions."""
+    """Add an iterator to the block for each outer loop variable that its body still uses."""
     mentioned = set(body_exprs(block.body))
     used = [loop for loop in loops if loop.loop_var in mentioned]
     extra = [nests.iterator_for(loop, kind=_kind_of(program, loop)) for loop in used]

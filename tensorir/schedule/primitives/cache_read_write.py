@@ -1,6 +1,6 @@
-"""Reading and writing a buffer through a copy of the same shape.
+"""Reading and writing a buffer through a cache of the same shape.
 
-Lowering cuts the copy down to what one iteration of its loop touches.
+Lowering shrinks the cache to the region that one iteration of its loop accesses.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ def cache_read(
     storage_scope: str,
     consumer_blocks: list[Block] | None,
 ) -> Edit:
-    """Copy a buffer before its readers. Nothing may write a cell between its copy and its use."""
+    """Copy a buffer before its readers. No element may be written between its copy and its use."""
     buffer = operands.on_side(block, "read", read_buffer_index)
     program, scope, accesses = _enter(program, block, buffer)
     reads = [access for access in accesses if not access.is_write]
@@ -67,7 +67,7 @@ def cache_read(
             error.hint += " Cache what it updates with cache_write or cache_inplace."
         if everyone == own:
             raise
-        return attempt(own)  # The others read other versions of the buffer.
+        return attempt(own)  # The other blocks read other versions of the buffer.
 
 
 def read_at(
@@ -90,7 +90,7 @@ def cache_write(
     storage_scope: str,
     consumer_blocks: list[Block] | None,
 ) -> Edit:
-    """Write to a cache, and copy exactly what was written back before anything else needs it."""
+    """Write to a cache, and copy exactly the written elements back before their next use."""
     buffer = operands.on_side(block, "write", write_buffer_index)
     program, scope, accesses = _enter(program, block, buffer)
     group = _with_its_init(program, block, accesses)
@@ -171,7 +171,7 @@ def _new_cache(buffer: Buffer, scope: str) -> Buffer:
 
 
 def _with_its_init(program: Program, block: Block, accesses: Sequence[Access]) -> list[Access]:
-    """A block's accesses, and if it builds on an earlier block's writes, those too."""
+    """A block's accesses, plus the earlier writes that it accumulates onto."""
     group = [access for access in accesses if access.under(block)]
     if not any(access.is_write for access in group):
         program.refuse(f"{name_of(block)} does not write {accesses[0].buffer.name}", block)
@@ -233,10 +233,10 @@ def _write_through(
         return program.insert(parent, position, *copying).allocate(scope, cache)
 
     result = copied_back(cached, condition)
-    if copy_mismatch(result, copy, cache, depth):  # Perhaps not all of the box is written.
+    if copy_mismatch(result, copy, cache, depth):  # The box may be only partly written.
         found = cells_of(writes[0], site, [it.var for it in copy.iter_vars])
         exact = nests.inside_spans(copy, found.spans.values()) + found.condition if found else ()
-        # An init that was taken out of an empty reduction does not run either.
+        # The decomposed init of an empty reduction does not run either.
         exact += staging.starts(writes[-1], site)
         result = copied_back(cached, condition := condition + exact)
     both = copied_back(program, condition)
@@ -246,7 +246,7 @@ def _write_through(
 def _with_unit_loops(
     edit: Edit, block: Block, claims: Sequence[BufferRegion], buffer: Buffer
 ) -> Edit:
-    """As in TVM, the copy's bindings name the outer loops that run once, if the block's do."""
+    """As in TVM, the copy's bindings include the outer unit loops if the block's bindings do."""
     program, copy = edit.program, edit.result
     assert isinstance(copy, Block)
     copy = program.now(copy)
@@ -265,7 +265,7 @@ def _with_unit_loops(
 
 
 def _marked(edit: Edit) -> Edit:
-    """The copy as TVM leaves it for its automatic copies: one block, with the loops inside."""
+    """Put the copy in TVM's `auto_copy` form: one block, with the loops inside."""
     program, copy = edit.program, edit.result
     assert isinstance(copy, Block)
     copy = program.now(copy)

@@ -28,7 +28,7 @@ from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.verify import checked
 
 _SHARED_BY = {"shared": ("threadIdx", "vthread"), "warp": ("threadIdx.x",)}
-Location = For | int  # a loop, or what sample_compute_location chose instead
+Location = For | int  # a loop, or ROOT or INLINE from sample_compute_location
 
 
 def compute_at(
@@ -36,8 +36,8 @@ def compute_at(
 ) -> Edit:
     """In each iteration of a loop, compute the part of a block's output that the iteration reads.
 
-    Cells may be computed more often than before, so the block must give a cell the same value
-    whenever it runs, and nothing else may write that cell.
+    Elements may be recomputed, so the block must always give an element the same value, and must be
+    its only writer.
     """
     if isinstance(loop, int):
         return compute_inline(program, block) if loop == INLINE else Edit(program)
@@ -78,7 +78,7 @@ def reverse_compute_at(
         if access.is_write and access.memory.owner in inputs and not access.under(block)
     ]
     if not produced:
-        program.refuse(f"nothing under {name_of(loop)} feeds {name_of(block)}", block, loop)
+        program.refuse(f"{name_of(block)} has no producer in {name_of(loop)}", block, loop)
 
     here = program.inside(loop)
     ready: dict[Var, Span] = {}
@@ -116,8 +116,8 @@ def _over_box(
 
 
 def _along_producer(instances: Instances, write: Access, here: Site) -> Body:
-    """A consumer in a copy of its producer's loops, if they cover part of a loop that was fused
-    over symbolic sizes. Such a tile starts and ends within rows, so no box fits it."""
+    """Put a consumer in a copy of its producer's loops, if they cover part of a loop that was fused
+    over symbolic sizes. Such a tile starts and ends mid-row, so it is not a box."""
     block, free = instances.block, write.free(len(here.time))
     cell = write.indices or ()
     atoms = [atom for index in cell for atom in index.atoms if atom.kind in ("//", "%")]
@@ -155,7 +155,7 @@ def _along_producer(instances: Instances, write: Access, here: Site) -> Body:
 
 
 def _is_produced(read: Access, write: Access, here: Site, iterators: set[Var]) -> Guard:
-    """The condition on a consumer's iterators for one iteration to write the cell that it reads."""
+    """The condition on a consumer's iterators under which one iteration writes what it reads."""
     found = cells_of(write, here)
     if found is None or (indices := read.indices) is None:
         return ()
@@ -198,14 +198,14 @@ def _require_consumers_under(program: Program, block: Block, loop: For) -> list[
 
 
 def _needed(reads: Sequence[Access], here: Site) -> list[Span]:
-    """The cells that one iteration reads; of shared memory, that all who share it read."""
+    """The elements that one iteration reads; for shared memory, those that any thread reads."""
     sharers = _SHARED_BY.get(reads[0].buffer.scope.partition(".")[0], ())
     threads = {s.loop_var for s in here.path if isinstance(s, For) and s.thread.startswith(sharers)}
     return touched(reads, len(here.time), here.facts, across=threads)
 
 
 def _enclosing(instances: Instances, wanted: Sequence[dict[Var, Span]], here: Site) -> list[Span]:
-    """For each iterator, a span that holds all that is wanted of it; if in doubt, all of it."""
+    """For each iterator, a span that contains all its wanted values; its full span if unknown."""
     spans = []
     for var, limit in instances.spans.items():
         low, high = arith.hull([each.get(var, limit) for each in wanted or [{}]], here.facts)
@@ -223,7 +223,7 @@ def _with_copy(
     index: int,
     producers: Sequence[Access] = (),
 ) -> tuple[Program, Block]:
-    """The program with the block in both places, so that the two can be compared."""
+    """The program with the block at both positions, so that the two can be compared."""
     program, block = instances.program, instances.block
     mine = program.accesses_in(block)
     outputs = {access.memory for access in mine if access.is_write}
@@ -238,7 +238,7 @@ def _with_copy(
                 first = max(first, position + 1)
             elif not access.is_write and access.memory in outputs:
                 last = min(last, position)
-    # An input that is overwritten further down is for the check on order to judge.
+    # An input that is overwritten later in the body is left to the dependence check.
     first, last = (first, max(first, last)) if producers else (min(first, last), last)
     position = {-1: last, -2: first}.get(index, index)
     if not first <= position <= last:
@@ -246,7 +246,7 @@ def _with_copy(
             f"index must be -1, -2, or from {first} to {last}: after producers, before consumers"
         )
         program.refuse(cause, loop)
-    # The original takes new ids, and the block's handles follow it to its new place.
+    # The original gets new ids, so that the block's handles refer to the moved copy.
     (original,) = fresh_copy((block,))
     assert isinstance(original, Block)
     return program.replace(block, original).insert(loop, position, *placed), original

@@ -1,4 +1,4 @@
-"""Taking the inserted zeros out of a transposed convolution."""
+"""`decompose_dilation`: skipping the inserted zeros of a transposed convolution."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _MAX_STRIDE = 64
 
 
 class _Lattice(NamedTuple):
-    """Of the taps, only `first + stride * n` meet data; `first` follows from `pixel % stride`."""
+    """Only the taps `first + stride * n` read data. `first` depends on `pixel % stride`."""
 
     pixel: IterVar
     tap: IterVar
@@ -55,8 +55,8 @@ class _Lattice(NamedTuple):
 def decompose_dilation(program: Program, block: Block) -> Edit:
     """For each phase of the output, sum only the terms whose input is data.
 
-    The other terms are a constant times a weight. That is not zero if the weight is not finite, so
-    they are summed too; but just once for all the pixels of a phase.
+    The other terms are a constant times a weight, which is nonzero if the weight is not finite. So
+    they are summed too, but only once for all the pixels of a phase.
     """
     program = program.within(program.scope(block))
     program, block = with_unit_loops(program, block)
@@ -80,7 +80,7 @@ def decompose_dilation(program: Program, block: Block) -> Edit:
             values[it.var] = build.cast(it.var.dtype, coarse[it.var] * lattice.stride + offset)
 
     def live(factor: Expr, name: str) -> Expr:
-        """A factor at the taps that meet data, and zero past the end of an axis."""
+        """A factor's value at the taps that read data, and zero past the end of an axis."""
         if isinstance(factor, Cast):
             return Cast(factor.dtype, live(factor.value, name))
         own = [var for var in values if var in variables(factor) or var in taps]
@@ -129,7 +129,7 @@ def decompose_dilation(program: Program, block: Block) -> Edit:
 def _require_extents(
     program: Program, block: Block, sizes: Mapping[Var, Expr], facts: Facts
 ) -> None:
-    """Each sum has a first term, where the init runs, and each extent can be a buffer's."""
+    """Require a first term in each sum, where the init runs, and non-negative extents."""
     for it in block.iter_vars:
         size = arith.index_poly(sizes[it.var], facts)
         if it.kind == "reduce" and not (isinstance(sizes[it.var], IntImm) and size.const > 0):
@@ -141,7 +141,7 @@ def _require_extents(
 def _require_lattices(
     program: Program, block: Block, sizes: Mapping[Var, Expr], factors: Sequence[Expr]
 ) -> tuple[Expr, Expr, list[_Lattice]]:
-    """The factor with the zeros, the other, and the axes along which they lie."""
+    """The dilated factor, the other factor, and the dilated axes."""
     for sparse, dense in factors, factors[::-1]:
         lattices = [found for c in _filled(sparse)[1] if (found := _lattice(block, sizes, c))]
         pixels, taps = {x.pixel.var for x in lattices}, {x.tap.var for x in lattices}
@@ -173,7 +173,7 @@ def _require_sum_of_products(program: Program, block: Block) -> tuple[Store, Seq
 
 
 def _filled(factor: Expr) -> tuple[Expr, list[Expr]]:
-    """A constant, and conditions without any one of which the factor is that constant."""
+    """A constant, and conditions such that the factor equals it if any of them is false."""
     if isinstance(factor, Cast):
         fill, conditions = _filled(factor.value)
         return Cast(factor.dtype, fill) if conditions else factor, conditions
@@ -214,7 +214,7 @@ def _weight(poly: Poly, var: Var) -> int:
 
 
 def _by_layout(factor: Expr) -> Iterator[Var]:
-    """A factor's variables, with those of a load's last index last."""
+    """A factor's variables, ordered so that those of a load's last index come last."""
     yield from variables(factor)
     for node in subexprs(factor):
         if isinstance(node, Load):
@@ -222,7 +222,7 @@ def _by_layout(factor: Expr) -> Iterator[Var]:
 
 
 class _Stages:
-    """New nests, one after another, each with a buffer of its own."""
+    """A sequence of new loop nests, each of which writes its own buffer."""
 
     def __init__(self, prefix: str, sizes: Mapping[Var, Expr], site: Site) -> None:
         self.prefix, self.sizes, self.site = prefix, dict(sizes), site
@@ -240,7 +240,7 @@ class _Stages:
         return facts
 
     def add(self, name: str, cell: Sequence[Var], over: Sequence[Var], value: Expr) -> Load:
-        """Store a value for each cell, or its sum over some variables. Returns the load of it."""
+        """Store a value, or its sum over `over`, in a new buffer. Returns a load of it."""
         name = f"{self.prefix}_{name}"
         title = name if name.isidentifier() else "part"
         result = Load(build.new_buffer(title, value.dtype, [self.sizes[v] for v in cell]), (*cell,))

@@ -16,7 +16,7 @@ from tensorir.schedule.signatures import with_signature
 
 
 def decompose_reduction(program: Program, block: Block, loop: For) -> Edit:
-    """Run the instances of a block's init, and no others, in loops of their own before a loop."""
+    """Hoist a block's init into its own loop nest before a loop, with the same instances."""
     if not block.init:
         program.refuse(f"{name_of(block)} has no T.init()", block)
     loops = program.loops(block)
@@ -53,7 +53,7 @@ def first_iteration(program: Program, block: Block) -> dict[Var, Expr]:
 def init_nest(
     program: Program, block: Block, loops: Sequence[For], loop_suffix: str, iterator_suffix: str
 ) -> tuple[Body, Block]:
-    """A copy of the innermost loops around a block that runs just its init, and the block in it."""
+    """Copy the innermost loops around a block to run only its init. Also returns the init block."""
     preconditions.require_movable(program, block)
     if set(block.alloc_buffers) & set(used_buffers(block.init)):
         program.refuse(
@@ -101,7 +101,7 @@ def init_nest(
     site = program.site(nests.outermost(loops, block))
     for copy in copies:
         site = site.inside(copy)
-    # Bounds on the loops that stay are left as they were written.
+    # Conditions on the remaining loops are kept as written.
     bounds = filter(is_index_comparison, build.conjuncts(block.predicate))
     same = substitute(
         build.all_of(x for x in bounds if pinned.keys().isdisjoint(variables(x))), values
@@ -112,7 +112,7 @@ def init_nest(
 
 
 def init_leads(both: Program, block: Block, init: Block, loops: Sequence[For]) -> list[Change]:
-    """`both` has a block's init, and also the nest that is to take its place."""
+    """The changes for hoisting an init. `both` has the init and the nest that replaces it."""
     inside = set(substmts(block.init))
     old = [access for access in both.accesses_in(block) if access.stmt in inside]
     return [*reevaluated(both, *loops, block), Moved(both, old, both.accesses_in(init))]

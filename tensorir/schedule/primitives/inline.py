@@ -1,4 +1,4 @@
-"""Merging a producer into its consumers."""
+"""`compute_inline`: inlining a producer into its consumers."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def compute_inline(program: Program, block: Block) -> Edit:
 
 
 def require_single_store(program: Program, block: Block) -> Store:
-    """The block's one store, with any lets before it written out."""
+    """The block's single store, with the lets before it substituted in."""
     preconditions.require_movable(program, block)
     preconditions.require_pure(program, block)
     if block.init:
@@ -94,19 +94,19 @@ def require_single_store(program: Program, block: Block) -> Store:
 def iterators_by_cell(
     program: Program, block: Block, indices: Sequence[Expr], needed: Sequence[Var]
 ) -> tuple[list[Var], dict[Var, Expr]]:
-    """Variables for the indices of a cell, and from them the instance that touches the cell."""
+    """Variables for an element's indices, and the iterators expressed in terms of them."""
     cell = [Var(f"cell{axis}", index.dtype) for axis, index in enumerate(indices)]
     facts = program.within(block).inside(block).facts
     own = {it.var for it in block.iter_vars}
     left = [arith.index_poly(index, facts) for index in indices]
     solved = arith.solve(zip(left, map(variable, cell), strict=True), own, facts)
     iterators = nests.poly_values(solved)
-    # An index that is just an iterator gives it directly, even where its range would too.
+    # An index that is a plain iterator determines it directly, even if its range would too.
     iterators |= {
         i: axis for i, axis in zip(indices, cell, strict=True) if isinstance(i, Var) and i in own
     }
     if any(index.is_data for index in left):
-        program.refuse(f"the cell that {name_of(block)} touches depends on data", block)
+        program.refuse(f"the element that {name_of(block)} accesses depends on data", block)
     for var in needed:
         if var in own and var not in iterators:
             shown = ", ".join(map(str, indices))
@@ -115,8 +115,8 @@ def iterators_by_cell(
 
 
 class Instantiate(IndexRewriter):
-    """Substitutes index expressions for variables. One that lands in a data position is widened
-    if it might otherwise wrap."""
+    """Substitutes index expressions for variables. An expression that is used as data is widened if
+    it might otherwise overflow."""
 
     def __init__(self, values: Mapping[Var, Expr], facts: Facts) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Reshaping loops: split, fuse, reorder and their kin."""
+"""Loop transformations: split, fuse, reorder, skew and add_unit_loop."""
 
 from __future__ import annotations
 
@@ -40,13 +40,13 @@ def split(
     preserve_unit_iters: bool,
     disable_predication: bool,
 ) -> Edit:
-    """Replace a loop with a nest whose iterations, in order, are its own."""
+    """Replace a loop with a nest that runs the same iterations in the same order."""
     _require_reshapeable(program, loop)
-    factors = [None if factor == -1 else factor for factor in factors]  # as sampling gives it
+    factors = [None if factor == -1 else factor for factor in factors]  # sampling returns -1
     facts = program.within(program.scope(loop)).site(loop).facts
     extents, is_exact = _split_extents(program, loop, factors, facts)
     if not is_exact and disable_predication and program.is_checked:
-        hint = "Leave disable_predication out, or take the step under `with sch.unchecked():`."
+        hint = "Omit disable_predication, or apply the step under `with sch.unchecked():`."
         program.refuse(f"the factors may overrun the extent, {loop.extent}", loop, hint=hint)
 
     dtype = extents[0].dtype
@@ -75,7 +75,7 @@ def _split_extents(
     """The new loops' extents, and whether their product is the old one."""
     given = [factor for factor in factors if factor is not None]
     if not factors or len(factors) - len(given) > 1:
-        program.refuse("there must be one factor or more, and at most one of them None", loop)
+        program.refuse("there must be at least one factor, and at most one may be None", loop)
     if any(factor < 1 for factor in given):
         program.refuse(f"a factor must be positive, but one is {min(given)}", loop)
     product = functools.reduce(operator.mul, given, 1)
@@ -84,7 +84,7 @@ def _split_extents(
         program.refuse("the factors are too many or too large", loop)
     if len(given) == len(factors) and not facts.at_most(total, Poly.of(product)):
         cause = f"the factors multiply to {product}, which does not cover the extent, {loop.extent}"
-        program.refuse(cause, loop, hint="Make one factor None, and it will be worked out.")
+        program.refuse(cause, loop, hint="Pass None for one factor to have it inferred.")
 
     rounded = product + (total.value or 0)
     is_narrow = loop.extent.is_index and loop.loop_var.dtype.holds(rounded)
@@ -103,7 +103,7 @@ def fuse(program: Program, loops: list[For], preserve_unit_iters: bool) -> Edit:
         program.refuse("there are no loops to fuse")
     for outer, inner in itertools.pairwise(loops):
         if outer.body != (inner,):
-            hint = "Give them from the outside in; reorder them first if need be."
+            hint = "Pass the loops outermost first, and reorder them first if necessary."
             cause = f"{name_of(inner)} is not the whole body of {name_of(outer)}"
             program.refuse(cause, outer, inner, hint=hint)
     _require_reshapeable(program, *loops)
@@ -135,7 +135,7 @@ def fuse(program: Program, loops: list[For], preserve_unit_iters: bool) -> Edit:
 
 
 def _size(loop: For, dtype: DType, facts: Facts) -> Expr:
-    """How many times a loop runs. Two negative extents must not make a positive product."""
+    """A loop's trip count, clamped so that two negative extents do not give a positive product."""
     extent = build.cast(dtype, loop.extent)
     is_count = facts.nonnegative(arith.index_poly(loop.extent, facts))
     return extent if is_count else build.binary("max", extent, 0)
@@ -193,7 +193,7 @@ def _require_single_chain(program: Program, loops: Sequence[For]) -> list[For]:
         if top not in program.ancestors(loop):
             program.refuse(f"{name_of(top)} and {name_of(loop)} are in different nests", top, loop)
         program.refuse(
-            f"{name_of(chain[-1])} holds something besides the way to {name_of(loop)}",
+            f"{name_of(chain[-1])} and {name_of(loop)} are not perfectly nested",
             chain[-1],
             loop,
             hint="Reorder before compute_at, decompose_reduction or blockize.",
@@ -217,8 +217,8 @@ def _require_independent_bounds(program: Program, inner: For, outer: For) -> Non
 
 
 def skew(program: Program, outer: For, inner: For, factor: int) -> Edit:
-    """Shift a loop's iterations by a multiple of an outer loop's. Their order stays the same, but
-    a dependence that pointed backward along the inner loop can come to point forward."""
+    """Shift a loop's iterations by a multiple of an outer loop's variable. The order is unchanged,
+    but a dependence with a negative distance in the inner loop can become non-negative."""
     if outer not in program.loops(inner):
         program.refuse(f"{name_of(outer)} is not around {name_of(inner)}", outer, inner)
     if abs(factor) > 2**16:

@@ -1,4 +1,4 @@
-"""Joining separate loops into one, and cutting one into separate loops."""
+"""`merge` and `loop_partition`: loop fusion, and splitting a loop's range into parts."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from tensorir.schedule.verify import checked
 
 
 def merge(program: Program, loops: list[For]) -> Edit:
-    """Run the bodies of loops with equal bounds in one loop, where the first of them stood; or if a
-    statement between them must come first, where the last did."""
+    """Fuse loops with equal bounds at the position of the first, or at the position of the last if
+    a statement between them must run first."""
     if len(set(loops)) < max(len(loops), 2):
         program.refuse("it takes two or more different loops", *loops)
     parent = min(
@@ -82,14 +82,14 @@ def _chain_under(program: Program, parent: For | Block, loop: For) -> list[For]:
     top = path[path.index(parent) + 1] if loop is not parent else None
     chain = nests.chain_from(top) if isinstance(top, For) and top in parent.body else []
     if loop not in chain:
-        program.refuse(f"{name_of(loop)} is not in a perfect nest beside the others", loop)
+        program.refuse(f"{name_of(loop)} is not in a perfect nest next to the others", loop)
     return chain[: chain.index(loop) + 1]
 
 
 def loop_partition(
     program: Program, loop: For, factors: list[int | None], preserve_unit_iters: bool
 ) -> Edit:
-    """As in TVM, each part is in a block, and they are all in another."""
+    """As in TVM, each part is wrapped in a block, and all the parts in another block."""
     preconditions.require_no_jumps(program, loop)
     if not isinstance(loop.extent, IntImm) or not loop.min.is_index:
         program.refuse(f"{name_of(loop)} must have a constant extent", loop, hint="Use split.")

@@ -1,4 +1,4 @@
-"""Rounding a block's extents up, and taking a padding block apart."""
+"""`pad_einsum` and `decompose_padding`."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ Element = tuple[Buffer, tuple[Expr, ...]]
 def pad_einsum(program: Program, block: Block, padding: list[int]) -> Edit:
     """Run a block over a larger domain, on padded copies of its operands.
 
-    Extra outputs are thrown away. Extra steps of a reduction must add its identity.
+    Extra outputs are discarded. Extra steps of a reduction must add its identity.
     """
     if len(padding) != len(block.iter_vars) or any(not 0 < unit <= 2**24 for unit in padding):
         program.refuse(
@@ -148,7 +148,7 @@ def pad_einsum(program: Program, block: Block, padding: list[int]) -> Edit:
 
 
 def with_unit_loops(program: Program, block: Block) -> tuple[Program, Block]:
-    """Give a loop of one iteration to each iterator that is bound to 0, as TVM prints them."""
+    """Give a unit loop to each iterator that is bound to 0, which is how TVM prints them."""
     used = variables(block.predicate, *(it.binding for it in block.iter_vars))
     own = nests.own_loops(program.loops(block))
     spare = [
@@ -171,7 +171,7 @@ def with_unit_loops(program: Program, block: Block) -> tuple[Program, Block]:
 
 
 def require_whole_loops(program: Program, block: Block) -> dict[Var, For]:
-    """For each iterator of a block of one store, its own loop; the outermost first."""
+    """Require a single-store block with one loop per iterator. Returns them outermost first."""
     preconditions.require_movable(program, block)
     preconditions.require_pure(program, block)
     own = nests.own_loops(program.loops(block))
@@ -187,8 +187,8 @@ def require_whole_loops(program: Program, block: Block) -> dict[Var, For]:
     )
     starts = all(it.dom.min == IntImm(0, it.var.dtype) for it in block.iter_vars)
     if len(loops) != len(block.iter_vars) or block.predicate != TRUE or not is_box or not starts:
-        cause = f"each iterator of {name_of(block)} must have a whole loop of its own, from 0"
-        program.refuse(cause, block, hint="Take this step before splitting, fusing or moving it.")
+        cause = f"each iterator of {name_of(block)} must have its own unsplit loop, starting at 0"
+        program.refuse(cause, block, hint="Apply this step before splitting, fusing or moving it.")
     stores = [stmt for stmt in (*block.init, *block.body) if isinstance(stmt, Store)]
     if (
         len(block.body) != 1
@@ -214,7 +214,7 @@ def _require_einsum(program: Program, block: Block) -> dict[Var, For]:
             program.refuse(f"{node.buffer.name} is not indexed by plain iterators", node, hint=hint)
         is_output = access.is_write or node.buffer is output.buffer
         if is_output and (node.buffer, node.indices) != (output.buffer, output.indices):
-            program.refuse(f"{name_of(block)} uses several cells of {output.buffer.name}", node)
+            program.refuse(f"{name_of(block)} uses several elements of {output.buffer.name}", node)
         shape = [arith.index_poly(size, access.site.facts) for size in node.buffer.shape]
         extents = [
             arith.index_poly(loops[i].extent, access.site.facts)
@@ -229,14 +229,14 @@ def _require_einsum(program: Program, block: Block) -> dict[Var, For]:
 def _require_neutral_padding(
     program: Program, block: Block, store: Store, reducing: set[Var]
 ) -> dict[Element, Expr]:
-    """What to pad inputs with, where that is not zero."""
+    """The padding values of the inputs that are not padded with zero."""
     if not reducing:
         return {}
     if (update := reduction_of(store)) and update.terms:
         (term,) = update.terms
         if isinstance(term, Load) and reducing <= set(term.indices):
             return {(term.buffer, term.indices): update.identity}
-        # Past the end of one axis, the operands that have it are zero and the others are anything.
+        # Past the end of an axis, operands indexed by it are zero and the others are arbitrary.
         if update.op in ("+", "|", "^") and all(_is_zero(term, var) for var in reducing):
             return {}
     program.refuse(
@@ -248,7 +248,7 @@ def _require_neutral_padding(
 
 def _is_zero(term: Expr, var: Var) -> bool:
     def kind(node: Expr, operands: Sequence[str]) -> str:
-        """ "zero", "finite" or "any": zero times infinity is not zero."""
+        """Classify a node as "zero", "finite" or "any", since zero times infinity is not zero."""
         if isinstance(node, Load) and var in node.indices:
             return "zero"
         if isinstance(node, Cast) and operands[0] == "zero":
@@ -330,7 +330,7 @@ def decompose_padding(program: Program, block: Block, loop: For) -> Edit:
     result = _interior(
         both, block, replace(store, value=choice.true_value), choice.condition, loops
     )
-    # As in TVM, the bindings drop the loops further out that run once.
+    # As in TVM, the bindings omit outer unit loops.
     values = program.site(loop).facts.values
     zeros = {x.loop_var: x.min for x in program.all_loops(loop) if values.get(x.loop_var) == 0}
     for part in map(result.now, (fill, block)):
@@ -342,7 +342,7 @@ def decompose_padding(program: Program, block: Block, loop: For) -> Edit:
 def _interior(
     program: Program, block: Block, store: Store, condition: Expr, loops: Sequence[For]
 ) -> Program:
-    """The block where the condition holds, with iterators that count from where it starts to."""
+    """Restrict the block to where the condition holds, and shift its iterators to start there."""
     framed = program.within(block).inside(block).given(condition).facts
     own = nests.own_loops(loops)
     iterators, shifts, bindings, shorter = [], {}, {}, {}

@@ -22,7 +22,7 @@ def find_block(program: Program, name: str) -> Block:
         hint = did_you_mean(name, names) or (names and f"Its blocks are {listing}.") or ""
         raise ScheduleError(f'{program.func.name} has no block "{name}"', hint=hint)
     if len(found) > 1:
-        hint = "Use the handle that made the block, or get_child_blocks."
+        hint = "Use the handle that was returned when the block was created, or get_child_blocks."
         program.refuse(f'{len(found)} blocks are named "{name}"', *found, hint=hint)
     return found[0]
 
@@ -50,7 +50,7 @@ def get_child_blocks(program: Program, block_or_loop: Block | For) -> Edit:
 
 
 def blocks_making(accesses: Iterable[Access], scope: Block) -> list[Block]:
-    """The children of a scope that hold the accesses."""
+    """The child blocks of a scope that contain the accesses."""
     found = []
     for access in accesses:
         if scope in access.site.path:

@@ -71,8 +71,8 @@ def _stage(
     scope: str,
     layout: IndexMap | None,
 ) -> Edit:
-    """Give each value of the iterators in an operand's indices a cell of a cache, and copy between
-    the two around the statement of the scope that holds the block."""
+    """Cache an operand with one element per value of the iterators in its indices, and put the copy
+    next to the statement of the scope that contains the block."""
     preconditions.require_movable(program, block)
     outer = program.scope(block)
     program = program.within(outer)
@@ -123,7 +123,7 @@ def _stage(
 
 
 def _told_apart(reads: list[Access], cell: Sequence[Expr]) -> list[Access]:
-    """Of the reads in `A[i, k] * A[j, k]`, a map of `j` and `k` means the second."""
+    """Select the reads that a map refers to: in `A[i, k] * A[j, k]`, `(j, k)` means the second."""
     named = set(variables(*cell))
     loads = [(a, a.node) for a in reads if isinstance(a.node, Load)]
     meant = [access for access, load in loads if named.issuperset(variables(*load.indices))]
@@ -141,7 +141,7 @@ def _require_one_element(
         if not structural_equal(node.indices, nodes[0].indices):
             program.refuse(f"{name_of(block)} uses {source.name} at different indices", node)
         if not all(index.is_index for index in node.indices) or access.block is not block:
-            program.refuse(f"the indices of {source.name} do not follow from the iterators", node)
+            program.refuse(f"{source.name} is not indexed by the block's iterators", node)
         if len(access.site.loops) > len(program.site(block).loops):
             program.refuse(f"{source.name} is used in a loop inside the block", node)
     return nodes[0].indices
@@ -173,7 +173,7 @@ def _whole_tiles(instances: Instances, layout: IndexMap, least: Sequence[Expr]) 
 
 
 def _in_bounds(instances: Instances, element: Load) -> Guard:
-    """The block may use an element only under a condition, and the copy must not stray."""
+    """The bounds guard for the copy, since the block's own access may be conditional."""
     facts = ranging(instances.outside, instances.spans).facts
     pairs = zip(element.indices, element.buffer.shape, strict=True)
     polys = [(arith.index_poly(i, facts), arith.index_poly(size, facts)) for i, size in pairs]
@@ -188,7 +188,7 @@ def _over(
     condition: Guard = (),
     renumber: bool = True,
 ) -> tuple[Body, Block]:
-    """A new block and its loops, to make a store for each value of some of a block's iterators."""
+    """A new block and loops that run a store for each value of the `used` iterators."""
     unused = instances.spans.keys() - {it.var for it in used}
     condition += tuple(
         clause
@@ -213,7 +213,7 @@ def _over_same_loops(
     store: Store,
     condition: Guard,
 ) -> tuple[Body, Block] | None:
-    """As `_over`, in a copy of the block's loops, if those of the used iterators serve no other."""
+    """Like `_over`, but copies the block's loops, if no unused iterator shares them."""
     block = instances.block
     path = instances.program.ancestors(block)
     between = path[path.index(parent) + 1 :]
@@ -240,7 +240,7 @@ def _over_same_loops(
 
 
 def cache_index(program: Program, block: Block, storage_scope: str, cse_thresh: int) -> Edit:
-    """Look up the indices that divide in tables, which are filled before the block's loops."""
+    """Precompute the indices that use `//` or `%` in tables, filled before the block's loops."""
     preconditions.require_movable(program, block)
     scope = program.scope(block)
     program = program.within(scope)

@@ -1,4 +1,4 @@
-"""Merging a consumer into its producer."""
+"""`reverse_compute_inline`: inlining a consumer into its producer."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ from tensorir.schedule.redirect import Redirect
 
 
 def reverse_compute_inline(program: Program, block: Block) -> Edit:
-    """Make the producer of a block's input do the block's work where it stores each cell."""
+    """Apply a block's computation at each store of its producer."""
     store = require_single_store(program, block)
     program = program.within(program.scope(block))
     read, accesses = _require_single_producer(program, block)
@@ -79,7 +79,7 @@ def reverse_compute_inline(program: Program, block: Block) -> Edit:
 
 
 def _require_single_producer(program: Program, block: Block) -> tuple[Access, list[Access]]:
-    """The block's read of the temporary that was written last, and every other access to that."""
+    """The block's read of the most recently written temporary, and all other accesses to it."""
     mine = program.accesses_in(block)
     scope = program.scope(block)
     earlier = program.accesses[: program.accesses.index(mine[0])]
@@ -94,7 +94,7 @@ def _require_single_producer(program: Program, block: Block) -> tuple[Access, li
     first, *again = [access for access in accesses if access in mine]
     for access in first, *again:
         if access.is_write or not structural_equal(access.node.indices, first.node.indices):  # type: ignore[union-attr]
-            program.refuse(f"{name_of(block)} uses several cells of {buffer.name}", access.node)
+            program.refuse(f"{name_of(block)} uses several elements of {buffer.name}", access.node)
     writers = {access.stmt for access in accesses if access.is_write}
     for access in accesses:
         if access not in mine and (access.stmt not in writers or not access.under(scope)):
@@ -105,7 +105,7 @@ def _require_single_producer(program: Program, block: Block) -> tuple[Access, li
 
 
 class _Folder(Redirect):
-    """Turns each store to a buffer into what a consumer's store would do with that cell."""
+    """Replaces each store to a buffer with the consumer's store for that element."""
 
     def __init__(
         self,
@@ -136,7 +136,7 @@ class _Folder(Redirect):
         facts = self.site.facts
         given = {v: arith.index_poly(i, facts) for v, i in zip(self.cell, indices, strict=True)}
         if any(value.is_data for value in given.values()):
-            raise ScheduleError(f"the cell of {self.target.name} that is written depends on data")
+            raise ScheduleError(f"the written element of {self.target.name} depends on data")
         guard = map_guard(self.is_wanted, lambda poly: arith.substitute(poly, given, facts))
         return guard_expr(unproved(guard, self.site))
 
@@ -149,7 +149,7 @@ class _Folder(Redirect):
         if not isinstance(self.current, Store) or not structural_equal(
             load.indices, self.current.indices
         ):
-            raise ScheduleError(f"the producer reads other cells of {self.target.name}")
+            raise ScheduleError(f"the producer reads other elements of {self.target.name}")
         new = Load(self.pattern.buffer, self.instance(load.indices).indices(self.pattern.indices))
         self.made.add(new)
         return new
@@ -177,7 +177,7 @@ class _Fill(IndexRewriter):
 
 
 def _hoisted(block: Block, facts: Facts) -> Block:
-    """A condition on the whole of a block, said as its predicate."""
+    """Hoist a condition that guards a whole block into its predicate."""
     parts = [body for body in block.bodies if body]
     if not all(
         len(body) == 1 and isinstance(body[0], If) and not body[0].else_case for body in parts

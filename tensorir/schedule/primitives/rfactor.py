@@ -1,4 +1,4 @@
-"""Splitting a reduction into partial results and their total."""
+"""`rfactor`: splitting a reduction into partial results and a final reduction."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ from tensorir.schedule.signatures import with_signature
 
 
 def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
-    """Reduce over the other reduction loops into a cell for each iteration of this one, and then
-    over those cells. Partial results start from the identity; the init applies once, at the end."""
+    """Compute a partial result for each iteration of a reduction loop, then reduce those results.
+    Partial results start from the identity, and the init applies once, in the final reduction."""
     block, chain = _require_own_nest(program, loop)
     program = program.within(program.scope(block))
     reducing, others = _require_reduction_loops(program, block, chain, loop)
@@ -80,7 +80,7 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
     )
     if not others:
         body, init = _without_start(body, partials, starts), ()
-    # Each new reduce iterator stands where the one that its loop fed did.
+    # Each new reduce iterator takes the position of the old iterator that used its loop.
     feeds = {x: next(it for it in reducing if x.loop_var in variables(it.binding)) for x in others}
     place = {step: block.iter_vars.index(feeds[x]) for step, x in zip(steps, others, strict=True)}
     place |= {it: block.iter_vars.index(it) for it in spatial}
@@ -99,7 +99,7 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
     site = program.site(chain[0])
     for each in kept:
         site = site.inside(each)
-    # The reduction may also run over something outside these loops, on which the init still waits.
+    # The reduction may also run over outer loops, and the init must run only at their start.
     origin = {**at_start, loop.loop_var: loop.min}
     outer = [
         replace(it, binding=binding)
@@ -144,7 +144,7 @@ def _require_own_nest(program: Program, loop: For) -> tuple[Block, list[For]]:
     blocks = child_blocks(loop.body)
     chain = nests.own_loops(program.loops(blocks[0])) if len(blocks) == 1 else []
     if loop not in chain:
-        program.refuse(f"{name_of(loop)} must hold one block and nothing else", loop)
+        program.refuse(f"{name_of(loop)} must contain one block and nothing else", loop)
     preconditions.require_movable(program, blocks[0])
     preconditions.require_pure(program, blocks[0])
     return blocks[0], chain
@@ -174,10 +174,10 @@ def _require_reduction_loops(
             1, each.extent.dtype
         ):
             program.refuse(
-                f"{name_of(each)} must run over reduce or spatial iterators, one or the other", each
+                f"{name_of(each)} must run over either reduce or spatial iterators", each
             )
         if each not in chain:
-            program.refuse(f"reduction {name_of(each)} holds more than this block", each)
+            program.refuse(f"reduction {name_of(each)} contains more than this block", each)
         is_unit = each.extent == IntImm(1, each.extent.dtype)
         starts = is_unit or not block.init or pinned.get(each.loop_var) == IntImm(0, each.min.dtype)
         is_rectangular = not any(other.loop_var in variables(each.extent) for other in chain)
@@ -193,7 +193,7 @@ def _require_reduction_loops(
         and each.extent != IntImm(1, each.extent.dtype)
         for each in chain
     ):
-        program.refuse(f"a loop merely repeats {name_of(block)}", block)
+        program.refuse(f"a loop repeats {name_of(block)} without being bound to an iterator", block)
     return reducing, [each for each in loops if each is not loop]
 
 
@@ -225,7 +225,7 @@ def _require_reductions(
 
 
 def _without_start(body: Body, partials: dict[Buffer, Load], starts: Sequence[Expr]) -> Body:
-    """The body for partial results of one step each: `0 + x` is `x`."""
+    """Simplify the body for single-step partial results: `0 + x` becomes `x`."""
 
     def plain(stmt: Stmt) -> Stmt:
         if isinstance(stmt, Store) and isinstance(value := stmt.value, Binary) and value.op != "-":

@@ -1,4 +1,4 @@
-"""Reusing what overlapping tiles have in common."""
+"""`rolling_buffer`: reusing the elements that overlapping tiles share."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from tensorir.schedule.redirect import redirect
 
 
 def rolling_buffer(program: Program, block: Block, write_buffer_index: int) -> Edit:
-    """Skip the cells that the previous tile computed, and wrap the buffer round along the
+    """Skip the elements that the previous tile computed, and make the buffer circular along the
     outermost loop whose tiles overlap.
 
-    That loop's window only moves forward, so a cell is reused only once it has left the window.
+    That loop's window only moves forward, so storage is reused only after it leaves the window.
     """
     buffer = operands.on_side(block, "write", write_buffer_index)
     preconditions.require_movable(program, block)
@@ -69,7 +69,7 @@ def rolling_buffer(program: Program, block: Block, write_buffer_index: int) -> E
             f"the tiles of {buffer.name} do not advance evenly along {name_of(loop)}", loop
         )
 
-    # Values of the iterators along the rolled axis will share cells.
+    # Values of the iterators along the rolled axis will share elements.
     indices = [a.indices[axis] for a in instances.accesses if a.is_write and a.indices]
     rolled = frozenset().union(*(index.variables for index in indices))
     iterators = tuple(

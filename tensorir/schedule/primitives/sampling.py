@@ -1,4 +1,4 @@
-"""Choices that a search can make again. Each is recorded with its decision."""
+"""Sampling primitives. Each records its decision, so that a search can change it."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def sample_perfect_tile(
     max_innermost_factor: int,
     decision: list[int] | None,
 ) -> Edit:
-    """Of a symbolic extent the first factor is -1, which `split` reads as None."""
+    """For a symbolic extent the first factor is -1, which `split` treats as None."""
     _require_counts(program, n, decision)
     extent = loop.extent.value if isinstance(loop.extent, IntImm) else None
     if extent is None or extent < 1:
@@ -83,7 +83,7 @@ def _require_counts(program: Program, n: int, decision: list[int] | None) -> Non
 
 
 def _fitted(decision: list[int], extent: int) -> list[int]:
-    """A decision that was made for another extent keeps as much of its inner factors as divides."""
+    """Adapt a decision to a new extent, keeping the part of each inner factor that divides it."""
     factors = []
     for factor in reversed(decision[1:]):
         factors.append(math.gcd(factor, extent))
@@ -109,7 +109,7 @@ def _divisors(number: int) -> list[int]:
 
 
 def _spread(number: int, count: int, rng: Random) -> list[int]:
-    """`count` factors of a number, with each ordered factorisation as likely as any other."""
+    """Factor a number into `count` factors, uniformly over the ordered factorisations."""
     factors = [1] * count
     primes = _primes(number)
     for prime in sorted(set(primes)):
@@ -123,7 +123,7 @@ def _spread(number: int, count: int, rng: Random) -> list[int]:
 def sample_compute_location(
     program: Program, rng: Random, block: Block, decision: int | None
 ) -> Edit:
-    """A decision that no longer works becomes the nearest one further out that does."""
+    """A decision that is no longer legal is replaced by the nearest legal one further out."""
     consumers = get_consumers(program, block).result
     assert isinstance(consumers, list)
     loops = program.loops(consumers[0]) if consumers else []

@@ -1,4 +1,4 @@
-"""Changing how a temporary is stored, and what a block claims of it."""
+"""Changing how a temporary is stored, and the regions in a block's signature."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def storage_align(
 
 
 def range_map(ranges: Callable[..., object], rank: int) -> IndexMap:
-    """A function that gives an index or a (start, stop) for each axis, as a map to the ends."""
+    """Convert a function that gives an index or (start, stop) per axis to a map to those bounds."""
 
     def flat(*indices: Expr) -> list[object]:
         given: Any = ranges(*indices)
@@ -101,7 +101,7 @@ def range_map(ranges: Callable[..., object], rank: int) -> IndexMap:
 def annotate_buffer_access(
     program: Program, block: Block, buffer_index: int, buf_type: str, gen_new_ranges: IndexMap
 ) -> Edit:
-    """The new region is a claim like any other: no step relies on it."""
+    """The new region is only part of the signature, so no legality check relies on it."""
     if buf_type not in ("read", "write"):
         program.refuse('buf_type must be "read" or "write"')
     buffer = operands.on_side(block, buf_type, buffer_index)

@@ -46,7 +46,7 @@ T = TypeVar("T")
 def tensorize(
     program: Program, block_or_loop: Block | For, tensor_intrin: str, preserve_unit_iters: bool
 ) -> Edit:
-    """Give a block, whose body matches a description, the implementation as its body."""
+    """Replace a block's body, which matches an intrinsic's description, with the implementation."""
     intrin = TensorIntrin.get(tensor_intrin)
     assert intrin is not None
     tile = Edit(program, block_or_loop)
@@ -75,8 +75,8 @@ def tensorize(
 
 
 def _without_needless_strides(block: Block) -> Block:
-    """Constant strides have been checked, against the layout that lowering will choose. A view
-    that is only loaded and stored does not use them, and until then they would be untrue."""
+    """Drop constant strides from views that are only loaded and stored, which do not need them.
+    They were checked against the layout that lowering will choose, and are wrong until then."""
     escapes = Escapes(block.body)
     plain = {
         view.buffer: replace(view.buffer, strides=())
@@ -111,7 +111,7 @@ def _require_match(program: Program, block: Block, intrin: TensorIntrin, name: s
 
 
 def _best_mismatch(failed: Matcher, intrin: TensorIntrin, block: Block, site: Site) -> Mismatch:
-    """If the tile's loops fit better in another order, that is the first thing to mend."""
+    """The mismatch to report. If another loop order matches better, report the order first."""
     top = block.body[0] if len(block.body) == 1 else None
     chain = nests.chain_from(top) if isinstance(top, For) else []
     hint, progress = "", failed.progress
@@ -126,12 +126,12 @@ def _best_mismatch(failed: Matcher, intrin: TensorIntrin, block: Block, site: Si
             hint, progress = f"{step} After that, {cause}. {further}".strip(), matcher.progress
     if not hint and len(chain) > 1 and 0 <= failed.progress < len(chain) * STEP:
         hint = _order_before_tiling(intrin, chain, site)
-    cause = "the tile's loops are in another order than the intrinsic's"
+    cause = "the tile's loops are in a different order from the intrinsic's"
     return Mismatch(cause, top, hint) if hint else failed.mismatch
 
 
 def _order_before_tiling(intrin: TensorIntrin, chain: Sequence[For], site: Site) -> str:
-    """Advice for loops of the wrong extents, if their accesses fit best in another order."""
+    """A hint for loops with the wrong extents whose accesses match best in another order."""
     tried = []
     for order in itertools.islice(itertools.permutations(chain), 120):
         matcher = Matcher(intrin.desc, nests.nest(order, chain[-1].body), site, any_extents=True)
@@ -184,8 +184,8 @@ def _implemented(program: Program, block: Block, intrin: TensorIntrin, match: Ma
 
 
 class _Reshape(Rewriter):
-    """Fits an implementation's buffers to their operands, where the two have their unit axes in
-    different places."""
+    """Reshapes an implementation's buffers to match operands whose unit axes are at different
+    positions."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -248,7 +248,7 @@ class _Reshape(Rewriter):
 
 
 def _require_layouts(program: Program, block: Block) -> None:
-    """Each view has the strides that it states, as its source is declared or will be stored."""
+    """Require each view's declared strides to match its source's declared or planned layout."""
     facts = program.inside(block).facts
     escapes, plain = Escapes(block.body), replace(program, framed=frozenset())
     for view in block.match_buffers:

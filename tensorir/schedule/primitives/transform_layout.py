@@ -1,4 +1,4 @@
-"""Rearranging the cells of a buffer, or the iterators of a block."""
+"""Changing the layout of a buffer, or the iterators of a block."""
 
 from __future__ import annotations
 
@@ -59,9 +59,9 @@ def transform_layout(
     pad_value: float | None,
     assume_injective_transform: bool,
 ) -> Edit:
-    """Give a buffer a new shape, and each cell the place that a one-to-one map says.
+    """Give a buffer a new shape, and move its elements according to an injective map.
 
-    The program never reads the cells that the map leaves over; `pad_value` is put in them.
+    The program never reads the padding, outside the map's image. It is filled with `pad_value`.
     """
     old = operands.find(block, buffer)
     accesses = program.accesses_to(old)
@@ -85,7 +85,7 @@ def transform_layout(
     units = _unit_iterators(accesses)
 
     def reindex(indices: Sequence[Expr], facts: Facts) -> tuple[Expr, ...]:
-        """Simplified where TVM's would be."""
+        """Map the indices, and simplify them in the cases where TVM does."""
         mapped = index_map.map_indices(indices)
         if is_padded and all(isinstance(index, Var) for index in indices):
             return mapped
@@ -111,7 +111,7 @@ def transform_layout(
 
 
 def _unit_iterators(accesses: Sequence[Access]) -> dict[Var, Expr]:
-    """The iterators around some accesses that are declared, and bound, to be only 0."""
+    """The iterators around some accesses that have extent 1 and are bound to 0."""
     return {
         it.var: IntImm(0, it.var.dtype)
         for access in accesses
@@ -137,8 +137,8 @@ def _cell_count(buffer: Buffer) -> Poly:
 
 
 def _failing(clause: Clause, site: Site) -> Guard:
-    """Where a clause is false: digit by digit, as `i == 2 and j == 2` for `8 <= i * 3 + j`, if
-    that says the same."""
+    """Negate a clause, digit by digit if that is equivalent: `i == 2 and j == 2` instead of `8 <= i
+    * 3 + j`."""
     negation = arith.read_guard(guard_expr((clause,)), site.facts, holds=False)
     excess = negation[0] if len(negation) == 1 else None
     if not isinstance(excess, Poly):
@@ -183,15 +183,15 @@ def _require_injective(
         point = find_point((*both, *gaps, *(-gap for gap in gaps), differ))
         if point is not None and point.is_certain:
             a, b = ([point.values.get(v, 0) for v in side] for side in (cell, names.values()))
-            program.refuse(f"the map sends both {old.name}{a} and {old.name}{b} to one cell")
+            program.refuse(f"the map sends both {old.name}{a} and {old.name}{b} to one element")
         if point is not None and not assumed:
-            hint = "If it does not, pass assume_injective_transform=True."
-            program.refuse("the map might send two cells to one", hint=hint)
+            hint = "If the map is injective, pass assume_injective_transform=True."
+            program.refuse("the map might send two elements to the same indices", hint=hint)
     return found
 
 
 def redeclared(program: Program, old: Buffer, new: Buffer, reindex: Reindexing) -> PrimFunc:
-    """Once its loads and stores have been redirected, the rest: its declaration and prefetches."""
+    """Update a buffer's declaration and prefetches, after its loads and stores are redirected."""
 
     class Swap(Redirect):
         def node(self, node: Expr) -> Expr:
@@ -201,7 +201,7 @@ def redeclared(program: Program, old: Buffer, new: Buffer, reindex: Reindexing) 
         def stmt(self, stmt: Stmt) -> Body:
             claims = (*stmt.reads, *stmt.writes) if isinstance(stmt, Block) else ()
             if isinstance(stmt, Block) and any(region.buffer is old for region in claims):
-                stmt = with_signature(stmt)  # It claims the buffer without using it.
+                stmt = with_signature(stmt)  # Its signature lists a buffer that it does not use.
             return super().stmt(stmt)
 
     func = Swap({old: new}).function(program.func)
@@ -212,7 +212,7 @@ def redeclared(program: Program, old: Buffer, new: Buffer, reindex: Reindexing) 
         for part in (param.layout if isinstance(param, Buffer) else (param,))
     }
     if lost and old in program.func.params:
-        program.refuse(f"no argument would give the size {lost.pop().name} any more")
+        program.refuse(f"the size {lost.pop().name} could no longer be inferred from an argument")
     return replace(func, params=params)
 
 
@@ -224,7 +224,7 @@ def _with_padding(
     is_padding: Expr,
     fill: Expr,
 ) -> Program:
-    """Fill the left-over cells after the last write; of an input, state that they are filled."""
+    """Fill the padding after the last write. For an input, assume that it is already filled."""
     iterators = [
         replace(nests.iterator("", size), var=axis)
         for axis, size in zip(axes, buffer.shape, strict=True)
@@ -257,7 +257,7 @@ def _padded_by_writer(
     is_padding: Expr,
     fill: Expr,
 ) -> Program | None:
-    """If one plain block writes each real cell once, the program with that block run over all."""
+    """If one simple block writes each element once, extend that block to write the padding too."""
     block, store = writes[0].block, writes[0].stmt
     if block is None or not isinstance(store, Store) or (block.init, block.body) != ((), (store,)):
         return None
@@ -313,7 +313,7 @@ def transform_block_layout(program: Program, block: Block, index_map: IndexMap) 
     }
     found = image(values, set(before.spans), inside, before.outside)
     if found is None:
-        program.refuse("the map has no evident inverse", block)
+        program.refuse("cannot find an inverse of the map", block)
 
     iterators = []
     for axis, index in zip(axes, mapped, strict=True):
@@ -342,7 +342,7 @@ def transform_block_layout(program: Program, block: Block, index_map: IndexMap) 
 def _without_loops(
     inverse: Mapping[Var, Poly], before: Instances, inside: Site, mapped: Mapping[Var, Expr]
 ) -> Mapping[Var, Poly]:
-    """An inverse that is right wherever the outer loops are: a block's body may not name them."""
+    """An inverse that does not depend on the outer loops, which a block's body may not use."""
     loops = {loop.loop_var for loop in before.program.all_loops(before.block)}
     if not any(value.varies(loops) for value in inverse.values()):
         return inverse
@@ -353,7 +353,7 @@ def _without_loops(
     equations = [(arith.index_poly(index, facts), variable(axis)) for axis, index in mapped.items()]
     solved = arith.solve(equations, set(before.spans), facts)
     if solved.keys() != inverse.keys() or any(value.varies(loops) for value in solved.values()):
-        before.program.refuse("the map has no evident inverse", before.block)
+        before.program.refuse("cannot find an inverse of the map", before.block)
     return solved
 
 

@@ -27,7 +27,7 @@ CHECKS: dict[type[Change], Callable[[Program, Program, Any], None]] = {
 
 
 def verify(before: Program, edit: Edit) -> Program:
-    """The program after an edit, or a `ScheduleError` if it might compute something else."""
+    """Return the edited program, or raise `ScheduleError` if its results might differ."""
     after = _plain(edit.program)
     if max(map(len, after.paths.values()), default=0) >= MAX_NESTING:
         raise ScheduleError(f"loops and blocks would be nested {MAX_NESTING} deep or more")
@@ -40,13 +40,13 @@ def verify(before: Program, edit: Edit) -> Program:
 
 
 def checked(before: Program, edit: Edit) -> Edit:
-    """An edit whose changes have been checked already, for a primitive that has others to try."""
+    """Check an edit's changes now, for a primitive that has alternatives to try if they fail."""
     _check(before, _plain(edit.program), *edit.changes)
     return edit._replace(changes=())
 
 
 def _plain(program: Program) -> Program:
-    is_plain = program.is_checked and not program.framed  # Then its analyses can be kept.
+    is_plain = program.is_checked and not program.framed  # Its cached analyses are reusable.
     return program if is_plain else replace(program, framed=frozenset(), is_checked=True)
 
 

@@ -1,4 +1,4 @@
-"""What the four checks share: asking whether accesses can change places, and saying why not."""
+"""Shared by the four legality checks: whether accesses can be swapped, and the error if not."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ Pairs = Sequence[tuple[Access, Access]]
 
 
 def common_depth(accesses: Sequence[Access]) -> int:
-    """How many entries of the time are the same for all the accesses."""
+    """The length of the time prefix that all the accesses share."""
     return min(shared_depth(accesses[0], access) for access in accesses)
 
 
 def both_possible(these: Pairs, those: Pairs, depth: int) -> Conflict | None:
-    """One of `these` that can happen in that order, if one of `those` can too."""
+    """A pair of `these` that can conflict in the given order, if a pair of `those` can too."""
     if any(all(evidently_follows(a, b, depth) for a, b in pairs) for pairs in (these, those)):
         return None
     return _any_precedes(those, depth) and _any_precedes(these, depth)
@@ -41,7 +41,7 @@ def require_no_effects(program: Program, accesses: Iterable[Access]) -> None:
 
 
 def require_distinct_elements(program: Program, accesses: Iterable[Access]) -> None:
-    """No store goes through a buffer whose elements share memory."""
+    """Require that no store goes through a buffer whose elements overlap in memory."""
     for access in accesses:
         node, site = access.node, access.site
         if access.is_write and isinstance(node, Load | Store) and access.buffer is not node.buffer:
@@ -54,15 +54,15 @@ def require_distinct_elements(program: Program, accesses: Iterable[Access]) -> N
 def refuse_reversal(
     program: Program, conflict: Conflict, *places: object, hint: str = ""
 ) -> NoReturn:
-    """Refuse because the second access of a conflict would come to run before the first."""
+    """Refuse a step that would run the second access of a conflict before the first."""
     first, second, cell = conflict
     what = cell or first.access.buffer.name
     if first.access.memory is WORLD:
-        effect, hint = "have its effects in another order", ""
+        effect, hint = "have its effects in a different order", ""
     elif not second.access.is_write:
         effect = f"read {what} before it is written"
     elif first.access.is_write:
-        effect = f"write {what} before an earlier write, which would then win"
+        effect = f"write {what} before an earlier write, which would overwrite it"
     else:
         effect = f"overwrite {what} before it is read"
     cause = f"{races.actor(second.access)} {'would' if cell else 'might'} {effect}."
@@ -71,4 +71,4 @@ def refuse_reversal(
 
 
 def describe_gap(gap: Gap) -> str:
-    return gap.cell or f"a cell of {gap.at.access.buffer.name}"
+    return gap.cell or f"an element of {gap.at.access.buffer.name}"

@@ -26,7 +26,7 @@ def check_reassociated(before: Program, after: Program, change: Reassociated) ->
     results = {a: found for a in accesses if (found := _reduction_in(a, block))}
     indexing = variables(*(i for x in results.values() for cell in x.cells for i in cell.indices))
     if any(var in indexing for var in Instances(program, block, program.scope(block)).carried):
-        program.refuse(f"different cells of {name_of(block)}'s output overlap", block)
+        program.refuse(f"different elements of {name_of(block)}'s output overlap", block)
     starts = {store for x in results.values() if x.is_idempotent for store in x.inits}
     for a, b in conflicting_pairs([a for a in accesses if a.is_write], accesses):
         if b.stmt in init:
@@ -44,7 +44,7 @@ def check_reassociated(before: Program, after: Program, change: Reassociated) ->
 
     for buffer in change.partials:
         if gap := reads_unwritten(change.result.accesses_to(buffer), depth):
-            cause = f"the predicate may skip the first step of {describe_gap(gap)} alone"
+            cause = f"the predicate may skip only the first step of {describe_gap(gap)}"
             program.refuse(cause, block)
 
 

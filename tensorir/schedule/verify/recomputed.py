@@ -72,7 +72,7 @@ def _check_reevaluated(change: Reevaluated) -> None:
 
 
 def _check_on_demand(change: OnDemand) -> None:
-    """The producer gives an element the same value whenever it runs, and is its only writer."""
+    """Require that the producer is an element's only writer, and always gives it the same value."""
     both, instances = change.both, change.instances
     old = both.accesses_in(change.producer)
     new = [a for a in both.accesses_in(*change.new) if not a.under(both.now(change.producer))]
@@ -94,7 +94,7 @@ def _check_on_demand(change: OnDemand) -> None:
         is_reused = any(isinstance(x, Var) for x in old[0].site.time[memory.born : shared])
         if is_reused and (gap := carried_over(uses, shared)):
             verb = "is" if gap.cell else "might be"
-            cause = f"{describe_gap(gap)} {verb} kept from one iteration to the next"
+            cause = f"{describe_gap(gap)} {verb} carried from one iteration to the next"
             change.program.refuse(cause, gap.at.access.node)
     if not (instances and instances.is_exact) and any(bounds.doubtful(new)):
         _require_no_new_instances(change, old, new)
@@ -105,12 +105,12 @@ def _check_on_demand(change: OnDemand) -> None:
 def _require_no_new_instances(
     change: OnDemand, old: Sequence[Access], new: Sequence[Access]
 ) -> None:
-    """An element that is read may never have been computed, and computing it may leave a buffer."""
+    """A consumer may read an element that was never computed, and computing it may be unsafe."""
     was, now = ([access for access in group if access.is_write] for group in (old, new))
     if change.instances is None:
         gap = reads_unwritten(change.program.accesses_to(was[0].memory.owner), 0)
         if gap and gap.cell:
-            cause = f"{gap.cell} is read but never stored, and computing it might overrun an input"
+            cause = f"{gap.cell} is read but never written, and computing it might overrun an input"
             change.program.refuse(cause, gap.at.access.node, hint="Inline the reader first.")
     elif gap := uncovered(now, was, len(change.instances.outside.time), ordered=False):
         cause = f"{name_of(change.producer)} {'would' if gap.cell else 'might'} run for new values"
@@ -118,17 +118,17 @@ def _require_no_new_instances(
 
 
 def _require_final_values(instances: Instances, readers: Sequence[Access]) -> None:
-    """Each run of the producer starts afresh, and no consumer reads an element half done."""
+    """Require that the producer ignores its old output, and no consumer reads a partial result."""
     program, name = instances.program, name_of(instances.block)
     instances.require_replayable()
     if gap := instances.leftover():
         hint = "Move a reduction before decompose_reduction, while it has its init."
-        cause = f"{name} {'builds' if gap.cell else 'might build'} on what {describe_gap(gap)} held"
-        program.refuse(f"{cause} before", gap.at.access.node, hint=hint)
+        cause = f"{name} {'reads' if gap.cell else 'might read'} the previous value"
+        program.refuse(f"{cause} of {describe_gap(gap)}", gap.at.access.node, hint=hint)
     for read in readers:
         if any(var in read.site.time for var in instances.carrying_loops):
             cause = f"{races.actor(read)} reads {read.buffer.name} between the instances of "
-            program.refuse(f"{cause}{name} that write one cell", read.node)
+            program.refuse(f"{cause}{name} that write the same element", read.node)
 
 
 def _check_regenerated(change: Regenerated) -> None:
@@ -141,7 +141,7 @@ def _check_regenerated(change: Regenerated) -> None:
     outputs = {access.memory for access in old if access.is_write}
     writes = [access for access in others if access.is_write]
     inputs = [access for access in new if access.memory not in outputs]
-    # Early runs on partial results are harmless if they read real values and index by none.
+    # Early runs on partial results are harmless if those are initialized and not used as indices.
     temporaries = [access for access in inputs if access.memory.is_temporary]
     if not (after.run_once or any(bounds.doubtful(new)) or uncovered(temporaries, writes, 0)):
         new = [a if a.memory in outputs else _last_repeat(a, after) for a in new]
@@ -157,7 +157,7 @@ def _require_same_instances(
     whole = after.in_declared_order and all(after.spans[v] == before.spans[v] for v in carried)
     if not whole and not (before.commute and before.starts_first() and after.starts_first()):
         cause = f"the result of {name_of(block)} depends on the order of its instances"
-        program.refuse(cause, block, hint="Choose a loop further out.")
+        program.refuse(cause, block, hint="Choose an outer loop.")
     if not (before.run_once and after.run_once):
         require_no_effects(program, old)
         after.require_replayable()
@@ -166,7 +166,7 @@ def _require_same_instances(
                 f"{name_of(block)} {'would' if gap.cell else 'might'} update {describe_gap(gap)}"
             )
             program.refuse(
-                f"{cause} another number of times", block, hint="Choose a loop further out."
+                f"{cause} a different number of times", block, hint="Choose an outer loop."
             )
     if not before.same_as(after):
         depth = len(after.outside.time)
@@ -174,14 +174,14 @@ def _require_same_instances(
         gap = uncovered(was, now, depth, ordered=False)
         has_all_steps = whole and before.conditions_on(carried) == after.conditions_on(carried)
         if gap or not has_all_steps or uncovered(now, was, depth, ordered=False):
-            what = describe_gap(gap) if gap else "the same cells"
+            what = describe_gap(gap) if gap else "the same elements"
             would = "would" if gap and gap.cell else "might"
-            cause = f"following its producer, {name_of(block)} {would} not write {what}"
+            cause = f"in its producer's loop, {name_of(block)} {would} not write {what}"
             program.refuse(cause, block, hint="compute_at moves the producer instead.")
 
 
 def _last_repeat(read: Access, instances: Instances) -> Access:
-    """Of the runs that merely repeat an instance, only the last one's reads count."""
+    """Restrict a read to the last repetition of its instance, the only one that matters."""
     used = frozenset().union(*(value.variables for value in instances.bindings.values()))
     ranges = read.site.facts.ranges
     repeats = [var for var in instances.loops if var not in used and instances.is_free(var)]
@@ -190,7 +190,7 @@ def _last_repeat(read: Access, instances: Instances) -> Access:
 
 
 def _check_folded(change: Folded) -> None:
-    """Running the consumer after each store comes to the same as running it after the last."""
+    """Require that running the consumer after every store equals running it after the last."""
     instances, read, writes = change.instances, change.read, change.writes
     program, name, depth = instances.program, name_of(instances.block), len(instances.outside.time)
     require_no_effects(program, instances.accesses)
@@ -199,13 +199,13 @@ def _check_folded(change: Folded) -> None:
     site = read.site._replace(guard=instances.site.guard, facts=instances.site.facts)
     unconditional, hint = (
         replace(read, site=site),
-        "compute_inline merges the producer into it instead.",
+        "Use compute_inline on the producer instead.",
     )
     if bounds.doubtful_axes(unconditional):
-        cause = f"{name} has work to do beyond the bounds of {read.buffer.name}"
+        cause = f"{name} has instances outside the bounds of {read.buffer.name}"
         program.refuse(cause, read.node, hint=hint)
     if gap := uncovered([unconditional], writes, depth):
-        cause = f"{name} has work to do for {describe_gap(gap)}, which is not produced"
+        cause = f"{name} has an instance for {describe_gap(gap)}, which the producer does not write"
         program.refuse(cause, read.node, hint=hint)
     for write in writes:
         if conflict := may_precede(read, write, depth):
@@ -223,7 +223,7 @@ def _check_prefilled(instances: Instances) -> None:
     pairs = conflicting_pairs(reads, accesses)
     if instances.carried or any(may_meet(a, b, instances.depth) for a, b in pairs):
         write = next(access for access in accesses if access.is_write)
-        cause = f"the instances of {name_of(instances.block)} share cells of {write.buffer.name}"
+        cause = f"instances of {name_of(instances.block)} share elements of {write.buffer.name}"
         program.refuse(cause, write.node)
 
 
@@ -231,7 +231,7 @@ def _check_skipped(change: Skipped) -> None:
     instances, buffer = change.instances, change.buffer
     program, block = instances.program, instances.block
     if instances.leftover() or len({a.memory for a in instances.accesses if a.is_write}) > 1:
-        program.refuse(f"{name_of(block)} does more than compute {buffer.name} afresh", block)
+        program.refuse(f"{name_of(block)} reads its own output or has several outputs", block)
     instances.require_replayable()
     depth = len(program.inside(change.loop).time) - 1
     inputs = by_memory(a for a in program.accesses_in(block) if a.memory.owner is not buffer)

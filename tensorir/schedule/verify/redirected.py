@@ -35,8 +35,8 @@ def check_redirected(before: Program, after: Program, change: Redirected) -> Non
 
 
 def _check_cached(change: Cached) -> None:
-    """While the cache holds an element, nothing else writes it; and once the cache has a newer
-    value, nothing else reads it."""
+    """While an element is cached, nothing else may write it. Once the cache has a newer value,
+    nothing else may read it."""
     both, depth = change.both, len(change.both.inside(change.parent).time)
     require_distinct_elements(both, change.accesses)
     if change.result is not None and change.copy_out is not None:
@@ -54,7 +54,7 @@ def _check_cached(change: Cached) -> None:
 
 
 def _key(access: Access) -> object:
-    """What identifies an access in a version of the program with more statements."""
+    """A key that identifies an access even after statements are inserted in the program."""
     return access.stmt.id if isinstance(access.stmt, For | Block) else access.stmt, access.node
 
 
@@ -98,9 +98,9 @@ def _require_copied_exactly(change: Cached, program: Program, copy: Block, depth
     elif access.under(program.now(copy)):
         cause = f"{cell} might be copied back without having been written{gap.when}"
     else:
-        builds = "builds" if gap.cell else "might build"
+        verb = "reads" if gap.cell else "might read"
         cell = cell.replace(cache.name, change.accesses[0].buffer.name)
-        cause = f"it {builds} on what {cell} holds, which a new cache would not"
+        cause = f"it {verb} the previous value of {cell}, which is uninitialized in a new cache"
         if uncovered([access], [a for a in program.accesses_to(cache) if a.is_write], 0) is None:
             hint = "Choose a loop outside the reduction."
     program.refuse(cause, access.node, hint=hint)
@@ -112,7 +112,7 @@ def _check_reindexed(change: Reindexed) -> None:
     writes = [a for a in instances.accesses if a.is_write and a.memory.owner is buffer]
     for var, (a, b) in itertools.product(change.iterators, conflicting_pairs(writes, writes)):
         if may_meet(a, b, instances.depth, var):
-            cause = f"different values of {var.name} would share a cell of {buffer.name}"
+            cause = f"different values of {var.name} would share an element of {buffer.name}"
             program.refuse(cause, block)
 
 

@@ -1,4 +1,4 @@
-"""Checking that a new order of execution keeps every dependence."""
+"""Checking that a new execution order preserves every dependence."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def require_order_kept(
     others: Sequence[Access],
     hint: str = "",
 ) -> None:
-    """No other access to an element comes between the old and the new time of an access to it."""
+    """Require that no conflicting access runs between the old and the new time of an access."""
     if not old or not new:
         return
     old, new, depth = distinct(old), distinct(new), common_depth([*old, *new])
@@ -82,7 +82,7 @@ def _check_permuted(change: Permuted) -> None:
 
 
 def _check_interleaved(after: Program, change: Interleaved) -> None:
-    """No access overtakes one from a statement that used to be earlier."""
+    """Require that no access moves ahead of a conflicting one from an earlier statement."""
     positions, depth = change.positions, len(after.inside(change.parent).time)
     accesses = [access for access in after.accesses if access.stmt in positions]
     for a, b in conflicting_pairs(accesses, accesses):
@@ -102,7 +102,7 @@ def _check_unordered(change: Unordered) -> None:
         for a, b in conflicting_pairs(these, those):
             if may_meet(a, b, depth):
                 cause = (
-                    f"the tile writes cells of {a.buffer.name} that may also be another operand's"
+                    f"the tile writes elements of {a.buffer.name} that may alias another operand"
                 )
                 place = a.node if b.is_write else b.node
                 program.refuse(cause, place, hint="Give that operand a copy with cache_read.")
@@ -120,11 +120,9 @@ def _check_concurrent(before: Program, after: Program, loop: For) -> None:
     first, second, cell = conflict
     name, hint = loop.loop_var.name, ""
     if cell is None and first.access.memory is not WORLD:
-        hint = "If they are known to be independent, take the step under `with sch.unchecked():`."
+        hint = "If they are known to be independent, apply the step under `with sch.unchecked():`."
     elif first.access.reduction or second.access.reduction:
-        hint = (
-            f"Loop {name} carries a reduction; rfactor({name}, ...) gives each iteration its own."
-        )
+        hint = f"Loop {name} carries a reduction; use rfactor({name}, ...) to get partial results."
     after.refuse(races.describe_race(loop, conflict), loop, hint=hint)
 
 
@@ -134,6 +132,6 @@ def _races(program: Program, loop: For) -> Iterator[Conflict]:
 
 
 def _parties(conflict: Conflict) -> tuple[object, ...]:
-    """The memory and the blocks, which a step keeps."""
+    """Identify a conflict by its memory and blocks, which a step preserves."""
     accesses = conflict.first.access, conflict.second.access
     return accesses[0].memory.owner.data, frozenset(a.block and a.block.id for a in accesses)

@@ -1,4 +1,4 @@
-"""Recognising a buffer whose cells are recomputed, but never change."""
+"""Recognising a buffer whose elements are recomputed, but always to the same value."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ _MAX_CHAIN = 16
 def read_settled_values(
     program: Program, reads: Sequence[Access], depth: int, chain: int = 0
 ) -> bool:
-    """Whether some reads of one memory see the same value of a cell whenever they run, as long as
+    """Whether some reads of one memory always see the same value of an element, while the first
     `depth` entries of the time are fixed.
 
-    They do if nothing writes it then, or if they follow its one writer, which computes each cell
-    afresh, in one go, from values that are settled in turn.
+    They do if nothing writes it meanwhile, or if they follow its only writer, which computes each
+    element from scratch, without interruption, from values that have the same property.
     """
     prefix = reads[0].site.time[:depth]
     accesses = program.memories[reads[0].memory]

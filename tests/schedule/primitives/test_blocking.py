@@ -68,7 +68,7 @@ def test_blockize_several_blocks():
 
 def test_blockize_refuses():
     sch = Schedule(diamond())
-    with refused(sch, "something else stands between the blocks"):
+    with refused(sch, "another statement is between the blocks"):
         sch.blockize(["B", "D"])
     with refused(sch, "no blocks"):
         sch.blockize([])

@@ -101,7 +101,7 @@ def test_cache_write_copies_back_only_what_was_written(store):
 @every_size
 def test_cache_inplace_is_for_updates(n):
     with accepted(relax(n)) as sch:
-        with refused(sch, "builds on what", hint="cache_inplace"):
+        with refused(sch, "reads the previous value", hint="cache_inplace"):
             sch.cache_write("relax", 0, "local")
         assert len(sch.cache_inplace("relax", 0, "local")) == 2
         assert blocks(sch) == ["A_local", "relax", "A_local"]
@@ -130,7 +130,7 @@ def test_read_at_and_write_at_refuse():
         sch.read_at(i, "C", 0, "local")
     sch = Schedule(row_sum())
     _, k = sch.get_loops("S")
-    with refused(sch, "builds on what S["):
+    with refused(sch, "reads the previous value of S["):
         sch.write_at(k, "S", 0, "local")
 
 
@@ -155,7 +155,7 @@ def test_reindex_refuses():
     with refused(sch, "uses B at different indices"):
         sch.reindex("C", ("read", 0))
     sch = Schedule(kernel(block("B", "B[vi] = A[To[vi]]", i=8), A="8", To="8: int32", B="8"))
-    with refused(sch, "the indices of A do not follow from the iterators"):
+    with refused(sch, "A is not indexed by the block's iterators"):
         sch.reindex("B", "A")
 
 
@@ -170,7 +170,7 @@ def test_reindex_caches(n):
 
 def test_reindex_caches_refuse():
     sch = Schedule(matmul())
-    with refused(sch, "values of vj would share a cell of B_shared"):
+    with refused(sch, "values of vj would share an element of B_shared"):
         sch.reindex_cache_read("C", 1, "shared", lambda i, j, k: (j // 2, k))
     with refused(sch, "may be negative"):
         sch.reindex_cache_read("C", 1, "shared", lambda i, j, k: (j - 1, k))

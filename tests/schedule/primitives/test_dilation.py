@@ -152,5 +152,5 @@ def test_refusals(program, cause):
 def test_the_loops_must_be_whole():
     sch = Schedule(conv(TERM))
     sch.split(sch.get_loops("Y")[0], [None, 2])
-    with refused(sch, "whole loop of its own"):
+    with refused(sch, "its own unsplit loop"):
         sch.decompose_dilation("Y")

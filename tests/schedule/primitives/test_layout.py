@@ -72,7 +72,7 @@ def test_padding_of_an_input_is_assumed():
 
 def test_transform_layout_refuses():
     sch = Schedule(chain(2))
-    with refused(sch, "sends both B[0, 1] and B[1, 0] to one cell"):
+    with refused(sch, "sends both B[0, 1] and B[1, 0] to one element"):
         sch.transform_layout("C", "B", lambda i, j: (i + j,), assume_injective_transform=True)
     with refused(sch, "may be negative"):
         sch.transform_layout("C", "B", lambda i, j: (i - 1, j))
@@ -99,7 +99,7 @@ def test_transform_block_layout_refuses():
     sch = Schedule(row_sum())
     with refused(sch, "mixes reduce and spatial iterators"):
         sch.transform_block_layout("S", lambda i, k: (i * 8 + k,))
-    with refused(sch, "no evident inverse"):
+    with refused(sch, "cannot find an inverse"):
         sch.transform_block_layout("S", lambda i, k: (i // 2, k))
     with refused(sch, "moves the first step of the reduction"):
         sch.transform_block_layout("S", lambda i, k: (i, 7 - k))
@@ -153,7 +153,7 @@ def test_pad_einsum_refuses():
     with refused(sch, "for each of 2 iterators"):
         sch.pad_einsum("S", [3])
     sch.split(sch.get_loops("S")[0], [2, 4])
-    with refused(sch, "a whole loop of its own", hint="before splitting"):
+    with refused(sch, "its own unsplit loop", hint="before splitting"):
         sch.pad_einsum("S", [3, 1])
 
 

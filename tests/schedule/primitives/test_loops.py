@@ -102,8 +102,8 @@ def test_split_and_fuse_after_marking():
     ("factors", "cause"),
     [
         ([2, 3], "multiply to 6, which does not cover the extent, 8"),
-        ([None, None], "at most one of them None"),
-        ([], "one factor or more"),
+        ([None, None], "at most one may be None"),
+        ([], "at least one factor"),
         ([None, 0], "must be positive, but one is 0"),
         ([None, 2**60], "too large"),
     ],
@@ -134,7 +134,7 @@ def test_fuse_refuses():
     i, j, k = sch.get_loops("C")
     with refused(sch, "loop k is not the whole body of loop i", hint="reorder"):
         sch.fuse(i, k)
-    with refused(sch, "loop i is not the whole body of loop j", hint="outside in"):
+    with refused(sch, "loop i is not the whole body of loop j", hint="outermost first"):
         sch.fuse(j, i)
     with refused(sch, "no loops"):
         sch.fuse()
@@ -197,7 +197,7 @@ def test_reorder_refuses_what_is_no_nest():
     with refused(sch, "in different nests"):
         sch.reorder(other, j)
     sch.compute_at("B", other)
-    with refused(sch, "loop i holds something besides", hint="before compute_at"):
+    with refused(sch, "are not perfectly nested", hint="before compute_at"):
         sch.reorder(inner, other)
 
 

@@ -100,7 +100,7 @@ def test_compute_at_refuses():
         sch.compute_at("C", i)
     with refused(sch, "loop i is one of the block's own loops"):
         sch.compute_at("B", i)
-    with refused(sch, 'nothing under loop i feeds block "B"'):
+    with refused(sch, 'block "B" has no producer in loop i'):
         sch.reverse_compute_at("B", x)
     sch = Schedule(nested())
     (r,) = sch.get_loops("rows")
@@ -122,7 +122,9 @@ def test_compute_at_after_decompose_reduction():
     sch = Schedule(matmul_relu())
     sch.decompose_reduction("C", sch.get_loops("C")[0])
     i, _ = sch.get_loops("D")
-    with refused(sch, 'block "C_update" builds on what C[0, 0] held', hint="decompose_reduction"):
+    with refused(
+        sch, 'block "C_update" reads the previous value of C[0, 0]', hint="decompose_reduction"
+    ):
         sch.compute_at("C_update", i)
 
 
@@ -236,7 +238,7 @@ def test_reverse_compute_inline_an_epilogue_into_a_copy_back():
         (matmul_relu, "D", "partial results of C", "reverse_compute_at"),
         (double, "B", 'block "B" has no producer', ""),
         (diamond, "C", 'block "D" uses B too', ""),
-        (lambda: chain(8, "C[vi, vj] = B[vi, vj] + B[vj, vi]"), "C", "several cells of B", ""),
+        (lambda: chain(8, "C[vi, vj] = B[vi, vj] + B[vj, vi]"), "C", "several elements of B", ""),
     ],
 )
 def test_reverse_compute_inline_refuses(program, name, cause, hint):
@@ -249,7 +251,7 @@ def test_inlining_into_a_copy_of_cells_that_were_never_stored():
     sch = Schedule(chain())
     sch.transform_layout("B", ("write", 0), lambda i, j: (i + j, i))
     copy = sch.cache_read("C", 0, "local")
-    with refused(sch, "never stored", hint="Inline the reader first"):
+    with refused(sch, "never written", hint="Inline the reader first"):
         sch.compute_inline("B")
     sch.compute_inline(copy)
     sch.compute_inline("B")

@@ -194,7 +194,7 @@ def test_rfactor_refuses():
     with refused(sch, "factor_axis must be from -2 to 1"):
         sch.rfactor(k, 2)
     sch.compute_at(sch.cache_read("S", 0, "local"), k)
-    with refused(sch, "loop k must hold one block"):
+    with refused(sch, "loop k must contain one block"):
         sch.rfactor(k, 0)
     sch = Schedule(row_sum(update="S[vi] = S[vi] * 0.5 + A[vi, vk]"))
     _, k = sch.get_loops("S")

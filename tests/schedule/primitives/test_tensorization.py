@@ -89,7 +89,7 @@ def test_an_intrinsic_with_an_init():
         sch.tensorize(sch.get_loops("C")[2], intrinsic(desc, impl, A="n", B="n", C="1"))
     sch = Schedule(matmul())
     _, k_1 = sch.split(sch.get_loops("C")[2], [2, 4])
-    with refused(sch, "starts its result afresh", hint="the whole reduction"):
+    with refused(sch, "initializes its result", hint="the whole reduction"):
         sch.tensorize(k_1, intrinsic(desc, impl, A="n", B="n", C="1"))
 
 
@@ -211,7 +211,7 @@ def test_another_loop_order():
     update_tile(sch, 4, 4, 4)
     i_1, j_1, k_1 = sch.get_loops("C_update")[3:]
     sch.reorder(k_1, i_1, j_1)
-    mismatch(sch, k_1, intrinsic(), "another order", hint="reorder(i_1, j_1, k_1)")
+    mismatch(sch, k_1, intrinsic(), "a different order", hint="reorder(i_1, j_1, k_1)")
 
 
 @pytest.mark.parametrize(
@@ -222,7 +222,7 @@ def test_another_loop_order():
         ("C[vi, vj] += A[vi, vk] - B[vk, vj]", "where the intrinsic computes", ""),
         (
             "C[vi, vj] += A[vi, vk] * C[vk, vj]",
-            "cells of C that may also be another operand's",
+            "elements of C that may alias another operand",
             "cache_read",
         ),
     ],
@@ -234,9 +234,7 @@ def test_another_body(update, cause, hint):
 
 def test_a_ragged_tile():
     sch = Schedule(matmul(7))
-    mismatch(
-        sch, update_tile(sch, 4, 4, 4), intrinsic(), "as a partial one does", hint="pad_einsum"
-    )
+    mismatch(sch, update_tile(sch, 4, 4, 4), intrinsic(), "as a partial tile is", hint="pad_einsum")
 
 
 def test_an_operand_that_is_not_contiguous():
@@ -367,7 +365,7 @@ def test_the_advice_for_an_untiled_nest_follows_its_accesses():
     sch = Schedule(kernel(update, A="24, 8", B="8, 32", C="24, 32"))
     i, _, _ = sch.get_loops("C")
     hint = "Split i by 6 and j by 16, and reorder so that the innermost loops run as k, i, j."
-    with refused(sch, "another order", hint=hint):
+    with refused(sch, "a different order", hint=hint):
         sch.tensorize(i, "x86.gemm_f32_avx2")
 
 
