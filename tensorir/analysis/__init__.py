@@ -1,1 +1,1 @@
-"""What programs touch, in what order, and what follows from that."""
+"""Analyses of which memory a program accesses, in what order, and the resulting dependences."""

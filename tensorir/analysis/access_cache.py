@@ -1,4 +1,4 @@
-"""A function's accesses, without going again through the nests that an edit left alone."""
+"""Caching a function's accesses, so that nests which an edit did not change are not reanalysed."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from tensorir.ir import TRUE, Block, For, PrimFunc, Stmt
 
 
 def recalled_accesses(func: PrimFunc, framed: frozenset[int], context: Context) -> list[Access]:
-    """What `collect` gives. If the root holds only nests, what each does follows from it and the
-    parameters alone, and only its position among the others can have changed."""
+    """The result of `collect`, cached per nest. If the root contains only nests, each one's
+    accesses depend only on it and the parameters, and only its position can have changed."""
     start = Site.of(func, framed, context)
     root = func.body[0] if len(func.body) == 1 else None
     if not _holds_only_nests(root) or start.scope.has_jumps or context is not ALONE:
@@ -26,7 +26,7 @@ def recalled_accesses(func: PrimFunc, framed: frozenset[int], context: Context) 
     for nest, site in outside.inside(root).statements(root.body):
         known = _slot(nest, func.params, framed)
         own = known[0] if known else _accesses_of(nest, site)
-        if all(access.memory is not WORLD for access in own):  # Others' leaks may change those.
+        if all(access.memory is not WORLD for access in own):  # Those depend on other nests' leaks.
             known[:] = [own]
         found += _moved(own, site)
     return found

@@ -1,4 +1,4 @@
-"""Every read and write that a body makes, in terms of its loops. Signatures play no part."""
+"""The reads and writes of a body, in terms of its loop variables. Signatures are not used."""
 
 from __future__ import annotations
 
@@ -41,12 +41,12 @@ from tensorir.ir.traverse import own_exprs
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Access:
-    """One place in the text that reads or writes `buffer[indices]` whenever its site is reached.
+    """A static read or write of `buffer[indices]`, executed whenever its site is reached.
 
-    `buffer` is a base in `memory`, and need not be the buffer that `node` names; a node that may
-    reach several memories makes an access to each. `lanes` are the variables that run over a vector
-    or over what a pointer reaches. `indices` is None where the element is unknown. `reduction` is
-    set on the loads and stores of a commutative reduction's cells.
+    `buffer` is a base in `memory`, and may differ from the buffer that `node` names. A node that
+    may reach several memories has one access for each. `lanes` are the variables that range over a
+    vector or over a pointer's extent. `indices` is None if the element is unknown. `reduction` is
+    set on the loads and stores of a commutative reduction's accumulators.
     """
 
     memory: Memory
@@ -64,7 +64,7 @@ class Access:
         return next((s for s in reversed(self.site.path) if isinstance(s, Block)), None)
 
     def commutes_with(self, other: Access) -> bool:
-        """Whether the two may be made in any order, though not at once."""
+        """Whether the two may run in either order, though not concurrently."""
         return bool(
             self.reduction and other.reduction and self.reduction.commutes_with(other.reduction)
         )
@@ -73,7 +73,7 @@ class Access:
         return node is self.stmt or node in self.site.path
 
     def free(self, depth: int) -> list[Var]:
-        """The variables that change while the first `depth` entries of the time do not."""
+        """The variables that vary while the first `depth` entries of the time are fixed."""
         return [entry for entry in self.site.time[depth:] if isinstance(entry, Var)] + [*self.lanes]
 
 
@@ -87,7 +87,7 @@ def collect(body: Body, start: Site) -> list[Access]:
 
 
 def block_accesses(block: Block, site: Site) -> list[Access]:
-    """What a block's init and body do to memory that outlives it. `site` is the block's."""
+    """The accesses of a block's init and body to memory that outlives it. `site` is its site."""
     bodies = [collect(body, site.inside(block, slot)) for slot, body in enumerate(block.bodies)]
     return [access for found in bodies for access in found if access.memory.born <= len(site.time)]
 
@@ -100,7 +100,7 @@ def by_memory(accesses: Iterable[Access]) -> dict[Memory, list[Access]]:
 
 
 def own_accesses(stmt: Stmt, site: Site) -> Iterator[Access]:
-    """A statement reads all that it reads before it writes, and before its bodies run."""
+    """A statement's own accesses. Its reads precede its writes and its nested bodies."""
     reduction = reduction_of(stmt, site.path[-1] if site.path else None)
     reduction = reduction if reduction and reduction.commutes else None
     for node, here in _evaluated(stmt, site):
@@ -122,7 +122,7 @@ def _evaluated(stmt: Stmt, site: Site) -> Iterator[tuple[Expr, Site]]:
     roots, before = own_exprs(stmt), site.at(OPERANDS)
     if isinstance(stmt, While):  # Its condition is evaluated again after each iteration.
         yield from _nodes(roots, site.inside(stmt).at(RETEST))
-    if isinstance(stmt, Block):  # All else that a block evaluates waits for its predicate.
+    if isinstance(stmt, Block):  # Its other expressions are evaluated only if the predicate holds.
         yield from _nodes(roots[:1], before._replace(path=(*site.path, stmt)))
         if roots := tuple(expr for expr in roots[1:] if not expr.is_index):
             before = site.inside(stmt)._replace(time=before.time)
@@ -206,8 +206,8 @@ def _of_call(call: Call, stmt: Stmt, site: Site) -> Iterator[Access]:
 
 
 def _is_declared(call: Call, site: Site) -> bool:
-    """Whether a call is foreign code that is trusted to do only what its block declares: it is
-    given a matched view, or it is an instruction in a block that has some."""
+    """Whether a call is external code that is trusted to do only what its block declares: it is
+    passed a matched view, or it is an LLVM intrinsic in a block that has matched views."""
     if call.op == "call_llvm_intrin":
         return any(isinstance(stmt, Block) and stmt.match_buffers for stmt in site.path)
     is_foreign = callee_of(call) not in site.scope.memory.context.callees
@@ -224,8 +224,8 @@ def through_pointer(
 def _through(
     pointer: Pointer, reach: Reach, call: Call, stmt: Stmt, site: Site
 ) -> Iterator[Access]:
-    """Opaque code keeps to a matched view, and fills one that it writes. Given any other pointer,
-    it may touch any element of that memory, or none."""
+    """Opaque code is assumed to stay inside a matched view, and to fill one that it writes. Through
+    any other pointer it may access any element of that memory, or none."""
     mask, extent, fills = reach
     places: Sequence[Placement] = ()
     if pointer.view and (extent is None or is_whole_view(pointer, extent, site)):
@@ -252,7 +252,7 @@ def _through(
 
 
 def is_whole_view(pointer: Pointer, extent: Buffer, site: Site) -> bool:
-    """Whether a buffer at a pointer has exactly the bytes of the view that the pointer is from."""
+    """Whether a buffer at a pointer covers exactly the bytes of the pointer's view."""
     if pointer.view is None or extent.strides:
         return False
     view = pointer.view[0]

@@ -19,9 +19,9 @@ ALIGNMENT = (
 
 
 class Storage(NamedTuple):
-    """Each iteration of `loop` gets a buffer of `shape` that holds the cells from `origin` on.
+    """Each iteration of `loop` gets a buffer of `shape` for the elements starting at `origin`.
 
-    With no loop, the allocation stays where it is.
+    If `loop` is None, the allocation is not moved.
     """
 
     loop: For | None
@@ -30,7 +30,7 @@ class Storage(NamedTuple):
 
 
 def is_movable(access: Access) -> bool:
-    """Whether a memory is a temporary whose allocation can be moved and cut down."""
+    """Whether a memory is a temporary whose allocation can be moved and shrunk."""
     buffer = access.memory.owner
     if not access.memory.is_temporary or not all(size.is_index for size in buffer.layout):
         return False
@@ -66,8 +66,8 @@ def is_private(accesses: Sequence[Access], loop: Var) -> bool:
 def plan_storage(
     accesses: Sequence[Access], homes: Sequence[For] | None = None, private_to: Container[int] = ()
 ) -> Storage:
-    """The innermost place from which no value is carried to another iteration. That is already
-    proved of the loops whose ids are in `private_to`."""
+    """Plan an allocation in the innermost loop that carries none of its values. The loops whose ids
+    are in `private_to` are already proved to carry none."""
     first = accesses[0]
     loop, depth = None, first.memory.born
     for candidate in reversed(possible_homes(accesses) if homes is None else homes):
@@ -89,7 +89,7 @@ def plan_storage(
 
 
 def _matches(block: Block, access: Access) -> bool:
-    """A view must be made where its source exists."""
+    """Whether a block has a view of the memory, which must then be allocated outside it."""
     memory = access.memory
     return memory.owner not in block.alloc_buffers and any(
         view.source.buffer.data is memory.owner.data for view in block.match_buffers
@@ -104,14 +104,14 @@ def _keeps_apart(accesses: Sequence[Access], depth: int) -> bool:
 
 
 def _facts_outside(access: Access, depth: int) -> Facts:
-    """The ranges of the sizes and of the outer loops: what holds for all the accesses."""
+    """The ranges of the sizes and the outer loops, which hold for all the accesses."""
     inner = set(access.free(depth))
     ranges = access.site.facts.ranges
     return Facts({var: ends for var, ends in ranges.items() if var not in inner})
 
 
 def _fitted(span: Span, limit: Span, loops: set[Var], facts: Facts) -> Span:
-    """The span with an extent that is the same in every iteration, or else the whole axis."""
+    """Widen a span to a loop-invariant extent, or else to the whole axis."""
     extent = span.extent
     if extent.varies(loops):
         most = facts.greatest(extent, cap=limit.extent.value or 4096)

@@ -1,4 +1,4 @@
-"""Whether accesses stay inside their buffers."""
+"""Whether accesses are in bounds."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def doubtful_axes(access: Access) -> list[int]:
 
 
 def as_written(access: Access) -> Access:
-    """The access to the view that its text names, rather than to the buffer behind that."""
+    """The access in terms of the view that the program names, instead of its base buffer."""
     node = access.node
     if not isinstance(node, Load | Store) or (node.buffer is access.buffer and access.indices):
         return access
@@ -37,7 +37,7 @@ def as_written(access: Access) -> Access:
 
 
 def doubtful(accesses: Iterable[Access]) -> Iterator[Access]:
-    """Those not proved inside their buffer, or inside the view that they go through."""
+    """The accesses that are not proved in bounds of both their buffer and their view."""
     seen = set()
     for access in accesses:
         for form in dict.fromkeys((access, as_written(access))):
@@ -48,7 +48,7 @@ def doubtful(accesses: Iterable[Access]) -> Iterator[Access]:
 
 
 def _is_view_of_flat(access: Access) -> bool:
-    """Its flat index may be in range though the indices into the view's source are not."""
+    """Whether it uses a view of a flat base, where the flat index can hide an overrun."""
     node = access.node
     if not isinstance(node, Load | Store) or access.buffer in (node.buffer, access.memory.owner):
         return False
@@ -56,7 +56,7 @@ def _is_view_of_flat(access: Access) -> bool:
 
 
 def overrun(access: Access) -> str:
-    """If an access leaves its buffer for all the sizes at which it runs at all, an example."""
+    """A counterexample, if an access is out of bounds for all sizes at which it runs."""
     ends = [limit for pair in limits(access) for limit in pair if not limit.is_data]
     guard = reachable(access, 0)
     outside = (*guard, Either(tuple((-limit - 1,) for limit in ends)))

@@ -1,4 +1,4 @@
-"""Whether cells are certain to be written before they are read."""
+"""Whether elements are always written before they are read."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tensorir.ir import Var
 
 
 class Gap(NamedTuple):
-    """An execution that nothing covers. `cell` is None if that is possible, not proved."""
+    """An execution that nothing covers. `cell` is None if the gap is possible but unproved."""
 
     at: Execution
     cell: str | None
@@ -33,8 +33,8 @@ class Gap(NamedTuple):
 def uncovered(
     targets: Iterable[Access], covers: Sequence[Access], depth: int, ordered: bool = True
 ) -> Gap | None:
-    """A cell that a target touches and no cover does, within one value of `depth` entries of the
-    time. If `ordered`, the cover must come first. None proves that there is no such cell."""
+    """Find an element that a target accesses and no cover does, with `depth` entries of the time
+    fixed. If `ordered`, the cover must run first. None proves that there is no such element."""
     for target in dependences.distinct(targets):
         reach = max(depth, target.memory.born) if ordered else depth
         sure = [c for c in covers if c.memory == target.memory and _is_certain(c)]
@@ -45,15 +45,15 @@ def uncovered(
 
 
 def reads_unwritten(accesses: Sequence[Access], depth: int) -> Gap | None:
-    """A read that may see what was there before, or what another iteration wrote."""
+    """Find a read that may see the initial value, or one that another iteration wrote."""
     writes = [access for access in accesses if access.is_write]
     return uncovered((access for access in accesses if not access.is_write), writes, depth)
 
 
 def carried_over(accesses: Sequence[Access], depth: int) -> Gap | None:
-    """A read of a temporary that may see what another iteration wrote, given all its accesses.
+    """Find a read of a temporary that may see another iteration's write, given all its accesses.
 
-    For sizes at which nothing writes the temporary, no read sees anything; those are left out.
+    Sizes at which nothing writes the temporary are excluded, since no value is carried then.
     """
     writes = [access for access in accesses if access.is_write]
     needs = [
@@ -72,7 +72,7 @@ def _is_certain(access: Access) -> bool:
 
 
 def _own_guard(cover: Access, target: Access, depth: int) -> Guard:
-    """The cover's guard, less what reaching the target implies for any values of its loops."""
+    """The cover's guard, without the loop-invariant clauses that the target's guard also has."""
     free = set(cover.free(depth))
     return tuple(
         clause
@@ -83,7 +83,7 @@ def _own_guard(cover: Access, target: Access, depth: int) -> Guard:
 
 
 def _covers_evidently(cover: Access, target: Access, depth: int, ordered: bool) -> bool:
-    """Guess the execution that covers from the digits of the indices, and check the guess."""
+    """Guess the covering execution from the mixed-radix digits of the indices, and check it."""
     pairs = dependences.comparable_indices(cover, target)
     if pairs is None or (ordered and not dependences.is_written_before(cover, target)):
         return False
@@ -94,7 +94,7 @@ def _covers_evidently(cover: Access, target: Access, depth: int, ordered: bool) 
         [pair for pair in pairs if not pair[1].is_data], set(own), cover.site.facts
     )
     indexing = frozenset().union(*(index.variables for index, _ in pairs))
-    # Either it happens in the target's own iteration, or in the first of the loops it ignores.
+    # Try the target's own iteration, then the first iteration of the loops that the indices omit.
     ignored = [var for var in shared if var not in indexing and not ranges[var][0].terms]
     for rewound in [[], ignored] if ignored else [[]]:
         guess: dict[Var, Poly] = {var: ranges[var][0] for var in rewound}
@@ -115,7 +115,7 @@ def _search(target: Access, covers: Sequence[Access], depth: int, ordered: bool)
     cell, naming = dependences.name_cell(target)
     wanted = [*dependences.reachable(target, depth), *naming]
     if target.indices is not None:
-        # An index that depends on data is some cell of the buffer, or else an error.
+        # A data-dependent index may be any element in bounds; anything else is a run-time error.
         plain = [variable(Var("axis")) if index.is_data else index for index in target.indices]
         for index, new, size in zip(target.indices, plain, target.buffer.shape, strict=True):
             limit = arith.index_poly(size, target.site.facts)

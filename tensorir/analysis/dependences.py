@@ -1,8 +1,8 @@
-"""Whether two accesses can touch one cell in a given order.
+"""Dependence tests: whether two accesses can reach the same element in a given order.
 
-Each question goes first to the digits of the indices, which settle tiled and symbolic loops
-without search, and then to isl. An answer of None is a proof; a `Conflict` may be only a doubt.
-A `depth` is how many entries of the time the two executions share.
+Each test first compares the mixed-radix digits of the indices, which decides tiled and symbolic
+loops without search, and then uses isl. None proves independence; a `Conflict` may be unproved. A
+`depth` is the number of leading time entries that the two executions share.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class Execution(NamedTuple):
 
 
 class Conflict(NamedTuple):
-    """`first` and then `second` touch one cell. `cell` is None if that is possible, not proved."""
+    """`first` and then `second` access one element. `cell` is None if that is unproved."""
 
     first: Execution
     second: Execution
@@ -40,7 +40,7 @@ class Conflict(NamedTuple):
 def conflicting_pairs(
     firsts: Iterable[Access], seconds: Iterable[Access]
 ) -> Iterator[tuple[Access, Access]]:
-    """The pairs that share memory, at least one writing, less those that repeat another."""
+    """The pairs of accesses to one memory of which at least one writes, without duplicates."""
     groups: dict[object, list[Access]] = {}
     for access in distinct(seconds):
         groups.setdefault((access.memory, access.is_write), []).append(access)
@@ -52,7 +52,7 @@ def conflicting_pairs(
 
 
 def distinct(accesses: Iterable[Access]) -> list[Access]:
-    """One of each that touches the same cells at the same times."""
+    """Deduplicate accesses that reach the same elements at the same times."""
     keyed = {
         (a.memory, a.buffer, a.indices, a.is_write, a.site.time, a.site.guard, a.reduction): a
         for a in accesses
@@ -78,7 +78,7 @@ def is_written_before(a: Access, b: Access) -> bool:
 
 
 def comparable_indices(a: Access, b: Access) -> list[tuple[Poly, Poly]] | None:
-    """Pairs that are all equal exactly when the two touch one cell, if cells have one size."""
+    """Index pairs that are all equal iff both access one element. None if not comparable."""
     if a.indices is None or b.indices is None or a.buffer.dtype.bytes != b.buffer.dtype.bytes:
         return None
     if a.buffer is b.buffer:
@@ -101,7 +101,7 @@ def _overlap(a: Access, b: Access, later: Callable[[Poly], Poly]) -> Guard:
 
 
 def forced_equal(a: Access, b: Access, depth: int) -> set[Var]:
-    """The shared loops that have one value in both whenever the two touch one cell."""
+    """The shared loops whose variables must be equal if the two access the same element."""
     shared = set(shared_loops(a, b, depth))
     free = {*a.free(depth), *b.free(depth)}
     private = free - shared
@@ -110,7 +110,7 @@ def forced_equal(a: Access, b: Access, depth: int) -> set[Var]:
     equations, unknowns = [], set(shared)
     pairs = comparable_indices(a, b) or [] if shared else []
     for x, y in pairs:
-        # What the indices do not have in common is one more digit, with the range of both.
+        # The terms in which the indices differ form one more digit, whose range covers both.
         alike = {m: c for m, c in x.split(private)[1].terms.items() if y.terms.get(m) == c}
         number = Poly(alike)
         if x != y or x.varies(private):
@@ -135,10 +135,10 @@ def _divides_by_size(index: Poly, loops: Set[Var]) -> bool:
 def _equal_in_twins(
     a: Access, b: Access, depth: int, pairs: Sequence[tuple[Poly, Poly]]
 ) -> set[Var]:
-    """The same, where each has its own copy of some inner loops, as an init and its update do.
+    """`forced_equal` for accesses with separate copies of inner loops, as an init and an update.
 
-    Under one name for both copies, an index is one function in both. What its value determines
-    is then equal.
+    If the copies are given the same names, an index is the same function in both, so the variables
+    that its value determines are equal.
     """
     shared = shared_loops(a, b, depth)
     mine, theirs = (
@@ -164,7 +164,7 @@ def is_at_start(access: Access, var: Var) -> bool:
 
 
 def evidently_follows(a: Access, b: Access, depth: int) -> bool:
-    """Whether the text and the digits alone show that `a` never touches a cell before `b`."""
+    """Whether program order and the digit test prove that there is no dependence from a to b."""
     depth = max(depth, a.memory.born)
     if is_written_before(a, b):
         return False
@@ -173,7 +173,7 @@ def evidently_follows(a: Access, b: Access, depth: int) -> bool:
 
 
 def may_precede(a: Access, b: Access, depth: int = 0) -> Conflict | None:
-    """Can `a` touch a cell that `b` touches later?"""
+    """Can `a` access an element that `b` accesses later?"""
     depth = max(depth, a.memory.born)
     if evidently_follows(a, b, depth):
         return None
@@ -182,9 +182,9 @@ def may_precede(a: Access, b: Access, depth: int = 0) -> Conflict | None:
 
 
 def carried_by(a: Access, b: Access, loop: Var, lockstep: bool = False) -> Conflict | None:
-    """Can `b` touch a cell that `a` touched in an earlier iteration of the same run of `loop`?
+    """Can `b` access an element that `a` did in an earlier iteration of the same run of `loop`?
 
-    With `lockstep`, only if `b` would come first were all iterations to advance together.
+    With `lockstep`, only if `b` would run first when all iterations advance together.
     """
     depth = a.site.time.index(loop)
     if a.memory.born > depth or loop in forced_equal(a, b, depth):
@@ -199,7 +199,7 @@ def carried_by(a: Access, b: Access, loop: Var, lockstep: bool = False) -> Confl
 
 
 def may_meet(a: Access, b: Access, depth: int, differing: Var | None = None) -> Conflict | None:
-    """Can the two touch one cell at all, or with different values of a loop that they share?"""
+    """Can the two access the same element, with different values of `differing` if given?"""
     depth = max(depth, a.memory.born)
     if differing is None:
         return search(a, b, depth, lambda later: ())
@@ -209,14 +209,14 @@ def may_meet(a: Access, b: Access, depth: int, differing: Var | None = None) -> 
 
 
 def meet_with_different(a: Access, b: Access, value: Poly) -> Conflict | None:
-    """Can the two touch one cell while a function of their loops is less for `a` than for `b`?"""
+    """Can the two access the same element while `value` is smaller for `a` than for `b`?"""
     return search(a, b, a.memory.born, lambda later: (earlier([value], later),))
 
 
 def reversed_by(
     a: Access, b: Access, loops: Sequence[Var], keys: Sequence[Poly]
 ) -> Conflict | None:
-    """Would running a chain of loops in the order of `keys` make `b` overtake `a` on some cell?"""
+    """Would running nested loops in the order of `keys` reverse a dependence from `a` to `b`?"""
     depth = a.site.time.index(loops[0])
     if a.memory.born > depth or a.commutes_with(b):
         return None
@@ -233,7 +233,7 @@ def reversed_by(
 def earlier(
     loops: Sequence[Var | Poly], later: Callable[[Poly], Poly], or_same: bool = False, sign: int = 1
 ) -> Either:
-    """The loops' values come before their renamed values, in dictionary order."""
+    """The condition that the loops' values lexicographically precede their renamed values."""
     options: list[Guard] = []
     same: Guard = ()
     for key in loops:
@@ -245,7 +245,7 @@ def earlier(
 
 
 def reachable(access: Access, depth: int) -> Guard:
-    """The access's guard, and for isl's sake the bounds of the terms that it cannot read."""
+    """The access's guard, plus bounds on the non-affine indices, which isl cannot represent."""
     facts, free = access.site.facts, set(access.free(depth))
     guard = list(access.site.guard)
     for index in access.indices or ():
@@ -260,8 +260,8 @@ def reachable(access: Access, depth: int) -> Guard:
 def search(
     a: Access, b: Access, depth: int, order: Callable[[Callable[[Poly], Poly]], Guard]
 ) -> Conflict | None:
-    """Can the two touch one cell where `order` holds? That is given a function which restates a
-    polynomial for the execution of `b`."""
+    """Can the two access the same element where `order` holds? `order` receives a function that
+    renames a polynomial's variables to those of the execution of `b`."""
     names = {var: replace(var) for var in b.free(depth)}
     later = renaming(names)
     same_cell = _overlap(a, b, later)
@@ -276,7 +276,7 @@ def search(
 
 
 def name_cell(access: Access) -> tuple[Callable[[Point], str | None], Guard]:
-    """A guard that makes a point hold the access's indices, and a function that reads them."""
+    """A function that formats the element at a point, and the guard that defines its indices."""
     indices = access.indices or ()
     axes = [Var("axis", INT64) for _ in indices]
     gaps = [index - variable(axis) for index, axis in zip(indices, axes, strict=True)]

@@ -1,4 +1,4 @@
-"""What may differ between the iterations of some loops, such as the threads of a block."""
+"""Divergence analysis: what may differ between iterations, such as the threads of a GPU block."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ from tensorir.ir.traverse import own_exprs, subexprs, substmts
 
 
 class Variation:
-    """Of a body whose blocks have been opened. A statement outside `statements` does the same in
-    every iteration; one outside `heads` does so if it is reached.
+    """For a body after `open_blocks`. A statement that is not in `statements` is uniform across
+    iterations; one that is not in `heads` is uniform whenever it is reached.
 
-    `is_copied` says of a memory that each iteration sees only its own writes to it.
+    `is_copied` says whether each iteration sees only its own writes to a memory.
     """
 
     def __init__(

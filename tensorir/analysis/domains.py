@@ -1,4 +1,4 @@
-"""The set of values that some indices take, said without the loops that produce them."""
+"""The set of values that some indices take, expressed without the loops that produce them."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ class Image(NamedTuple):
 
 
 def image(values: Mapping[Var, Poly], loops: Set[Var], site: Site, outside: Site) -> Image | None:
-    """Where `values` go as `loops` run, if it is proved that no two iterations agree.
+    """The image of `values` over `loops`, if the mapping is provably injective.
 
-    `site` is inside the loops and `outside` is not. The keys of `values` name the axes. Other
-    loops between the two must be unrelated to these; conditions on them alone are left out.
+    `site` is inside the loops and `outside` is not. The keys of `values` name the axes. Other loops
+    between the two must be unrelated to these; conditions on those alone are omitted.
     """
     inverse = arith.solve([(v, variable(axis)) for axis, v in values.items()], loops, site.facts)
     if inverse.keys() != loops or any(value.is_data for value in values.values()):
@@ -57,8 +57,8 @@ def image(values: Mapping[Var, Poly], loops: Set[Var], site: Site, outside: Site
 
 
 def cells_of(access: Access, outside: Site, axes: Sequence[Var] = ()) -> Image | None:
-    """The cells that an access touches within a site, in the first pass of the loops that its
-    indices ignore."""
+    """The elements that an access reaches within a site, in the first iteration of the loops that
+    its indices do not use."""
     if access.indices is None:
         return None
     axes = axes or [Var("cell", INT64) for _ in access.indices]
@@ -77,7 +77,7 @@ def ranging(site: Site, spans: Mapping[Var, Span]) -> Site:
 
 
 def unproved(guard: Guard, site: Site) -> Guard:
-    """The clauses that say more than is known at the site, and than the ones before them."""
+    """The clauses that are not implied by the site and the preceding clauses."""
     kept = []
     for clause in guard:
         if not holds((clause,), site):
@@ -92,12 +92,12 @@ def holds(guard: Guard, site: Site) -> bool:
     if not doubts:
         return True
     if any(map(_is_plain, doubts)) and all(map(_is_plain, site.guard)):
-        return False  # isl would know little that elimination does not.
+        return False  # isl would rarely prove more than elimination does.
     return find_point(site.guard, [(set(), doubts)]) is None
 
 
 def _is_plain(clause: Poly | Either | None) -> bool:
-    """Without divisions, and without enough digits for rounding to matter."""
+    """Whether a clause has no divisions, and too few terms for rounding to matter."""
     if not isinstance(clause, Poly) or len(clause.terms) > 2:
         return False
     return all(len(m) == 1 and not m[0].args for m in clause.terms)

@@ -16,7 +16,7 @@ class Reach(NamedTuple):
     """What a call does through one pointer.
 
     `mask` has READ and WRITE bits. The call stays within `extent`, a buffer that starts at the
-    pointer, and writes all of it if `fills`. With no extent it may touch all of the allocation.
+    pointer, and writes all of it if `fills`. With no extent it may access the whole allocation.
     """
 
     mask: int
@@ -25,7 +25,7 @@ class Reach(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """What a function does through each parameter, and whether it touches the world."""
+    """What a function does through each parameter, and whether it accesses external state."""
 
     func: PrimFunc
     reaches: tuple[Reach, ...]
@@ -37,8 +37,8 @@ class Summary(NamedTuple):
 class Context:
     """What the analysis of one function needs to know about the rest of its module.
 
-    `aliases` has the pairs of parameters, by position, that a caller may pass overlapping memory
-    for. Its value is whether they then always get the same pointer.
+    The keys of `aliases` are the pairs of parameter positions that a caller may alias. The value
+    says whether the two then always get the same pointer.
     """
 
     callees: Mapping[str, Summary] = field(default_factory=dict)
@@ -58,7 +58,7 @@ def callee_of(call: Call) -> str | None:
 
 
 def effects_of(call: Call, context: Context) -> tuple[dict[int, Reach], bool]:
-    """The reach of each pointer argument by position, and whether the call touches the world."""
+    """Each pointer argument's reach, by position, and whether the call uses external state."""
     summary = context.callees.get(callee_of(call) or "")
     if summary is not None and len(summary.reaches) == len(call.args) - 1:
         pairs = zip(summary.func.params, call.args[1:], strict=True)
@@ -77,7 +77,7 @@ def effects_of(call: Call, context: Context) -> tuple[dict[int, Reach], bool]:
 
 
 def _for_call(reach: Reach, values: Mapping[Var, Expr]) -> Reach:
-    """With the callee's sizes in the caller's terms. An `elem_offset` that is not passed is 0."""
+    """Express the callee's sizes in the caller's terms. An omitted `elem_offset` is 0."""
     if reach.extent is None:
         return reach
     offset = reach.extent.elem_offset

@@ -25,19 +25,19 @@ from tensorir.ir.traverse import own_exprs, subexprs, substmts
 
 
 class Escape(IntEnum):
-    """How far a pointer to a buffer gets. Each level includes those before it."""
+    """How far a buffer's address escapes. Each level includes the earlier ones."""
 
     NONE = 0
     ADDRESSED = 1  # It is computed, as for a prefetch, but nothing is accessed through it.
     PASSED = 2  # A call uses it, and does not keep it.
-    BOUND = 3  # A let or an alias holds it, so that later statements may use it.
-    LEAKED = 4  # It is stored, returned or made an integer, so that any pointer may equal it.
+    BOUND = 3  # It is bound by a let or an alias, so later statements may use it.
+    LEAKED = 4  # It is stored, returned or cast to an integer, so any pointer may alias it.
 
 
 class Escapes(dict[Var, Escape]):
-    """By a buffer's `data`. A view escapes under its own, unless it is leaked.
+    """The escape level of each buffer's `data`. A view's affects its source only if it is LEAKED.
 
-    An element's address that goes directly to one of the `harmless` calls is only ADDRESSED.
+    An element's address that is passed directly to a `harmless` call is only ADDRESSED.
     """
 
     def __init__(

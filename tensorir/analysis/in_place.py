@@ -10,8 +10,8 @@ from tensorir.ir import Buffer, PrimFunc
 
 
 def is_safe_in_place(func: PrimFunc, source: int, output: int) -> bool:
-    """Whether, for two parameters by position, no cell of the output is written before the same
-    cell of the input is read. Sharing one array then gives what a copy of it would."""
+    """Whether no element of parameter `output` is written before the same element of parameter
+    `source` is read. Passing one array for both then gives the same result as passing a copy."""
     read, written = func.params[source], func.params[output]
     if not isinstance(read, Buffer) or not isinstance(written, Buffer):
         return False

@@ -38,8 +38,8 @@ def byte_range(buffer: Buffer, facts: Facts) -> tuple[Poly, Poly]:
 
 
 def is_injective(buffer: Buffer, facts: Facts) -> bool:
-    """Whether different indices are proved to name different elements: each stride is longer than
-    the span of the axes with shorter ones."""
+    """Whether distinct indices provably name distinct elements: each stride exceeds the span of the
+    axes with smaller strides."""
     sizes = [arith.index_poly(size, facts) for size in buffer.shape]
     axes = [
         (-stride if facts.nonnegative(-stride) else stride, size)
@@ -59,8 +59,8 @@ def is_injective(buffer: Buffer, facts: Facts) -> bool:
 
 
 def layout_mismatch(view: Buffer, strides: Sequence[Poly], offset: Poly, facts: Facts) -> str:
-    """How a view's stated layout differs from the actual one, or "". A view that states no strides
-    states that it is contiguous; a stride that is an unbound variable states nothing."""
+    """How a view's declared layout differs from the actual one, or "". A view without strides must
+    be contiguous; a stride that is an unbound variable matches anything."""
     for axis, (wanted, actual) in enumerate(zip(strides_of(view, facts), strides, strict=True)):
         is_unit = arith.index_poly(view.shape[axis], facts) == 1
         is_open = bool(view.strides) and isinstance(view.strides[axis], Var)
@@ -71,5 +71,5 @@ def layout_mismatch(view: Buffer, strides: Sequence[Poly], offset: Poly, facts: 
             ]
             return f"needs {needs} {shown[0]} on axis {axis}, but it is {shown[1]}"
     if view.offset_factor > 1 and arith.floormod(offset, Poly.of(view.offset_factor), facts) != 0:
-        return f"needs to start at a multiple of {view.offset_factor} elements, which it may not"
+        return f"needs to start at a multiple of {view.offset_factor} elements, but might not"
     return ""

@@ -1,8 +1,8 @@
-"""The model of memory: which storage each buffer and pointer may refer to, and where in it.
+"""The memory model: which storage each buffer and pointer may refer to, and where in it.
 
-Two accesses may alias only if they have the same `Memory`. Each is stated as indices into a *base*:
-a buffer whose elements are distinct, and stay in place as long as the memory lasts. A buffer that
-is not like that, because its strides overlap or a loop moves it, is restated in a flat base.
+Two accesses may alias only if they have the same `Memory`. Each is expressed as indices into a
+*base*: a buffer whose elements are distinct and have fixed addresses for the memory's lifetime. A
+buffer whose strides overlap, or whose address varies in a loop, is expressed in a flat base.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ _UNKNOWN = Call("undef", (), INT64)
 
 
 class Memory(NamedTuple):
-    """One allocation or parameter. It lasts while `born` entries of the time are fixed."""
+    """One allocation or parameter. It lives while the first `born` time entries are fixed."""
 
     owner: Buffer
     born: int
@@ -50,7 +50,7 @@ class Memory(NamedTuple):
 
     @property
     def has_size(self) -> bool:
-        """False for what a raw pointer leads to, whose owner is only a name."""
+        """False for the target of a raw pointer, whose owner is only a placeholder."""
         return self.owner.scope != "unknown"
 
 
@@ -59,7 +59,7 @@ def _unsized(pointer: Var) -> Memory:
 
 
 WORLD = _unsized(Var("external state", HANDLE))
-"""All that lies outside the program's buffers, such as a C library's variables, and files."""
+"""All state outside the program's buffers, such as files and a C library's variables."""
 
 
 class Placement(NamedTuple):
@@ -75,7 +75,7 @@ class Placement(NamedTuple):
     is_certain: bool = True
 
     def locate(self, indices: Sequence[Poly]) -> tuple[Poly, ...]:
-        """Indices into the buffer as indices into its base, which may have more leading axes."""
+        """Convert the buffer's indices to those of its base, which may have more leading axes."""
         if self.strides is not None:
             steps = (
                 i * stride for i, stride in zip(indices[::-1], self.strides[::-1], strict=False)
@@ -100,8 +100,8 @@ class Pointer(NamedTuple):
 
 
 class MemoryMap:
-    """The buffers and pointers that a walk of a function has met. Each is defined before it is
-    used; ask about one while the walk is inside its definition."""
+    """The buffers and pointers seen so far in a walk of a function. Each is defined before it is
+    used, and may be queried only while the walk is in its scope."""
 
     def __init__(self, func: PrimFunc, context: Context, facts: Facts) -> None:
         self.func, self.context = func, context
@@ -124,7 +124,7 @@ class MemoryMap:
                 self.places[param] += (self.overlay(param, other, facts, ()),)
 
     def knowing(self, other: MemoryMap) -> MemoryMap:
-        """This map, with the definitions that a walk of an earlier version of the function met."""
+        """A copy of this map with the definitions from an earlier version of the function."""
         new = copy.copy(self)
         new.places, new.pointers, new.views = other.places, other.pointers, other.views
         return new
@@ -143,8 +143,8 @@ class MemoryMap:
             self.places[buffer] = (self.overlay(buffer, pointer, facts, ()),)
 
     def _is_vetted(self, memory: Memory, facts: Facts) -> bool:
-        """Whether a parameter's strides can be trusted. A call from Python refuses an output whose
-        elements overlap, and those of an input do no harm."""
+        """Whether a parameter's strides can be trusted. A call from Python rejects an output whose
+        elements overlap, and overlap in an input is harmless."""
         buffer = memory.owner
         if memory.is_temporary or self.context.is_called:
             return False
@@ -156,7 +156,7 @@ class MemoryMap:
         return buffer not in written and not self.escapes[buffer.data]
 
     def declare(self, buffer: Buffer, facts: Facts, time: Sequence[int | Var]) -> None:
-        """An alias: a buffer over the memory that its `data` points to."""
+        """Declare an alias: a buffer over the memory that its `data` points to."""
         found = self.resolve(buffer.data, facts)
         self.places[buffer] = tuple(self.overlay(buffer, x, facts, time) for x in found)
 
@@ -173,13 +173,13 @@ class MemoryMap:
         self.pointers[var] = self.resolve(pointer, facts)
 
     def placements(self, buffer: Buffer, facts: Facts) -> tuple[Placement, ...]:
-        """Several, if its pointer is selected or it is a parameter that callers may alias."""
+        """A buffer has several if its pointer is selected, or if callers may alias it."""
         if buffer not in self.places:
             self.declare(buffer, facts, ())
         return self.places[buffer]
 
     def may_alias(self, a: Buffer, b: Buffer) -> bool:
-        """Whether two buffers may be in one memory. `dependences` answers for single elements."""
+        """Whether two buffers may share a memory. `dependences` tests single elements."""
         mine, theirs = ({x.memory for x in self.placements(one, Facts())} for one in (a, b))
         return not mine.isdisjoint(theirs)
 
@@ -196,7 +196,7 @@ class MemoryMap:
         return tuple(dict.fromkeys(found))
 
     def unknown_pointers(self) -> Iterator[Pointer]:
-        """Where a pointer of unknown origin may lead: outside, or to memory that has leaked."""
+        """The targets of a pointer of unknown origin: external state, and any leaked memory."""
         yield Pointer(WORLD, _unknown(), is_certain=False)
         for data, level in self.escapes.items():
             for pointer in self.pointers.get(data, ()) if level == Escape.LEAKED else ():
@@ -225,7 +225,7 @@ class MemoryMap:
     def overlay(
         self, buffer: Buffer, pointer: Pointer, facts: Facts, time: Sequence[int | Var]
     ) -> Placement:
-        """Where a buffer is if it starts at a pointer, from a moment in `time` on."""
+        """The placement of a buffer that starts at a pointer and is declared at `time`."""
         memory, is_certain = pointer.memory, pointer.is_certain
         shift = pointer.start.exact_quotient(Poly.of(buffer.dtype.bytes))
         shift = _unknown() if shift is None else shift

@@ -1,4 +1,4 @@
-"""The one bridge to isl: finding integer points that satisfy guards, within a quota."""
+"""The only interface to isl: finding integer points that satisfy guards, within a quota."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _QUOTA = 3_000_000  # isl's own count of operations: about a second
 
 
 class Point(NamedTuple):
-    """Values that may satisfy a question. Unless `is_certain`, they satisfy only a looser one."""
+    """A solution of a query. Unless `is_certain`, it satisfies only a relaxation of the query."""
 
     values: Mapping[Var, int]
     is_certain: bool
@@ -62,7 +62,7 @@ _per_thread = threading.local()
 
 @functools.lru_cache(maxsize=4096)
 def _solve(space: str, rank: int, wanted: str, excluded: tuple[str, ...]) -> list[int] | None:
-    import islpy  # It is slow to load, and most schedules are settled without it.
+    import islpy  # It is slow to import, and most schedules do not need it.
 
     if not hasattr(_per_thread, "context"):
         _per_thread.context = islpy.Context()
@@ -82,7 +82,7 @@ def _solve(space: str, rank: int, wanted: str, excluded: tuple[str, ...]) -> lis
 
 
 def _is_affine(poly: Poly, variables: Set[Var]) -> bool:
-    """Whether every term that varies with `variables`, or with data, is one that isl reads."""
+    """Whether isl can represent every term that depends on `variables` or on data."""
     return all(
         not any(atom.varies(variables) for atom in monomial)
         or (_is_readable(monomial) and all(_is_affine(arg, variables) for arg in monomial[0].args))
@@ -98,7 +98,7 @@ def _is_readable(monomial: Monomial) -> bool:
 
 
 class _Writer:
-    """Writes isl's syntax. A term that isl cannot read becomes a variable of its own."""
+    """Writes isl's syntax. A term that isl cannot represent becomes a fresh variable."""
 
     def __init__(self) -> None:
         self.dims: dict[Monomial, str] = {}

@@ -11,7 +11,7 @@ from tensorir.analysis.memory import WORLD, Memory
 from tensorir.ir import Call, For, StringImm
 
 CONCURRENT = frozenset({"parallel", "vectorized", "thread_binding"})
-INDEPENDENT = "tir.independent_iterations"  # The annotation by which a user vouches for a loop.
+INDEPENDENT = "tir.independent_iterations"  # The annotation that asserts a loop has no races.
 
 
 def concurrent_loops(accesses: Iterable[Access]) -> dict[For, list[Access]]:
@@ -27,7 +27,7 @@ def concurrent_loops(accesses: Iterable[Access]) -> dict[For, list[Access]]:
 def private_memories(
     loop: For, inside: Sequence[Access], everywhere: Mapping[Memory, Sequence[Access]]
 ) -> set[Memory]:
-    """The temporaries of which lowering must give each iteration its own copy."""
+    """The temporaries that lowering must make private to each iteration."""
     written = {access.memory for access in inside if access.is_write}
     return {memory for memory in written if is_private(everywhere[memory], loop.loop_var)}
 
@@ -35,7 +35,7 @@ def private_memories(
 def races(loop: For, inside: Sequence[Access], private: Set[Memory]) -> Iterator[Conflict]:
     """The conflicts between iterations. `inside` has the accesses of the loop's body.
 
-    The lanes of a vectorized loop advance together, which keeps some of their conflicts in order.
+    The lanes of a vectorized loop run in lockstep, which preserves some dependences.
     """
     var = loop.loop_var
     inside = [
@@ -43,7 +43,7 @@ def races(loop: For, inside: Sequence[Access], private: Set[Memory]) -> Iterator
     ]
     for a, b in conflicting_pairs(inside, inside):
         if loop.thread.startswith("threadIdx") and _reduce_together(a, b):
-            continue  # The threads of a block can combine their parts.
+            continue  # The threads of a block can do a cross-thread reduction.
         if conflict := carried_by(a, b, var, loop.kind == "vectorized"):
             yield conflict
 
@@ -70,7 +70,7 @@ def describe_race(loop: For, conflict: Conflict) -> str:
 
 
 def describe(conflict: Conflict, consequence: str = "") -> str:
-    """Two iterations and the element that they share, or what stood in the way of a proof."""
+    """Describe two iterations and the element that they share, or why there is no proof."""
     first, second, cell = conflict
     verbs = ["writes" if run.access.is_write else "reads" for run in (first, second)]
     if first.access.memory is WORLD:
@@ -78,12 +78,12 @@ def describe(conflict: Conflict, consequence: str = "") -> str:
     if cell is None:
         indices = [*(first.access.indices or ()), *(second.access.indices or ())]
         if first.access.indices is None or second.access.indices is None:
-            reason = "a pointer to it is passed on"
+            reason = "a pointer to it is passed to a call"
         elif any(index.is_data for index in indices):
             reason = "an index depends on data"
         else:
-            reason = "the indices or conditions are beyond the prover"
-        return f"Its accesses to {first.access.buffer.name} cannot be told apart: {reason}."
+            reason = "the indices or conditions are too complex to analyse"
+        return f"Its accesses to {first.access.buffer.name} may overlap: {reason}."
     who = [str(run) if run.loops else "" for run in (first, second)]
     if first.access.block is not second.access.block or not all(who):
         who = [f"{actor(run.access)} {run if run.loops else ''}".strip() for run in (first, second)]
@@ -91,7 +91,7 @@ def describe(conflict: Conflict, consequence: str = "") -> str:
 
 
 def describe_effects(access: Access) -> str:
-    """Of an access to the world."""
+    """Describe an access to external state."""
     node = access.node
     if not isinstance(node, Call):
         return f"uses {node.buffer.name}, which may be anywhere in memory"

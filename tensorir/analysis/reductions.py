@@ -1,4 +1,4 @@
-"""Recognising reductions: updates whose order does not matter, by what they compute."""
+"""Recognising reductions from what the statements compute: updates that can be regrouped."""
 
 from __future__ import annotations
 
@@ -39,18 +39,18 @@ _COMMUTATIVE = frozenset({"+", "*", "min", "max", "&", "|", "^", "and", "or"})
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """Statements that fold terms into cells associatively.
+    """Statements that combine terms into accumulators (`cells`) with an associative operation.
 
-    An *accumulation* is `cell = cell op term`, for one cell. A *selection*, such as argmax, has no
-    `op`: it chooses between the values of up to three cells and a new term for each.
+    An *accumulation* is `cell = cell op term`, for one accumulator. A *selection*, such as argmax,
+    has no `op`: for each of up to three accumulators it keeps the old value or takes a new term.
     """
 
     body: Body  # one step: its stores, and the lets before them
     cells: tuple[Load, ...]
-    running: frozenset[Expr]  # the loads of the cells in the body
+    running: frozenset[Expr]  # the loads of the accumulators in the body
     op: Operator | None
-    terms: tuple[Expr, ...]  # empty for an accumulation of another form, as `cell + a + b` is
-    inits: tuple[Store | None, ...] = (None,)  # for each cell, the init's store of a constant
+    terms: tuple[Expr, ...]  # empty for an accumulation of another form, such as `cell + a + b`
+    inits: tuple[Store | None, ...] = (None,)  # the init's constant store to each accumulator
     commutes: bool = True  # if not, only consecutive runs of steps can be reduced separately
 
     def commutes_with(self, other: Reduction) -> bool:
@@ -60,12 +60,12 @@ class Reduction:
 
     @property
     def is_idempotent(self) -> bool:
-        """Whether folding a value in twice is the same as folding it in once."""
+        """Whether combining a value twice is the same as combining it once."""
         return self.op not in ("+", "*", "^")
 
     @property
     def identity(self) -> Expr:
-        """The term that leaves an accumulation as it is."""
+        """The identity element of an accumulation."""
         dtype = self.cells[0].buffer.dtype
         if self.op in ("min", "max"):
             limits = (-math.inf, math.inf) if dtype.is_float else dtype.limits
@@ -75,7 +75,7 @@ class Reduction:
         )
 
     def combine(self, cells: Sequence[Load], values: Sequence[Expr]) -> Body:
-        """Statements that fold partial results into cells."""
+        """Statements that combine partial results into accumulators."""
         if self.op is not None:
             (cell,), (value,) = cells, values
             return (Store(cell.buffer, cell.indices, Binary(self.op, cell, value)),)
@@ -86,7 +86,7 @@ class Reduction:
 
 
 class Retarget(Rewriter):
-    """Sends all loads and stores of some buffers to one cell each, and replaces some terms."""
+    """Redirects all accesses of some buffers to one element each, and replaces some terms."""
 
     def __init__(
         self, cells: Mapping[Buffer, Load], terms: Sequence[tuple[Expr, Expr]] = ()
@@ -150,7 +150,7 @@ def _accumulation(store: Store) -> Reduction | None:
             ops.add(node.op)
         else:
             return None
-    # Wrapping to a narrower integer does not keep order, so min and max allow no casts.
+    # Truncation to a narrower integer is not monotonic, so min and max allow no casts.
     has_casts = any(isinstance(node, Cast) for node, _ in chain)
     if len(ops) != 1 or (has_casts and old.dtype.is_integer and ops & {"min", "max"}):
         return None
@@ -161,7 +161,7 @@ def _accumulation(store: Store) -> Reduction | None:
 
 
 def _accumulations(block: Block) -> Iterator[Reduction]:
-    """Also those that are a let and then a store of it, as tuple reductions are written."""
+    """A block's accumulations, including a let followed by its store, as in tuple reductions."""
     lets = {stmt.var: stmt for stmt in block.body if isinstance(stmt, Bind)}
     inner = list(substmts(block.body)) if lets else []
     mentions = Counter(var for stmt in inner for root in own_exprs(stmt) for var in variables(root))
@@ -176,14 +176,14 @@ def _accumulations(block: Block) -> Iterator[Reduction]:
 
 
 def _keeps(cast: Cast, old: Load) -> bool:
-    """Whether a cast on the way from the old value to the new one leaves it the same kind."""
+    """Whether a cast of the running value keeps its kind of type and does not narrow it."""
     same_kind = cast.dtype.is_float if old.dtype.is_float else cast.dtype.is_integer
     wide_enough = cast.dtype is old.dtype or cast.dtype.bits > old.dtype.bits
     return same_kind and wide_enough and old.dtype.kind != "bool"
 
 
 def _chain(root: Expr, leaf: Expr) -> list[tuple[Expr, int]] | None:
-    """The nodes above `leaf`, with the operand that leads to it; None unless there is one way."""
+    """The ancestors of `leaf`, each with its operand position; None if the path is not unique."""
     parents: dict[int, list[tuple[Expr, int]]] = {}
     for node in subexprs(root):
         for slot, child in enumerate(node.children):
@@ -198,8 +198,8 @@ def _chain(root: Expr, leaf: Expr) -> list[tuple[Expr, int]] | None:
 
 
 def _selection(block: Block) -> Reduction | None:
-    """Such a block only compares like with like, so trying every ordering of three values is a
-    proof. It is a proof for ordered values; with a NaN among them, the order may matter."""
+    """Recognise a selection. It compares only corresponding values, so testing every ordering of
+    three values is a proof. The proof assumes a total order, so it does not hold for NaN."""
     stores = [stmt for stmt in block.body if isinstance(stmt, Store)]
     is_flat = all(isinstance(stmt, Store | Bind) for stmt in block.body)
     if (
@@ -252,7 +252,7 @@ class _NotAChoice(Exception):
 _Point = tuple[int, ...]
 _Value = tuple[
     int | None, int
-]  # which store's values it is one of (None for a truth), and its rank
+]  # the store that the value belongs to (None for a boolean), and its rank
 _ON_RANKS: dict[str, Callable[[int, int], int]] = {
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
     **{"==": operator.eq, "!=": operator.ne, "and": min, "or": max, "min": min, "max": max},

@@ -1,4 +1,4 @@
-"""Boxes around the cells that accesses touch."""
+"""Bounding boxes of accesses."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Span(NamedTuple):
         return facts.at_most(self.low, other.low) and facts.at_most(other.high, self.high)
 
     def narrowed(self, limit: Span, facts: Facts) -> Span:
-        """Cut to `limit` on each side where that always cuts, so that tiles keep their size."""
+        """Clamp to `limit` on each side that always exceeds it, so that tiles keep their size."""
         low = limit.low if facts.at_most(self.low + 1, limit.low) else self.low
         high = limit.high if facts.at_most(limit.high + 1, self.high) else self.high
         return limit if self.contains(limit, facts) and self.extent != 1 else Span(low, high)
@@ -42,10 +42,10 @@ def shape_spans(access: Access, facts: Facts) -> list[Span]:
 def touched(
     accesses: Sequence[Access], depth: int, facts: Facts, across: Set[Var] = frozenset()
 ) -> list[Span]:
-    """A box around what accesses to one buffer touch while `depth` entries of the time are fixed,
-    apart from the loops to take it `across`.
+    """The bounding box of accesses to one buffer while `depth` entries of the time are fixed,
+    except for the loops in `across`.
 
-    `facts` are those of that depth. The box of a last, partial tile may overhang the buffer.
+    `facts` are those at that depth. The box of a final, partial tile may extend past the buffer.
     """
     first = accesses[0]
     whole = shape_spans(first, facts)

@@ -1,4 +1,4 @@
-"""A rewriter that knows where it is."""
+"""A rewriter that tracks the `Site` of the current statement."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from tensorir.ir.rewrite import IndexRewriter, identical, updated
 
 
 class SiteRewriter(IndexRewriter):
-    """`site` is that of the statement being rewritten, in the program as it was. Every block is
-    framed, so what is proved about an iterator rests on its binding, not on its claimed domain."""
+    """`site` is the current statement's site in the original program. Every block is framed, so
+    proofs about an iterator use its binding, and not its declared domain."""
 
     site: Site
 

@@ -1,4 +1,4 @@
-"""Whether every name is used within its definition."""
+"""Whether every name is used within the scope of its definition."""
 
 from __future__ import annotations
 

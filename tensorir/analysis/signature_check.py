@@ -1,4 +1,4 @@
-"""Where a block's signature says what its body does not bear out."""
+"""Finding where a block's signature disagrees with its body."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from tensorir.ir import INT64, Block, BufferRegion, Var
 
 
 def false_claims(block: Block, site: Site) -> Iterator[tuple[str, object]]:
-    """Each claim that is proved false, with the node to show. `site` is the block's."""
+    """Each provable error in the signature, with the node to show. `site` is the block's."""
     yield from _domains(block, site.given(block.predicate))
     accesses = [access for access in block_accesses(block, site) if access.memory.has_size]
-    # What a block has just written itself, it does not need from outside.
+    # A read of what the block itself has just written need not be in T.reads.
     writes, depth = [access for access in accesses if access.is_write], len(site.time)
     outward = [a for a in accesses if a.is_write or not writes or uncovered([a], writes, depth)]
     yield from _regions(block, site.inside(block), outward)
@@ -51,7 +51,7 @@ def _regions(
     reported = set()
     for access in accesses:
         side = "writes" if access.is_write else "reads"
-        # A block with an init lists its running values among its writes only.
+        # A block with an init lists its accumulators only among its writes.
         regions = block.writes if access.is_write else block.reads + block.writes * bool(block.init)
         claims = [r for r in regions if inside.placement(r.buffer).memory == access.memory]
         boxes = [_box(region, access, inside) for region in claims]
@@ -68,7 +68,7 @@ def _regions(
 
 
 def _box(region: BufferRegion, access: Access, inside: Site) -> Guard:
-    """What it takes for an access to be in a region, as far as that can be told."""
+    """The condition for an access to be in a region, omitting what cannot be analysed."""
     place = inside.placement(region.buffer)
     if access.indices is None or place.strides is not None or place.base is not access.buffer:
         return ()
@@ -80,7 +80,7 @@ def _box(region: BufferRegion, access: Access, inside: Site) -> Guard:
 
 
 def _kinds(block: Block, site: Site, in_loops: Sequence[Access]) -> Iterator[tuple[str, object]]:
-    """Suspects are found in terms of the iterators, and confirmed among the instances that run."""
+    """Find candidate conflicts in terms of the iterators, then confirm them in the real loops."""
     framed, depth = block_accesses(block, site.framing(block)), len(site.time) + 1
     accesses = [access for access in framed if access.memory.has_size]
     as_run = dict(zip(accesses, in_loops, strict=True))

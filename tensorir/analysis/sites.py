@@ -1,4 +1,4 @@
-"""Points in a program: when they run, under which conditions, and what their names mean."""
+"""Program points: their execution order, their guards, and the names in scope."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ INIT, BODY = 0, 1  # which of a block's bodies
 
 
 class Scope(NamedTuple):
-    """What all the sites of one walk share."""
+    """The state that all the sites of one walk share."""
 
     memory: MemoryMap
     has_jumps: bool
@@ -51,11 +51,11 @@ class Scope(NamedTuple):
 
 
 class Site(NamedTuple):
-    """The place of a statement.
+    """The position of a statement.
 
-    `time` orders all executions of all statements: it holds a position for each enclosing body
-    and a variable for each enclosing loop. A loop of one iteration is only a name for its start.
-    `guard` is exactly the condition for reaching the place, loop bounds included.
+    `time` orders all executions of all statements: it has a position for each enclosing body and a
+    variable for each enclosing loop. A unit loop's variable is replaced by its start value. `guard`
+    is the exact condition for reaching the statement, including the loop bounds.
     """
 
     facts: Facts
@@ -66,10 +66,10 @@ class Site(NamedTuple):
 
     @staticmethod
     def of(func: PrimFunc, framed: Container[int] = (), context: Context = ALONE) -> Site:
-        """The start of a function.
+        """The site at the start of a function.
 
-        An iterator normally stands for its binding. Those of the blocks whose ids are `framed`
-        are variables in their own right instead, and range like loops over what is bound to them.
+        An iterator is normally replaced by its binding. The iterators of the blocks whose ids are
+        in `framed` stay variables instead, and range like loops over the values of their bindings.
         """
         facts = Facts()
         guard: list[Poly] = []
@@ -88,25 +88,25 @@ class Site(NamedTuple):
 
     @property
     def slot(self) -> int | Var:
-        """For a statement directly inside a block or a branch, which of its bodies holds it."""
+        """For a statement directly inside a block or a branch, which body contains it."""
         return self.time[-2]
 
     def at(self, moment: int) -> Site:
-        """A moment within the statement that is here."""
+        """A moment within the statement at this site."""
         return self._replace(time=(*self.time, moment))
 
     def placements(self, buffer: Buffer) -> tuple[Placement, ...]:
         return self.scope.memory.placements(buffer, self.facts)
 
     def placement(self, buffer: Buffer) -> Placement:
-        """The first place where a buffer may be. For a parameter that is its own memory."""
+        """A buffer's first placement. For a parameter, that is its own memory."""
         return self.placements(buffer)[0]
 
     def pointers(self, pointer: Expr) -> tuple[Pointer, ...]:
         return self.scope.memory.resolve(pointer, self.facts)
 
     def framing(self, block: Block) -> Site:
-        """This site, from which a walk frames one more block."""
+        """This site, with one more block framed in walks that start from it."""
         return self._replace(scope=self.scope._replace(also_framed=block.id))
 
     def assuming(self, guard: Guard) -> Site:
@@ -120,7 +120,7 @@ class Site(NamedTuple):
         return self.assuming(arith.read_guard(condition, self.facts, holds))
 
     def ranging(self, var: Var, low: Poly, extent: Poly) -> Site:
-        """With a variable that takes each value of a range, in no particular order."""
+        """Add a variable that takes each value of a range, in no particular order."""
         high, value = low + extent - 1, arith.variable(var)
         facts = self.facts.with_range(var, low, high)
         return self._replace(facts=facts, guard=(*self.guard, value - low, high - value))
@@ -216,7 +216,7 @@ def leaves(stmt: Stmt) -> bool:
 
 
 def walk(body: Body, start: Site) -> Iterator[tuple[Stmt, Site]]:
-    """Every statement at any depth, in the written order, with its site."""
+    """Every statement at any depth, in program order, with its site."""
     for stmt, site in start.statements(body):
         yield stmt, site
         for slot, inner in enumerate(stmt.bodies):
@@ -225,7 +225,7 @@ def walk(body: Body, start: Site) -> Iterator[tuple[Stmt, Site]]:
 
 
 def memory_map(func: PrimFunc, context: Context = ALONE) -> MemoryMap:
-    """With all of a function's buffers and pointers."""
+    """The memory map with all of a function's buffers and pointers."""
     start = Site.of(func, context=context)
     deque(walk(func.body, start), maxlen=0)
     return start.scope.memory

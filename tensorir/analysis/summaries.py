@@ -1,4 +1,4 @@
-"""Analysis across the functions of a module: what each callee does, and what its callers alias."""
+"""Interprocedural analysis: what each callee does, and which parameters its callers alias."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Aliases = dict[tuple[int, int], bool]
 
 
 def callees(func: PrimFunc, module: IRModule) -> list[str]:
-    """The functions of a module that one calls directly."""
+    """The functions of the module that `func` calls directly."""
     names = (callee_of(node) for node in body_exprs(func.body) if isinstance(node, Call))
     return [name for name in dict.fromkeys(names) if name is not None and name in module.functions]
 

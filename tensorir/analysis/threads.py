@@ -39,7 +39,7 @@ FRAGMENT_SCOPES = tuple(
     for family in ("wmma", "mma")
     for role in ("matrix_a", "matrix_b", "accumulator")
 )
-# The tags along which each thread has a copy of its own.
+# The tags along which each thread has a private copy.
 PRIVATE_ALONG: Mapping[Level, tuple[str, ...]] = {
     "global": (),
     "shared": BLOCK_TAGS,
@@ -69,7 +69,7 @@ def is_virtual(loop: For) -> bool:
 
 
 def kernels(body: Body) -> Iterator[For]:
-    """The outermost bound loops."""
+    """The outermost thread-bound loops."""
     for stmt in body:
         if is_bound(stmt):
             yield stmt
@@ -79,7 +79,7 @@ def kernels(body: Body) -> Iterator[For]:
 
 
 def unbound(module: IRModule) -> IRModule:
-    """With every bound loop serial, which means the same and runs on a CPU."""
+    """Make every thread-bound loop serial. The result is equivalent, and runs on a CPU."""
 
     def visit(stmt: Stmt) -> Body:
         return (replace(stmt, kind="serial", thread="") if is_bound(stmt) else stmt,)
@@ -125,13 +125,13 @@ def called(body: Iterable[Stmt]) -> set[str]:
 
 
 def reborn(access: Access, depth: int) -> Access:
-    """As if its memory lasted for all of one value of `depth` entries of the time, or longer."""
+    """Extend its memory's lifetime to at least one value of the first `depth` time entries."""
     memory = access.memory
     return replace(access, memory=memory._replace(born=depth)) if memory.born > depth else access
 
 
 def in_lockstep(access: Access, threads: Iterable[Var]) -> Access:
-    """As one access that all those threads make at once. Their numbers are its last lanes."""
+    """The access as one that all the threads make at once, with their indices as last lanes."""
     names = {var: replace(var) for var in threads}
     rename, site = renaming(names), access.site
     ranges = {

@@ -1,5 +1,5 @@
 """The built-in functions that a `Call` may name, and their effects. Any other name is opaque: it
-parses and prints, may touch whatever its pointers reach, and is refused by the build."""
+parses and prints, may access whatever its pointers reach, and is rejected by the build."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -33,7 +33,7 @@ LANEWISE: frozenset[str] = frozenset({*FLOAT_MATH, *FLOAT_TESTS, *INTEGER_MATH, 
 # Their value depends on their arguments alone, and they touch no memory.
 PURE = LANEWISE | {
     "reinterpret",  # (value): the same bits as another type of the same size
-    "type_annotation",  # (): stands for its own type
+    "type_annotation",  # (): carries only its type
     "tvm_access_ptr",  # (type_annotation, data, offset, extent, mask): data + offset elements
     "call_pure_extern",  # (name, *arguments)
     "call_llvm_pure_intrin",  # (name, *arguments)
@@ -43,7 +43,7 @@ EFFECTFUL = frozenset(
     {
         "call_extern",  # (name, *arguments): a C function
         "call_llvm_intrin",  # (name, *arguments)
-        "call_func",  # (name, *arguments): a function of the module; a buffer goes as its pointer
+        "call_func",  # (name, *arguments): a function of the module; buffers pass as pointers
     }
 )
 
@@ -66,7 +66,7 @@ class Effects(NamedTuple):
 
     masks: tuple[int, ...] = ()  # for each pointer argument in turn; the last one repeats
     touches_world: bool = False  # state outside the program's buffers, as rand and puts do
-    size: int | None = None  # the argument that has the number of bytes behind each pointer
+    size: int | None = None  # the position of the argument that gives each pointer's byte count
 
     def mask(self, pointer: int) -> int:
         return self.masks[min(pointer, len(self.masks) - 1)] if self.masks else 0
@@ -96,23 +96,23 @@ _C_FUNCTIONS = {
 
 
 def has_effects(*roots: Expr) -> bool:
-    """Whether evaluating expressions more or fewer times could be noticed."""
+    """Whether the number of times that the expressions are evaluated is observable."""
     return any(isinstance(node, Call) and node.op not in _HARMLESS for node in subexprs(*roots))
 
 
 def builtin_effects(op: str) -> Effects:
-    """A built-in that calls code by name may do anything. The others keep to their pointers."""
+    """A built-in that calls code by name may do anything. Others access only their pointers."""
     return _BUILTINS.get(op, Effects((READ | WRITE,), touches_world="call" in op))
 
 
 def effects(call: Call) -> Effects:
-    """The same, refined by the name of the C function or the LLVM intrinsic."""
+    """`builtin_effects`, refined by the name of the C function or the LLVM intrinsic."""
     entry = builtin_effects(call.op)
     match call:
         case Call("call_extern", (StringImm(name), *_)):
             return _C_FUNCTIONS.get(name, entry)
         case Call("call_llvm_intrin", (StringImm(name), *operands)):
-            # State shows as a result without operands (a counter), or the reverse (AMX's tiles).
+            # It has state if it has no operands (a counter) or no result (AMX's tiles).
             if name.startswith(("llvm.prefetch", "llvm.assume")):
                 return Effects()
             is_plain = name.startswith(("llvm.mem", "llvm.masked"))

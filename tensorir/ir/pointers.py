@@ -1,4 +1,4 @@
-"""What a pointer expression points at. Every analysis of pointers starts from here."""
+"""What a pointer expression may point to. Every pointer analysis is built on this."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Target(NamedTuple):
 
 
 def pointer_targets(pointer: Expr) -> Iterator[Target]:
-    """Several, if the pointer is selected. None, if the expression is not a pointer."""
+    """Yields several targets for a selected pointer, and none for a non-pointer."""
     pending = [(pointer, Target(None, (), calls.READ | calls.WRITE))]
     lets: dict[Expr, Expr] = {}
     while pending:
@@ -62,8 +62,8 @@ def pointer_arguments(call: Call) -> Iterator[tuple[int, Expr]]:
 def claimed_mask(block: Block, view: Buffer, mask: int) -> int:
     """`mask`, narrowed by the signature of the block that matched `view`.
 
-    Foreign code cannot be analysed, so this is the only place where a signature is trusted. For a
-    tensorized block it comes from the intrinsic's description.
+    External code cannot be analysed, so this is the only place where a signature is trusted. For a
+    tensorized block the signature comes from the intrinsic's description.
     """
     source = next((m.source.buffer for m in block.match_buffers if m.buffer is view), None)
     claims = (block.reads, calls.READ), (block.writes, calls.WRITE)

@@ -26,7 +26,7 @@ def explained(program, target=AVX2):
         ("B[i] = A[At[i]]", 8, "i: stays a loop, as an index needs a run-time bounds check"),
         ("B[i] = A[At[i]]", 8, 'fails with "an index into A is out of bounds"'),
         ("B[At[i] % n] = A[i]", 8, "B is indexed by lane"),
-        ("B[At[i] % n] += A[i]", 8, "i: runs serially. Its accesses to B cannot be told apart"),
+        ("B[At[i] % n] += A[i]", 8, "i: runs serially. Its accesses to B may overlap"),
         ("while B[i] < 1.0:\n  B[i] += 1.0", 8, "as it contains a while loop"),
         ('B[i] = T.call_pure_extern("float32", "cbrtf", A[i])', 8, "calls cbrtf"),
     ],

@@ -35,7 +35,7 @@ def test_scratch_that_lowering_cannot_move_is_shared(size, extra):
         sch.parallel(row)
 
 
-def test_a_loop_that_is_vouched_for_is_still_checked_for_new_races():
+def test_a_loop_that_is_marked_independent_is_still_checked_for_new_races():
     func = kernel(
         alloc("X", "8"),
         block("B", "B[To[vi]] = A[vi]\nX[vi] = A[vi]", i=8),

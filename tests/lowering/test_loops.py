@@ -25,12 +25,12 @@ def test_a_loop_that_is_proved_to_race_does_not_build(kernel, kind):
         tensorir.build(mod)
 
 
-def test_a_loop_in_doubt_runs_serially_unless_it_is_vouched_for(kernel):
+def test_a_loop_in_doubt_runs_serially_unless_it_is_marked_independent(kernel):
     body = "for i in T.parallel(37{}):\n  B[A[i] % 3] += 1"
     with pytest.warns(UserWarning, match="runs serially.*depends on data"):
         assert [loop.kind for loop in loops_of(kernel(PAIR, body.format("")))] == ["serial"]
-    vouched = body.format(', annotations={"tir.independent_iterations": True}')
-    assert [loop.kind for loop in loops_of(kernel(PAIR, vouched))] == ["parallel"]
+    marked = body.format(', annotations={"tir.independent_iterations": True}')
+    assert [loop.kind for loop in loops_of(kernel(PAIR, marked))] == ["parallel"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
-"""Allocate each temporary in the innermost loop that needs it, and only as much as that touches.
+"""Allocate each temporary in the innermost possible loop, shrunk to what one iteration accesses.
 
-This is what gives the iterations of a concurrent loop their own scratch memory, and what makes a
-cache of a whole matrix a tile that fits in registers.
+This gives each iteration of a concurrent loop its own scratch memory, and turns a cache of a whole
+matrix into a tile that fits in registers.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ Private = dict[Var, set[int]]  # data -> ids of the loops whose iterations need 
 
 
 def requested_alignments(func: PrimFunc) -> Alignments:
-    """What `storage_align` asked for. It is a hint, so one that is ill-formed is passed over."""
+    """The alignments from `storage_align`. They are hints, so a malformed one is ignored."""
     found: dict[Var, dict[int, tuple[int, int]]] = {}
     for block in (stmt for stmt in substmts(func.body) if isinstance(stmt, Block)):
         entries = block.annotations.get(ALIGNMENT)

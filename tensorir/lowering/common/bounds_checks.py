@@ -1,4 +1,4 @@
-"""Prove accesses in bounds, refuse those proved outside, and check the rest when they run."""
+"""Prove accesses in bounds, reject those proved out of bounds, and check the rest at run time."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ Element = TypeVar("Element", Load, Store)
 
 
 def verify_bounds(func: PrimFunc, accesses: Sequence[Access], context: Context) -> bool:
-    """Whether everything is proved inside its buffer. What is proved outside is an error."""
+    """Whether every access is proved in bounds. Raises if one is proved out of bounds."""
     doubts = list(bounds.doubtful(accesses))
     for access in doubts:
         if cause := bounds.overrun(access):
@@ -110,9 +110,9 @@ def _is_active(mask: Expr, lane: int, count: int) -> Expr:
 
 
 def _view_asserts(block: Block) -> Iterator[Assert]:
-    """Foreign code may touch all of a view, so all of it must be there."""
+    """External code may access all of a view, so all of it must be in bounds."""
     for view in block.match_buffers:
         source = view.source.buffer
         for span, size in zip(view.source.region, source.shape, strict=True):
             fits = build.all_of([span.min >= 0, span.min + span.extent <= size])
-            yield Assert(fits, f"{view.buffer.name} reaches outside {source.name}")
+            yield Assert(fits, f"{view.buffer.name} extends outside {source.name}")

@@ -17,9 +17,9 @@ from tensorir.lowering.common.remarks import remark
 
 
 def verify_concurrency(func: PrimFunc, accesses: Sequence[Access]) -> tuple[PrimFunc, Private]:
-    """A loop that is proved to race is an error. One that is merely in doubt runs serially.
+    """A loop with a proved race is an error. One that is not proved race-free runs serially.
 
-    The proofs count on some temporaries being private, which `place_allocations` must see to.
+    The proofs assume that some temporaries are private, which `place_allocations` must ensure.
     """
     memories = by_memory(accesses)
     private: Private = {}
@@ -38,10 +38,10 @@ def verify_concurrency(func: PrimFunc, accesses: Sequence[Access]) -> tuple[Prim
         )
         if proved := [conflict for conflict in conflicts if conflict.cell]:
             cause, place = races.describe_race(loop, proved[0]), printer.excerpt(func, [loop])
-            raise BuildError(cause, place=place, hint="That is a race; make the loop serial.")
+            raise BuildError(cause, place=place, hint="Make the loop serial.")
         if conflicts:
             doubtful.add(loop.id)
-            advice = f'To vouch for it, give it annotations={{"{races.INDEPENDENT}": True}}.'
+            advice = f'If it has no races, give it annotations={{"{races.INDEPENDENT}": True}}.'
             reason = races.describe(conflicts[0])
             remark(loop, f"runs serially. {reason}")
             warnings.warn(f"{name} of {func.name} runs serially. {reason} {advice}", stacklevel=6)

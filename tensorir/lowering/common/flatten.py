@@ -1,4 +1,4 @@
-"""Give every access one index, bind what views define, and erase what is left of blocks."""
+"""Flatten every access to one index, bind the variables that views define, and remove blocks."""
 
 from __future__ import annotations
 
@@ -143,7 +143,7 @@ class _Flattener(Widener):
         ):
             if self.is_undefined(stated):
                 self.values[stated] = actual
-        # A view that states its offset counts from there, so its pointer must make up the rest.
+        # A view with a declared offset adds it to every index, so its pointer supplies the rest.
         rest = arith.simplify(offset - self.index(buffer.elem_offset))
         is_start = rest == IntImm(0, INT64) or isinstance(buffer.elem_offset, Var)
         self.pointers[buffer.data] = base.data if is_start else Address(base, (rest,))

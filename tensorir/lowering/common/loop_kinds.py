@@ -1,7 +1,7 @@
-"""Decide what each vectorized or unrolled loop will really be.
+"""Decide the final form of each vectorized or unrolled loop.
 
-Afterwards a vectorized loop has a constant extent that suits the machine and no other inside it,
-and an unrolled loop has a constant extent.
+Afterwards a vectorized loop has a constant extent that suits the target and contains no other
+vectorized loop, and an unrolled loop has a constant extent.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def settle_loop_kinds(func: PrimFunc, vector_bits: int) -> PrimFunc:
 def _vector_loops(loop: For, vector_bits: int) -> Body:
     inner = list(substmts(loop.body))
     if any(isinstance(stmt, For) and stmt.kind in ("vectorized", "parallel") for stmt in inner):
-        remark(loop, "stays a loop, as it holds a vectorized or parallel one")
+        remark(loop, "stays a loop, as it contains a vectorized or parallel one")
         return (replace(loop, kind="serial"),)
     moved = [stmt.value for stmt in inner if isinstance(stmt, Store)]
     moved += [node for node in body_exprs(loop.body) if isinstance(node, Load)]
@@ -85,7 +85,7 @@ def _vector_loops(loop: For, vector_bits: int) -> Body:
 
 
 def with_unroll_pragma(loop: For) -> For:
-    """With the loops marked that its annotation asks to have unrolled."""
+    """Mark the loops that the loop's auto-unroll annotation asks to unroll."""
     limit = loop.annotations.get(_AUTO_UNROLL)
     new = _auto_unrolled(loop, int(limit))[0] if isinstance(limit, int | IntImm) else loop
     assert isinstance(new, For)
@@ -93,7 +93,7 @@ def with_unroll_pragma(loop: For) -> For:
 
 
 def _auto_unrolled(stmt: Stmt, limit: int) -> tuple[Stmt, int]:
-    """Inner loops unrolled while they make at most `limit` steps; and the steps that it makes."""
+    """Mark inner loops of at most `limit` steps for unrolling. Also returns the step count."""
     steps = 0 if stmt.bodies else 1
 
     def visit(body: Body) -> Body:

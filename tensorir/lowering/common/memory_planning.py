@@ -30,8 +30,8 @@ class Placement(NamedTuple):
 def live_ranges(
     body: Body, buffers: Sequence[Buffer], pinned: Escape = Escape.BOUND
 ) -> dict[Buffer, range]:
-    """The positions in `body` from each buffer's first use to its last; all of them, if it escapes
-    as far as `pinned`."""
+    """The positions in `body` from each buffer's first use to its last, or all positions if its
+    escape level is at least `pinned`."""
     if not buffers:
         return {}
     uses: dict[Var, list[int]] = {}

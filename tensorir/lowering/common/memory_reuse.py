@@ -12,7 +12,7 @@ from tensorir.ir.rewrite import Substitution, map_bodies, updated
 from tensorir.ir.traverse import used_buffers
 from tensorir.lowering.common.memory_planning import Placement, linear_scan, live_ranges
 
-_LEAST_BYTES = 8 << 10  # A smaller one costs little, and may live in registers if it is left alone.
+_LEAST_BYTES = 8 << 10  # A smaller buffer costs little, and may stay in registers if not shared.
 
 
 def reuse_memory(func: PrimFunc) -> PrimFunc:
@@ -34,7 +34,7 @@ def _shared(body: Body) -> Body:
     slots: dict[int, list[Buffer]] = {}
 
     def best_fit(buffer: Buffer, live: Sequence[Placement]) -> Placement:
-        """An address is the number of a slot: one allocation, which grows to fit its buffers."""
+        """Addresses are slot numbers. A slot is one allocation, sized for its largest buffer."""
         busy = {other.start.const for other in live}
         misfits = {
             number: abs(max(sizes[other] for other in slot) - sizes[buffer])

@@ -1,7 +1,7 @@
-"""Spell out what blocks mean: predicates and inits become ifs, iterators their bindings, and
-loads and stores go to the buffers behind their views. Indices become int64.
+"""Lower blocks: predicates and inits become ifs, iterators are replaced by their bindings, and
+loads and stores of views go to the source buffers. Indices become int64.
 
-What is left of a block is its allocations, and the views that it may pass to foreign code.
+A block keeps only its allocations, and the views that it may pass to external code.
 """
 
 from __future__ import annotations
@@ -112,7 +112,7 @@ class _Opener(Widener):
         init = self.body(block.init)
         if init and (first := build.all_of(map(self.is_first, block.iter_vars))) != TRUE:
             init = (If(first, init),)
-        # Only a claim about a view's source is still of use: it says what foreign code does.
+        # Only the regions of a view's source are still needed: they say what external code does.
         sources = {view.source.buffer for view in block.match_buffers}
         reads = block.reads + (block.writes if block.init else ())
         claims = [
@@ -141,7 +141,7 @@ class _Opener(Widener):
                 self.values[size] = span.extent
 
         def kept(part: Expr) -> Expr:
-            """Strides and offsets that the view defines wait until layouts are final."""
+            """Strides and offsets that the view defines stay unbound until layouts are final."""
             return part if self.is_undefined(part) else named(self.index(part), "layout", lets)
 
         old = view.buffer
@@ -170,7 +170,7 @@ def shifted(index: Expr, distance: Expr) -> Expr:
 
 
 def named(value: Expr, name: str, lets: list[Bind]) -> Expr:
-    """A value that can be used again later: one that loads or calls goes into a let."""
+    """Make a value safe to reuse: one that contains a load or a call is bound to a let."""
     if not any(isinstance(node, Load | Call) for node in subexprs(value)):
         return value
     lets.append(Bind(var := Var(name, value.dtype, is_data=True), value))
@@ -178,7 +178,7 @@ def named(value: Expr, name: str, lets: list[Bind]) -> Expr:
 
 
 def _without_effects(indices: tuple[Expr, ...], lets: list[Bind]) -> tuple[Expr, ...]:
-    """Later passes repeat indices, in checks and prefetches, and drop them, for a stride of 0."""
+    """Bind indices with effects to lets, since later passes may duplicate or drop an index."""
     if all(index.is_index for index in indices) or not calls.has_effects(*indices):
         return indices
     return tuple(named(index, "index", lets) for index in indices)

@@ -1,5 +1,5 @@
-"""Check that what is laid over a pointer fits in the memory that the pointer leads to: an alias, a
-callee's parameter, the bytes of a `memcpy`, or the element whose address a C function is given."""
+"""Check that a region accessed through a pointer fits in the memory that it points to: an alias, a
+callee's parameter, the bytes of a `memcpy`, or an element whose address is passed to C."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ from tensorir.lowering.common.open_blocks import named
 
 class _Overlay(NamedTuple):
     name: str
-    buffer: Buffer | None  # None if only the pointer is known, which may then be at the end
+    buffer: Buffer | None  # None if only the pointer is known; it may then point at the end
     pointer: Expr
     targets: Sequence[Pointer]
 
@@ -56,7 +56,7 @@ class _Overlay(NamedTuple):
         return f"{self.name} does not fit in the memory of {' or '.join(owners)}"
 
     def margins(self, target: Pointer, facts: Facts) -> tuple[Poly, Poly]:
-        """The bytes to spare before and after it, if the pointer is at the start of a target."""
+        """The spare bytes before and after it, if the pointer is at the start of a target."""
         low, high = byte_range(self.buffer, facts) if self.buffer else (Poly.of(0), Poly.of(0))
         first, end = byte_range(target.memory.owner, facts)
         if not target.memory.is_temporary:
@@ -64,7 +64,7 @@ class _Overlay(NamedTuple):
         return low, end - high
 
     def doubts(self, site: Site) -> Iterator[Poly]:
-        """The margins that are not proved to be 0 or more."""
+        """The margins that are not proved non-negative."""
         sizes = [
             arith.index_poly(n, site.facts) for n in (self.buffer.shape if self.buffer else ())
         ]
@@ -78,7 +78,7 @@ class _Overlay(NamedTuple):
                 yield from (margin for margin in ends if not holds((margin,), site))
 
     def test(self) -> Expr:
-        """Whether it fits. The pointer and the layout must not load or call."""
+        """The condition that it fits. The pointer and the layout must have no loads or calls."""
         options = [size <= 0 for size in (self.buffer.shape if self.buffer else ())]
         for target in self.targets:
             if len(self.targets) == 1 and arith.is_expressible(target.start):
@@ -93,7 +93,7 @@ class _Overlay(NamedTuple):
 
 
 def _declared(stmt: Stmt, site: Site) -> Iterator[_Overlay]:
-    """An alias, and any allocation that a negative stride may take below its own start."""
+    """An alias, and any allocation that a negative stride may extend below its start."""
     if isinstance(stmt, DeclBuffer):
         data = stmt.buffer.data
         yield _Overlay(stmt.buffer.name, stmt.buffer, data, site.pointers(data))
@@ -105,7 +105,7 @@ def _declared(stmt: Stmt, site: Site) -> Iterator[_Overlay]:
 
 
 def _passed(call: Call, site: Site) -> Iterator[_Overlay]:
-    """A view is checked as a whole elsewhere, and a GPU's built-ins by their own passes."""
+    """What a call is passed. Views and GPU built-ins are checked by other passes."""
     callee = callee_of(call)
     reaches, _ = effects_of(call, site.scope.memory.context)
     for position, (_, extent, _) in reaches.items() if callee else ():
@@ -115,7 +115,7 @@ def _passed(call: Call, site: Site) -> Iterator[_Overlay]:
             continue
         name = f"{extent.name} of {callee}" if extent else f"argument {position} of {callee}"
         overlay = _Overlay(name, extent, pointer, targets)
-        if extent is None and isinstance(pointer, Address):  # Only a constant end is no element.
+        if extent is None and isinstance(pointer, Address):  # An element, unless provably the end.
             is_end = all(overlay.margins(x, site.facts)[1] == x.start for x in targets)
             element = build.new_buffer(name, pointer.buffer.dtype, ())
             overlay = overlay if is_end else overlay._replace(buffer=element)
@@ -137,7 +137,7 @@ def verify_pointers(func: PrimFunc, context: Context) -> bool:
 
 
 def insert_pointer_checks(func: PrimFunc, context: Context) -> PrimFunc:
-    """Runs after `open_blocks`, which has put in lets whatever a layout loads."""
+    """Runs after `open_blocks`, which has bound the loads in layouts to lets."""
     return _Checker().function(func, replace(context, aliases={}))
 
 
@@ -169,7 +169,7 @@ class _Checker(SiteRewriter):
         return node
 
     def prepared(self, call: Call) -> tuple[list[Bind], list[_Overlay], Call]:
-        """If a call needs checks, lets for the arguments that they would evaluate again."""
+        """If a call needs checks, bind the arguments that they would re-evaluate to lets."""
         lets: list[Bind] = []
 
         def doubtful(call: Call) -> list[_Overlay]:

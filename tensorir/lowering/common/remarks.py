@@ -1,4 +1,4 @@
-"""What the passes decide about loops, for `Kernel.explain` to tell."""
+"""Optimization remarks: what the passes decide about loops, for `Kernel.explain`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _listener: ContextVar[dict[tuple[str, str], None]] = ContextVar("remarks")
 
 @contextmanager
 def collected() -> Iterator[dict[tuple[str, str], None]]:
-    """Each loop's name with what became of it, in order and without repeats."""
+    """Collect each loop's name and outcome, in order and without duplicates."""
     token = _listener.set({})
     try:
         yield _listener.get()

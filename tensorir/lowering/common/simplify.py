@@ -1,4 +1,4 @@
-"""Put indices in canonical form, drop conditions that are decided, and move the others outward."""
+"""Canonicalize indices, remove conditions that are always true or false, and hoist the others."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class _Simplifier(SiteRewriter):
         return (new,) if self.keep_bounds and new.thread else self.unguarded(new)
 
     def unguarded(self, loop: For) -> Body:
-        """A condition on the whole body goes round the loop, or into its bounds, if it can."""
+        """Hoist a condition on the whole body out of the loop, or fold it into the bounds."""
         branch = loop.body[0]
         if len(loop.body) > 1 or not isinstance(branch, If) or branch.else_case:
             return (loop,)

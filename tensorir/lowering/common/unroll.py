@@ -1,4 +1,4 @@
-"""Write unrolled loops out."""
+"""Expand the loops that are marked as unrolled."""
 
 from __future__ import annotations
 

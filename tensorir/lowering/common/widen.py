@@ -41,5 +41,5 @@ class Widener(IndexRewriter):
         return map_expr(index, narrow)
 
     def is_undefined(self, part: Expr) -> TypeGuard[Var]:
-        """Whether a part of a view's layout is a variable that the view is to define."""
+        """Whether a part of a view's layout is a variable that the view defines."""
         return isinstance(part, Var) and part not in self.given and part not in self.values

@@ -105,13 +105,13 @@ def test_the_limits_are_the_target_s():
 
 
 @needs_cxx
-def test_a_scatter_runs_serially_unless_it_is_vouched_for():
+def test_a_scatter_runs_serially_unless_it_is_marked_independent():
     text = 'for i in T.thread_binding(n, "threadIdx.x"{}):\n B[At[i] % n] = A[i]'
     program = threaded(text.format(""), A="n", At="n: int32", B="n")
     with pytest.warns(UserWarning, match="runs serially.*depends on data"):
         assert_same_on_gpu(program, program)
-    vouched = text.format(', annotations={"tir.independent_iterations": True}')
-    assert "threadIdx.x" in source(threaded(vouched, A="n", At="n: int32", B="n"))
+    marked = text.format(', annotations={"tir.independent_iterations": True}')
+    assert "threadIdx.x" in source(threaded(marked, A="n", At="n: int32", B="n"))
 
 
 @needs_cxx
