@@ -19,11 +19,7 @@ _A, _B = 4, 6  # the first register of each; the accumulators are 0 to 3
 _LOAD, _STORE = "llvm.x86.tileloadd64", "llvm.x86.tilestored64"
 _CYCLES = 4 * 16 * 1.5  # four instructions of 16 cycles, plus stalls on their loads
 
-_OPERANDS = """
-    a_row, b_step, b_row = T.int64(), T.int64(), T.int64()
-    A = T.match_buffer(a, $a_shape, "$a_type", strides=[a_row, 1], offset_factor=1)
-    B = T.match_buffer(b, $b_shape, "$b_type", strides=[b_step, b_row, 1], offset_factor=1)
-"""
+_STRIDES = ("a_row",), ("b_step", "b_row")
 
 # The configuration has the palette in byte 0, each register's bytes in a row as a uint16 from
 # byte 16, and its rows from byte 48.
@@ -50,7 +46,7 @@ def register_tile_gemm(name: str, types: Types, features: Iterable[str], instruc
     size = 2 if types == BF16 else 1
     product = Product(types, 32, 32, group=4 // size, steps=16)
     body, cycles = bfloat16.guarded(product, _body(instruction, size), _CYCLES)
-    return product.register(name, body, features, cycles, operands=_OPERANDS)
+    return product.register(name, body, features, cycles, strides=_STRIDES)
 
 
 def _body(instruction: str, size: int) -> str:

@@ -6,10 +6,12 @@ implementation, as a TVMScript template with placeholders such as `$rows`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from string import Template
 from typing import NamedTuple
+
+from tensorir.intrinsics.templates import Operand, function, nest
 
 import tensorir
 
@@ -26,26 +28,6 @@ BF16 = Types("bfloat16", "bfloat16", "float32")
 S8S8 = Types("int8", "int8", "int32")
 U8S8 = Types("uint8", "int8", "int32")
 U8U8 = Types("uint8", "uint8", "int32")
-
-_FUNCTION = """
-@T.prim_func
-def main(a: T.handle, b: T.handle, c: T.handle):
-    depth = T.int32()
-$operands
-    C = T.match_buffer(c, ($rows, $columns), "$c_type", offset_factor=1)
-"""
-
-_OPERANDS = """
-    A = T.match_buffer(a, $a_shape, "$a_type", offset_factor=1)
-    B = T.match_buffer(b, $b_shape, "$b_type", offset_factor=1)
-"""
-
-_DESCRIPTION = """
-    for $loops in T.grid($extents):
-        with T.block("update"):
-            $iterators = T.axis.remap("$kinds", [$loops])
-            C[vi, vj] += $a_term * $b_term
-"""
 
 
 @dataclass(frozen=True)
@@ -79,21 +61,25 @@ class Product:
         features: Iterable[str],
         cycles: float,
         *,
-        operands: str = _OPERANDS,
+        strides: tuple[Sequence[str], Sequence[str]] = ((), ()),
         **fields: object,
     ) -> str:
-        """`cycles` is the time of one `k`. `operands` declares the implementation's A and B."""
-        values = self._fields() | fields
-
-        def function(operands: str, body: str) -> tensorir.PrimFunc:
-            text = _FUNCTION.replace("$operands", operands) + body
-            return tensorir.parse(Template(text).substitute(values))["main"]
-
-        pair = function(_OPERANDS, _DESCRIPTION), function(operands, body)
-        tensorir.TensorIntrin.register(name, *pair, features=features, speed=self.work / cycles)
+        """`cycles` is the time of one `k`. `strides` names those of A and of B, if `body` needs
+        them. `fields` fill placeholders in `body`, as do this product's sizes and types."""
+        (a, b, c), description = self._description()
+        sizes = {"depth": "int32"}
+        desc = function("main", (a, b, c), description, sizes)
+        fields |= {f"{operand}_type": dtype for operand, dtype in self.types._asdict().items()}
+        text = Template(body).substitute(vars(self), **fields)
+        operands = a._replace(strides=strides[0]), b._replace(strides=strides[1]), c
+        sizes |= dict.fromkeys([*strides[0], *strides[1]], "int64")
+        impl = function("main", operands, text, sizes)
+        speed = self.work / cycles
+        tensorir.TensorIntrin.register(name, desc, impl, features=features, speed=speed)
         return name
 
-    def _fields(self) -> dict[str, object]:
+    def _description(self) -> tuple[list[Operand], str]:
+        """The operands A, B and C, and the loops that compute the product."""
         group, steps = self.group, self.steps
         inner = {loop: size for loop, size in (("q", steps), ("p", group)) if size > 1}
         loops = {"k": "depth", "i": self.rows, "j": self.columns, **inner}
@@ -103,25 +89,18 @@ class Product:
 
         def by_depth(size: int, iterator: str) -> tuple[str, str]:
             if steps > 1:
-                return f"(depth, {steps}, {size * group})", f"vk, vq, {grouped(iterator)}"
-            return f"(depth, {size * group})", f"vk, {grouped(iterator)}"
+                return f"depth, {steps}, {size * group}", f"vk, vq, {grouped(iterator)}"
+            return f"depth, {size * group}", f"vk, {grouped(iterator)}"
 
         b_shape, b_index = by_depth(self.columns, "vj")
         a_shape, a_index = by_depth(self.rows, "vi")
         if not self.packed:
             step = f"vk * {steps * group} + vq" if steps > 1 else "vk"
-            a_shape, a_index = f"({self.rows}, depth * {steps * group})", f"vi, {grouped(step)}"
-        return {
-            **{f"{operand}_type": dtype for operand, dtype in self.types._asdict().items()},
-            **{"rows": self.rows, "columns": self.columns, "group": group, "steps": steps},
-            **{"a_shape": a_shape, "b_shape": b_shape},
-            "loops": ", ".join(loops),
-            "iterators": ", ".join(f"v{loop}" for loop in loops),
-            "extents": ", ".join(map(str, loops.values())),
-            "kinds": "RSS" + "R" * len(inner),
-            "a_term": self.widened(f"A[{a_index}]"),
-            "b_term": self.widened(f"B[{b_index}]"),
-        }
+            a_shape, a_index = f"{self.rows}, depth * {steps * group}", f"vi, {grouped(step)}"
+        shapes = a_shape, b_shape, f"{self.rows}, {self.columns}"
+        term = f"{self.widened(f'A[{a_index}]')} * {self.widened(f'B[{b_index}]')}"
+        operands = [*map(Operand, "ABC", shapes, self.types)]
+        return operands, nest("update", loops, f"C[vi, vj] += {term}")
 
     def widened(self, value: str, lanes: int = 1) -> str:
         """An input, cast to the accumulator's type."""

@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
+from tensorir.intrinsics.templates import Operand, function, nest
+
 import tensorir
 
-_KERNEL = """
-@T.prim_func
-def dot(
-    A: T.Buffer((4,), "{a}", scope="{scope}", offset_factor=1),
-    B: T.Buffer((4,), "{b}", scope="{scope}", offset_factor=1),
-    C: T.Buffer((1,), "{word}", scope="local", offset_factor=1),
-):
-"""
-_DESCRIPTION = """
-    for k in range(4):
-        with T.block("update"):
-            vk = T.axis.reduce(4, k)
-            C[0] = C[0] + T.Cast("{word}", A[vk]) * T.Cast("{word}", B[vk])
-"""
-_IMPLEMENTATION = """
-    C[0] = T.dp4a(A[0:4], B[0:4], C[0], dtype="{word}")
-"""
 
-
-def _register(name: str, **types: str) -> None:
-    texts = ((_KERNEL + body).format(**types) for body in (_DESCRIPTION, _IMPLEMENTATION))
-    desc, impl = (tensorir.parse(text)["dot"] for text in texts)
+def _register(name: str, a: str, b: str, word: str, scope: str) -> None:
+    inputs = Operand("A", "4,", a, scope), Operand("B", "4,", b, scope)
+    operands = *inputs, Operand("C", "1,", word, "local")
+    update = f'C[0] = C[0] + T.Cast("{word}", A[vk]) * T.Cast("{word}", B[vk])'
+    desc = function("dot", operands, nest("update", {"k": 4}, update), {})
+    impl = function("dot", operands, f'C[0] = T.dp4a(A[0:4], B[0:4], C[0], dtype="{word}")', {})
     tensorir.TensorIntrin.register(name, desc, impl, features=["cuda"])
 
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from textwrap import dedent, indent
 from typing import NamedTuple
 
+from tensorir.intrinsics.templates import Operand, function, nest
+
 import tensorir
 
 SHORT = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "int8": "s8", "int32": "s32"}
@@ -53,13 +55,7 @@ def _description(tiles: Sequence[Tile]) -> str:
         if a.dtype != output.dtype:
             factors = [f'T.Cast("{output.dtype}", {factor})' for factor in factors]
         name, loops, value = "update", "ijk", f"C[vi, vj] + {' * '.join(factors)}"
-    listed, iterators = ", ".join(loops), ", ".join(f"v{loop}" for loop in loops)
-    return dedent(f"""
-        for {listed} in T.grid({", ".join("16" for _ in loops)}):
-            with T.block("{name}"):
-                {iterators} = T.axis.remap("{"SSR"[: len(loops)]}", [{listed}])
-                {output.name}[vi, vj] = {value}
-    """)
+    return nest(name, dict.fromkeys(loops, 16), f"{output.name}[vi, vj] = {value}")
 
 
 def register(
@@ -75,17 +71,8 @@ def register(
     reads = ", ".join([output] * (len(inputs) == 2) + inputs)
     signature = f"T.reads({reads})\nT.writes({output})\nT.block_attr({notes})\n"
     root = 'with T.block("root"):\n' + indent(signature + dedent(implementation), "    ")
-    desc, impl = _function(tiles, _description(tiles), False), _function(tiles, root, True)
+    operands = [Operand(tile.name, "16, 16", tile.dtype, tile.scope) for tile in tiles]
+    strided = [x._replace(strides=[f"{x.name}_row"]) for x in operands]
+    desc = function("tile", operands, _description(tiles), {})
+    impl = function("tile", strided, root, {x.strides[0]: "int32" for x in strided})
     tensorir.TensorIntrin.register(name, desc, impl, features=[feature])
-
-
-def _function(tiles: Sequence[Tile], body: str, has_strides: bool) -> tensorir.PrimFunc:
-    lines = []
-    for name, dtype, scope, _ in tiles:
-        lines += [f"{name}_row = T.int32()"] * has_strides
-        strides = f", strides=[{name}_row, 1]" * has_strides
-        layout = f'(16, 16), "{dtype}", scope="{scope}", offset_factor=1{strides}'
-        lines.append(f"{name} = T.match_buffer({name.lower()}, {layout})")
-    params = ", ".join(f"{tile.name.lower()}: T.handle" for tile in tiles)
-    text = indent("\n".join([*lines, body]), "    ")
-    return tensorir.parse(f"@T.prim_func\ndef tile({params}):\n{text}")["tile"]
