@@ -33,11 +33,10 @@ CHANGES = ("Reordered", "Recomputed", "Redirected", "Reassociated")
 
 def switch_off(changes):
     """Make the verifier accept every change of these kinds, in this process."""
-    if changes:
-        checks = import_module("tensorir.schedule.verify").CHECKS
-        kinds = {kind.__name__: kind for kind in checks}
-        for name in changes:
-            checks[kinds[name]] = lambda before, after, change: None
+    for name in changes or ():
+        kind = getattr(import_module(f"tensorir.schedule.verify.{name.lower()}"), name)
+        for form in kind, *kind.__subclasses__():
+            form.check = lambda self, before, after: None
 
 
 def serve(connection, run, without):

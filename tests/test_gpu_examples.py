@@ -105,7 +105,7 @@ def test_the_emulator_notices_a_missing_wait(on_tensor_cores, monkeypatch, line,
         assert line in source
         return Emulator(source.replace(line, ""), names)
 
-    monkeypatch.setattr("tensorir.runtime.gpu.emulator.Emulator", without)
+    monkeypatch.setattr("tensorir.simulate.cuda.Emulator", without)
     with pytest.raises(tensorir.KernelError, match=fault):
         tensorir.build(on_tensor_cores, "cuda").emulate(*operands())
 

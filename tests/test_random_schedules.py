@@ -18,7 +18,7 @@ from tensorir import ir
 from tensorir.ir.traverse import body_exprs, substmts
 
 # Seeds of the programs with views, pointers and calls whose schedules are checked here.
-MEMORY_SEEDS = ()
+MEMORY_SEEDS = range(6)
 
 # They copy between a GPU's memories, and appear only in the implementations of tensor-core
 # intrinsics, which tests/intrinsics runs under the emulator.
@@ -130,13 +130,8 @@ def test_every_node_type_and_operator_is_generated(nodes):
 
 
 def test_every_call_is_generated(nodes):
-    tables = [
-        value for name, value in vars(ir.calls).items() if re.fullmatch(r"[A-Z][A-Z_]*", name)
-    ]
-    tables = [table for table in tables if table is not ir.calls.SCALAR_NAMES]
-    names = {name for table in tables if isinstance(table, dict | frozenset) for name in table}
-    names.add(ir.calls.CHECK_BOUNDS)
-    assert names - {node.op for node in nodes if isinstance(node, ir.Call)} == GPU_CALLS
+    made = {node.op for node in nodes if isinstance(node, ir.Call)}
+    assert {*ir.calls._BUILTINS, *ir.calls.EFFECTFUL} - made == GPU_CALLS
 
 
 def test_every_primitive_is_chosen():

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorir import arith
-from tensorir.analysis.effects import ALONE, Context, Reach, callee_of, effects_of
-from tensorir.analysis.layouts import byte_range
-from tensorir.analysis.memory import Memory, Placement, Pointer
+from tensorir.analysis.call_regions import Region, regions_of
+from tensorir.analysis.effects import ALONE, Context
+from tensorir.analysis.memory import Memory, Placement
 from tensorir.analysis.reductions import Reduction, reduction_of
 from tensorir.analysis.sites import CALL_WRITES, EFFECT, OPERANDS, RETEST, Site, walk
 from tensorir.arith import Poly
 from tensorir.ir import (
     HANDLE,
     INT64,
-    Address,
     Binary,
     Block,
     Body,
@@ -23,7 +23,6 @@ from tensorir.ir import (
     Buffer,
     Call,
     Expr,
-    IntImm,
     Let,
     Load,
     PrimFunc,
@@ -35,15 +34,22 @@ from tensorir.ir import (
     While,
     calls,
 )
-from tensorir.ir.pointers import claimed_mask
-from tensorir.ir.traverse import own_exprs
+from tensorir.ir.traverse import fold_expr, own_exprs
+
+
+class Relative(NamedTuple):
+    """Indices into an alias that stays in place while `depth` entries of the time are fixed."""
+
+    alias: Buffer
+    indices: tuple[Poly, ...]
+    depth: int
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Access:
     """A static read or write of `buffer[indices]`, executed whenever its site is reached.
 
-    `buffer` is a base in `memory`, and may differ from the buffer that `node` names. A node that
+    `buffer` is a base in `memory`, and may differ from `named`, the one in the source. A node that
     may reach several memories has one access for each. `lanes` are the variables that range over a
     vector or over a pointer's extent. `indices` is None if the element is unknown. `reduction` is
     set on the loads and stores of a commutative reduction's accumulators.
@@ -58,6 +64,8 @@ class Access:
     node: Store | Load | Call
     lanes: tuple[Var, ...] = ()
     reduction: Reduction | None = None
+    named: Buffer | None = None
+    relative: Relative | None = None
 
     @property
     def block(self) -> Block | None:
@@ -65,9 +73,14 @@ class Access:
 
     def commutes_with(self, other: Access) -> bool:
         """Whether the two may run in either order, though not concurrently."""
-        return bool(
-            self.reduction and other.reduction and self.reduction.commutes_with(other.reduction)
-        )
+        mine, theirs = self.reduction, other.reduction
+        if mine is None or theirs is None or not mine.commutes_with(theirs):
+            return False
+        return mine.op is not None or self.named is other.named
+
+    @property
+    def is_through_view(self) -> bool:
+        return self.named is not None and self.named.data in self.site.scope.memory.views
 
     def under(self, node: Stmt) -> bool:
         return node is self.stmt or node in self.site.path
@@ -108,7 +121,7 @@ def own_accesses(stmt: Stmt, site: Site) -> Iterator[Access]:
             is_running = reduction and node in reduction.running
             yield from _element(node, stmt, here, reduction if is_running else None)
         elif isinstance(node, Call) and node.op not in calls.LANEWISE:
-            yield from _of_call(node, stmt, here)
+            yield from call_accesses(node, regions_of(node, here), stmt, here)
     if isinstance(stmt, Store):
         yield from _element(stmt, stmt, site.at(EFFECT), reduction)
 
@@ -129,7 +142,9 @@ def _evaluated(stmt: Stmt, site: Site) -> Iterator[tuple[Expr, Site]]:
     yield from _nodes(roots, before)
 
 
-def _nodes(roots: Sequence[Expr], start: Site) -> Iterator[tuple[Expr, Site]]:
+def _nodes(roots: Sequence[Expr], start: Site) -> list[tuple[Expr, Site]]:
+    """If a call among them has effects, each node's time ends with its rank in evaluation order."""
+    found = []
     seen: dict[tuple[int, int], Site] = {}
     pending = [(root, start) for root in reversed(roots)]
     while pending:
@@ -139,8 +154,14 @@ def _nodes(roots: Sequence[Expr], start: Site) -> Iterator[tuple[Expr, Site]]:
         seen[id(node), id(site)] = site
         if isinstance(node, Let) and node.var.dtype is HANDLE:
             site.scope.memory.bind(node.var, node.value, site.facts)
-        yield node, site
+        found.append((node, site))
         pending += reversed(operand_sites(node, site))
+    if not any(isinstance(node, Call) and calls.is_effectful(node) for node, _ in found):
+        return found
+    ranks: dict[int, int] = {}
+    for root in roots:
+        fold_expr(root, lambda node, _: ranks.setdefault(id(node), len(ranks)))
+    return [(node, site.at(ranks[id(node)])) for node, site in found]
 
 
 def operand_sites(node: Expr, site: Site) -> list[tuple[Expr, Site]]:
@@ -188,85 +209,50 @@ def _element(
 ) -> Iterator[Access]:
     polys, site, lanes = element_polys(node, site)
     for place in site.placements(node.buffer):
-        here = site if place.is_certain else site.assuming((None,))
-        indices = place.locate(polys)
-        yield Access(
-            place.memory, place.base, indices, node is stmt, here, stmt, node, lanes, reduction
-        )
+        yield _access(place, polys, node is stmt, site, stmt, node, lanes, node.buffer, reduction)
 
 
-def _of_call(call: Call, stmt: Stmt, site: Site) -> Iterator[Access]:
-    memory = site.scope.memory
-    reaches, touches_world = effects_of(call, memory.context)
-    for position, reach in reaches.items():
-        yield from through_pointer(call, position, reach, stmt, site)
-    if touches_world and not _is_declared(call, site):
-        for pointer in memory.unknown_pointers():
-            yield from _through(pointer, Reach(calls.READ | calls.WRITE), call, stmt, site)
-
-
-def _is_declared(call: Call, site: Site) -> bool:
-    """Whether a call is external code that is trusted to do only what its block declares: it is
-    passed a matched view, or it is an LLVM intrinsic in a block that has matched views."""
-    if call.op == "call_llvm_intrin":
-        return any(isinstance(stmt, Block) and stmt.match_buffers for stmt in site.path)
-    is_foreign = callee_of(call) not in site.scope.memory.context.callees
-    return is_foreign and any(x.view for arg in call.args for x in site.pointers(arg))
-
-
-def through_pointer(
-    call: Call, position: int, reach: Reach, stmt: Stmt, site: Site
+def call_accesses(
+    call: Call, regions: Iterable[Region], stmt: Stmt, start: Site
 ) -> Iterator[Access]:
-    for pointer in site.pointers(call.args[position]):
-        yield from _through(pointer, reach, call, stmt, site)
-
-
-def _through(
-    pointer: Pointer, reach: Reach, call: Call, stmt: Stmt, site: Site
-) -> Iterator[Access]:
-    """Opaque code is assumed to stay inside a matched view, and to fill one that it writes. Through
-    any other pointer it may access any element of that memory, or none."""
-    mask, extent, fills = reach
-    places: Sequence[Placement] = ()
-    if pointer.view and (extent is None or is_whole_view(pointer, extent, site)):
-        view, block = pointer.view
-        is_opaque = extent is None and callee_of(call) not in site.scope.memory.context.callees
-        mask = claimed_mask(block, view, mask & pointer.mask) if is_opaque else mask
-        places = [x for x in site.placements(view) if x.memory == pointer.memory]
-        extent, fills = view, fills or is_opaque
-    elif extent is not None:
-        places = [site.scope.memory.overlay(extent, pointer, site.facts, site.time)]
-    else:
-        mask &= pointer.mask
-    base, regions = pointer.memory.owner, [every_element(x, extent, site) for x in places if extent]
-    for n, (here, indices, lanes) in enumerate(regions or [(site, None, ())]):
-        base = places[n].base if places else base
-        if not (fills and pointer.is_certain and places[n].is_certain):
-            here = here.assuming((None,))
+    for place, mask, shape, fills, named in regions:
+        site = start if fills else start.assuming((None,))
+        lanes = tuple(Var("cell", INT64) for _ in shape or ())
+        for lane, size in zip(lanes, shape or (), strict=True):
+            site = site.ranging(lane, Poly.of(0), size)
+        polys = None if shape is None else [*map(arith.variable, lanes)]
         for bit, moment in (calls.READ, EFFECT), (calls.WRITE, CALL_WRITES):
             if mask & bit:
-                is_write = bit == calls.WRITE
-                yield Access(
-                    pointer.memory, base, indices, is_write, here.at(moment), stmt, call, lanes
+                yield _access(
+                    place, polys, bit == calls.WRITE, site.at(moment), stmt, call, lanes, named
                 )
 
 
-def is_whole_view(pointer: Pointer, extent: Buffer, site: Site) -> bool:
-    """Whether a buffer at a pointer covers exactly the bytes of the pointer's view."""
-    if pointer.view is None or extent.strides:
-        return False
-    view = pointer.view[0]
-    first = site.pointers(Address(view, (IntImm(0),) * len(view.shape)))[0].start
-    dense = replace(view, strides=(), elem_offset=IntImm(0))
-    ends = zip(byte_range(extent, site.facts), byte_range(dense, site.facts), strict=True)
-    return all(pointer.start + mine == first + theirs for mine, theirs in ends)
-
-
-def every_element(
-    place: Placement, buffer: Buffer, site: Site
-) -> tuple[Site, tuple[Poly, ...], tuple[Var, ...]]:
-    """The site, the indices and the lanes of an access to all of a buffer."""
-    lanes = tuple(Var("cell", INT64) for _ in buffer.shape)
-    for lane, size in zip(lanes, buffer.shape, strict=True):
-        site = site.ranging(lane, Poly.of(0), arith.index_poly(size, site.facts))
-    return site, place.locate([*map(arith.variable, lanes)]), lanes
+def _access(
+    place: Placement,
+    polys: Sequence[Poly] | None,
+    is_write: bool,
+    site: Site,
+    stmt: Stmt,
+    node: Store | Load | Call,
+    lanes: tuple[Var, ...],
+    named: Buffer | None,
+    reduction: Reduction | None = None,
+) -> Access:
+    indices, relative = None if polys is None else place.locate(polys), None
+    if place.relative and polys is not None and not isinstance(node, Call):
+        relative = Relative(place.relative.base, place.relative.locate(polys), place.fixed_depth)
+    site = site.assuming(place.guard)
+    return Access(
+        place.memory,
+        place.base,
+        indices,
+        is_write,
+        site,
+        stmt,
+        node,
+        lanes,
+        reduction,
+        named,
+        relative,
+    )

@@ -12,6 +12,7 @@ from tensorir.analysis.dependences import carried_by, conflicting_pairs, shared_
 from tensorir.analysis.regions import Span, shape_spans, touched
 from tensorir.arith import Facts, Poly
 from tensorir.ir import Block, For, Var
+from tensorir.ir.traverse import substmts
 
 ALIGNMENT = (
     "buffer_dim_align"  # on a block: (write index, axis, factor, offset) for each padded axis
@@ -41,13 +42,17 @@ def possible_homes(accesses: Sequence[Access]) -> list[For]:
     """The loops around all of a memory's accesses in which it could be allocated."""
     first = accesses[0]
     common = min(shared_depth(first, access) for access in accesses)
-    loops = []
-    for stmt in first.site.path if is_movable(first) else ():
-        if isinstance(stmt, Block) and _matches(stmt, first):
-            break
-        if isinstance(stmt, For) and stmt.loop_var in first.site.time[first.memory.born : common]:
-            loops.append(stmt)
-    return loops
+    lasting = first.site.time[first.memory.born : common] if is_movable(first) else ()
+    loops = [x for x in first.site.path if isinstance(x, For) and x.loop_var in lasting]
+    # A view must be matched where its source exists.
+    viewers = (
+        first.site.scope.memory.escapes.viewers.get(first.memory.owner.data) if loops else None
+    )
+    return [
+        loop
+        for loop in loops
+        if not viewers or viewers <= {x.id for x in substmts(loop.body) if isinstance(x, Block)}
+    ]
 
 
 def is_private(accesses: Sequence[Access], loop: Var) -> bool:
@@ -86,14 +91,6 @@ def plan_storage(
         box = touched(accesses, depth, facts)
     spans = [_fitted(span, limit, fixed, facts) for span, limit in zip(box, whole, strict=True)]
     return Storage(loop, tuple(span.low for span in spans), tuple(span.extent for span in spans))
-
-
-def _matches(block: Block, access: Access) -> bool:
-    """Whether a block has a view of the memory, which must then be allocated outside it."""
-    memory = access.memory
-    return memory.owner not in block.alloc_buffers and any(
-        view.source.buffer.data is memory.owner.data for view in block.match_buffers
-    )
 
 
 def _keeps_apart(accesses: Sequence[Access], depth: int) -> bool:

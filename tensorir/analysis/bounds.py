@@ -9,8 +9,8 @@ from tensorir import arith
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access, element_polys
 from tensorir.analysis.dependences import execution, reachable
-from tensorir.analysis.domains import holds
 from tensorir.analysis.polyhedra import find_point
+from tensorir.analysis.sites import holds
 from tensorir.arith import Either, Poly, variable
 from tensorir.arith.guards import map_guard
 from tensorir.arith.poly import renaming
@@ -49,10 +49,7 @@ def doubtful(accesses: Iterable[Access]) -> Iterator[Access]:
 
 def _is_view_of_flat(access: Access) -> bool:
     """Whether it uses a view of a flat base, where the flat index can hide an overrun."""
-    node = access.node
-    if not isinstance(node, Load | Store) or access.buffer in (node.buffer, access.memory.owner):
-        return False
-    return node.buffer.data in access.site.scope.memory.views
+    return access.is_through_view and access.buffer not in (access.named, access.memory.owner)
 
 
 def overrun(access: Access) -> str:

@@ -84,7 +84,7 @@ def _own_guard(cover: Access, target: Access, depth: int) -> Guard:
 
 def _covers_evidently(cover: Access, target: Access, depth: int, ordered: bool) -> bool:
     """Guess the covering execution from the mixed-radix digits of the indices, and check it."""
-    pairs = dependences.comparable_indices(cover, target)
+    pairs = dependences.comparable_indices(cover, target, depth)
     if pairs is None or (ordered and not dependences.is_written_before(cover, target)):
         return False
     facts, ranges = target.site.facts, cover.site.facts.ranges
@@ -123,7 +123,7 @@ def _search(target: Access, covers: Sequence[Access], depth: int, ordered: bool)
         target = replace(target, indices=tuple(plain))
     unless = []
     for cover in covers:
-        pairs = dependences.comparable_indices(cover, target)
+        pairs = dependences.comparable_indices(cover, target, depth)
         if pairs is None:
             continue
         names = {var: replace(var) for var in cover.free(depth)}

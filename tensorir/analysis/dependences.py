@@ -77,21 +77,24 @@ def is_written_before(a: Access, b: Access) -> bool:
     return a.site.time[depth : depth + 1] < b.site.time[depth : depth + 1]
 
 
-def comparable_indices(a: Access, b: Access) -> list[tuple[Poly, Poly]] | None:
+def comparable_indices(a: Access, b: Access, depth: int) -> list[tuple[Poly, Poly]] | None:
     """Index pairs that are all equal iff both access one element. None if not comparable."""
     if a.indices is None or b.indices is None or a.buffer.dtype.bytes != b.buffer.dtype.bytes:
         return None
+    mine, theirs = a.relative, b.relative
+    if mine and theirs and mine.alias is theirs.alias and depth >= mine.depth:
+        return list(zip(mine.indices, theirs.indices, strict=True))
     if a.buffer is b.buffer:
         return list(zip(a.indices, b.indices, strict=True))
     left = flat_index(a.buffer, a.indices, a.site.facts)
     return [(left, flat_index(b.buffer, b.indices, b.site.facts))]
 
 
-def _overlap(a: Access, b: Access, later: Callable[[Poly], Poly]) -> Guard:
+def _overlap(a: Access, b: Access, depth: int, later: Callable[[Poly], Poly]) -> Guard:
     """The condition for two accesses to touch a common byte."""
     if a.indices is None or b.indices is None:
         return (None,)
-    if (pairs := comparable_indices(a, b)) is not None:
+    if (pairs := comparable_indices(a, b, depth)) is not None:
         gaps = [x - later(y) for x, y in pairs]
         return *gaps, *(-gap for gap in gaps)
     mine, theirs = a.buffer.dtype.bytes, b.buffer.dtype.bytes
@@ -108,7 +111,7 @@ def forced_equal(a: Access, b: Access, depth: int) -> set[Var]:
     both = tuple(c for c in a.site.facts.constraints if c in b.site.facts.constraints)
     facts = Facts(a.site.facts.ranges, both)
     equations, unknowns = [], set(shared)
-    pairs = comparable_indices(a, b) or [] if shared else []
+    pairs = comparable_indices(a, b, depth) or [] if shared else []
     for x, y in pairs:
         # The terms in which the indices differ form one more digit, whose range covers both.
         alike = {m: c for m, c in x.split(private)[1].terms.items() if y.terms.get(m) == c}
@@ -264,7 +267,7 @@ def search(
     renames a polynomial's variables to those of the execution of `b`."""
     names = {var: replace(var) for var in b.free(depth)}
     later = renaming(names)
-    same_cell = _overlap(a, b, later)
+    same_cell = _overlap(a, b, depth, later)
     if any(isinstance(side, Poly) and (side.value or 0) < 0 for side in same_cell):
         return None
     cell, naming = name_cell(a)

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.polyhedra import find_point
 from tensorir.analysis.regions import Span
-from tensorir.analysis.sites import Site
-from tensorir.arith import Either, Guard, Poly, variable
+from tensorir.analysis.sites import Site, holds
+from tensorir.arith import Guard, Poly, variable
 from tensorir.arith.guards import guard_polys, map_guard
 from tensorir.ir import INT64, Var
 
@@ -84,23 +83,6 @@ def unproved(guard: Guard, site: Site) -> Guard:
             kept.append(clause)
             site = site.assuming((clause,))
     return tuple(kept)
-
-
-def holds(guard: Guard, site: Site) -> bool:
-    """Whether a guard is true wherever the site is reached."""
-    doubts = tuple(clause for clause in guard if not arith.proves(site.facts, (clause,)))
-    if not doubts:
-        return True
-    if any(map(_is_plain, doubts)) and all(map(_is_plain, site.guard)):
-        return False  # isl would rarely prove more than elimination does.
-    return find_point(site.guard, [(set(), doubts)]) is None
-
-
-def _is_plain(clause: Poly | Either | None) -> bool:
-    """Whether a clause has no divisions, and too few terms for rounding to matter."""
-    if not isinstance(clause, Poly) or len(clause.terms) > 2:
-        return False
-    return all(len(m) == 1 and not m[0].args for m in clause.terms)
 
 
 def related_groups(polys: Sequence[Poly], loops: Set[Var], site: Site) -> list[set[Var]]:

@@ -30,20 +30,22 @@ class Summary(NamedTuple):
     func: PrimFunc
     reaches: tuple[Reach, ...]
     touches_world: bool
-    leaks: bool  # whether it stores or returns a pointer
 
 
 @dataclass(frozen=True, eq=False)
 class Context:
     """What the analysis of one function needs to know about the rest of its module.
 
-    The keys of `aliases` are the pairs of parameter positions that a caller may alias. The value
-    says whether the two then always get the same pointer.
+    Parameters are named by position. `aliases` has each two that a caller may pass overlapping
+    memory for, and the first's distance in bytes from the second if that is constant. `overlapping`
+    has those whose elements may overlap each other, with the strides that a caller passes.
     """
 
     callees: Mapping[str, Summary] = field(default_factory=dict)
-    aliases: Mapping[tuple[int, int], bool] = field(default_factory=dict)
     is_called: bool = False
+    has_leaks: bool = False  # whether any function of the module stores or returns a pointer
+    aliases: tuple[tuple[int, int, int | None], ...] = ()
+    overlapping: frozenset[int] = frozenset()
 
 
 ALONE = Context()
@@ -61,9 +63,11 @@ def effects_of(call: Call, context: Context) -> tuple[dict[int, Reach], bool]:
     """Each pointer argument's reach, by position, and whether the call uses external state."""
     summary = context.callees.get(callee_of(call) or "")
     if summary is not None and len(summary.reaches) == len(call.args) - 1:
-        pairs = zip(summary.func.params, call.args[1:], strict=True)
-        values = {param: as_data(arg) for param, arg in pairs if isinstance(param, Var)}
-        reaches = {n: _for_call(summary.reaches[n - 1], values) for n, _ in pointer_arguments(call)}
+        reaches = {}
+        for position, _ in pointer_arguments(call):
+            mask, extent, fills = summary.reaches[position - 1]
+            extent = extent and as_passed(extent, summary.func, call)
+            reaches[position] = Reach(mask, extent, fills and extent is not None)
         return reaches, summary.touches_world
     entry = calls.effects(call)
     extent = None
@@ -76,12 +80,13 @@ def effects_of(call: Call, context: Context) -> tuple[dict[int, Reach], bool]:
     return reaches, entry.touches_world
 
 
-def _for_call(reach: Reach, values: Mapping[Var, Expr]) -> Reach:
-    """Express the callee's sizes in the caller's terms. An omitted `elem_offset` is 0."""
-    if reach.extent is None:
-        return reach
-    offset = reach.extent.elem_offset
-    known = {offset: build.const(0, offset.dtype), **values} if isinstance(offset, Var) else values
-    if not known.keys() >= {*variables(*reach.extent.layout)}:
-        return Reach(reach.mask)
-    return reach._replace(extent=Substitution(known).declared(reach.extent))
+def as_passed(param: Buffer, callee: PrimFunc, call: Call) -> Buffer | None:
+    """A callee's parameter with its layout in the caller's terms, if the call determines that."""
+    pairs = zip(callee.params, call.args[1:], strict=False)
+    values: dict[Var, Expr] = {var: as_data(arg) for var, arg in pairs if isinstance(var, Var)}
+    if isinstance(
+        offset := param.elem_offset, Var
+    ):  # If it is not passed, the pointer includes it.
+        values.setdefault(offset, build.const(0, offset.dtype))
+    is_known = values.keys() >= {*variables(*param.layout)}
+    return Substitution(values).declared(param) if is_known else None

@@ -9,6 +9,7 @@ from enum import IntEnum
 from tensorir.ir import (
     HANDLE,
     Address,
+    Binary,
     Bind,
     Block,
     Body,
@@ -37,34 +38,40 @@ class Escape(IntEnum):
 class Escapes(dict[Var, Escape]):
     """The escape level of each buffer's `data`. A view's affects its source only if it is LEAKED.
 
-    An element's address that is passed directly to a `harmless` call is only ADDRESSED.
+    A pointer that is prefetched, or an element's address that is passed directly to a `harmless`
+    call, is only ADDRESSED. `viewers` has the ids of the blocks that match a view of each buffer.
     """
 
-    def __init__(
-        self, body: Body, calls_leak: bool = False, harmless: Container[str] = ("prefetch",)
-    ) -> None:
+    def __init__(self, body: Body, calls_leak: bool = False, harmless: Container[str] = ()) -> None:
+        self.viewers: dict[Var, set[int]] = {}
         sources: dict[Var, list[Expr]] = {}
+        compared: set[Expr] = set()
         for stmt in substmts(body):
             for node in (stmt, *subexprs(*own_exprs(stmt))):
                 match node:
                     case Var(dtype=dtype) | Address(dtype=dtype) if dtype is HANDLE:
                         self._note(node, Escape.ADDRESSED)
-                    case Call("reinterpret", (value,)) | Store(value=value):
-                        self._note(value, Escape.LEAKED)
-                    case Jump(value=Expr() as value):
-                        self._note(value, Escape.LEAKED)
-                    case Call(op, args) if op != "tvm_access_ptr":
-                        for arg in (
-                            x for x in args if op not in harmless or not isinstance(x, Address)
-                        ):
-                            self._note(arg, Escape.LEAKED if calls_leak else Escape.PASSED)
+                    case Binary("-", Call("reinterpret"), Call("reinterpret")):
+                        compared.update(node.children)  # A distance leaks neither pointer.
+                    case (
+                        Call("reinterpret", (value,))
+                        | Store(value=value)
+                        | Jump(value=Expr() as value)
+                    ):
+                        self._note(value, Escape.NONE if node in compared else Escape.LEAKED)
+                    case Call(op, args) if op not in ("tvm_access_ptr", "prefetch"):
+                        for arg in args:
+                            if op not in harmless or not isinstance(arg, Address):
+                                self._note(arg, Escape.LEAKED if calls_leak else Escape.PASSED)
                     case Bind(var, value) | Let(var, value) if var.dtype is HANDLE:
                         self._note(value, Escape.BOUND)
                         sources.setdefault(var, []).append(value)
                     case DeclBuffer(buffer):
                         self._note(buffer.data, Escape.BOUND)
                     case Block(match_buffers=views):
-                        sources |= {v.buffer.data: [v.source.buffer.data] for v in views}
+                        for view in views:
+                            sources[view.buffer.data] = [view.source.buffer.data]
+                            self.viewers.setdefault(view.source.buffer.data, set()).add(node.id)
         for var, values in reversed(sources.items()):
             for value in values if self[var] == Escape.LEAKED else ():
                 self._note(value, Escape.LEAKED)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tensorir.analysis.accesses import accesses_of
 from tensorir.analysis.dependences import may_precede
-from tensorir.ir import Buffer, PrimFunc
+from tensorir.analysis.summaries import model_of
+from tensorir.ir import Buffer, IRModule
 
 
-def is_safe_in_place(func: PrimFunc, source: int, output: int) -> bool:
+def is_safe_in_place(module: IRModule, name: str, source: int, output: int) -> bool:
     """Whether no element of parameter `output` is written before the same element of parameter
     `source` is read. Passing one array for both then gives the same result as passing a copy."""
-    read, written = func.params[source], func.params[output]
+    read, written = module[name].params[source], module[name].params[output]
     if not isinstance(read, Buffer) or not isinstance(written, Buffer):
         return False
-    accesses = accesses_of(func)
+    accesses = model_of(module).accesses(name)
     reads = [access for access in accesses if access.memory.owner is read]
     writes = [a for a in accesses if a.memory.owner is written and a.is_write]
     if any(a.is_write or a.buffer is not read for a in reads) or len(read.shape) != len(

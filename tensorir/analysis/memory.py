@@ -11,13 +11,14 @@ import copy
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from tensorir import arith
 from tensorir.analysis.effects import Context
 from tensorir.analysis.escapes import Escape, Escapes, escapes_in
 from tensorir.analysis.layouts import byte_range, flat_index, is_injective, strides_of
-from tensorir.arith import Facts, Poly
+from tensorir.arith import Facts, Guard, Poly
 from tensorir.ir import (
     HANDLE,
     INT64,
@@ -38,6 +39,7 @@ from tensorir.ir.pointers import pointer_targets
 from tensorir.ir.traverse import substmts, variables
 
 _ZERO = Poly.of(0)
+_MAYBE: Guard = (None,)
 _UNKNOWN = Call("undef", (), INT64)
 
 
@@ -63,16 +65,25 @@ WORLD = _unsized(Var("external state", HANDLE))
 
 
 class Placement(NamedTuple):
-    """One place where a buffer may be: at `origin` in `base`.
+    """One place where a buffer may be: at `origin` in `base`, whenever `guard` holds.
 
-    If `strides` is given, `base` is flat, and these are the buffer's strides in it.
+    If `strides` is given, `base` is flat, and these are the buffer's strides in it. If that is only
+    because a loop moves an alias, `relative` is the placement in the alias itself. It is valid
+    while the first `fixed_depth` entries of the time are fixed.
     """
 
     memory: Memory
     base: Buffer
     origin: tuple[Poly, ...]
+    guard: Guard = ()
     strides: tuple[Poly, ...] | None = None
-    is_certain: bool = True
+    relative: Placement | None = None
+    fixed_depth: int = 0
+
+    def at(self, start: Sequence[Poly]) -> Placement:
+        """The placement of a view that starts at an element."""
+        relative = self.relative and self.relative.at(start)
+        return self._replace(origin=self.locate(start), relative=relative)
 
     def locate(self, indices: Sequence[Poly]) -> tuple[Poly, ...]:
         """Convert the buffer's indices to those of its base, which may have more leading axes."""
@@ -94,7 +105,7 @@ class Pointer(NamedTuple):
 
     memory: Memory
     start: Poly
-    is_certain: bool = True
+    guard: Guard = ()
     mask: int = calls.READ | calls.WRITE
     view: tuple[Buffer, Block] | None = None
 
@@ -108,17 +119,19 @@ class MemoryMap:
         self.places: dict[Buffer, tuple[Placement, ...]] = {}
         self.pointers: dict[Var, tuple[Pointer, ...]] = {}
         self.views: dict[Var, tuple[Buffer, Block]] = {}
+        self.conditions: dict[Expr, Expr] = {}  # the values of boolean lets
         self.unsettled: set[Var] = set()  # strides and offsets of views, which lowering chooses
         self.given = set(variables(*(part for x in func.buffers for part in x.layout)))
         data = [param.data if isinstance(param, Buffer) else param for param in func.params]
-        for param in func.params:
+        for position, param in enumerate(func.params):
             if isinstance(param, Buffer):
-                self.allocate(Memory(param, 0, is_temporary=False), facts)
+                is_vetted = position not in context.overlapping and self._is_vetted(param, facts)
+                self.allocate(Memory(param, 0, is_temporary=False), facts, is_vetted)
             elif param.dtype is HANDLE:
                 self.pointers[param] = (Pointer(_unsized(param), _ZERO),)
-        for (mine, theirs), is_same in context.aliases.items():
-            start = _ZERO if is_same else _unknown()
-            other = Pointer(self.pointers[data[theirs]][0].memory, start, is_certain=False)
+        for mine, theirs, distance in context.aliases:
+            start = _unknown() if distance is None else Poly.of(distance)
+            other = Pointer(self.pointers[data[theirs]][0].memory, start, _MAYBE)
             self.pointers[data[mine]] += (other,)
             if isinstance(param := func.params[mine], Buffer):
                 self.places[param] += (self.overlay(param, other, facts, ()),)
@@ -131,23 +144,20 @@ class MemoryMap:
 
     @property
     def escapes(self) -> Escapes:
-        return escapes_in(self.func.body, any(x.leaks for x in self.context.callees.values()))
+        return escapes_in(self.func.body, self.context.has_leaks and bool(self.context.callees))
 
-    def allocate(self, memory: Memory, facts: Facts) -> None:
+    def allocate(self, memory: Memory, facts: Facts, is_vetted: bool = False) -> None:
         buffer = memory.owner
         pointer = Pointer(memory, _ZERO)
         self.pointers[buffer.data] = (pointer,)
-        if not buffer.strides or self._is_vetted(memory, facts):
+        if not buffer.strides or is_vetted:
             self.places[buffer] = (Placement(memory, buffer, (_ZERO,) * len(buffer.shape)),)
         else:
             self.places[buffer] = (self.overlay(buffer, pointer, facts, ()),)
 
-    def _is_vetted(self, memory: Memory, facts: Facts) -> bool:
+    def _is_vetted(self, buffer: Buffer, facts: Facts) -> bool:
         """Whether a parameter's strides can be trusted. A call from Python rejects an output whose
         elements overlap, and overlap in an input is harmless."""
-        buffer = memory.owner
-        if memory.is_temporary or self.context.is_called:
-            return False
         if any(isinstance(stride, Var) for stride in buffer.strides) or is_injective(buffer, facts):
             return True
         stmts = [*substmts(self.func.body)]
@@ -164,13 +174,17 @@ class MemoryMap:
         buffer = view.buffer
         start = [arith.index_poly(span.min, facts) for span in view.source.region]
         outer = self.placements(view.source.buffer, facts)
-        self.places[buffer] = tuple(x._replace(origin=x.locate(start)) for x in outer)
+        self.places[buffer] = tuple(x.at(start) for x in outer)
         self.views[buffer.data] = buffer, block
         layout = (*buffer.strides, buffer.elem_offset)
         self.unsettled |= {x for x in layout if isinstance(x, Var)} - self.given
 
-    def bind(self, var: Var, pointer: Expr, facts: Facts) -> None:
-        self.pointers[var] = self.resolve(pointer, facts)
+    def bind(self, var: Var, value: Expr, facts: Facts) -> None:
+        """Record a let of a pointer, or of a condition that may select one."""
+        if var.dtype is HANDLE:
+            self.pointers[var] = self.resolve(value, facts)
+        else:
+            self.conditions[var] = value
 
     def placements(self, buffer: Buffer, facts: Facts) -> tuple[Placement, ...]:
         """A buffer has several if its pointer is selected, or if callers may alias it."""
@@ -185,22 +199,28 @@ class MemoryMap:
 
     def resolve(self, pointer: Expr, facts: Facts) -> tuple[Pointer, ...]:
         """Every value that a pointer expression may have."""
-        targets = list(pointer_targets(pointer))
         found = []
-        for base, offsets, mask in targets:
+        for base, offsets, mask, conditions in pointer_targets(pointer):
+            guard: Guard = ()
+            for condition, holds in conditions:
+                guard += arith.read_guard(self.conditions.get(condition, condition), facts, holds)
             steps = (arith.index_poly(count, facts) * size for count, size in offsets or ())
             shift = _unknown() if offsets is None else sum(steps, _ZERO)
             for x in self._values(base, facts):
-                is_certain = x.is_certain and len(targets) == 1
-                found.append(Pointer(x.memory, x.start + shift, is_certain, x.mask & mask, x.view))
+                found.append(
+                    Pointer(x.memory, x.start + shift, x.guard + guard, x.mask & mask, x.view)
+                )
         return tuple(dict.fromkeys(found))
 
     def unknown_pointers(self) -> Iterator[Pointer]:
         """The targets of a pointer of unknown origin: external state, and any leaked memory."""
-        yield Pointer(WORLD, _unknown(), is_certain=False)
-        for data, level in self.escapes.items():
-            for pointer in self.pointers.get(data, ()) if level == Escape.LEAKED else ():
-                yield Pointer(pointer.memory, _unknown(), is_certain=False)
+        leaked = [data for data, level in self.escapes.items() if level == Escape.LEAKED]
+        memories = [x.memory for data in leaked for x in self.pointers.get(data, ())]
+        if self.context.is_called and self.context.has_leaks:  # A caller may have leaked any.
+            memories += [
+                x.memory for x in chain(*self.pointers.values()) if not x.memory.is_temporary
+            ]
+        return (Pointer(memory, _unknown(), _MAYBE) for memory in dict.fromkeys([WORLD, *memories]))
 
     def _values(self, base: Address | Var | None, facts: Facts) -> Iterator[Pointer]:
         if isinstance(base, Address):
@@ -220,13 +240,13 @@ class MemoryMap:
         view = self.views.get(buffer.data)
         for place in self.placements(buffer, facts):
             start = flat_index(place.base, place.locate(cell), facts) * buffer.dtype.bytes
-            yield Pointer(place.memory, start, place.is_certain, view=view)
+            yield Pointer(place.memory, start, place.guard, view=view)
 
     def overlay(
         self, buffer: Buffer, pointer: Pointer, facts: Facts, time: Sequence[int | Var]
     ) -> Placement:
         """The placement of a buffer that starts at a pointer and is declared at `time`."""
-        memory, is_certain = pointer.memory, pointer.is_certain
+        memory, guard = pointer.memory, pointer.guard
         shift = pointer.start.exact_quotient(Poly.of(buffer.dtype.bytes))
         shift = _unknown() if shift is None else shift
         first = shift + arith.index_poly(buffer.elem_offset, facts)
@@ -234,15 +254,17 @@ class MemoryMap:
         loops = {entry for entry in time[memory.born :] if isinstance(entry, Var)}
         layout = first, *strides
         is_unsettled = any(not self.unsettled.isdisjoint(poly.variables) for poly in layout)
-        moves = loops and (not is_certain or any(poly.varies(loops) for poly in layout))
-        if moves or is_unsettled or not is_injective(buffer, facts):
-            first = _unknown() if is_unsettled else first
-            flat = _flat_base(memory, buffer.dtype)
-            return Placement(memory, flat, (first,), tuple(strides), is_certain)
-        if shift != 0:
-            offset = arith.to_expr(first, INT64) if arith.is_expressible(first) else _UNKNOWN
-            buffer = replace(buffer, elem_offset=offset)
-        return Placement(memory, buffer, (_ZERO,) * len(buffer.shape), None, is_certain)
+        own = Placement(memory, buffer, (_ZERO,) * len(buffer.shape), guard)
+        moves = is_unsettled or (loops and any(poly.varies(loops) for poly in layout))
+        if not (is_distinct := is_injective(buffer, facts)) or moves:
+            flat, origin = (
+                _flat_base(memory, buffer.dtype),
+                (_unknown() if is_unsettled else first,),
+            )
+            relative = own if is_distinct else None
+            return Placement(memory, flat, origin, guard, tuple(strides), relative, len(time))
+        offset = arith.to_expr(first, INT64) if arith.is_expressible(first) else _UNKNOWN
+        return own if shift == 0 else own._replace(base=replace(buffer, elem_offset=offset))
 
 
 def _unknown() -> Poly:

@@ -8,7 +8,7 @@ from tensorir.analysis.accesses import Access
 from tensorir.analysis.allocation import is_private
 from tensorir.analysis.dependences import Conflict, carried_by, conflicting_pairs
 from tensorir.analysis.memory import WORLD, Memory
-from tensorir.ir import Call, For, StringImm
+from tensorir.ir import Call, For, calls
 
 CONCURRENT = frozenset({"parallel", "vectorized", "thread_binding"})
 INDEPENDENT = "tir.independent_iterations"  # The annotation that asserts a loop has no races.
@@ -75,9 +75,13 @@ def describe(conflict: Conflict, consequence: str = "") -> str:
     verbs = ["writes" if run.access.is_write else "reads" for run in (first, second)]
     if first.access.memory is WORLD:
         return f"It {describe_effects(first.access)}."
+    names = [run.access.named.name for run in (first, second) if run.access.named]
+    is_aliased = len(set(names)) > 1
     if cell is None:
         indices = [*(first.access.indices or ()), *(second.access.indices or ())]
-        if first.access.indices is None or second.access.indices is None:
+        if is_aliased:
+            reason = f"{' and '.join(names)} may be the same memory"
+        elif first.access.indices is None or second.access.indices is None:
             reason = "a pointer to it is passed to a call"
         elif any(index.is_data for index in indices):
             reason = "an index depends on data"
@@ -87,7 +91,8 @@ def describe(conflict: Conflict, consequence: str = "") -> str:
     who = [str(run) if run.loops else "" for run in (first, second)]
     if first.access.block is not second.access.block or not all(who):
         who = [f"{actor(run.access)} {run if run.loops else ''}".strip() for run in (first, second)]
-    return f"{who[0]} {verbs[0]} {cell}; {who[1]} {verbs[1]} it{consequence}."
+    aliases = f" {' and '.join(names)} share memory." if is_aliased else ""
+    return f"{who[0]} {verbs[0]} {cell}; {who[1]} {verbs[1]} it{consequence}.{aliases}"
 
 
 def describe_effects(access: Access) -> str:
@@ -95,7 +100,7 @@ def describe_effects(access: Access) -> str:
     node = access.node
     if not isinstance(node, Call):
         return f"uses {node.buffer.name}, which may be anywhere in memory"
-    name = node.args[0].value if node.args and isinstance(node.args[0], StringImm) else node.op
+    name = calls.name_of(node)
     return f"calls {name}, which may have effects (T.call_pure_extern declares that it has none)"
 
 

@@ -53,7 +53,11 @@ def _regions(
         side = "writes" if access.is_write else "reads"
         # A block with an init lists its accumulators only among its writes.
         regions = block.writes if access.is_write else block.reads + block.writes * bool(block.init)
-        claims = [r for r in regions if inside.placement(r.buffer).memory == access.memory]
+        claims = [
+            r
+            for r in regions
+            if any(x.memory == access.memory for x in inside.placements(r.buffer))
+        ]
         boxes = [_box(region, access, inside) for region in claims]
         if (side, access.memory) in reported or any(
             arith.proves(access.site.facts, b) for b in boxes

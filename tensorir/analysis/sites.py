@@ -9,8 +9,10 @@ from typing import NamedTuple
 from tensorir import arith
 from tensorir.analysis.effects import ALONE, Context
 from tensorir.analysis.memory import Memory, MemoryMap, Placement, Pointer
-from tensorir.arith import Facts, Guard, Poly
+from tensorir.analysis.polyhedra import find_point
+from tensorir.arith import Either, Facts, Guard, Poly
 from tensorir.ir import (
+    BOOL,
     HANDLE,
     INT64,
     Allocate,
@@ -131,7 +133,7 @@ class Site(NamedTuple):
         for position, stmt in enumerate(body):
             site = Site(facts, guard, (*time, position), path, scope)
             yield stmt, site
-            if isinstance(stmt, Bind) and stmt.var.dtype is HANDLE:
+            if isinstance(stmt, Bind) and stmt.var.dtype in (HANDLE, BOOL):
                 scope.memory.bind(stmt.var, stmt.value, facts)
             elif isinstance(stmt, Bind) and stmt.var.dtype.is_integer:
                 if not (value := arith.data_poly(stmt.value, facts)).is_data:
@@ -206,6 +208,23 @@ def first_step(block: Block, facts: Facts) -> Guard:
         if it.kind == "reduce"
     ]
     return tuple(side for gap in gaps if gap != 0 for side in (gap, -gap))
+
+
+def holds(guard: Guard, site: Site) -> bool:
+    """Whether a guard is true wherever the site is reached."""
+    doubts = tuple(clause for clause in guard if not arith.proves(site.facts, (clause,)))
+    if not doubts:
+        return True
+    if any(map(_is_plain, doubts)) and all(map(_is_plain, site.guard)):
+        return False  # isl would rarely prove more than elimination does.
+    return find_point(site.guard, [(set(), doubts)]) is None
+
+
+def _is_plain(clause: Poly | Either | None) -> bool:
+    """Whether a clause has no divisions, and too few terms for rounding to matter."""
+    if not isinstance(clause, Poly) or len(clause.terms) > 2:
+        return False
+    return all(len(m) == 1 and not m[0].args for m in clause.terms)
 
 
 def leaves(stmt: Stmt) -> bool:

@@ -143,4 +143,5 @@ def in_lockstep(access: Access, threads: Iterable[Var]) -> Access:
         time=tuple(EFFECT if entry in names else entry for entry in site.time),
     )
     indices = None if access.indices is None else tuple(map(rename, access.indices))
-    return replace(access, indices=indices, site=site, lanes=(*access.lanes, *names.values()))
+    lanes = (*access.lanes, *names.values())
+    return replace(access, indices=indices, site=site, lanes=lanes, relative=None)

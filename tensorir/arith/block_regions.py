@@ -9,6 +9,7 @@ from tensorir import arith
 from tensorir.arith import Facts, Poly
 from tensorir.ir import (
     Address,
+    Bind,
     Block,
     Body,
     Buffer,
@@ -102,6 +103,8 @@ class _Finder:
                 continue
             if isinstance(stmt, Store):
                 self.use(self.writes, stmt.buffer, [*map(_span_of, stmt.indices)], facts)
+            elif isinstance(stmt, Bind):
+                self.pointer(stmt.value, calls.READ | calls.WRITE, facts)
             elif isinstance(stmt, DeclBuffer) and stmt.buffer.data in self.owners:
                 self.sources[stmt.buffer] = whole(self.owners[stmt.buffer.data])
             else:
@@ -119,7 +122,7 @@ class _Finder:
                     self.pointer(arg, calls.builtin_effects(node.op).mask(count), facts)
 
     def pointer(self, pointer: Expr, allowed: int, facts: Facts) -> None:
-        for base, _, mask in pointer_targets(pointer):
+        for base, _, mask, _ in pointer_targets(pointer):
             named = self.owners.get(base) if isinstance(base, Var) else None
             buffer = base.buffer if isinstance(base, Address) else named
             for found, bit in (self.reads, calls.READ), (self.writes, calls.WRITE):
@@ -170,7 +173,11 @@ class _Finder:
     def is_outer(self, span: Range) -> bool:
         """Whether it mentions nothing that the block defines."""
         return not any(
-            node in self.inner or (isinstance(node, Load) and node.buffer in self.private)
+            node in self.inner
+            or (
+                isinstance(node, Load)
+                and (node.buffer in self.private or node.buffer in self.sources)
+            )
             for node in subexprs(span.min, span.extent)
         )
 

@@ -77,7 +77,7 @@ def build(
         return SimulatedKernel(lowered, machine.accelerator, partial(build, check_bounds=False))
 
     def may_alias(name: str, source: int, output: int) -> bool:
-        return is_safe_in_place(module[name], source, output)
+        return is_safe_in_place(module, name, source, output)
 
     def explain(name: str) -> str:
         return explain_build(module, name, machine, check_bounds)
@@ -114,7 +114,7 @@ def _in_place(module: IRModule, program: CpuProgram | DeviceProgram) -> list[tup
         if source not in written
         and isinstance(param, Buffer)
         and param.dtype is module[name].params[output].dtype
-        and is_safe_in_place(module[name], source, output)
+        and is_safe_in_place(module, name, source, output)
     ]
 
 

@@ -59,7 +59,10 @@ class Parameters:
 
     def take_values(self, frame: Frame, arguments: Sequence[list[Value]]) -> None:
         """Bind the arguments of a call from another function, which passes buffers as pointers."""
-        for slot, lanes in zip(self.slots, arguments, strict=True):
+        for param, slot, lanes in zip(self._func.params, self.slots, arguments, strict=True):
+            if isinstance(param, Buffer) and not isinstance(lanes[0], Pointer):
+                cause = f'"{self._func.name}" is passed a number for the buffer {param.name}'
+                raise ArgumentError(cause, hint="Pass A.data, or T.address_of(A[i, 0]) for a row.")
             frame[slot : slot + len(lanes)] = lanes
         for buffer in self._func.buffers:
             self._take_sizes(frame, [buffer.elem_offset], [0])

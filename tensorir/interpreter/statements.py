@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tensorir import ir
@@ -75,6 +76,9 @@ class Statements:
         return known(self.exprs.value(root), "is used as a condition")
 
     def _store(self, stmt: ir.Store) -> Closure:
+        if stmt.value.dtype.lanes > 1 and ir.calls.has_effects(*stmt.indices):  # once, not per lane
+            lets = [ir.Bind(ir.Var("index", x.dtype, is_data=True), x) for x in stmt.indices]
+            return self.body((*lets, replace(stmt, indices=tuple(let.var for let in lets))))
         slot, site = self.scope.slot(stmt.buffer), self.scope.site(stmt)
         indices = [self.exprs.index_lanes(index) for index in stmt.indices]
         width, lanes = stmt.buffer.dtype.lanes, range(stmt.value.dtype.lanes)

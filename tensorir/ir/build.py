@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 from tensorir.errors import ScriptError
@@ -21,6 +21,7 @@ from tensorir.ir.expr import (
     Expr,
     FloatImm,
     IntImm,
+    Let,
     Not,
     Operand,
     Operator,
@@ -167,6 +168,14 @@ def fold(node: Binary) -> Expr | None:
     if (x == 0 and op == "+") or (x == 1 and op == "*"):
         return b
     return None
+
+
+def once(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
+    """`use(value)`, which may mention the value several times without repeating its effects."""
+    if not calls.has_effects(value):
+        return use(value)
+    var = Var("operand", value.dtype, is_data=True)
+    return Let(var, value, use(var))
 
 
 def negate(value: Expr) -> Expr:

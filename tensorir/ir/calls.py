@@ -72,22 +72,19 @@ class Effects(NamedTuple):
         return self.masks[min(pointer, len(self.masks) - 1)] if self.masks else 0
 
 
-_HARMLESS = frozenset({*PURE, *HINTS, CHECK_BOUNDS})
 _BUILTINS = {
-    **dict.fromkeys(_HARMLESS, Effects()),
+    **dict.fromkeys((*PURE, *HINTS, CHECK_BOUNDS), Effects()),
     **dict.fromkeys(("call_pure_extern", "call_llvm_pure_intrin"), Effects((READ,))),
     **dict.fromkeys(  # Copies on a GPU.
         ("ptx_cp_async", "ptx_ldmatrix", "tvm_load_matrix_sync", "mma_store"),
         Effects((READ | WRITE, READ)),
     ),
 }
-_C_MATH = {*FLOAT_MATH, "cbrt", "expm1", "erfc", "tgamma", "fmin", "fmax", "rint", "ldexp", "abs"}
-_C_MATH -= {"sigmoid", "negative"}
+C_MATH = {*FLOAT_MATH, "cbrt", "expm1", "erfc", "tgamma", "fmin", "fmax", "rint", "ldexp"}
+C_MATH -= {"sigmoid", "negative"}
 _C_FUNCTIONS = {
     **{
-        f"{a}{name}{b}": Effects()
-        for name in _C_MATH
-        for a, b in (("", ""), ("", "f"), ("__", "f"))
+        f"{a}{name}{b}": Effects() for name in C_MATH for a, b in (("", ""), ("", "f"), ("__", "f"))
     },
     **dict.fromkeys(("memcpy", "memmove"), Effects((WRITE, READ), size=3)),
     "memset": Effects((WRITE,), size=3),
@@ -95,9 +92,18 @@ _C_FUNCTIONS = {
 }
 
 
+def is_effectful(call: Call) -> bool:
+    """Whether the number of times that a call runs is observable."""
+    masks, touches_world, _ = effects(call)
+    return touches_world or any(mask & WRITE for mask in masks)
+
+
+def name_of(call: Call) -> str:
+    return call.args[0].value if call.args and isinstance(call.args[0], StringImm) else call.op
+
+
 def has_effects(*roots: Expr) -> bool:
-    """Whether the number of times that the expressions are evaluated is observable."""
-    return any(isinstance(node, Call) and node.op not in _HARMLESS for node in subexprs(*roots))
+    return any(isinstance(node, Call) and is_effectful(node) for node in subexprs(*roots))
 
 
 def builtin_effects(op: str) -> Effects:

@@ -5,10 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorir.ir import HANDLE, Address, Block, Buffer, Call, Expr, IntImm, Let, Load, Var, calls
+from tensorir.ir import (
+    HANDLE,
+    Address,
+    Block,
+    Buffer,
+    Call,
+    Expr,
+    IntImm,
+    Let,
+    Load,
+    Select,
+    Var,
+    calls,
+)
 
 
-class Target(NamedTuple):
+class Pointee(NamedTuple):
     """One value that a pointer may have: `base`, plus `count * bytes` for each of `offsets`.
 
     `base` is None for a pointer that was loaded, returned or made from an integer, and `offsets`
@@ -18,15 +31,16 @@ class Target(NamedTuple):
     base: Address | Var | None
     offsets: tuple[tuple[Expr, int], ...] | None
     mask: int
+    conditions: tuple[tuple[Expr, bool], ...] = ()  # of the selects that lead to it
 
     @property
     def data(self) -> Var | None:
         return self.base.buffer.data if isinstance(self.base, Address) else self.base
 
 
-def pointer_targets(pointer: Expr) -> Iterator[Target]:
+def pointer_targets(pointer: Expr) -> Iterator[Pointee]:
     """Yields several targets for a selected pointer, and none for a non-pointer."""
-    pending = [(pointer, Target(None, (), calls.READ | calls.WRITE))]
+    pending = [(pointer, Pointee(None, (), calls.READ | calls.WRITE))]
     lets: dict[Expr, Expr] = {}
     while pending:
         node, found = pending.pop()
@@ -41,15 +55,20 @@ def pointer_targets(pointer: Expr) -> Iterator[Target]:
                 offsets = found.offsets
                 offsets = None if offsets is None else (*offsets, (count, unit.dtype.bytes))
                 permitted = mask.value if isinstance(mask, IntImm) else found.mask
-                pending.append((data, Target(None, offsets, permitted)))
+                pending.append((data, found._replace(offsets=offsets, mask=permitted)))
             case Call("reinterpret", (IntImm(0),)):
                 pass  # The null pointer.
             case Call() | Load():
-                yield found._replace(offsets=None)
-                pending += [(arg, found._replace(offsets=None)) for arg in node.children]
+                found = found._replace(offsets=None, conditions=((node, True),))  # never known
+                yield found
+                pending += [(arg, found) for arg in node.children]
             case Let(var, value, body):  # An offset may use the variable, which goes out of scope.
                 lets[var] = value
                 pending.append((body, found._replace(offsets=None)))
+            case Select(condition, yes, no):
+                for arm, holds in (no, False), (yes, True):
+                    conditions = (*found.conditions, (condition, holds))
+                    pending.append((arm, found._replace(conditions=conditions)))
             case _:
                 pending += [(child, found) for child in reversed(node.children)]
 

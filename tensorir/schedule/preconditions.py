@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from tensorir import arith
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.sites import leaves
+from tensorir.arith import Facts
 from tensorir.errors import ScheduleError
 from tensorir.ir import Block, Buffer, Call, Expr, For, Jump, Stmt, calls
-from tensorir.ir.traverse import body_exprs, fold_expr, substmts
+from tensorir.ir.traverse import fold_expr, own_exprs, substmts
 from tensorir.schedule.program import Program, name_of
 from tensorir.schedule.redirect import is_plain
+from tensorir.schedule.verify.conflicts import require_no_calls
 
 MAX_GROWTH = 10_000
 
@@ -39,27 +42,33 @@ def require_movable(program: Program, block: Block) -> None:
 
 
 def require_pure(program: Program, stmt: Stmt) -> None:
-    for node in body_exprs((stmt,)):
-        if isinstance(node, Call) and node.op not in calls.PURE:
-            program.refuse(f"the call of {node.op} may have effects, and must run once", node)
+    require_no_calls(program, (x for inner in substmts((stmt,)) for x in own_exprs(inner)))
 
 
 def require_plain(program: Program, accesses: Iterable[Access], buffer: Buffer) -> None:
     """Require that each access names the buffer directly, so that it can be redirected."""
     for access in (access for access in accesses if not is_plain(access, buffer)):
-        named = getattr(access.node, "buffer", None)
-        if named is buffer:
-            program.refuse(f"different elements of {buffer.name} may overlap", access.node)
-        if named is not None and named in program.func.params:
-            cause = f"a caller may pass overlapping memory for {buffer.name} and {named.name}"
-            program.refuse(cause, access.node)
-        cause = f"{buffer.name} is also reached through a view or a pointer"
-        program.refuse(cause, access.node, hint="Apply this step before tensorize.")
+        cause, hint = f"{buffer.name} is also reached through a view or a pointer", ""
+        if isinstance(access.node, Call) and not access.is_through_view:
+            cause = f"{calls.name_of(access.node)} may access {buffer.name} through a pointer"
+        elif access.named is buffer:
+            cause = f"different elements of {buffer.name} may overlap"
+        elif access.named and access.named in program.func.params:
+            cause = f"a caller may pass the same memory for {buffer.name} and {access.named.name}"
+        elif access.is_through_view:
+            hint = "Apply this step before tensorize."
+        program.refuse(cause, access.node, hint=hint)
+
+
+def require_known_shape(program: Program, buffer: Buffer) -> None:
+    """Require a shape that means the same wherever it is evaluated, so that it can be reused."""
+    if not all(arith.is_expressible(arith.index_poly(size, Facts())) for size in buffer.shape):
+        program.refuse(f"the shape of {buffer.name} depends on data", *buffer.shape)
 
 
 def require_temporary(program: Program, access: Access, hint: str) -> None:
     if not access.memory.is_temporary:
-        cause = f"{access.memory.owner.name} is a parameter, so all of it is visible to the caller"
+        cause = f"{access.memory.owner.name} is a parameter, and this step needs a temporary"
         program.refuse(cause, access.node, hint=hint)
 
 

@@ -167,7 +167,11 @@ def _spliced(body: Body, old: Stmt, new: Iterable[Stmt]) -> Body:
 
 
 class Change:
-    """A change that needs a legality check. The kinds are defined in `changes`."""
+    """Something that a primitive did which needs a legality check; `verify` has the kinds."""
+
+    def check(self, before: Program, after: Program) -> None:
+        """Raise `ScheduleError` unless the change is proved to preserve the program's results."""
+        raise NotImplementedError
 
 
 class Edit(NamedTuple):
@@ -179,6 +183,7 @@ class Edit(NamedTuple):
     changes: Sequence[Change] = ()
     decision: object = None
     may_reorder: bool = True  # False if no access changes its execution order
+    keeps_calls: bool = True  # False if it copies or adds calls on purpose
 
 
 def name_of(node: Stmt) -> str:

@@ -11,6 +11,7 @@ from tensorir.analysis.regions import Span
 from tensorir.analysis.sites import Site
 from tensorir.arith import Guard
 from tensorir.ir import Allocate, Bind, Block, Buffer, DeclBuffer, For
+from tensorir.schedule import preconditions
 from tensorir.schedule.program import Program, name_of
 from tensorir.schedule.redirect import is_plain
 
@@ -64,33 +65,42 @@ def first_free_position(parent: For | Block, before: int) -> int:
 
 
 def accesses_in_scope(program: Program, scope: Block, buffer: Buffer) -> list[Access]:
-    """Every access within a scope to a buffer that is no view and has no alias."""
+    """Every access within a scope to the memory of a buffer that is no view."""
     found = [a for a in program.accesses_to(buffer) if scope in a.site.path and a.stmt is not scope]
     if not found or found[0].memory.owner is not buffer:
-        cause = f"{buffer.name} is not accessed here, or is a view of another buffer"
-        program.refuse(cause, hint="Use the buffer that owns the memory.")
+        owners = [a.memory.owner for a in program.accesses if a.named is buffer]
+        if owners and owners[0] is not buffer:
+            cause = f"{buffer.name} is a view of {owners[0].name}, and a view cannot be cached"
+            program.refuse(cause, hint=f"Index {owners[0].name} directly in this block.")
+        program.refuse(f"{buffer.name} is not accessed here")
     if found[0].memory.born > len(program.inside(scope).time):
         program.refuse(f"{buffer.name} is allocated in an inner scope")
+    preconditions.require_known_shape(program, buffer)
     return found
 
 
-def require_redirectable(program: Program, accesses: Sequence[Access], buffer: Buffer) -> None:
-    """Require loads and stores of the buffer or its views, including every use of those views."""
-    for access in accesses:
-        if access.indices is None or access.buffer is not buffer:
-            program.refuse(f"{buffer.name} is reached through a pointer or an alias", access.node)
+def redirectable(program: Program, accesses: Sequence[Access]) -> list[Access]:
+    """Those that name the memory's own buffer or a view of it. The others, through aliases and
+    pointers, stay as they are. Every use of those views must be among the accesses."""
+    buffer = accesses[0].memory.owner
+    chosen = [
+        a for a in accesses if is_plain(a, buffer) or (a.buffer is buffer and a.is_through_view)
+    ]
+    if not chosen or any(a.is_write for a in accesses) != any(a.is_write for a in chosen):
+        preconditions.require_plain(program, accesses, buffer)
     viewers = {
         stmt
-        for access in accesses
+        for access in chosen
         for stmt in access.site.path
         if not is_plain(access, buffer) and isinstance(stmt, Block)
         if any(view.source.buffer is buffer for view in stmt.match_buffers)
     }
     for access in program.accesses_to(buffer) if viewers else ():
-        if access not in accesses and not viewers.isdisjoint(access.site.path):
+        if access not in chosen and not viewers.isdisjoint(access.site.path):
             program.refuse(
                 f"a block that views {buffer.name} both reads and writes it", access.node
             )
+    return chosen
 
 
 def starts(access: Access, outside: Site) -> Guard:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Generator, Iterator, Mapping, 
 from typing import Any, TypeAlias
 
 from tensorir.errors import ScriptError, did_you_mean
-from tensorir.ir import Expr, FloatImm, IntImm, Range, Var, build
+from tensorir.ir import Expr, FloatImm, IntImm, Range, Var, build, calls
 from tensorir.script import expressions, python, values
 from tensorir.script import syntax as s
 from tensorir.script.buffers import Array, Region, Span
@@ -288,6 +288,13 @@ class Evaluator:
         left = values.plain((yield node.operands[0]))
         for op, operand in zip(node.ops, node.operands[1:], strict=True):
             right = values.plain((yield operand))
+            if (
+                operand is not node.operands[-1]
+                and isinstance(right, Expr)
+                and calls.has_effects(right)
+            ):
+                cause = "the middle of a chained comparison has effects, and would run twice"
+                raise ScriptError(cause, hint="Give it a name first.")
             result, left = _connected("and", result, python.binary(op, left, right)), right
             if result is False:
                 break

@@ -124,12 +124,12 @@ def absolute(x: object, *, dtype: object = None) -> Expr:
     if value.dtype.kind == "uint":
         return value
     zero = build.const(0, value.dtype)
-    return build.select(value >= zero, value, zero - value)
+    return build.once(value, lambda x: build.select(x >= zero, x, zero - x))
 
 
 def _ceildiv(lhs: object, rhs: object) -> Expr:
     a, b = (values.integer(x, "an operand of T.ceildiv", vector=True) for x in (lhs, rhs))
-    return (a + b - 1) // b
+    return build.once(a, lambda x: build.once(b, lambda y: (x + y - 1) // y))
 
 
 def _ldexp(x1: object, x2: object, *, dtype: object = None) -> Expr:
@@ -305,13 +305,20 @@ def _access_ptr(
     return Call("tvm_access_ptr", (unit, pointer(data), *numbers), HANDLE)
 
 
+def _for_hint(operand: Expr) -> Expr:
+    if calls.has_effects(operand):
+        cause = "the operand of a hint may not be evaluated, so it cannot have effects"
+        raise ScriptError(cause, hint="Give the call's result a name first.")
+    return operand
+
+
 def _prefetch(address: object) -> Expr:
     target = _address_of(address) if isinstance(address, Load) else pointer(address)
-    return Call("prefetch", (target,), VOID)
+    return Call("prefetch", (_for_hint(target),), VOID)
 
 
 def _assume(cond: object) -> Expr:
-    return Call("assume", (values.truth(cond),), BOOL)
+    return Call("assume", (_for_hint(values.truth(cond)),), BOOL)
 
 
 def _check_bounds(index: object, extent: object, message: object) -> Expr:

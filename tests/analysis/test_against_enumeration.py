@@ -121,7 +121,7 @@ def test_reversed_by():
             for outer in a.site.path
             if isinstance(outer, ir.For) and [type(stmt) for stmt in outer.body] == [ir.For]
         ]
-        for old in chains if a.reduction is None or a.reduction != b.reduction else ():
+        for old in chains if not a.commutes_with(b) else ():
             if {*old} <= {*dependences.shared_loops(a, b, 0)}:
                 new = old[::-1]
                 real = [

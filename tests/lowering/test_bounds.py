@@ -89,5 +89,5 @@ def test_a_buffer_too_small_for_the_function_that_it_is_passed_to():
             def main(A: T.Buffer((8,), "float32")):
                 Module.fill(A.data)
     """)
-    with pytest.raises(BuildError, match="X of fill does not fit in the memory of A"):
+    with pytest.raises(BuildError, match="argument 1 of fill does not fit in the memory of A"):
         tensorir.build(mod)

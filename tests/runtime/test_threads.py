@@ -27,13 +27,13 @@ class Module:
 
     @T.prim_func
     def who(A: T.Buffer((32,), "uint64")):
-        for i in T.parallel(32):
+        for i in T.parallel(32, annotations={"tir.independent_iterations": True}):
             T.evaluate(T.call_extern("int32", "usleep", 2000))
             A[i] = T.call_extern("uint64", "pthread_self")
 
     @T.prim_func
     def relay(A: T.Buffer((2,), "int8"), started: T.int32, proceed: T.int32):
-        for i in T.parallel(2):
+        for i in T.parallel(2, annotations={"tir.independent_iterations": True}):
             byte = T.decl_buffer((1,), "int8")
             byte[0] = T.int8(0)
             T.evaluate(T.call_extern("int64", "write", started, byte.data, T.int64(1)))

@@ -28,15 +28,15 @@ def analyze_pointers(lowered: IRModule, source: IRModule) -> dict[str, PointerUs
             f"a kernel cannot be recursive: {' calls '.join(reversed(cycle.args[1]))}",
             hint="Write the recursion as a loop.",
         ) from None
-    leaks = any(Escape.LEAKED in escapes_in(f.body).values() for f in source.functions.values())
     uses: dict[str, PointerUse] = {}
     for name in callees_first:
-        func = lowered[name]
+        func, context = lowered[name], model_of(source).contexts[name]
+        leaks = context.has_leaks or Escape.LEAKED in escapes_in(source[name].body).values()
         nodes = (*substmts(func.body), *body_exprs(func.body))
         bound = (*func.params, *(node.var for node in nodes if isinstance(node, Bind | Let)))
         uses[name] = PointerUse(
             frozenset(var for var in bound if isinstance(var, Var) and var.dtype is HANDLE),
             1 + max((uses[callee].call_depth for callee in graph[name]), default=0),
-            leaks or bool(model_of(source).contexts[name].aliases),
+            leaks or bool(context.aliases),
         )
     return uses

@@ -43,6 +43,8 @@ def emit_call(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
     if op == "call_func" and callee is not None:
         hint = did_you_mean(callee, functions)
         raise BuildError(f'the module has no function "{callee}" to call', hint=hint)
+    if callee in calls.C_MATH and any(arg.dtype == "float32" for arg in args):
+        raise BuildError(f"the C function {callee} takes float64", hint=f"Call {callee}f instead.")
     if op not in _OTHERS:
         raise BuildError(
             f'"{frame.func.name}" calls T.{op}, which the llvm target does not support',
@@ -93,7 +95,8 @@ def _call_sibling(frame: Frame, call: Call, callee: PrimFunc, args: Sequence[Val
     if [arg.dtype for arg in args] != expected:
         raise BuildError(
             f'"{name}" takes ({", ".join(expected)}), '
-            f'but "{frame.func.name}" calls it with ({_describe(args)})'
+            f'but "{frame.func.name}" calls it with ({_describe(args)})',
+            hint="A buffer is passed as a pointer: A.data, or T.address_of(A[i, 0]) for a row.",
         )
     passed = [frame.outcome, *args]
     for size in implicit_sizes(callee):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tensorir.analysis.effects import ALONE
 from tensorir.analysis.summaries import model_of
 from tensorir.ir import IRModule, PrimFunc, Var
 from tensorir.lowering.accelerator.instructions import assign_units, mark_intrinsics
@@ -49,5 +50,5 @@ def _as_instructions(
     func: PrimFunc, source: PrimFunc, machine: Accelerator, private: Private
 ) -> PrimFunc:
     return flatten(
-        assign_units(place_allocations(func, requested_alignments(source), private), machine)
+        assign_units(place_allocations(func, ALONE, requested_alignments(source), private), machine)
     )

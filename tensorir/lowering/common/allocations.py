@@ -12,6 +12,7 @@ from dataclasses import replace
 from tensorir import arith
 from tensorir.analysis.accesses import accesses_of, by_memory
 from tensorir.analysis.allocation import ALIGNMENT, Storage, is_movable, plan_storage
+from tensorir.analysis.effects import Context
 from tensorir.arith import Poly
 from tensorir.ir import (
     INT64,
@@ -51,12 +52,18 @@ def requested_alignments(func: PrimFunc) -> Alignments:
     return found
 
 
-def place_allocations(func: PrimFunc, alignments: Alignments, private: Private) -> PrimFunc:
-    plans = {
-        memory.owner: plan_storage(accesses, private_to=private.get(memory.owner.data, ()))
-        for memory, accesses in by_memory(accesses_of(func)).items()
-        if is_movable(accesses[0])
-    }
+def place_allocations(
+    func: PrimFunc, context: Context, alignments: Alignments, private: Private
+) -> PrimFunc:
+    plans: dict[Buffer, Storage] = {}
+    for memory, accesses in by_memory(accesses_of(func, context)).items():
+        loops = private.get(memory.owner.data, set())
+        plan = plan_storage(accesses, None, loops) if is_movable(accesses[0]) else None
+        plans |= {memory.owner: plan} if plan else {}
+        site = accesses[0].site
+        depth = site.time.index(plan.loop.loop_var) + 1 if plan and plan.loop else memory.born
+        inside = [x for x in site.path if isinstance(x, For) and x.loop_var in site.time[depth:]]
+        assert loops.isdisjoint(x.id for x in inside), "the race check relied on a private copy"
     return follow_plans(func, plans, alignments)
 
 

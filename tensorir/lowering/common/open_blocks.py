@@ -64,13 +64,16 @@ class _Opener(Widener):
         if isinstance(new, Store):
             buffer, indices = self.resolved(new.buffer, _without_effects(new.indices, lets))
             new = updated(new, buffer=buffer, indices=indices)
+            if new.predicate is not None and calls.has_effects(new.predicate):  # Checks repeat it.
+                value, mask = (named(x, "operand", lets) for x in (new.value, new.predicate))
+                new = replace(new, value=value, predicate=mask)
         return *lets, new
 
     def fixed(self, buffer: Buffer, lets: list[Bind]) -> Buffer:
         """A layout is evaluated once, where it is declared, and not at each access."""
         new = self.declared(buffer)
         shape, strides, (offset,) = (
-            tuple(named(part, "layout", lets) for part in parts)
+            tuple(_for_layout(part, lets) for part in parts)
             for parts in (new.shape, new.strides, (new.elem_offset,))
         )
         self.buffers[buffer] = updated(new, shape=shape, strides=strides, elem_offset=offset)
@@ -80,12 +83,13 @@ class _Opener(Widener):
         lets: list[Bind] = []
         if isinstance(node, Load):
             buffer, indices = self.resolved(node.buffer, _without_effects(node.indices, lets))
-            node = updated(node, buffer=buffer, indices=indices)
+            (mask,) = (
+                _without_effects((node.predicate,), lets) if node.predicate is not None else (None,)
+            )
+            node = updated(node, buffer=buffer, indices=indices, predicate=mask)
         elif isinstance(node, Address):
             node = updated(node, indices=_without_effects(node.indices, lets))
-        for let in reversed(lets):
-            node = Let(let.var, let.value, node)
-        return node
+        return under_lets(lets, node)
 
     def loop(self, loop: For) -> Body:
         start, extent = self.index(loop.min), self.index(loop.extent)
@@ -142,7 +146,7 @@ class _Opener(Widener):
 
         def kept(part: Expr) -> Expr:
             """Strides and offsets that the view defines stay unbound until layouts are final."""
-            return part if self.is_undefined(part) else named(self.index(part), "layout", lets)
+            return part if self.is_undefined(part) else _for_layout(self.index(part), lets)
 
         old = view.buffer
         strides, offset = tuple(map(kept, old.strides)), kept(old.elem_offset)
@@ -173,8 +177,22 @@ def named(value: Expr, name: str, lets: list[Bind]) -> Expr:
     """Make a value safe to reuse: one that contains a load or a call is bound to a let."""
     if not any(isinstance(node, Load | Call) for node in subexprs(value)):
         return value
+    return as_let(value, name, lets)
+
+
+def as_let(value: Expr, name: str, lets: list[Bind]) -> Var:
     lets.append(Bind(var := Var(name, value.dtype, is_data=True), value))
     return var
+
+
+def under_lets(lets: Sequence[Bind], value: Expr) -> Expr:
+    for let in reversed(lets):
+        value = Let(let.var, let.value, value)
+    return value
+
+
+def _for_layout(part: Expr, lets: list[Bind]) -> Expr:
+    return part if part.is_index or not part.children else as_let(part, "layout", lets)
 
 
 def _without_effects(indices: tuple[Expr, ...], lets: list[Bind]) -> tuple[Expr, ...]:

@@ -3,18 +3,18 @@ callee's parameter, the bytes of a `memcpy`, or an element whose address is pass
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from tensorir import arith
-from tensorir.analysis.accesses import calls_in, is_whole_view
-from tensorir.analysis.domains import holds
+from tensorir.analysis.accesses import calls_in
+from tensorir.analysis.call_regions import box_at, is_external
 from tensorir.analysis.effects import Context, callee_of, effects_of
 from tensorir.analysis.layouts import byte_range
 from tensorir.analysis.memory import Memory, Pointer
 from tensorir.analysis.rewriter import SiteRewriter
-from tensorir.analysis.sites import Site, walk
+from tensorir.analysis.sites import Site, holds, walk
 from tensorir.arith import Facts, Poly
 from tensorir.errors import BuildError
 from tensorir.ir import (
@@ -31,7 +31,6 @@ from tensorir.ir import (
     Evaluate,
     Expr,
     IntImm,
-    Let,
     PrimFunc,
     Stmt,
     StringImm,
@@ -41,7 +40,7 @@ from tensorir.ir import (
     printer,
 )
 from tensorir.ir.traverse import defined_buffers
-from tensorir.lowering.common.open_blocks import named
+from tensorir.lowering.common.open_blocks import as_let, named, under_lets
 
 
 class _Overlay(NamedTuple):
@@ -55,6 +54,16 @@ class _Overlay(NamedTuple):
         owners = dict.fromkeys(target.memory.owner.name for target in self.targets)
         return f"{self.name} does not fit in the memory of {' or '.join(owners)}"
 
+    @property
+    def shape(self) -> Sequence[Expr]:
+        return self.buffer.shape if self.buffer else ()
+
+    @property
+    def axes(self) -> Iterator[tuple[Expr, Expr]]:
+        """The indices of an address, each with the size of its axis."""
+        if isinstance(self.pointer, Address) and self.buffer:
+            yield from zip(self.pointer.indices, self.pointer.buffer.shape, strict=True)
+
     def margins(self, target: Pointer, facts: Facts) -> tuple[Poly, Poly]:
         """The spare bytes before and after it, if the pointer is at the start of a target."""
         low, high = byte_range(self.buffer, facts) if self.buffer else (Poly.of(0), Poly.of(0))
@@ -63,33 +72,42 @@ class _Overlay(NamedTuple):
             low -= arith.minimum(first, Poly.of(0), facts)
         return low, end - high
 
-    def doubts(self, site: Site) -> Iterator[Poly]:
-        """The margins that are not proved non-negative."""
-        sizes = [
-            arith.index_poly(n, site.facts) for n in (self.buffer.shape if self.buffer else ())
-        ]
+    def doubts(self, site: Site) -> list[Poly]:
+        """The margins, in bytes and then along each axis, that are not proved non-negative."""
+        sizes = [arith.index_poly(size, site.facts) for size in self.shape]
+        if any(size == 0 for size in sizes):
+            return []
         site = site.assuming(tuple(size - 1 for size in sizes if not size.is_data))
-        if all(target.memory.has_size for target in self.targets) and not any(
-            x == 0 for x in sizes
-        ):
-            for target in self.targets:
-                before, after = self.margins(target, site.facts)
-                ends = before + target.start, after - target.start
-                yield from (margin for margin in ends if not holds((margin,), site))
-
-    def test(self) -> Expr:
-        """The condition that it fits. The pointer and the layout must have no loads or calls."""
-        options = [size <= 0 for size in (self.buffer.shape if self.buffer else ())]
+        margins: list[tuple[Poly, Site]] = []
         for target in self.targets:
-            if len(self.targets) == 1 and arith.is_expressible(target.start):
-                start = arith.to_expr(target.start, INT64)
-            else:
-                ends = self.pointer, target.memory.owner.data
-                here, base = (Call("reinterpret", (end,), INT64) for end in ends)
-                start = here - base
+            before, after = self.margins(target, site.facts)
+            here = site.assuming(target.guard)
+            margins += (before + target.start, here), (after - target.start, here)
+        for axis in self.axes:
+            index, size = (arith.index_poly(part, site.facts) for part in axis)
+            margins += (index, site), (size - index - 1, site)
+        return [margin for margin, here in margins if not holds((margin,), here)]
+
+    def test(self, site: Site) -> Expr:
+        """The condition that it fits. The pointer and the layout must have no loads or calls."""
+        options = []
+        for target in self.targets:
+            base, start = None, target.start
+            if len(self.targets) > 1 or not arith.is_expressible(start):
+                # Measure from a view if possible, since naming its source would pin that in place.
+                base, start = target.memory.owner.data, Poly.of(0)
+                known = site.pointers(target.view[0].data) if target.view else ()
+                if target.view and len(known) == 1 and arith.is_expressible(known[0].start):
+                    base, start = target.view[0].data, known[0].start
+            distance = arith.to_expr(start, INT64)
+            if base is not None:
+                here, there = (Call("reinterpret", (end,), INT64) for end in (self.pointer, base))
+                distance += here - there
             before, after = (arith.to_expr(x, INT64) for x in self.margins(target, Facts()))
-            options.append(build.all_of([before + start >= 0, start <= after]))
-        return build.any_of(options)
+            options.append(build.all_of([before + distance >= 0, distance <= after]))
+        inside = [side for index, size in self.axes for side in (index >= 0, index < size)]
+        fits = build.all_of([*inside, build.any_of(options)])
+        return build.any_of([*(size <= 0 for size in self.shape), fits])
 
 
 def _declared(stmt: Stmt, site: Site) -> Iterator[_Overlay]:
@@ -105,15 +123,19 @@ def _declared(stmt: Stmt, site: Site) -> Iterator[_Overlay]:
 
 
 def _passed(call: Call, site: Site) -> Iterator[_Overlay]:
-    """What a call is passed. Views and GPU built-ins are checked by other passes."""
+    """What a call is passed. GPU built-ins, and views as a whole, are checked by other passes."""
     callee = callee_of(call)
     reaches, _ = effects_of(call, site.scope.memory.context)
     for position, (_, extent, _) in reaches.items() if callee else ():
         pointer = call.args[position]
         targets = site.pointers(pointer)
-        if any(x.view and (extent is None or is_whole_view(x, extent, site)) for x in targets):
+        is_trusted = extent is None and is_external(call, site)
+        if not isinstance(pointer, Address) and all(
+            x.view and (is_trusted or (extent and box_at(pointer, x, extent, site)))
+            for x in targets
+        ):
             continue
-        name = f"{extent.name} of {callee}" if extent else f"argument {position} of {callee}"
+        name = f"argument {position} of {callee}"
         overlay = _Overlay(name, extent, pointer, targets)
         if extent is None and isinstance(pointer, Address):  # An element, unless provably the end.
             is_end = all(overlay.margins(x, site.facts)[1] == x.start for x in targets)
@@ -122,70 +144,66 @@ def _passed(call: Call, site: Site) -> Iterator[_Overlay]:
         yield overlay
 
 
+def _doubtful(overlays: Iterable[_Overlay], site: Site) -> list[_Overlay]:
+    return [x for x in overlays if all(y.memory.has_size for y in x.targets) and x.doubts(site)]
+
+
 def verify_pointers(func: PrimFunc, context: Context) -> bool:
     """Whether every overlay is proved to fit. One that is proved not to is an error."""
     fits = True
-    for stmt, site in walk(func.body, Site.of(func, context=replace(context, aliases={}))):
-        found = [(overlay, site) for overlay in _declared(stmt, site)]
-        found += [(x, here) for call, here in calls_in(stmt, site) for x in _passed(call, here)]
-        for overlay, here in found:
-            for margin in overlay.doubts(here):
-                if len(overlay.targets) == 1 and here.facts.nonnegative(-margin - 1):
+    for stmt, site in walk(func.body, Site.of(func, context=replace(context, aliases=()))):
+        passed = [(_passed(call, here), here) for call, here in calls_in(stmt, site)]
+        for overlays, here in (_declared(stmt, site), site), *passed:
+            for overlay in _doubtful(overlays, here):
+                fits, is_single = False, len(overlay.targets) == 1
+                if is_single and any(here.facts.nonnegative(-x - 1) for x in overlay.doubts(here)):
                     raise BuildError(overlay.message, place=printer.excerpt(func, [stmt]))
-                fits = False
     return fits
 
 
 def insert_pointer_checks(func: PrimFunc, context: Context) -> PrimFunc:
-    """Runs after `open_blocks`, which has bound the loads in layouts to lets."""
-    return _Checker().function(func, replace(context, aliases={}))
+    """Runs after `open_blocks`, which has bound the data in layouts to lets."""
+    return _Checker().function(func, replace(context, aliases=()))
 
 
 class _Checker(SiteRewriter):
     def stmt(self, stmt: Stmt) -> Body:
-        if isinstance(stmt, Evaluate) and isinstance(stmt.value, Call):
-            args = tuple(map(self.expr, stmt.value.args))
-            lets, doubtful, call = self.prepared(replace(stmt.value, args=args))
-            return *lets, *(Assert(x.test(), x.message) for x in doubtful), Evaluate(call)
-        doubtful = [x for x in _declared(stmt, self.site) if any(True for _ in x.doubts(self.site))]
-        return *(Assert(x.test(), x.message) for x in doubtful), *super().stmt(stmt)
+        if isinstance(stmt, Evaluate) and isinstance(call := stmt.value, Call):
+            lets, doubtful, call = self.prepared(replace(call, args=(*map(self.expr, call.args),)))
+            new: Body = (Evaluate(call),)
+        else:
+            lets, doubtful = [], _doubtful(_declared(stmt, self.site), self.site)
+            new = super().stmt(stmt)
+        return *lets, *(Assert(x.test(self.site), x.message) for x in doubtful), *new
 
     def node(self, node: Expr) -> Expr:
         if not isinstance(node, Call):
             return node
-        lets, doubtful, result = self.prepared(node)
-        node = result
+        lets, doubtful, call = self.prepared(node)
+        node, zero = call, IntImm(0, INT64)
         for overlay in doubtful:  # A check that fails on a GPU gives -1, and the call is skipped.
-            zero = IntImm(0, INT64)
-            index = build.select(overlay.test(), zero, IntImm(-1, INT64))
+            index = build.select(overlay.test(self.site), zero, zero - 1)
             check = Call(calls.CHECK_BOUNDS, (index, zero + 1, StringImm(overlay.message)), INT64)
-            is_pointer = node.dtype is HANDLE
-            other = (
-                Call("reinterpret", (zero,), HANDLE) if is_pointer else build.const(0, node.dtype)
-            )
-            node = build.select(check >= 0, node, other)
-        for let in reversed(lets):
-            node = Let(let.var, let.value, node)
-        return node
+            null = Call("reinterpret", (zero,), HANDLE)
+            skipped = null if node.dtype is HANDLE else build.const(0, node.dtype)
+            node = build.select(check >= 0, node, skipped)
+        return under_lets(lets, node)
 
     def prepared(self, call: Call) -> tuple[list[Bind], list[_Overlay], Call]:
         """If a call needs checks, bind the arguments that they would re-evaluate to lets."""
         lets: list[Bind] = []
 
-        def doubtful(call: Call) -> list[_Overlay]:
-            return [x for x in _passed(call, self.site) if any(True for _ in x.doubts(self.site))]
-
         def pinned(arg: Expr) -> Expr:
             if isinstance(arg, Address):
-                return arg.with_children([*map(pinned, arg.indices)])
+                return arg.with_children([named(index, "index", lets) for index in arg.indices])
             if isinstance(arg, Call) and arg.op == "tvm_access_ptr":
                 return arg.with_children([arg.args[0], *map(pinned, arg.args[1:])])
-            value = named(arg, "argument", lets)
+            value = as_let(arg, "argument", lets) if arg.children else arg
             if isinstance(value, Var) and value is not arg and value.dtype is HANDLE:
                 self.site.scope.memory.bind(value, arg, self.site.facts)
             return value
 
-        if not doubtful(call):
+        if not _doubtful(_passed(call, self.site), self.site):
             return [], [], call
         call = replace(call, args=tuple(map(pinned, call.args)))
-        return lets, doubtful(call), call
+        return lets, _doubtful(_passed(call, self.site), self.site), call

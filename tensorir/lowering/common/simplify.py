@@ -78,7 +78,8 @@ class _Simplifier(SiteRewriter):
         branch = loop.body[0]
         if len(loop.body) > 1 or not isinstance(branch, If) or branch.else_case:
             return (loop,)
-        if any(map(leaves, loop.body)) or not (loop.min.is_index and loop.extent.is_index):
+        is_observable = any(map(leaves, loop.body)) or calls.has_effects(branch.condition)
+        if is_observable or not (loop.min.is_index and loop.extent.is_index):
             return (loop,)
         facts = self.site.facts
         start = arith.index_poly(loop.min, facts)

@@ -39,7 +39,9 @@ def stages(
     passes: dict[str, Pass] = {
         "open_blocks": open_blocks,
         "insert_bounds_checks": partial(insert_bounds_checks, context=context),
-        "place_allocations": partial(place_allocations, alignments=alignments, private=private),
+        "place_allocations": partial(
+            place_allocations, context=context, alignments=alignments, private=private
+        ),
         "flatten": flatten,
         "prefetch_stores": prefetch_stores,
         "settle_loop_kinds": partial(settle_loop_kinds, vector_bits=target.vector_bits),

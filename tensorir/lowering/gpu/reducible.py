@@ -10,8 +10,8 @@ from tensorir import arith
 from tensorir.analysis import threads
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.dependences import forced_equal
-from tensorir.analysis.domains import holds
 from tensorir.analysis.reductions import Reduction
+from tensorir.analysis.sites import holds
 from tensorir.arith import Poly
 from tensorir.arith.guards import guard_polys, map_guard
 from tensorir.ir import Attr, Bind, DeclBuffer, For, IntImm, Load, Stmt, Var, While
@@ -109,7 +109,8 @@ def _obstacle(found: ThreadReduction, accesses: Sequence[Access]) -> str:
     if any(index.is_data for index in update.indices or ()):
         return "the index of its result depends on data"
     if {a.stmt for a in own if a.is_write} != stores or not all(
-        a.indices == update.indices and (a.is_write or a.commutes_with(update)) for a in own
+        a.indices == update.indices and (a.is_write or a.node in found.reduction.running)
+        for a in own
     ):
         return f"other statements use {update.buffer.name} while it is being computed"
     if not _parts_fit(found):

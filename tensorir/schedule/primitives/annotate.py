@@ -9,8 +9,8 @@ from tensorir.errors import did_you_mean
 from tensorir.ir import Attribute, Block, For, IntImm, LoopKind
 from tensorir.ir.attributes import as_key
 from tensorir.schedule import preconditions
-from tensorir.schedule.changes import Concurrent
 from tensorir.schedule.program import Edit, Program, name_of
+from tensorir.schedule.verify.reordered import Concurrent
 
 MAX_UNROLL = 4096
 _THREADS = (

@@ -15,11 +15,11 @@ from tensorir.ir.rewrite import IndexRewriter, Substitution, is_index_comparison
 from tensorir.ir.traverse import body_exprs, own_exprs, variables
 from tensorir.schedule import nests, preconditions
 from tensorir.schedule.bindings import ascending, unit_terms
-from tensorir.schedule.changes import reevaluated
 from tensorir.schedule.primitives.decompose_reduction import init_leads, init_nest
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.redirect import tidied
 from tensorir.schedule.signatures import with_signature
+from tensorir.schedule.verify.recomputed import reevaluated
 
 
 def blockize(program: Program, target: list[Block] | For, preserve_unit_iters: bool) -> Edit:
@@ -127,7 +127,7 @@ class _Cut:
         moving, self.fixed = (arith.index_poly(old.binding, facts) - start).split(tile)
         low, high = arith.bounds(moving, tile, _own_facts(facts, tile))
         others = set(site.loops) - tile
-        is_separate = low is not None and high is not None and not moving.varies(others)
+        is_separate = not moving.varies(others) and not calls.has_effects(old.binding)
         if is_separate and low is not None and high is not None and not (high - low).varies(others):
             shift = low if old.kind != "reduce" else Poly.of(0)
             moving, self.fixed, extent = moving - shift, self.fixed + shift, high - shift + 1

@@ -23,12 +23,11 @@ from tensorir.ir.traverse import own_exprs, variables
 from tensorir.schedule import nests, operands, preconditions, staging
 from tensorir.schedule.arguments import BufferKey
 from tensorir.schedule.bindings import unit_terms
-from tensorir.schedule.changes import Cached
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.redirect import redirect
 from tensorir.schedule.signatures import with_signature
 from tensorir.schedule.verify import checked
-from tensorir.schedule.verify.redirected import copy_mismatch
+from tensorir.schedule.verify.redirected import Cached, copy_mismatch
 
 
 def cache_read(
@@ -62,7 +61,7 @@ def cache_read(
     try:
         return attempt(everyone)
     except ScheduleError as error:
-        if any(write.under(block) for write in writes):
+        if any(write.under(block) and write.node is write.stmt for write in writes):
             error.hint = operands.listing(block, "read")
             error.hint += " Cache what it updates with cache_write or cache_inplace."
         if everyone == own:
@@ -134,7 +133,7 @@ def cache_inplace(
         program.refuse(
             f"{name_of(block)} does not write {buffer.name}", block, hint="Use cache_read."
         )
-    staging.require_redirectable(program, mine, buffer)
+    mine = staging.redirectable(program, mine)
     top = nests.outermost(nests.own_loops(program.loops(block)), block)
     site = program.site(top)
     box = touched(mine, len(site.time), site.facts)
@@ -191,7 +190,7 @@ def _read_through(
     position: int,
 ) -> Edit:
     buffer = reads[0].memory.owner
-    staging.require_redirectable(program, reads, buffer)
+    reads = staging.redirectable(program, reads)
     cache = _new_cache(buffer, storage_scope)
     copy = nests.copy_block(cache.name, buffer, cache)
     site = program.inside(parent)
@@ -215,7 +214,7 @@ def _write_through(
     position: int,
 ) -> Edit:
     buffer = group[0].memory.owner
-    staging.require_redirectable(program, group, buffer)
+    group = staging.redirectable(program, group)
     cache = _new_cache(buffer, storage_scope)
     copy = nests.copy_block(cache.name, cache, buffer)
     site = program.inside(parent)

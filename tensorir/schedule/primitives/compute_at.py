@@ -20,12 +20,12 @@ from tensorir.errors import ScheduleError
 from tensorir.ir import Block, Body, For, Var
 from tensorir.ir.rewrite import fresh_copy
 from tensorir.schedule import nests, preconditions
-from tensorir.schedule.changes import OnDemand, Regenerated
 from tensorir.schedule.handles import INLINE
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.primitives.inline import compute_inline
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.verify import checked
+from tensorir.schedule.verify.recomputed import OnDemand, Regenerated
 
 _SHARED_BY = {"shared": ("threadIdx", "vthread"), "warp": ("threadIdx.x",)}
 Location = For | int  # a loop, or ROOT or INLINE from sample_compute_location
@@ -157,7 +157,7 @@ def _along_producer(instances: Instances, write: Access, here: Site) -> Body:
 def _is_produced(read: Access, write: Access, here: Site, iterators: set[Var]) -> Guard:
     """The condition on a consumer's iterators under which one iteration writes what it reads."""
     found = cells_of(write, here)
-    if found is None or (indices := read.indices) is None:
+    if found is None or (indices := read.indices) is None or read.buffer is not write.buffer:
         return ()
     if any(i.is_data or i.varies(set(read.free(0)) - iterators) for i in indices):
         return ()

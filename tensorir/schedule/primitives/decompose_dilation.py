@@ -30,11 +30,12 @@ from tensorir.ir import (
 from tensorir.ir.rewrite import fresh_copy, map_expr
 from tensorir.ir.traverse import subexprs, substmts, variables
 from tensorir.schedule import nests
-from tensorir.schedule.changes import Reassociated, Speculated
 from tensorir.schedule.primitives.inline import Instantiate
 from tensorir.schedule.primitives.padding import require_whole_loops, with_unit_loops
 from tensorir.schedule.program import Change, Edit, Program
 from tensorir.schedule.signatures import with_signature
+from tensorir.schedule.verify.reassociated import Reassociated
+from tensorir.schedule.verify.recomputed import Speculated
 
 _MAX_STRIDE = 64
 

@@ -10,9 +10,10 @@ from tensorir.ir import Block, Body, Expr, For, IntImm, Var, build
 from tensorir.ir.rewrite import is_index_comparison, substitute
 from tensorir.ir.traverse import body_exprs, substmts, used_buffers, variables
 from tensorir.schedule import nests, preconditions
-from tensorir.schedule.changes import Moved, reevaluated
 from tensorir.schedule.program import Change, Edit, Program, name_of
 from tensorir.schedule.signatures import with_signature
+from tensorir.schedule.verify.recomputed import reevaluated
+from tensorir.schedule.verify.reordered import Moved
 
 
 def decompose_reduction(program: Program, block: Block, loop: For) -> Edit:

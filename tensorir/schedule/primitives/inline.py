@@ -32,10 +32,10 @@ from tensorir.ir.rewrite import (
 )
 from tensorir.ir.traverse import subexprs, variables
 from tensorir.schedule import nests, preconditions
-from tensorir.schedule.changes import OnDemand
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.redirect import Redirect, tidy
 from tensorir.schedule.signatures import with_signature
+from tensorir.schedule.verify.recomputed import OnDemand
 
 
 def compute_inline(program: Program, block: Block) -> Edit:

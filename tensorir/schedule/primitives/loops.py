@@ -29,8 +29,9 @@ from tensorir.ir.stmt import MAX_NESTING
 from tensorir.ir.traverse import body_exprs, subexprs, substmts, variables
 from tensorir.schedule import nests, preconditions
 from tensorir.schedule.bindings import tidy_bindings
-from tensorir.schedule.changes import Permuted, reevaluated
 from tensorir.schedule.program import Edit, Program, name_of
+from tensorir.schedule.verify.recomputed import reevaluated
+from tensorir.schedule.verify.reordered import Permuted
 
 
 def split(

@@ -12,11 +12,11 @@ from tensorir.ir import Block, Body, Expr, For, IntImm, Stmt, Var, structural_eq
 from tensorir.ir.rewrite import Substitution, map_stmts
 from tensorir.ir.traverse import substmts
 from tensorir.schedule import nests, preconditions
-from tensorir.schedule.changes import Interleaved
 from tensorir.schedule.primitives.queries import child_blocks
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.signatures import with_signature
 from tensorir.schedule.verify import checked
+from tensorir.schedule.verify.reordered import Interleaved
 
 
 def merge(program: Program, loops: list[For]) -> Edit:
@@ -125,4 +125,4 @@ def loop_partition(
         )
         wrappers.append(with_signature(Block(f"{base}_{var.name}_partition", (), (parts[-1],))))
     common = with_signature(Block(f"{base}_{loop.loop_var.name}_common", (), tuple(wrappers)))
-    return Edit(program.replace(loop, common), parts)
+    return Edit(program.replace(loop, common), parts, keeps_calls=False)

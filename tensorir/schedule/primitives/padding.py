@@ -16,6 +16,7 @@ from tensorir.ir import (
     Block,
     Body,
     Buffer,
+    Call,
     Cast,
     Expr,
     FloatImm,
@@ -41,10 +42,12 @@ from tensorir.ir.rewrite import (
 from tensorir.ir.traverse import fold_expr, subexprs, substmts, variables
 from tensorir.schedule import nests, preconditions
 from tensorir.schedule.bindings import ascending
-from tensorir.schedule.changes import Cached, Moved, Prefilled
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.signatures import with_signature
+from tensorir.schedule.verify.recomputed import Prefilled
+from tensorir.schedule.verify.redirected import Cached
+from tensorir.schedule.verify.reordered import Moved
 
 Element = tuple[Buffer, tuple[Expr, ...]]
 
@@ -204,8 +207,8 @@ def _require_einsum(program: Program, block: Block) -> dict[Var, For]:
     loops = require_whole_loops(program, block)
     (output,) = (stmt for stmt in block.body if isinstance(stmt, Store))
     for access in program.accesses_in(block):
-        node = access.node
-        assert isinstance(node, Load | Store)
+        if isinstance(node := access.node, Call):
+            program.refuse(f"{access.buffer.name} is read through a pointer", node)
         is_plain = len(set(node.indices)) == len(node.indices) and all(
             i in loops for i in node.indices
         )

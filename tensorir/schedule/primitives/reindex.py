@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.domains import holds, ranging
+from tensorir.analysis.domains import ranging
+from tensorir.analysis.sites import holds
 from tensorir.arith import Guard
 from tensorir.arith.guards import guard_polys
 from tensorir.errors import ScheduleError
@@ -31,12 +32,12 @@ from tensorir.ir.rewrite import IndexRewriter, fresh_copy
 from tensorir.ir.traverse import subexprs, substmts, variables
 from tensorir.schedule import nests, operands, preconditions, staging
 from tensorir.schedule.arguments import BufferKey
-from tensorir.schedule.changes import Cached, Reindexed
 from tensorir.schedule.index_map import IndexMap
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.program import Change, Edit, Program, name_of
 from tensorir.schedule.redirect import redirect
 from tensorir.schedule.signatures import with_signature
+from tensorir.schedule.verify.redirected import Cached, Reindexed
 
 
 def reindex(program: Program, block: Block, buffer: BufferKey) -> Edit:

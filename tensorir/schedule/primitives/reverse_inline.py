@@ -32,7 +32,6 @@ from tensorir.ir.rewrite import (
 )
 from tensorir.ir.traverse import subexprs
 from tensorir.schedule import preconditions
-from tensorir.schedule.changes import Folded, Moved
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.primitives.inline import (
     Instantiate,
@@ -43,6 +42,8 @@ from tensorir.schedule.primitives.inline import (
 )
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.redirect import Redirect
+from tensorir.schedule.verify.recomputed import Folded
+from tensorir.schedule.verify.reordered import Moved
 
 
 def reverse_compute_inline(program: Program, block: Block) -> Edit:

@@ -25,12 +25,12 @@ from tensorir.ir import (
 from tensorir.ir.rewrite import Substitution, fresh_copy, substitute
 from tensorir.ir.traverse import substmts, variables
 from tensorir.schedule import nests, preconditions
-from tensorir.schedule.changes import Reassociated
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.primitives.decompose_reduction import first_iteration
 from tensorir.schedule.primitives.queries import child_blocks
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.signatures import with_signature
+from tensorir.schedule.verify.reassociated import Reassociated
 
 
 def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
@@ -61,6 +61,7 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
 
     partials = {}
     for store in stores:
+        preconditions.require_known_shape(program, store.buffer)
         shape = with_part(store.buffer.shape, loop.extent)
         buffer = build.new_buffer(
             f"{store.buffer.name}_rf", store.buffer.dtype, shape, store.buffer.scope

@@ -11,11 +11,12 @@ from tensorir.arith import Facts, variable
 from tensorir.arith.guards import compare
 from tensorir.ir import Block, Expr, build
 from tensorir.schedule import operands, preconditions
-from tensorir.schedule.changes import Redeclared, Skipped
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.primitives.transform_layout import redeclared
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.redirect import redirect
+from tensorir.schedule.verify.recomputed import Skipped
+from tensorir.schedule.verify.redirected import Redeclared
 
 
 def rolling_buffer(program: Program, block: Block, write_buffer_index: int) -> Edit:

@@ -12,10 +12,10 @@ from tensorir.ir import Block, Buffer, BufferRegion, DType, Expr, Load, Range, S
 from tensorir.ir.rewrite import Substitution
 from tensorir.schedule import operands, preconditions
 from tensorir.schedule.arguments import BufferKey
-from tensorir.schedule.changes import Redeclared
 from tensorir.schedule.index_map import IndexMap
 from tensorir.schedule.program import Edit, Program
 from tensorir.schedule.redirect import Redirect, rescoped
+from tensorir.schedule.verify.redirected import Redeclared
 
 
 def _require_own_output(program: Program, block: Block, key: int | BufferKey) -> Buffer:

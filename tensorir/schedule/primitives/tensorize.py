@@ -35,10 +35,10 @@ from tensorir.ir import (
 from tensorir.ir.rewrite import Rewriter, Substitution, fresh_copy
 from tensorir.ir.traverse import variables, view_variables
 from tensorir.schedule import nests
-from tensorir.schedule.changes import Unordered
 from tensorir.schedule.matching import STEP, Match, Matcher, Mismatch, Operand
 from tensorir.schedule.primitives.blockize import blockize_loop
 from tensorir.schedule.program import Edit, Program
+from tensorir.schedule.verify.reordered import Unordered
 
 T = TypeVar("T")
 
@@ -71,7 +71,9 @@ def tensorize(
     result = program.replace(block, new)
     _require_layouts(result, new)
     changes = [*tile.changes, Unordered(program, block, match.elements)]
-    return Edit(result.replace(new, _without_needless_strides(new)), None, changes)
+    return Edit(
+        result.replace(new, _without_needless_strides(new)), None, changes, keeps_calls=False
+    )
 
 
 def _without_needless_strides(block: Block) -> Block:

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.domains import Image, cells_of, holds, image, ranging, unproved
+from tensorir.analysis.domains import Image, cells_of, image, ranging, unproved
 from tensorir.analysis.polyhedra import find_point
 from tensorir.analysis.regions import Span
-from tensorir.analysis.sites import Site, first_step
+from tensorir.analysis.sites import Site, first_step, holds
 from tensorir.arith import Either, Facts, Guard, Poly, variable
 from tensorir.arith.guards import Clause, guard_expr, map_guard
 from tensorir.arith.poly import renaming
@@ -43,12 +43,13 @@ from tensorir.ir.rewrite import Substitution, substitute
 from tensorir.ir.traverse import subexprs, substmts, variables
 from tensorir.schedule import nests, operands, preconditions, staging
 from tensorir.schedule.arguments import BufferKey
-from tensorir.schedule.changes import Permuted, Redeclared
 from tensorir.schedule.index_map import IndexMap
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.redirect import Redirect, Reindexing, divisions, redirect, tidied, tidy
 from tensorir.schedule.signatures import with_signature
+from tensorir.schedule.verify.redirected import Redeclared
+from tensorir.schedule.verify.reordered import Permuted
 
 
 def transform_layout(
@@ -68,6 +69,7 @@ def transform_layout(
     if not accesses or accesses[0].memory.owner is not old or old.strides:
         program.refuse(f"{old.name} is unused, is a view, or has strides of its own", block)
     preconditions.require_plain(program, accesses, old)
+    preconditions.require_known_shape(program, old)
     if any(access.lanes for access in accesses):
         program.refuse(f"{old.name} is accessed as a vector", block)
     new = replace(old, shape=index_map.map_shape(old.shape))

@@ -1,29 +1,23 @@
-"""The legality gate. Every step passes through `verify` before it takes effect."""
+"""The legality gate. Every step passes through `verify` before it takes effect.
+
+A primitive declares changes of four kinds, each in a module here with the check that it needs. Some
+have a field `both`: a program that contains the code at both its old and its new position, so that
+the execution order of their accesses can be compared.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from tensorir.analysis.races import CONCURRENT
 from tensorir.analysis.scoping import stray_name
 from tensorir.errors import ScheduleError
 from tensorir.ir import For
 from tensorir.ir.stmt import MAX_NESTING
-from tensorir.schedule.changes import Concurrent, Reassociated, Recomputed, Redirected, Reordered
 from tensorir.schedule.program import Change, Edit, Program
-from tensorir.schedule.verify.reassociated import check_reassociated
-from tensorir.schedule.verify.recomputed import check_recomputed
-from tensorir.schedule.verify.redirected import check_redirected
-from tensorir.schedule.verify.reordered import check_reordered
-
-CHECKS: dict[type[Change], Callable[[Program, Program, Any], None]] = {
-    Reordered: check_reordered,
-    Recomputed: check_recomputed,
-    Redirected: check_redirected,
-    Reassociated: check_reassociated,
-}
+from tensorir.schedule.verify.recomputed import Rewritten
+from tensorir.schedule.verify.reordered import Concurrent
 
 
 def verify(before: Program, edit: Edit) -> Program:
@@ -36,6 +30,8 @@ def verify(before: Program, edit: Edit) -> Program:
         if (name := stray_name(after.func)) is not None and stray_name(before.func) is None:
             raise ScheduleError(f"{name.name} would be used where it is not defined")
         _check(before, after, *_changed_concurrent_loops(before, after))
+        if edit.keeps_calls:
+            _check(before, after, Rewritten())
     return after
 
 
@@ -52,8 +48,7 @@ def _plain(program: Program) -> Program:
 
 def _check(before: Program, after: Program, *changes: Change) -> None:
     for change in changes if before.is_checked else ():
-        (kind,) = (kind for kind in CHECKS if isinstance(change, kind))
-        CHECKS[kind](before, after, change)
+        change.check(before, after)
 
 
 def _changed_concurrent_loops(before: Program, after: Program) -> Iterator[Concurrent]:

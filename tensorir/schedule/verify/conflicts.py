@@ -9,9 +9,9 @@ from tensorir.analysis import races
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.coverage import Gap
 from tensorir.analysis.dependences import Conflict, evidently_follows, may_precede, shared_depth
-from tensorir.analysis.layouts import is_injective
 from tensorir.analysis.memory import WORLD
-from tensorir.ir import Load, Store
+from tensorir.ir import Call, Expr, Stmt, calls
+from tensorir.ir.traverse import subexprs
 from tensorir.schedule.program import Program
 
 Pairs = Sequence[tuple[Access, Access]]
@@ -40,15 +40,23 @@ def require_no_effects(program: Program, accesses: Iterable[Access]) -> None:
             program.refuse(cause + races.describe_effects(access), access.node)
 
 
+def require_no_calls(program: Program, roots: Iterable[Stmt | Expr]) -> None:
+    """Require that some expressions have no effects of any kind, even on the program's buffers."""
+    for node in subexprs(*(root for root in roots if isinstance(root, Expr))):
+        if isinstance(node, Call) and calls.is_effectful(node):
+            cause = (
+                f"the call of {calls.name_of(node)} has effects, and must run exactly as written"
+            )
+            program.refuse(cause, node, hint="Put the call in a let, or in a block of its own.")
+
+
 def require_distinct_elements(program: Program, accesses: Iterable[Access]) -> None:
     """Require that no store goes through a buffer whose elements overlap in memory."""
     for access in accesses:
-        node, site = access.node, access.site
-        if access.is_write and isinstance(node, Load | Store) and access.buffer is not node.buffer:
-            is_view = node.buffer.data in site.scope.memory.views
-            is_flat = site.placement(node.buffer).strides is not None
-            if is_flat and (is_view or not is_injective(node.buffer, site.facts)):
-                program.refuse(f"different elements of {node.buffer.name} may overlap", node)
+        if access.is_write and (named := access.named) and access.buffer is not named:
+            place = access.site.placement(named)
+            if place.strides is not None and place.relative is None:
+                program.refuse(f"different elements of {named.name} may overlap", access.node)
 
 
 def refuse_reversal(

@@ -2,50 +2,70 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.coverage import reads_unwritten
 from tensorir.analysis.dependences import conflicting_pairs, may_meet, may_precede
 from tensorir.analysis.reductions import Reduction, reduction_of
-from tensorir.ir import Block
+from tensorir.ir import Block, Buffer
 from tensorir.ir.traverse import substmts, variables
 from tensorir.schedule import nests
-from tensorir.schedule.changes import Reassociated
 from tensorir.schedule.instances import Instances
-from tensorir.schedule.program import Program, name_of
+from tensorir.schedule.program import Change, Program, name_of
 from tensorir.schedule.verify.conflicts import describe_gap, require_no_effects
 
 
-def check_reassociated(before: Program, after: Program, change: Reassociated) -> None:
-    program, block = change.program, change.program.now(change.block)
-    accesses, init = program.accesses_in(block), set(substmts(block.init))
-    depth = (
-        len(program.site(nests.outermost(nests.own_loops(program.loops(block)), block)).time) - 1
-    )
-    require_no_effects(program, accesses)
+@dataclass(frozen=True)
+class Reassociated(Change):
+    """A block's reductions are regrouped: their terms go into `partials`, buffers of `result`, in
+    nests that run before the block's init. No term may depend on anything that the block writes."""
 
-    results = {a: found for a in accesses if (found := _reduction_in(a, block))}
-    indexing = variables(*(i for x in results.values() for cell in x.cells for i in cell.indices))
-    if any(var in indexing for var in Instances(program, block, program.scope(block)).carried):
-        program.refuse(f"different elements of {name_of(block)}'s output overlap", block)
-    starts = {store for x in results.values() if x.is_idempotent for store in x.inits}
-    for a, b in conflicting_pairs([a for a in accesses if a.is_write], accesses):
-        if b.stmt in init:
-            is_later = a.stmt in starts and b.is_write and a.stmt is not b.stmt
-            if is_later and may_precede(a, b, depth):
-                program.refuse(f"the init may write {a.buffer.name} twice", a.node, b.node)
-        elif b not in results:
-            if conflict := may_meet(a, b, depth):
-                cause = f"the terms read {conflict.cell or a.buffer.name}, which the block writes"
-                program.refuse(cause, b.node, a.node)
-        elif (
-            a in results and _cell(a, results[a]) != _cell(b, results[b]) and may_meet(a, b, depth)
-        ):
-            program.refuse(f"two results of {name_of(block)} overlap", a.node, b.node)
+    program: Program
+    block: Block
+    result: Program
+    partials: Sequence[Buffer] = ()
 
-    for buffer in change.partials:
-        if gap := reads_unwritten(change.result.accesses_to(buffer), depth):
-            cause = f"the predicate may skip only the first step of {describe_gap(gap)}"
-            program.refuse(cause, block)
+    def check(self, before: Program, after: Program) -> None:
+        program, block = self.program, self.program.now(self.block)
+        accesses, init = program.accesses_in(block), set(substmts(block.init))
+        depth = (
+            len(program.site(nests.outermost(nests.own_loops(program.loops(block)), block)).time)
+            - 1
+        )
+        require_no_effects(program, accesses)
+
+        results = {a: found for a in accesses if (found := _reduction_in(a, block))}
+        indexing = variables(
+            *(i for x in results.values() for cell in x.cells for i in cell.indices)
+        )
+        if any(var in indexing for var in Instances(program, block, program.scope(block)).carried):
+            program.refuse(f"different elements of {name_of(block)}'s output overlap", block)
+        starts = {store for x in results.values() if x.is_idempotent for store in x.inits}
+        for a, b in conflicting_pairs([a for a in accesses if a.is_write], accesses):
+            if b.stmt in init:
+                is_later = a.stmt in starts and b.is_write and a.stmt is not b.stmt
+                if is_later and may_precede(a, b, depth):
+                    program.refuse(f"the init may write {a.buffer.name} twice", a.node, b.node)
+            elif b not in results:
+                if conflict := may_meet(a, b, depth):
+                    cause = (
+                        f"the terms read {conflict.cell or a.buffer.name}, which the block writes"
+                    )
+                    hint = "Call decompose_reduction first." if a.stmt in init else ""
+                    program.refuse(cause, b.node, a.node, hint=hint)
+            elif (
+                a in results
+                and _cell(a, results[a]) != _cell(b, results[b])
+                and may_meet(a, b, depth)
+            ):
+                program.refuse(f"two results of {name_of(block)} overlap", a.node, b.node)
+
+        for buffer in self.partials:
+            if gap := reads_unwritten(self.result.accesses_to(buffer), depth):
+                cause = f"the predicate may skip only the first step of {describe_gap(gap)}"
+                program.refuse(cause, block)
 
 
 def _reduction_in(access: Access, block: Block) -> Reduction | None:
@@ -55,4 +75,4 @@ def _reduction_in(access: Access, block: Block) -> Reduction | None:
 
 
 def _cell(access: Access, reduction: Reduction) -> object:
-    return reduction, getattr(access.node, "buffer", None)
+    return reduction, access.named

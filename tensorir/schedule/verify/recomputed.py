@@ -2,104 +2,148 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+import itertools
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from tensorir.analysis import bounds, races
 from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.coverage import carried_over, reads_unwritten, uncovered
 from tensorir.analysis.dependences import conflicting_pairs, may_meet, may_precede
 from tensorir.arith import variable
-from tensorir.ir import Var
-from tensorir.schedule.changes import (
-    Folded,
-    OnDemand,
-    Prefilled,
-    Recomputed,
-    Reevaluated,
-    Regenerated,
-    Skipped,
-    Speculated,
-)
+from tensorir.ir import Block, Buffer, Call, Expr, For, Load, Var, calls
+from tensorir.ir.traverse import fold_expr, own_exprs, subexprs, substmts
 from tensorir.schedule.instances import Instances
-from tensorir.schedule.program import Program, name_of
+from tensorir.schedule.program import Change, Program, name_of
 from tensorir.schedule.verify.conflicts import (
     common_depth,
     describe_gap,
     refuse_reversal,
+    require_no_calls,
     require_no_effects,
 )
 from tensorir.schedule.verify.reordered import require_order_kept
 from tensorir.schedule.verify.stability import read_settled_values
 
 
-def check_recomputed(before: Program, after: Program, change: Recomputed) -> None:
-    match change:
-        case Reevaluated():
-            _check_reevaluated(change)
-        case OnDemand():
-            _check_on_demand(change)
-        case Regenerated():
-            _check_regenerated(change)
-        case Folded():
-            _check_folded(change)
-        case Prefilled(instances):
-            _check_prefilled(instances)
-        case Skipped():
-            _check_skipped(change)
-        case Speculated(program, blocks):
-            for access in bounds.doubtful(program.accesses_in(*blocks)):
-                cause = f"{access.buffer.name} might be read out of bounds when a loop is empty"
-                program.refuse(cause, access.node, hint="Specialize the sizes first.")
-        case _:
-            raise NotImplementedError(change)
+class Recomputed(Change):
+    """Code runs more or fewer times. It must have no effects, and give the same values."""
 
 
-def _check_reevaluated(change: Reevaluated) -> None:
-    program = change.program
-    heads = {program.now(head) for head in change.heads}
-    inside, depth = program.accesses_in(change.heads[0]), len(program.site(change.heads[0]).time)
-    own = [access for access in inside if access.stmt in heads]
-    for access, other in conflicting_pairs(own, inside):
-        what = "bounds" if access.block is not access.stmt else "predicate and bindings"
-        cause = f"the {what} of {name_of(access.stmt)} would be evaluated again, and they "
-        if access.is_write:
-            program.refuse(cause + "have effects", access.node, hint="Put the call in a let.")
-        if other.is_write and may_meet(access, other, depth):
-            program.refuse(
-                cause + f"read {access.buffer.name}, which changes", access.node, other.node
-            )
+class Rewritten(Recomputed):
+    """Any edit. Each call with effects must appear in the text as many times as it did."""
+
+    def check(self, before: Program, after: Program) -> None:
+        if old := _effectful_calls(before):
+            was, now = (Counter(map(calls.name_of, x)) for x in (old, _effectful_calls(after)))
+            changed = (was - now) + (now - was)
+            require_no_calls(before, (call for call in old if calls.name_of(call) in changed))
 
 
-def _check_on_demand(change: OnDemand) -> None:
-    """Require that the producer is an element's only writer, and always gives it the same value."""
-    both, instances = change.both, change.instances
-    old = both.accesses_in(change.producer)
-    new = [a for a in both.accesses_in(*change.new) if not a.under(both.now(change.producer))]
-    others = both.accesses_besides(old, new)
-    require_no_effects(both, old)
-    depth = len(both.site(change.producer).time)
-    outputs = {a.memory for a in old if a.is_write and a.memory.born <= depth}
-    if instances is not None:
-        readers = [access for access in others if access.memory in outputs and not access.is_write]
-        _require_final_values(instances, readers)
-    mine, theirs = ([a for a in group if a.is_write] for group in (old + new, others))
-    for a, b in conflicting_pairs(mine, theirs):
-        if conflict := may_meet(a, b, 0):
-            verb = f"writes {conflict.cell}" if conflict.cell else f"might write {a.buffer.name}"
-            both.refuse(f"{races.actor(b)} {verb} too", b.node)
-    for memory in outputs:
-        uses = change.program.accesses_to(memory.owner)
-        shared = min(common_depth(old + new if instances else uses), depth - 1)
-        is_reused = any(isinstance(x, Var) for x in old[0].site.time[memory.born : shared])
-        if is_reused and (gap := carried_over(uses, shared)):
-            verb = "is" if gap.cell else "might be"
-            cause = f"{describe_gap(gap)} {verb} carried from one iteration to the next"
-            change.program.refuse(cause, gap.at.access.node)
-    if not (instances and instances.is_exact) and any(bounds.doubtful(new)):
-        _require_no_new_instances(change, old, new)
-    old, new = ([a for a in group if a.memory not in outputs] for group in (old, new))
-    require_order_kept(both, old, new, others)
+def _effectful_calls(program: Program) -> list[Call]:
+    """A node that is shared is evaluated at each use, and so is listed once for each."""
+
+    def gather(node: Expr, below: Sequence[list[Call]]) -> list[Call]:
+        found = [*itertools.chain(*below)]
+        return [*found, node] if isinstance(node, Call) and calls.is_effectful(node) else found
+
+    roots = [x for stmt in substmts(program.func.body) for x in own_exprs(stmt) if not x.is_index]
+    return (
+        [x for root in roots for x in fold_expr(root, gather)] if calls.has_effects(*roots) else []
+    )
+
+
+def reevaluated(program: Program, *heads: For | Block) -> list[Change]:
+    """The change for nested loops and blocks, outermost first. Index arithmetic needs no proof."""
+    nodes = subexprs(*(expr for head in heads for expr in own_exprs(head)))
+    is_data = any(isinstance(node, Load | Call) for node in nodes)
+    return [Reevaluated(program, heads)] if is_data else []
+
+
+@dataclass(frozen=True)
+class Speculated(Recomputed):
+    """New blocks run even when the loops of the block that they replace are empty."""
+
+    program: Program
+    blocks: Sequence[Block]
+
+    def check(self, before: Program, after: Program) -> None:
+        for access in bounds.doubtful(self.program.accesses_in(*self.blocks)):
+            cause = f"{access.buffer.name} might be read out of bounds when a loop is empty"
+            self.program.refuse(cause, access.node, hint="Specialize the sizes first.")
+
+
+@dataclass(frozen=True)
+class Reevaluated(Recomputed):
+    """The bounds of loops, or the predicates of blocks, are evaluated at different times during the
+    execution of the first of `heads`."""
+
+    program: Program
+    heads: Sequence[For | Block]
+
+    def check(self, before: Program, after: Program) -> None:
+        program = self.program
+        heads = {program.now(head) for head in self.heads}
+        inside, depth = program.accesses_in(self.heads[0]), len(program.site(self.heads[0]).time)
+        own = [access for access in inside if access.stmt in heads]
+        for access, other in conflicting_pairs(own, inside):
+            what = "bounds" if access.block is not access.stmt else "predicate and bindings"
+            cause = f"the {what} of {name_of(access.stmt)} would be evaluated again, and they "
+            if access.is_write:
+                program.refuse(cause + "have effects", access.node, hint="Put the call in a let.")
+            if other.is_write and may_meet(access, other, depth):
+                program.refuse(
+                    cause + f"read {access.buffer.name}, which changes", access.node, other.node
+                )
+
+
+@dataclass(frozen=True)
+class OnDemand(Recomputed):
+    """A producer computes elements just before its consumers read them. `new` is either a copy of
+    the block, whose original instances are `instances`, or the loads of its inlined expression."""
+
+    program: Program
+    both: Program
+    producer: Block
+    new: Collection[Block | Expr]
+    instances: Instances | None = None
+
+    def check(self, before: Program, after: Program) -> None:
+        """The producer must be an element's only writer, and always give it the same value."""
+        both, instances = self.both, self.instances
+        old = both.accesses_in(self.producer)
+        new = [a for a in both.accesses_in(*self.new) if not a.under(both.now(self.producer))]
+        others = both.accesses_besides(old, new)
+        require_no_effects(both, old)
+        depth = len(both.site(self.producer).time)
+        outputs = {a.memory for a in old if a.is_write and a.memory.born <= depth}
+        if instances is not None:
+            readers = [
+                access for access in others if access.memory in outputs and not access.is_write
+            ]
+            _require_final_values(instances, readers)
+        mine, theirs = ([a for a in group if a.is_write] for group in (old + new, others))
+        for a, b in conflicting_pairs(mine, theirs):
+            if conflict := may_meet(a, b, 0):
+                verb = (
+                    f"writes {conflict.cell}" if conflict.cell else f"might write {a.buffer.name}"
+                )
+                both.refuse(f"{races.actor(b)} {verb} too", b.node)
+        for memory in outputs:
+            uses = self.program.accesses_to(memory.owner)
+            loads = [a.node for a in uses if isinstance(a.node, Load) and not instances]
+            require_no_calls(self.program, loads)  # Inlining substitutes their indices.
+            shared = min(common_depth(old + new if instances else uses), depth - 1)
+            is_reused = any(isinstance(x, Var) for x in old[0].site.time[memory.born : shared])
+            if is_reused and (gap := carried_over(uses, shared)):
+                verb = "is" if gap.cell else "might be"
+                cause = f"{describe_gap(gap)} {verb} carried from one iteration to the next"
+                self.program.refuse(cause, gap.at.access.node)
+        if not (instances and instances.is_exact) and any(bounds.doubtful(new)):
+            _require_no_new_instances(self, old, new)
+        old, new = ([a for a in group if a.memory not in outputs] for group in (old, new))
+        require_order_kept(both, old, new, others)
 
 
 def _require_no_new_instances(
@@ -131,23 +175,32 @@ def _require_final_values(instances: Instances, readers: Sequence[Access]) -> No
             program.refuse(f"{cause}{name} that write the same element", read.node)
 
 
-def _check_regenerated(change: Regenerated) -> None:
-    both, before = change.both, change.instances
-    before.require_replayable()
-    after = Instances(both, before.block, change.outer)
-    old, new = both.accesses_in(change.original), both.accesses_in(before.block)
-    others = both.accesses_besides(old, new)
-    _require_same_instances(before, after, old, new)
-    outputs = {access.memory for access in old if access.is_write}
-    writes = [access for access in others if access.is_write]
-    inputs = [access for access in new if access.memory not in outputs]
-    # Early runs on partial results are harmless if those are initialized and not used as indices.
-    temporaries = [access for access in inputs if access.memory.is_temporary]
-    if not (after.run_once or any(bounds.doubtful(new)) or uncovered(temporaries, writes, 0)):
-        new = [a if a.memory in outputs else _last_repeat(a, after) for a in new]
-    is_partial = any(a.reduction and a.memory == b.memory for a in writes for b in inputs)
-    hint = "Choose a loop outside the producer's reduction, where its values are final."
-    require_order_kept(both, old, new, others, hint if is_partial else "")
+@dataclass(frozen=True)
+class Regenerated(Recomputed):
+    """A block runs in new loops, which must produce the same instances, possibly repeated."""
+
+    both: Program
+    original: Block
+    instances: Instances
+    outer: For | Block  # encloses both positions
+
+    def check(self, before: Program, after: Program) -> None:
+        both, instances = self.both, self.instances
+        instances.require_replayable()
+        moved = Instances(both, instances.block, self.outer)
+        old, new = both.accesses_in(self.original), both.accesses_in(instances.block)
+        others = both.accesses_besides(old, new)
+        _require_same_instances(instances, moved, old, new)
+        outputs = {access.memory for access in old if access.is_write}
+        writes = [access for access in others if access.is_write]
+        inputs = [access for access in new if access.memory not in outputs]
+        # Early runs on partial results are harmless if those are initialized and index nothing.
+        temporaries = [access for access in inputs if access.memory.is_temporary]
+        if not (moved.run_once or any(bounds.doubtful(new)) or uncovered(temporaries, writes, 0)):
+            new = [a if a.memory in outputs else _last_repeat(a, moved) for a in new]
+        is_partial = any(a.reduction and a.memory == b.memory for a in writes for b in inputs)
+        hint = "Choose a loop outside the producer's reduction, where its values are final."
+        require_order_kept(both, old, new, others, hint if is_partial else "")
 
 
 def _require_same_instances(
@@ -189,56 +242,88 @@ def _last_repeat(read: Access, instances: Instances) -> Access:
     return replace(read, site=read.site.assuming(last))
 
 
-def _check_folded(change: Folded) -> None:
-    """Require that running the consumer after every store equals running it after the last."""
-    instances, read, writes = change.instances, change.read, change.writes
-    program, name, depth = instances.program, name_of(instances.block), len(instances.outside.time)
-    require_no_effects(program, instances.accesses)
-    if instances.carried or not instances.is_exact:
-        program.refuse(f"the instances of {name} are not independent", instances.block)
-    site = read.site._replace(guard=instances.site.guard, facts=instances.site.facts)
-    unconditional, hint = (
-        replace(read, site=site),
-        "Use compute_inline on the producer instead.",
-    )
-    if bounds.doubtful_axes(unconditional):
-        cause = f"{name} has instances outside the bounds of {read.buffer.name}"
-        program.refuse(cause, read.node, hint=hint)
-    if gap := uncovered([unconditional], writes, depth):
-        cause = f"{name} has an instance for {describe_gap(gap)}, which the producer does not write"
-        program.refuse(cause, read.node, hint=hint)
-    for write in writes:
-        if conflict := may_precede(read, write, depth):
-            refuse_reversal(program, conflict, write.node)
-    if instances.leftover() and (
-        not instances.run_once or any(may_precede(a, b, depth) for a in writes for b in writes)
-    ):
-        program.refuse(f"{name} would update its output more than once", instances.block)
+@dataclass(frozen=True)
+class Folded(Recomputed):
+    """A consumer runs after each of `writes`, and not once for each element that `read` reads."""
 
+    instances: Instances
+    read: Access
+    writes: Sequence[Access]
 
-def _check_prefilled(instances: Instances) -> None:
-    program, accesses = instances.program, instances.accesses
-    require_no_effects(program, accesses)
-    reads = [access for access in accesses if not access.is_write]
-    pairs = conflicting_pairs(reads, accesses)
-    if instances.carried or any(may_meet(a, b, instances.depth) for a, b in pairs):
-        write = next(access for access in accesses if access.is_write)
-        cause = f"instances of {name_of(instances.block)} share elements of {write.buffer.name}"
-        program.refuse(cause, write.node)
-
-
-def _check_skipped(change: Skipped) -> None:
-    instances, buffer = change.instances, change.buffer
-    program, block = instances.program, instances.block
-    if instances.leftover() or len({a.memory for a in instances.accesses if a.is_write}) > 1:
-        program.refuse(f"{name_of(block)} reads its own output or has several outputs", block)
-    instances.require_replayable()
-    depth = len(program.inside(change.loop).time) - 1
-    inputs = by_memory(a for a in program.accesses_in(block) if a.memory.owner is not buffer)
-    for reads in inputs.values():
-        if not read_settled_values(program, reads, depth):
-            program.refuse(
-                f"{reads[0].buffer.name} changes from one tile to the next", reads[0].node
+    def check(self, before: Program, after: Program) -> None:
+        """Require that running the consumer after every store equals running it after the last."""
+        instances, read, writes = self.instances, self.read, self.writes
+        program, name, depth = (
+            instances.program,
+            name_of(instances.block),
+            len(instances.outside.time),
+        )
+        require_no_effects(program, instances.accesses)
+        if uncovered(writes, [read], depth, ordered=False):  # Some stores would be skipped.
+            require_no_calls(program, (x for write in writes for x in own_exprs(write.stmt)))
+        if instances.carried or not instances.is_exact:
+            program.refuse(f"the instances of {name} are not independent", instances.block)
+        site = read.site._replace(guard=instances.site.guard, facts=instances.site.facts)
+        unconditional, hint = (
+            replace(read, site=site),
+            "Use compute_inline on the producer instead.",
+        )
+        if bounds.doubtful_axes(unconditional):
+            cause = f"{name} has instances outside the bounds of {read.buffer.name}"
+            program.refuse(cause, read.node, hint=hint)
+        if gap := uncovered([unconditional], writes, depth):
+            cause = (
+                f"{name} has an instance for {describe_gap(gap)}, which the producer does not write"
             )
-    if gap := carried_over(change.result.accesses_to(buffer), depth):
-        program.refuse(f"the previous tile may not have computed {describe_gap(gap)}", block)
+            program.refuse(cause, read.node, hint=hint)
+        for write in writes:
+            if conflict := may_precede(read, write, depth):
+                refuse_reversal(program, conflict, write.node)
+        if instances.leftover() and (
+            not instances.run_once or any(may_precede(a, b, depth) for a in writes for b in writes)
+        ):
+            program.refuse(f"{name} would update its output more than once", instances.block)
+
+
+@dataclass(frozen=True)
+class Prefilled(Recomputed):
+    """A block's stores also run beforehand, with a different value."""
+
+    instances: Instances
+
+    def check(self, before: Program, after: Program) -> None:
+        instances = self.instances
+        program, accesses = instances.program, instances.accesses
+        require_no_calls(program, (access.node for access in accesses if access.is_write))
+        reads = [access for access in accesses if not access.is_write]
+        pairs = conflicting_pairs(reads, accesses)
+        if instances.carried or any(may_meet(a, b, instances.depth) for a, b in pairs):
+            write = next(access for access in accesses if access.is_write)
+            cause = f"instances of {name_of(instances.block)} share elements of {write.buffer.name}"
+            program.refuse(cause, write.node)
+
+
+@dataclass(frozen=True)
+class Skipped(Recomputed):
+    """In `result`, a block skips the elements of `buffer` that earlier iterations computed."""
+
+    instances: Instances
+    result: Program
+    buffer: Buffer
+    loop: For
+
+    def check(self, before: Program, after: Program) -> None:
+        instances, buffer = self.instances, self.buffer
+        program, block = instances.program, instances.block
+        if instances.leftover() or len({a.memory for a in instances.accesses if a.is_write}) > 1:
+            program.refuse(f"{name_of(block)} reads its own output or has several outputs", block)
+        instances.require_replayable()
+        depth = len(program.inside(self.loop).time) - 1
+        inputs = by_memory(a for a in program.accesses_in(block) if a.memory.owner is not buffer)
+        for reads in inputs.values():
+            if not read_settled_values(program, reads, depth):
+                program.refuse(
+                    f"{reads[0].buffer.name} changes from one tile to the next", reads[0].node
+                )
+        if gap := carried_over(self.result.accesses_to(buffer), depth):
+            program.refuse(f"the previous tile may not have computed {describe_gap(gap)}", block)

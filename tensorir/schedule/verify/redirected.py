@@ -4,58 +4,68 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.coverage import Gap, reads_unwritten, uncovered
 from tensorir.analysis.dependences import conflicting_pairs, may_meet
 from tensorir.analysis.escapes import Escape, escapes_in
-from tensorir.ir import Block, Buffer, For
+from tensorir.ir import Block, Buffer, For, Var
 from tensorir.ir.traverse import substmts
-from tensorir.schedule.changes import Cached, Redeclared, Redirected, Reindexed
 from tensorir.schedule.instances import Instances
-from tensorir.schedule.program import Program
+from tensorir.schedule.program import Change, Program
 from tensorir.schedule.verify.conflicts import (
     both_possible,
     describe_gap,
     require_distinct_elements,
+    require_no_calls,
 )
 
 
-def check_redirected(before: Program, after: Program, change: Redirected) -> None:
-    match change:
-        case Cached():
-            _check_cached(change)
-        case Reindexed():
-            _check_reindexed(change)
-        case Redeclared(buffer):
-            _check_redeclared(before, buffer)
-        case _:
-            raise NotImplementedError(change)
+class Redirected(Change):
+    """Accesses go to other storage. Every read must still see the same write."""
 
 
-def _check_cached(change: Cached) -> None:
-    """While an element is cached, nothing else may write it. Once the cache has a newer value,
-    nothing else may read it."""
-    both, depth = change.both, len(change.both.inside(change.parent).time)
-    require_distinct_elements(both, change.accesses)
-    if change.result is not None and change.copy_out is not None:
-        _require_copied_exactly(change, change.result, change.copy_out, depth)
-    keys = {_key(access) for access in change.accesses}
-    ins, outs = (both.accesses_in(x) if x else [] for x in (change.copy_in, change.copy_out))
-    for memory, moved in by_memory(a for a in both.accesses if _key(a) in keys).items():
-        copied_in, copied_out = ([a for a in x if a.memory == memory] for x in (ins, outs))
-        own = {*moved, *copied_in, *copied_out}
-        others = [access for access in both.memories[memory] if access not in own]
-        reads, writes = ([a for a in moved if a.is_write == side] for side in (False, True))
-        overwrites = [access for access in others if access.is_write]
-        _require_nothing_between(both, copied_in, overwrites, reads + copied_out, depth)
-        _require_nothing_between(both, writes, others, copied_out, depth)
+@dataclass(frozen=True)
+class Cached(Redirected):
+    """Some accesses go to `cache`, which is copied in and out in the body of `parent`.
+
+    `both` has the copies and the original accesses. If `result` is given, the cache starts
+    uninitialized, and `copy_out` must copy exactly the elements that `result` writes to it.
+    """
+
+    both: Program
+    accesses: Sequence[Access]
+    cache: Buffer
+    parent: For | Block
+    copy_in: Block | None = None
+    copy_out: Block | None = None
+    result: Program | None = None
+
+    def check(self, before: Program, after: Program) -> None:
+        """While an element is cached, nothing else may write it. Once the cache has a newer value,
+        nothing else may read it."""
+        both, depth = self.both, len(self.both.inside(self.parent).time)
+        require_distinct_elements(both, self.accesses)
+        if self.result is not None and self.copy_out is not None:
+            _require_copied_exactly(self, self.result, self.copy_out, depth)
+        keys = {_key(access) for access in self.accesses}
+        ins, outs = (both.accesses_in(x) if x else [] for x in (self.copy_in, self.copy_out))
+        for memory, moved in by_memory(a for a in both.accesses if _key(a) in keys).items():
+            copied_in, copied_out = ([a for a in x if a.memory == memory] for x in (ins, outs))
+            own = {*moved, *copied_in, *copied_out}
+            others = [access for access in both.memories[memory] if access not in own]
+            reads, writes = ([a for a in moved if a.is_write == side] for side in (False, True))
+            overwrites = [access for access in others if access.is_write]
+            _require_nothing_between(both, copied_in, overwrites, reads + copied_out, depth)
+            _require_nothing_between(both, writes, others, copied_out, depth)
 
 
 def _key(access: Access) -> object:
     """A key that identifies an access even after statements are inserted in the program."""
-    return access.stmt.id if isinstance(access.stmt, For | Block) else access.stmt, access.node
+    stmt = access.stmt
+    return stmt.id if isinstance(stmt, For | Block) else stmt, access.node, access.named
 
 
 def _require_nothing_between(
@@ -106,22 +116,41 @@ def _require_copied_exactly(change: Cached, program: Program, copy: Block, depth
     program.refuse(cause, access.node, hint=hint)
 
 
-def _check_reindexed(change: Reindexed) -> None:
-    program, block, buffer = change.program, change.block, change.buffer
-    instances = Instances(program, block, program.scope(block))
-    writes = [a for a in instances.accesses if a.is_write and a.memory.owner is buffer]
-    for var, (a, b) in itertools.product(change.iterators, conflicting_pairs(writes, writes)):
-        if may_meet(a, b, instances.depth, var):
-            cause = f"different values of {var.name} would share an element of {buffer.name}"
-            program.refuse(cause, block)
+@dataclass(frozen=True)
+class Reindexed(Redirected):
+    """A block writes `buffer` at new indices, which must differ wherever the iterators do."""
+
+    program: Program
+    block: Block
+    buffer: Buffer
+    iterators: Sequence[Var]
+
+    def check(self, before: Program, after: Program) -> None:
+        program, block, buffer = self.program, self.block, self.buffer
+        instances = Instances(program, block, program.scope(block))
+        writes = [a for a in instances.accesses if a.is_write and a.memory.owner is buffer]
+        for var, (a, b) in itertools.product(self.iterators, conflicting_pairs(writes, writes)):
+            if may_meet(a, b, instances.depth, var):
+                cause = f"different values of {var.name} would share an element of {buffer.name}"
+                program.refuse(cause, block)
 
 
-def _check_redeclared(program: Program, buffer: Buffer) -> None:
-    func = program.func
-    if buffer in func.params and program.context.is_called:
-        cause = f"{buffer.name} is a parameter, and the callers of {func.name} pass the old layout"
-        program.refuse(cause, hint="Use cache_read or cache_write, and transform the copy.")
-    blocks = [stmt for stmt in substmts(func.body) if isinstance(stmt, Block)]
-    is_viewed = any(view.source.buffer is buffer for x in blocks for view in x.match_buffers)
-    if is_viewed or escapes_in(func.body)[buffer.data] >= Escape.PASSED:
-        program.refuse(f"{buffer.name} is also reached through a view or a pointer")
+@dataclass(frozen=True)
+class Redeclared(Redirected):
+    """A buffer gets a new layout or type. Nothing may depend on the old one."""
+
+    buffer: Buffer
+
+    def check(self, before: Program, after: Program) -> None:
+        program, func, buffer = before, before.func, self.buffer
+        uses = program.accesses_to(buffer)
+        require_no_calls(program, (index for a in uses for index in getattr(a.node, "indices", ())))
+        if buffer in func.params and program.context.is_called:
+            cause = (
+                f"{buffer.name} is a parameter, and the callers of {func.name} pass the old layout"
+            )
+            program.refuse(cause, hint="Use cache_read or cache_write, and transform the copy.")
+        blocks = [stmt for stmt in substmts(func.body) if isinstance(stmt, Block)]
+        is_viewed = any(view.source.buffer is buffer for x in blocks for view in x.match_buffers)
+        if is_viewed or escapes_in(func.body)[buffer.data] >= Escape.PASSED:
+            program.refuse(f"{buffer.name} is also reached through a view or a pointer")

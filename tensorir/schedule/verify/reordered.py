@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access
@@ -17,9 +18,9 @@ from tensorir.analysis.dependences import (
     reversed_by,
 )
 from tensorir.analysis.memory import WORLD
-from tensorir.ir import For
-from tensorir.schedule.changes import Concurrent, Interleaved, Moved, Permuted, Reordered, Unordered
-from tensorir.schedule.program import Program
+from tensorir.arith import Poly
+from tensorir.ir import Block, Buffer, For, Load, Stmt, Store, Var
+from tensorir.schedule.program import Change, Program
 from tensorir.schedule.verify.conflicts import (
     both_possible,
     common_depth,
@@ -29,20 +30,21 @@ from tensorir.schedule.verify.conflicts import (
 from tensorir.schedule.verify.stability import read_settled_values
 
 
-def check_reordered(before: Program, after: Program, change: Reordered) -> None:
-    match change:
-        case Concurrent(loop):
-            _check_concurrent(before, after, after.now(loop))
-        case Permuted():
-            _check_permuted(change)
-        case Moved(both, old, new):
-            require_order_kept(both, old, new, both.accesses_besides(old, new))
-        case Interleaved():
-            _check_interleaved(after, change)
-        case Unordered():
-            _check_unordered(change)
-        case _:
-            raise NotImplementedError(change)
+class Reordered(Change):
+    """The same instances run in a different order. Every dependence must be preserved."""
+
+
+@dataclass(frozen=True)
+class Moved(Reordered):
+    """Some accesses of `both` move to a different position."""
+
+    both: Program
+    old: Sequence[Access]
+    new: Sequence[Access]
+
+    def check(self, before: Program, after: Program) -> None:
+        others = self.both.accesses_besides(self.old, self.new)
+        require_order_kept(self.both, self.old, self.new, others)
 
 
 def require_order_kept(
@@ -71,59 +73,95 @@ def require_order_kept(
                     refuse_reversal(both, conflict, other.node, hint=hint)
 
 
-def _check_permuted(change: Permuted) -> None:
-    program, loops = change.program, change.loops
-    inside = [a for a in program.accesses_in(change.inner) if loops[-1] in a.site.time]
-    for a, b in conflicting_pairs(inside, inside):
-        conflict = reversed_by(a, b, loops, change.keys)
-        if conflict and not is_private(program.memories[a.memory], loops[-1]):
-            hint = change.hint if conflict.cell else ""
-            refuse_reversal(program, conflict, *change.places, hint=hint)
+@dataclass(frozen=True)
+class Permuted(Reordered):
+    """The iterations of perfectly nested loops around `inner` run in the order of `keys`."""
+
+    program: Program
+    inner: For | Block
+    loops: Sequence[Var]
+    keys: Sequence[Poly]
+    places: Sequence[Stmt]  # underlined in the error message
+    hint: str = ""
+
+    def check(self, before: Program, after: Program) -> None:
+        program, loops = self.program, self.loops
+        inside = [a for a in program.accesses_in(self.inner) if loops[-1] in a.site.time]
+        for a, b in conflicting_pairs(inside, inside):
+            conflict = reversed_by(a, b, loops, self.keys)
+            if conflict and not is_private(program.memories[a.memory], loops[-1]):
+                hint = self.hint if conflict.cell else ""
+                refuse_reversal(program, conflict, *self.places, hint=hint)
 
 
-def _check_interleaved(after: Program, change: Interleaved) -> None:
-    """Require that no access moves ahead of a conflicting one from an earlier statement."""
-    positions, depth = change.positions, len(after.inside(change.parent).time)
-    accesses = [access for access in after.accesses if access.stmt in positions]
-    for a, b in conflicting_pairs(accesses, accesses):
-        if positions[a.stmt] > positions[b.stmt] and (conflict := may_precede(a, b, depth)):
-            conflict = conflict._replace(first=conflict.second, second=conflict.first)
-            refuse_reversal(after, conflict, a.node)
+@dataclass(frozen=True)
+class Interleaved(Reordered):
+    """Statements of `parent` now share loops. `positions` has each one's original position."""
+
+    parent: For | Block
+    positions: Mapping[Stmt, int]
+
+    def check(self, before: Program, after: Program) -> None:
+        """Require that no access moves ahead of a conflicting one from an earlier statement."""
+        positions, depth = self.positions, len(after.inside(self.parent).time)
+        accesses = [access for access in after.accesses if access.stmt in positions]
+        for a, b in conflicting_pairs(accesses, accesses):
+            if positions[a.stmt] > positions[b.stmt] and (conflict := may_precede(a, b, depth)):
+                conflict = conflict._replace(first=conflict.second, second=conflict.first)
+                refuse_reversal(after, conflict, a.node)
 
 
-def _check_unordered(change: Unordered) -> None:
-    program, accesses = change.program, change.program.accesses_in(change.block)
-    operands: dict[object, list[Access]] = {}
-    for node, operand in change.operands:
-        operands.setdefault(operand, []).extend(a for a in accesses if a.node is node)
-    require_distinct_elements(program, itertools.chain(*operands.values()))
-    depth = len(program.inside(change.block).time)
-    for these, those in itertools.combinations(operands.values(), 2):
-        for a, b in conflicting_pairs(these, those):
-            if may_meet(a, b, depth):
-                cause = (
-                    f"the tile writes elements of {a.buffer.name} that may alias another operand"
-                )
-                place = a.node if b.is_write else b.node
-                program.refuse(cause, place, hint="Give that operand a copy with cache_read.")
+@dataclass(frozen=True)
+class Unordered(Reordered):
+    """A block's accesses may run in any order, except those to the same intrinsic operand."""
+
+    program: Program
+    block: Block
+    operands: Sequence[tuple[Load | Store, Buffer]]
+
+    def check(self, before: Program, after: Program) -> None:
+        program, accesses = self.program, self.program.accesses_in(self.block)
+        operands: dict[object, list[Access]] = {}
+        for node, operand in self.operands:
+            operands.setdefault(operand, []).extend(a for a in accesses if a.node is node)
+        require_distinct_elements(program, itertools.chain(*operands.values()))
+        depth = len(program.inside(self.block).time)
+        for these, those in itertools.combinations(operands.values(), 2):
+            for a, b in conflicting_pairs(these, those):
+                if may_meet(a, b, depth):
+                    cause = f"the tile writes to {a.buffer.name}, which may alias another operand"
+                    place = a.node if b.is_write else b.node
+                    program.refuse(cause, place, hint="Give that operand a copy with cache_read.")
 
 
-def _check_concurrent(before: Program, after: Program, loop: For) -> None:
-    conflict = next(_races(after, loop), None)
-    old = before.now(loop) if loop.id in before.paths else None
-    if conflict and old is not None and (old.kind, old.thread) == (loop.kind, loop.thread):
-        # Ignore races that this loop already had; report new ones.
-        known = {_parties(found) for found in _races(before, old)}
-        conflict = next((x for x in _races(after, loop) if _parties(x) not in known), None)
-    if conflict is None:
-        return
-    first, second, cell = conflict
-    name, hint = loop.loop_var.name, ""
-    if cell is None and first.access.memory is not WORLD:
-        hint = "If they are known to be independent, apply the step under `with sch.unchecked():`."
-    elif first.access.reduction or second.access.reduction:
-        hint = f"Loop {name} carries a reduction; use rfactor({name}, ...) to get partial results."
-    after.refuse(races.describe_race(loop, conflict), loop, hint=hint)
+@dataclass(frozen=True)
+class Concurrent(Reordered):
+    """The iterations of a loop may run at the same time."""
+
+    loop: For
+
+    def check(self, before: Program, after: Program) -> None:
+        loop = after.now(self.loop)
+        conflict = next(_races(after, loop), None)
+        old = before.now(loop) if loop.id in before.paths else None
+        if conflict and old is not None and (old.kind, old.thread) == (loop.kind, loop.thread):
+            # Ignore races that this loop already had; report new ones.
+            known = {_parties(found) for found in _races(before, old)}
+            conflict = next((x for x in _races(after, loop) if _parties(x) not in known), None)
+        if conflict is None:
+            return
+        first, second, cell = conflict
+        name, hint = loop.loop_var.name, ""
+        is_indexed = any(index.varies({loop.loop_var}) for index in first.access.indices or ())
+        if (first.access.reduction or second.access.reduction) and (cell or not is_indexed):
+            hint = (
+                f"Loop {name} carries a reduction; use rfactor({name}, ...) to get partial results."
+            )
+        elif cell is None and first.access.memory is not WORLD:
+            hint = (
+                "If they are known to be independent, apply the step under `with sch.unchecked():`."
+            )
+        after.refuse(races.describe_race(loop, conflict), loop, hint=hint)
 
 
 def _races(program: Program, loop: For) -> Iterator[Conflict]:

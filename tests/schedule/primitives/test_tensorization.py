@@ -222,7 +222,7 @@ def test_another_loop_order():
         ("C[vi, vj] += A[vi, vk] - B[vk, vj]", "where the intrinsic computes", ""),
         (
             "C[vi, vj] += A[vi, vk] * C[vk, vj]",
-            "elements of C that may alias another operand",
+            "C, which may alias another operand",
             "cache_read",
         ),
     ],
