@@ -196,11 +196,10 @@ def element_polys(node: Load | Store, site: Site) -> tuple[list[Poly], Site, tup
         if isinstance(index, Ramp):
             lanes = (Var("lane", INT64),)
             site = site.ranging(lanes[0], Poly.of(0), Poly.of(index.lanes))
-            base, stride = (arith.index_poly(part, site.facts) for part in index.children)
+            base, stride = site.polys(index.children)
             polys.append(base + stride * arith.variable(lanes[0]))
         else:
-            scalar = index.value if isinstance(index, Broadcast) else index
-            polys.append(arith.index_poly(scalar, site.facts))
+            polys.append(site.poly(index.value if isinstance(index, Broadcast) else index))
     return polys, site, lanes
 
 
@@ -221,11 +220,10 @@ def call_accesses(
         for lane, size in zip(lanes, shape or (), strict=True):
             site = site.ranging(lane, Poly.of(0), size)
         polys = None if shape is None else [*map(arith.variable, lanes)]
-        for bit, moment in (calls.READ, EFFECT), (calls.WRITE, CALL_WRITES):
-            if mask & bit:
-                yield _access(
-                    place, polys, bit == calls.WRITE, site.at(moment), stmt, call, lanes, named
-                )
+        if mask & calls.READ:
+            yield _access(place, polys, False, site.at(EFFECT), stmt, call, lanes, named)
+        if mask & calls.WRITE:
+            yield _access(place, polys, True, site.at(CALL_WRITES), stmt, call, lanes, named)
 
 
 def _access(
@@ -242,17 +240,6 @@ def _access(
     indices, relative = None if polys is None else place.locate(polys), None
     if place.relative and polys is not None and not isinstance(node, Call):
         relative = Relative(place.relative.base, place.relative.locate(polys), place.fixed_depth)
+    element = place.memory, place.base, indices
     site = site.assuming(place.guard)
-    return Access(
-        place.memory,
-        place.base,
-        indices,
-        is_write,
-        site,
-        stmt,
-        node,
-        lanes,
-        reduction,
-        named,
-        relative,
-    )
+    return Access(*element, is_write, site, stmt, node, lanes, reduction, named, relative)

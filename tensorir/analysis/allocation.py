@@ -8,15 +8,14 @@ from typing import NamedTuple
 from tensorir import arith
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.coverage import carried_over
-from tensorir.analysis.dependences import carried_by, conflicting_pairs, shared_depth
-from tensorir.analysis.regions import Span, shape_spans, touched
+from tensorir.analysis.dependences import carried_by, common_depth, conflicting_pairs
+from tensorir.analysis.regions import Span, spans_of, touched
 from tensorir.arith import Facts, Poly
 from tensorir.ir import Block, For, Var
 from tensorir.ir.traverse import substmts
 
-ALIGNMENT = (
-    "buffer_dim_align"  # on a block: (write index, axis, factor, offset) for each padded axis
-)
+# A block annotation: (write index, axis, factor, offset) for each padded axis.
+ALIGNMENT = "buffer_dim_align"
 
 
 class Storage(NamedTuple):
@@ -41,13 +40,11 @@ def is_movable(access: Access) -> bool:
 def possible_homes(accesses: Sequence[Access]) -> list[For]:
     """The loops around all of a memory's accesses in which it could be allocated."""
     first = accesses[0]
-    common = min(shared_depth(first, access) for access in accesses)
+    common = common_depth(accesses)
     lasting = first.site.time[first.memory.born : common] if is_movable(first) else ()
     loops = [x for x in first.site.path if isinstance(x, For) and x.loop_var in lasting]
     # A view must be matched where its source exists.
-    viewers = (
-        first.site.scope.memory.escapes.viewers.get(first.memory.owner.data) if loops else None
-    )
+    viewers = loops and first.site.scope.memory.escapes.viewers.get(first.memory.owner.data)
     return [
         loop
         for loop in loops
@@ -84,10 +81,8 @@ def plan_storage(
 
     fixed = {entry for entry in first.site.time[:depth] if isinstance(entry, Var)}
     facts = _facts_outside(first, depth)
-    whole = shape_spans(first, facts)
-    if first.buffer is not first.memory.owner or first.buffer.strides:
-        box = whole = [Span.of_size(arith.index_poly(n, facts)) for n in first.memory.owner.shape]
-    else:
+    box = whole = spans_of(first.memory.owner.shape, facts)
+    if first.buffer is first.memory.owner and not first.buffer.strides:
         box = touched(accesses, depth, facts)
     spans = [_fitted(span, limit, fixed, facts) for span, limit in zip(box, whole, strict=True)]
     return Storage(loop, tuple(span.low for span in spans), tuple(span.extent for span in spans))

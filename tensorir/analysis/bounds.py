@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tensorir import arith
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access, element_polys
 from tensorir.analysis.dependences import execution, reachable
 from tensorir.analysis.polyhedra import find_point
 from tensorir.analysis.sites import holds
 from tensorir.arith import Either, Poly, variable
-from tensorir.arith.guards import map_guard
+from tensorir.arith.guards import all_zero, map_guard
 from tensorir.arith.poly import renaming
 from tensorir.ir import INT64, Load, Store, Var
 
@@ -20,7 +19,7 @@ from tensorir.ir import INT64, Load, Store, Var
 def limits(access: Access) -> Iterator[tuple[Poly, Poly]]:
     """For each axis, two polynomials that are not negative if the index is in range."""
     for index, size in zip(access.indices or (), access.buffer.shape, strict=False):
-        yield index, arith.index_poly(size, access.site.facts) - index - 1
+        yield index, access.site.poly(size) - index - 1
 
 
 def doubtful_axes(access: Access) -> list[int]:
@@ -58,8 +57,7 @@ def overrun(access: Access) -> str:
     guard = reachable(access, 0)
     outside = (*guard, Either(tuple((-limit - 1,) for limit in ends)))
     axes = {Var("axis", INT64): index for index in access.indices or () if not index.is_data}
-    gaps = [index - variable(axis) for axis, index in axes.items()]
-    point = find_point((*outside, *gaps, *(-gap for gap in gaps)))
+    point = find_point(outside + all_zero(index - variable(axis) for axis, index in axes.items()))
     if point is None or not point.is_certain:
         return ""
     names = {var: replace(var) for var in access.free(0)}

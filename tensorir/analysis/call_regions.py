@@ -57,17 +57,14 @@ def regions_through(call: Call, position: int, reach: Reach, site: Site) -> Iter
                 yield from _boxes(pointer, *box, mask, fills, site)
             else:
                 place = site.scope.memory.overlay(extent, pointer, site.facts, site.time)
-                yield Region(place, mask, _polys(extent.shape, site), fills)
+                yield Region(place, mask, site.polys(extent.shape), fills)
         elif not is_external(call, site):
             yield _anywhere(pointer, mask)
         elif pointer.view is None:
             yield _anywhere(pointer, mask & pointer.mask)
         else:
             view, block = pointer.view
-            claimed, shape = (
-                claimed_mask(block, view, mask & pointer.mask),
-                _polys(view.shape, site),
-            )
+            claimed, shape = claimed_mask(block, view, mask & pointer.mask), site.polys(view.shape)
             yield from _boxes(pointer, view, [Poly.of(0)] * len(shape), shape, claimed, True, site)
 
 
@@ -83,9 +80,9 @@ def box_at(
         if not pointer.memory.has_size or pointer[:2] not in (x[:2] for x in site.pointers(first)):
             return None
     buffer, facts = first.buffer, site.facts
-    start, sizes = _polys(first.indices, site), _polys(buffer.shape, site)
+    start, sizes = site.polys(first.indices), site.polys(buffer.shape)
     strides = strides_of(buffer, facts)
-    options = [(_polys(extent.shape, site), strides_of(extent, facts))]
+    options = [(site.polys(extent.shape), strides_of(extent, facts))]
     options = options if extent.dtype.bytes == buffer.dtype.bytes else []
     dense = strides_of(replace(buffer, strides=()), facts)
     for axis in reversed(range(len(sizes))) if not extent.strides else ():
@@ -119,7 +116,3 @@ def _boxes(
 
 def _anywhere(pointer: Pointer, mask: int) -> Region:
     return Region(Placement(pointer.memory, pointer.memory.owner, (), pointer.guard), mask)
-
-
-def _polys(exprs: Sequence[Expr], site: Site) -> list[Poly]:
-    return [arith.index_poly(expr, site.facts) for expr in exprs]

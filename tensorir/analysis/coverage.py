@@ -12,8 +12,15 @@ from tensorir.analysis.accesses import Access
 from tensorir.analysis.dependences import Execution
 from tensorir.analysis.polyhedra import find_point
 from tensorir.arith import Guard, Poly, variable
-from tensorir.arith.guards import guard_polys, map_guard, proves
-from tensorir.arith.poly import renaming
+from tensorir.arith.guards import (
+    all_zero,
+    guard_polys,
+    involves,
+    map_guard,
+    proves,
+    substitute_guard,
+)
+from tensorir.arith.poly import renaming, variables_in
 from tensorir.ir import Var
 
 
@@ -74,12 +81,7 @@ def _is_certain(access: Access) -> bool:
 def _own_guard(cover: Access, target: Access, depth: int) -> Guard:
     """The cover's guard, without the loop-invariant clauses that the target's guard also has."""
     free = set(cover.free(depth))
-    return tuple(
-        clause
-        for clause in cover.site.guard
-        if clause not in target.site.guard
-        or any(poly is not None and poly.varies(free) for poly in guard_polys((clause,)))
-    )
+    return tuple(x for x in cover.site.guard if x not in target.site.guard or involves(x, free))
 
 
 def _covers_evidently(cover: Access, target: Access, depth: int, ordered: bool) -> bool:
@@ -93,20 +95,16 @@ def _covers_evidently(cover: Access, target: Access, depth: int, ordered: bool) 
     solved = arith.solve(
         [pair for pair in pairs if not pair[1].is_data], set(own), cover.site.facts
     )
-    indexing = frozenset().union(*(index.variables for index, _ in pairs))
+    indexing = variables_in(index for index, _ in pairs)
+    runs = _own_guard(cover, target, depth)
     # Try the target's own iteration, then the first iteration of the loops that the indices omit.
     ignored = [var for var in shared if var not in indexing and not ranges[var][0].terms]
     for rewound in [[], ignored] if ignored else [[]]:
         guess: dict[Var, Poly] = {var: ranges[var][0] for var in rewound}
         for var in own:
             guess[var] = arith.substitute(solved.get(var, ranges[var][0]), guess, facts)
-
-        def there(poly: Poly, guess: dict[Var, Poly] = guess) -> Poly:
-            return arith.substitute(poly, guess, facts)
-
-        if all(facts.equal(there(x), y) for x, y in pairs) and proves(
-            facts, map_guard(_own_guard(cover, target, depth), there)
-        ):
+        is_same = all(facts.equal(arith.substitute(x, guess, facts), y) for x, y in pairs)
+        if is_same and proves(facts, substitute_guard(runs, guess, facts)):
             return True
     return False
 
@@ -118,8 +116,7 @@ def _search(target: Access, covers: Sequence[Access], depth: int, ordered: bool)
         # A data-dependent index may be any element in bounds; anything else is a run-time error.
         plain = [variable(Var("axis")) if index.is_data else index for index in target.indices]
         for index, new, size in zip(target.indices, plain, target.buffer.shape, strict=True):
-            limit = arith.index_poly(size, target.site.facts)
-            wanted += new, limit - new - 1, index - new, new - index
+            wanted += new, target.site.poly(size) - new - 1, index - new, new - index
         target = replace(target, indices=tuple(plain))
     unless = []
     for cover in covers:
@@ -128,8 +125,8 @@ def _search(target: Access, covers: Sequence[Access], depth: int, ordered: bool)
             continue
         names = {var: replace(var) for var in cover.free(depth)}
         other = renaming(names)
-        gaps = [other(x) - y for x, y in pairs]
-        guard = (*map_guard(_own_guard(cover, target, depth), other), *gaps, *(-g for g in gaps))
+        guard = map_guard(_own_guard(cover, target, depth), other)
+        guard += all_zero(other(x) - y for x, y in pairs)
         if ordered:
             loops = dependences.shared_loops(cover, target, depth)
             in_text = dependences.is_written_before(cover, target)

@@ -16,7 +16,7 @@ from tensorir.analysis.accesses import Access
 from tensorir.analysis.layouts import flat_index
 from tensorir.analysis.polyhedra import Point, find_point
 from tensorir.arith import Either, Facts, Guard, Poly, variable
-from tensorir.arith.guards import map_guard
+from tensorir.arith.guards import all_zero, map_guard
 from tensorir.arith.poly import renaming
 from tensorir.ir import INT64, Var
 
@@ -67,6 +67,11 @@ def shared_depth(a: Access, b: Access) -> int:
     return min(len(a.site.time), len(b.site.time))
 
 
+def common_depth(accesses: Sequence[Access]) -> int:
+    """The length of the time prefix that all the accesses share."""
+    return min(shared_depth(accesses[0], access) for access in accesses)
+
+
 def shared_loops(a: Access, b: Access, depth: int) -> list[Var]:
     return [entry for entry in a.site.time[depth : shared_depth(a, b)] if isinstance(entry, Var)]
 
@@ -95,8 +100,7 @@ def _overlap(a: Access, b: Access, depth: int, later: Callable[[Poly], Poly]) ->
     if a.indices is None or b.indices is None:
         return (None,)
     if (pairs := comparable_indices(a, b, depth)) is not None:
-        gaps = [x - later(y) for x, y in pairs]
-        return *gaps, *(-gap for gap in gaps)
+        return all_zero(x - later(y) for x, y in pairs)
     mine, theirs = a.buffer.dtype.bytes, b.buffer.dtype.bytes
     gap = flat_index(a.buffer, a.indices, a.site.facts) * mine
     gap -= later(flat_index(b.buffer, b.indices, b.site.facts)) * theirs
@@ -282,14 +286,13 @@ def name_cell(access: Access) -> tuple[Callable[[Point], str | None], Guard]:
     """A function that formats the element at a point, and the guard that defines its indices."""
     indices = access.indices or ()
     axes = [Var("axis", INT64) for _ in indices]
-    gaps = [index - variable(axis) for index, axis in zip(indices, axes, strict=True)]
 
     def cell(point: Point) -> str | None:
         if not point.is_certain:
             return None
         return f"{access.buffer.name}[{', '.join(str(point.values[axis]) for axis in axes)}]"
 
-    return cell, (*gaps, *(-gap for gap in gaps))
+    return cell, all_zero(x - variable(axis) for x, axis in zip(indices, axes, strict=True))
 
 
 def execution(access: Access, point: Point, names: dict[Var, Var]) -> Execution:

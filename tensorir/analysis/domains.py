@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.regions import Span
+from tensorir.analysis.regions import Span, in_spans, spans_of
 from tensorir.analysis.sites import Site, holds
 from tensorir.arith import Guard, Poly, variable
-from tensorir.arith.guards import guard_polys, map_guard
-from tensorir.ir import INT64, Var
+from tensorir.arith.guards import all_zero, guard_polys, involves, map_guard, substitute_guard
+from tensorir.arith.poly import variables_in
+from tensorir.ir import INT64, Expr, Var
 
 
 class Image(NamedTuple):
@@ -21,6 +22,10 @@ class Image(NamedTuple):
     spans: Mapping[Var, Span]
     condition: Guard
     inverse: Mapping[Var, Poly]
+
+    @property
+    def guard(self) -> Guard:
+        return in_spans(self.spans.items()) + self.condition
 
 
 def image(values: Mapping[Var, Poly], loops: Set[Var], site: Site, outside: Site) -> Image | None:
@@ -43,15 +48,11 @@ def image(values: Mapping[Var, Poly], loops: Set[Var], site: Site, outside: Site
     def there(poly: Poly) -> Poly:
         return arith.substitute(poly, inverse, box.facts)
 
-    related = [
-        clause
-        for clause in site.guard[len(outside.guard) :]
-        if any(poly is None or poly.varies(loops) for poly in guard_polys((clause,)))
-    ]
-    if any(poly is None or poly.is_data for poly in guard_polys(tuple(related))):
+    related = tuple(x for x in site.guard[len(outside.guard) :] if involves(x, loops))
+    if any(poly is None or poly.is_data for poly in guard_polys(related)):
         return None
     gaps = [there(value) - variable(axis) for axis, value in values.items()]
-    needed = (*map_guard(tuple(related), there), *gaps, *(-gap for gap in gaps))
+    needed = map_guard(related, there) + all_zero(gaps)
     return Image(spans, unproved(needed, box), {var: there(variable(var)) for var in loops})
 
 
@@ -62,10 +63,9 @@ def cells_of(access: Access, outside: Site, axes: Sequence[Var] = ()) -> Image |
         return None
     axes = axes or [Var("cell", INT64) for _ in access.indices]
     free = set(access.free(len(outside.time)))
-    loops = free & frozenset().union(*(index.variables for index in access.indices))
+    loops = free & variables_in(access.indices)
     starts = {var: access.site.facts.ranges[var][0] for var in free - loops}
-    guard = map_guard(access.site.guard, lambda poly: arith.substitute(poly, starts, arith.Facts()))
-    site = access.site._replace(guard=guard)
+    site = access.site._replace(guard=substitute_guard(access.site.guard, starts, arith.Facts()))
     return image(dict(zip(axes, access.indices, strict=True)), loops, site, outside)
 
 
@@ -73,6 +73,10 @@ def ranging(site: Site, spans: Mapping[Var, Span]) -> Site:
     for var, span in spans.items():
         site = site.ranging(var, span.low, span.extent)
     return site
+
+
+def over_shape(site: Site, axes: Iterable[Var], shape: Iterable[Expr]) -> Site:
+    return ranging(site, dict(zip(axes, spans_of(shape, site.facts), strict=True)))
 
 
 def unproved(guard: Guard, site: Site) -> Guard:
@@ -88,10 +92,7 @@ def unproved(guard: Guard, site: Site) -> Guard:
 def related_groups(polys: Sequence[Poly], loops: Set[Var], site: Site) -> list[set[Var]]:
     """The loops, grouped so that no polynomial and no condition involves two groups."""
     groups = [{var} for var in site.loops if var in loops]
-    conditions = [
-        frozenset().union(*(poly.variables for poly in guard_polys((clause,)) if poly is not None))
-        for clause in site.guard
-    ]
+    conditions = [variables_in(filter(None, guard_polys((clause,)))) for clause in site.guard]
     for together in [*(poly.variables for poly in polys), *conditions]:
         if len(joined := [group for group in groups if group & together]) > 1:
             groups = [group for group in groups if not group & together] + [set().union(*joined)]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access
-from tensorir.arith import Facts, Poly
-from tensorir.ir import Var
+from tensorir.arith import Facts, Guard, Poly
+from tensorir.ir import Expr, Var
 
 
 class Span(NamedTuple):
@@ -16,10 +16,6 @@ class Span(NamedTuple):
 
     low: Poly
     high: Poly
-
-    @staticmethod
-    def of_size(size: Poly) -> Span:
-        return Span(Poly.of(0), size - 1)
 
     @property
     def extent(self) -> Poly:
@@ -35,8 +31,19 @@ class Span(NamedTuple):
         return limit if self.contains(limit, facts) and self.extent != 1 else Span(low, high)
 
 
-def shape_spans(access: Access, facts: Facts) -> list[Span]:
-    return [Span.of_size(arith.index_poly(size, facts)) for size in access.buffer.shape]
+def spans_of(shape: Iterable[Expr], facts: Facts) -> list[Span]:
+    return [Span(Poly.of(0), arith.index_poly(size, facts) - 1) for size in shape]
+
+
+def enclosing(ends: Sequence[tuple[Poly | None, Poly | None]], limit: Span, facts: Facts) -> Span:
+    """A span that contains some ranges, narrowed to `limit`. It is `limit` if an end is unknown."""
+    low, high = arith.hull(ends, facts)
+    return limit if low is None or high is None else Span(low, high).narrowed(limit, facts)
+
+
+def in_spans(spans: Iterable[tuple[Var, Span]]) -> Guard:
+    pairs = [(arith.variable(var), span) for var, span in spans]
+    return tuple(side for value, span in pairs for side in (value - span.low, span.high - value))
 
 
 def touched(
@@ -48,7 +55,7 @@ def touched(
     `facts` are those at that depth. The box of a final, partial tile may extend past the buffer.
     """
     first = accesses[0]
-    whole = shape_spans(first, facts)
+    whole = spans_of(first.buffer.shape, facts)
     if any(access.indices is None or access.buffer is not first.buffer for access in accesses):
         return whole
     box = []
@@ -58,9 +65,5 @@ def touched(
             arith.bounds(index, {*a.free(depth), *across}, known)
             for (index, known), a in uses.items()
         ]
-        low, high = arith.hull(spans, facts)
-        if low is None or high is None:
-            box.append(limit)
-        else:
-            box.append(Span(low, high).narrowed(limit, facts))
+        box.append(enclosing(spans, limit, facts))
     return box

@@ -27,9 +27,7 @@ def false_claims(block: Block, site: Site) -> Iterator[tuple[str, object]]:
 
 def _domains(block: Block, site: Site) -> Iterator[tuple[str, object]]:
     for it in block.iter_vars:
-        value, low, extent = (
-            arith.index_poly(e, site.facts) for e in (it.binding, it.dom.min, it.dom.extent)
-        )
+        value, low, extent = (site.poly(e) for e in (it.binding, it.dom.min, it.dom.extent))
         within = (value - low, low + extent - value - 1)
         if arith.proves(site.facts, within):
             continue
@@ -76,8 +74,8 @@ def _box(region: BufferRegion, access: Access, inside: Site) -> Guard:
     place = inside.placement(region.buffer)
     if access.indices is None or place.strides is not None or place.base is not access.buffer:
         return ()
-    starts = [arith.index_poly(span.min, inside.facts) for span in region.region]
-    extents = [arith.index_poly(span.extent, inside.facts) for span in region.region]
+    starts = [inside.poly(span.min) for span in region.region]
+    extents = [inside.poly(span.extent) for span in region.region]
     axes = zip(access.indices[::-1], place.locate(starts)[::-1], extents[::-1], strict=False)
     sides = [side for index, start, n in axes for side in (index - start, start + n - index - 1)]
     return tuple(side for side in sides if not side.is_data)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from tensorir import arith
@@ -11,6 +12,7 @@ from tensorir.analysis.effects import ALONE, Context
 from tensorir.analysis.memory import Memory, MemoryMap, Placement, Pointer
 from tensorir.analysis.polyhedra import find_point
 from tensorir.arith import Either, Facts, Guard, Poly
+from tensorir.arith.guards import all_zero
 from tensorir.ir import (
     BOOL,
     HANDLE,
@@ -97,6 +99,12 @@ class Site(NamedTuple):
         """A moment within the statement at this site."""
         return self._replace(time=(*self.time, moment))
 
+    def poly(self, index: Expr) -> Poly:
+        return arith.index_poly(index, self.facts)
+
+    def polys(self, indices: Iterable[Expr]) -> list[Poly]:
+        return [arith.index_poly(index, self.facts) for index in indices]
+
     def placements(self, buffer: Buffer) -> tuple[Placement, ...]:
         return self.scope.memory.placements(buffer, self.facts)
 
@@ -161,19 +169,23 @@ class Site(NamedTuple):
                 site = site.assuming(first_step(stmt, site.facts))
         return site._replace(time=(*site.time, slot))
 
+    def through(self, loops: Iterable[Stmt]) -> Site:
+        """The start of the innermost body of a nest that is here."""
+        return functools.reduce(Site.inside, loops, self)
+
     def _iterating(self, loop: For | While) -> Site:
         if isinstance(loop, While):
             var = Var("iteration", INT64)
             site = self.ranging(var, Poly.of(0), Poly.of(2**40)).given(loop.condition)
             return site.assuming((None,))._replace(time=(*self.time, var))
-        low, extent = (arith.index_poly(bound, self.facts) for bound in (loop.min, loop.extent))
+        low, extent = self.polys((loop.min, loop.extent))
         if extent == 1:
             return self._replace(facts=self.facts.with_values({loop.loop_var: low}))
         return self.ranging(loop.loop_var, low, extent)._replace(time=(*self.time, loop.loop_var))
 
     def _entering(self, block: Block) -> Site:
         site = self.given(block.predicate)
-        values = {it.var: arith.index_poly(it.binding, site.facts) for it in block.iter_vars}
+        values = {it.var: site.poly(it.binding) for it in block.iter_vars}
         site = site.at(EFFECT)
         if block.id in self.scope.framed or block.id == self.scope.also_framed:
             site = site._framing(values)
@@ -207,7 +219,7 @@ def first_step(block: Block, facts: Facts) -> Guard:
         for it in block.iter_vars
         if it.kind == "reduce"
     ]
-    return tuple(side for gap in gaps if gap != 0 for side in (gap, -gap))
+    return all_zero(gap for gap in gaps if gap != 0)
 
 
 def holds(guard: Guard, site: Site) -> bool:

@@ -43,7 +43,7 @@ def infer_regions(block: Block, outer: Sequence[Buffer] = ()) -> tuple[Regions, 
     finder = _Finder(block, outer)
     facts = Facts()
     for it in block.iter_vars:
-        facts = _with_span(facts, it.var, it.dom)
+        facts = with_span(facts, it.var, it.dom)
     finder.body(block.init, facts)
     finder.body(block.body, facts)
     reads = {b: uses for b, uses in finder.reads.items() if not (block.init and b in finder.writes)}
@@ -62,7 +62,7 @@ def whole(buffer: Buffer) -> BufferRegion:
     return BufferRegion(buffer, tuple(Range(IntImm(0, n.dtype), n) for n in buffer.shape))
 
 
-def _with_span(facts: Facts, var: Var, span: Range | For) -> Facts:
+def with_span(facts: Facts, var: Var, span: Range | For) -> Facts:
     low = arith.index_poly(span.min, facts)
     return facts.with_range(var, low, low + arith.index_poly(span.extent, facts) - 1)
 
@@ -109,7 +109,7 @@ class _Finder:
                 self.sources[stmt.buffer] = whole(self.owners[stmt.buffer.data])
             else:
                 self.private.update(defined_buffers(stmt))
-            inside = _with_span(facts, stmt.loop_var, stmt) if isinstance(stmt, For) else facts
+            inside = with_span(facts, stmt.loop_var, stmt) if isinstance(stmt, For) else facts
             for inner in stmt.bodies:
                 self.body(inner, inside)
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tensorir.arith.algebra import substitute
 from tensorir.arith.convert import data_poly, index_poly, natural_type, to_expr
 from tensorir.arith.facts import Facts
 from tensorir.arith.poly import Poly
-from tensorir.ir import COMPARISONS, Binary, Call, Expr, IntImm, Not, Operator, build
+from tensorir.ir import COMPARISONS, Binary, Call, Expr, IntImm, Not, Operator, Var, build
 
 _MAX_DEPTH = 16
 
@@ -64,6 +65,10 @@ def _comparison(op: str, gap: Poly) -> Guard:
     return ((gap if op[0] == "<" else -gap) - (len(op) == 1),)
 
 
+def all_zero(polys: Iterable[Poly]) -> Guard:
+    return tuple(side for poly in polys for side in (poly, -poly))
+
+
 def any_nonzero(*polys: Poly) -> Either:
     return Either(tuple((side - 1,) for poly in polys for side in (poly, -poly)))
 
@@ -75,6 +80,15 @@ def map_guard(guard: Guard, change: Callable[[Poly], Poly]) -> Guard:
         return None if clause is None else change(clause)
 
     return tuple(map(mapped, guard))
+
+
+def substitute_guard(guard: Guard, values: Mapping[Var, Poly], facts: Facts) -> Guard:
+    return map_guard(guard, lambda poly: substitute(poly, values, facts))
+
+
+def involves(clause: Clause, free: Set[Var]) -> bool:
+    """Whether a clause may change with some variables. One that depends on data always may."""
+    return any(poly is None or poly.varies(free) for poly in guard_polys((clause,)))
 
 
 def guard_polys(guard: Guard) -> Iterator[Poly | None]:

@@ -42,7 +42,7 @@ class Atom:
         self.source = source
         self.limits = limits
         inner = [atom for arg in args for atom in arg.atoms]
-        self.variables: frozenset[Var] = frozenset().union(*(atom.variables for atom in inner))
+        self.variables = variables_in(inner)
         self.is_data: bool = kind == "opaque" or any(atom.is_data for atom in inner)
         self.depth: int = 1 + max((atom.depth for atom in inner), default=0)
         self.order: tuple[Any, ...]
@@ -152,7 +152,7 @@ class Poly:
 
     @property
     def variables(self) -> frozenset[Var]:
-        return frozenset().union(*(atom.variables for atom in self.atoms))
+        return variables_in(self.atoms)
 
     @property
     def is_data(self) -> bool:
@@ -186,6 +186,10 @@ class Poly:
             return 0 if atom.var is None else values.get(atom.var, 0)
 
         return sum(c * math.prod(map(of, monomial)) for monomial, c in self.items())
+
+    def weight(self, var: Var) -> int:
+        """The coefficient of the term that is a variable alone."""
+        return self.terms.get(tuple(variable(var).atoms), 0)
 
     def factor(self, atom: Atom | Var) -> tuple[Poly, Poly]:
         """`(cofactor, rest)` such that this is `cofactor * atom + rest`."""
@@ -263,6 +267,10 @@ class Poly:
 
     def __repr__(self) -> str:
         return " + ".join("*".join(map(str, (c, *m))) for m, c in self.items()) or "0"
+
+
+def variables_in(parts: Iterable[Poly | Atom]) -> frozenset[Var]:
+    return frozenset().union(*(part.variables for part in parts))
 
 
 def without(monomial: Monomial, *atoms: Atom) -> Monomial:

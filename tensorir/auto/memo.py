@@ -7,7 +7,7 @@ function of an immutable program, so each needs to be applied and verified only 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Self
 
 from tensorir.errors import ScheduleError
@@ -40,15 +40,15 @@ class MemoizedSchedule(Schedule):
         other.memo = self.memo
         return other
 
-    def _step(self, primitive: Callable[..., Edit], **given: Any) -> Any:
+    def _apply(self, primitive: Callable[..., Edit], given: Mapping[str, Any]) -> Any:
         draws = given.get("decision", False) is None
         if self.memo is None or draws or (arguments := _frozen(list(given.items()))) is None:
-            return super()._step(primitive, **given)
+            return super()._apply(primitive, given)
         before = self._version
         key = id(before), primitive, self._is_checked, arguments
         if key not in self.memo:
             try:
-                result = super()._step(primitive, **given)
+                result = super()._apply(primitive, given)
             except ScheduleError as error:
                 result = error.with_traceback(None)
             self.memo[key] = _Step(before, self._version, dict(self._programs), result)

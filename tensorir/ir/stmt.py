@@ -12,7 +12,7 @@ from types import MappingProxyType
 from typing import Literal, TypeAlias
 
 from tensorir import ir
-from tensorir.ir.expr import TRUE, Buffer, Expr, Var, next_serial
+from tensorir.ir.expr import TRUE, Buffer, Expr, IntImm, Var, next_serial
 
 Body: TypeAlias = "tuple[Stmt, ...]"
 Attribute: TypeAlias = (
@@ -121,6 +121,10 @@ class For(_OneBody):
     thread: str = ""  # such as "threadIdx.x", for the two thread kinds
     annotations: Attributes = field(default_factory=no_attributes)
     id: int = field(default_factory=next_serial)
+
+    @property
+    def is_unit(self) -> bool:
+        return isinstance(self.extent, IntImm) and self.extent.value == 1
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

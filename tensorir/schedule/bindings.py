@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from tensorir import arith
 from tensorir.arith import Facts, Poly
-from tensorir.ir import Binary, Block, Body, Expr, For, IntImm, Stmt, Var, build
+from tensorir.arith.block_regions import with_span
+from tensorir.ir import Binary, Block, Body, Expr, For, IntImm, IterVar, Stmt, Var, build
 from tensorir.ir.rewrite import is_index_comparison, map_bodies, map_expr, substitute
 from tensorir.ir.traverse import subexprs, variables
 
@@ -39,9 +40,16 @@ def unit_terms(index: Expr, loops: Iterable[For]) -> Poly:
     return Poly({m: c for m, c in terms.items() if Poly({m: 1}) in map(arith.variable, units)})
 
 
+def with_terms(it: IterVar, terms: Poly) -> IterVar:
+    """Add terms to an iterator's binding."""
+    if not terms.terms:
+        return it
+    total = arith.index_poly(it.binding, Facts()) + terms
+    return replace(it, binding=arith.to_expr(total, it.var.dtype))
+
+
 def _within(facts: Facts, loop: For) -> Facts:
-    low, extent = (arith.index_poly(bound, facts) for bound in (loop.min, loop.extent))
-    return facts.with_range(loop.loop_var, low, low + extent - 1)
+    return with_span(facts, loop.loop_var, loop)
 
 
 def _tidied(body: Body, facts: Facts, own: list[Var], units: list[Var], keep_units: bool) -> Body:

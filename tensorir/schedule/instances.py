@@ -10,10 +10,10 @@ from tensorir.analysis import bounds, dependences
 from tensorir.analysis.accesses import Access, block_accesses
 from tensorir.analysis.coverage import Gap, reads_unwritten
 from tensorir.analysis.domains import image, ranging, related_groups
-from tensorir.analysis.regions import Span
+from tensorir.analysis.regions import Span, in_spans
 from tensorir.analysis.sites import Site
 from tensorir.arith import Clause, Facts, Guard, Poly, variable
-from tensorir.arith.guards import guard_polys
+from tensorir.arith.guards import guard_polys, involves
 from tensorir.ir import INT64, Block, For, Var
 from tensorir.ir.traverse import body_exprs
 from tensorir.schedule.program import Program, name_of
@@ -23,16 +23,18 @@ class Instances:
     """The values of a block's iterators during one execution of the body of `outer`.
 
     They lie in `spans`, where `condition` holds. For the `exact` iterators every such value occurs,
-    once for each value of the `loose` loops. The block's signature is not used.
+    once for each value of the `loose` loops. The block's signature is not used. `outer` defaults to
+    the block's scope.
     """
 
-    def __init__(self, program: Program, block: Block, outer: For | Block) -> None:
+    def __init__(self, program: Program, block: Block, outer: For | Block | None = None) -> None:
         self.program = program
         self.block = block = program.now(block)
-        self.outside = program.inside(outer)
+        self.outside = program.inside(outer or program.scope(block))
         self.site = site = program.site(block).given(block.predicate)
         self.loops = [var for var in site.time[len(self.outside.time) :] if isinstance(var, Var)]
-        self.bindings = {it.var: arith.index_poly(it.binding, site.facts) for it in block.iter_vars}
+        self.bindings = {it.var: site.poly(it.binding) for it in block.iter_vars}
+        self.own_guard = site.guard[len(self.outside.guard) :]
         self._require_closed()
 
         spans: dict[Var, Span] = {}
@@ -57,7 +59,7 @@ class Instances:
 
     def _require_closed(self) -> None:
         block = self.block
-        polys = [*guard_polys(self.site.guard[len(self.outside.guard) :]), *self.bindings.values()]
+        polys = [*guard_polys(self.own_guard), *self.bindings.values()]
         if any(poly is None or poly.is_data for poly in polys):
             self.program.refuse(f"which instances of {name_of(block)} run depends on data", block)
         for value in self.bindings.values():
@@ -71,25 +73,21 @@ class Instances:
     @property
     def fixed_conditions(self) -> Guard:
         """The conditions that are invariant in the loops."""
-        loops = set(self.loops)
-        return tuple(
-            clause
-            for clause in self.site.guard[len(self.outside.guard) :]
-            if not any(poly is None or poly.varies(loops) for poly in guard_polys((clause,)))
-        )
+        return tuple(clause for clause in self.own_guard if not involves(clause, {*self.loops}))
 
     def conditions_on(self, iterators: Sequence[Var]) -> set[Clause]:
         """The conditions that restrict some iterators within their spans, as in a triangle."""
-        return {
-            clause
-            for clause in self.condition
-            if any(poly is None or poly.varies({*iterators}) for poly in guard_polys((clause,)))
-        }
+        return {clause for clause in self.condition if involves(clause, {*iterators})}
 
     @property
     def guard(self) -> Guard:
         """The spans and the condition, as one guard on the iterators."""
-        return ranging(self.outside._replace(guard=()), self.spans).guard + self.condition
+        return in_spans(self.spans.items()) + self.condition
+
+    @cached_property
+    def box(self) -> Site:
+        """The site outside the loops, with the iterators ranging over their spans."""
+        return ranging(self.outside, self.spans)
 
     @property
     def is_exact(self) -> bool:
@@ -120,7 +118,7 @@ class Instances:
         """Whether both run the same set of instances, ignoring repetitions."""
 
         def includes(a: Instances, b: Instances) -> bool:
-            site = ranging(b.outside, b.spans).assuming(b.condition)
+            site = b.box.assuming(b.condition)
             return arith.proves(site.facts, a.guard) and a._always_reached(site)
 
         return (
@@ -133,8 +131,8 @@ class Instances:
         return all(
             isinstance(clause, Poly)
             and site.facts.nonnegative(arith.substitute(clause, starts, site.facts))
-            for clause in self.site.guard[len(self.outside.guard) :]
-            if any(poly is not None and poly.varies(self.loose) for poly in guard_polys((clause,)))
+            for clause in self.own_guard
+            if involves(clause, self.loose)
         )
 
     @cached_property

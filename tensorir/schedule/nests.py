@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from tensorir import arith
 from tensorir.analysis.domains import unproved
-from tensorir.analysis.regions import Span
+from tensorir.analysis.regions import Span, in_spans, spans_of
 from tensorir.analysis.sites import Site
 from tensorir.arith import Guard, Poly, variable
-from tensorir.arith.guards import guard_expr, map_guard
+from tensorir.arith.guards import guard_expr, substitute_guard
 from tensorir.ir import (
     TRUE,
     Block,
@@ -30,7 +30,8 @@ from tensorir.ir import (
     Var,
     build,
 )
-from tensorir.ir.rewrite import is_index_comparison
+from tensorir.ir.rewrite import Substitution, is_index_comparison
+from tensorir.ir.traverse import substmts
 from tensorir.schedule.signatures import with_signature
 
 
@@ -63,6 +64,10 @@ def outermost(loops: Iterable[For], block: Block) -> For | Block:
     return next(iter(loops), block)
 
 
+def first_block(body: Body) -> Block:
+    return next(stmt for stmt in substmts(body) if isinstance(stmt, Block))
+
+
 def guarded(body: Body, condition: Expr) -> Body:
     """Guard a body by a condition. If it contains only blocks, extend their predicates instead."""
     if condition == TRUE:
@@ -85,10 +90,11 @@ def guarded(body: Body, condition: Expr) -> Body:
     return tuple(map(pushed, body)) if all(map(takes_it, body)) else (If(condition, body),)
 
 
-def iterator(name: str, extent: Expr, kind: IterKind = "spatial") -> IterVar:
+def iterator(name: str | Var, extent: Expr, kind: IterKind = "spatial") -> IterVar:
     """An iterator that starts at zero and has no binding yet."""
     zero = IntImm(0, extent.dtype)
-    return IterVar(Var(name, extent.dtype), Range(zero, extent), kind, zero)
+    var = name if isinstance(name, Var) else Var(name, extent.dtype)
+    return IterVar(var, Range(zero, extent), kind, zero)
 
 
 def iterator_for(loop: For, name: str = "", kind: IterKind = "spatial") -> IterVar:
@@ -96,12 +102,19 @@ def iterator_for(loop: For, name: str = "", kind: IterKind = "spatial") -> IterV
     return IterVar(var, Range(loop.min, loop.extent), kind, loop.loop_var)
 
 
+def in_iterators(body: Body, iterators: Iterable[IterVar]) -> Body:
+    """Replace loop variables with the iterators that are bound to them."""
+    values = {it.binding: it.var for it in iterators if isinstance(it.binding, Var)}
+    return Substitution(values).body(body)
+
+
 def store_block(name: str, iterators: Sequence[IterVar], store: Stmt) -> Block:
     return with_signature(Block(name, tuple(iterators), (store,)))
 
 
-def copy_block(name: str, source: Buffer, target: Buffer) -> Block:
-    iterators = [iterator(f"v{axis}", index_typed(size)) for axis, size in enumerate(source.shape)]
+def copy_block(name: str, source: Buffer, target: Buffer, shape: Sequence[Expr] = ()) -> Block:
+    sizes = shape or map(index_typed, source.shape)
+    iterators = [iterator(f"v{axis}", size) for axis, size in enumerate(sizes)]
     cell = tuple(it.var for it in iterators)
     return store_block(name, iterators, Store(target, cell, Load(source, cell)))
 
@@ -129,27 +142,25 @@ def place(
             var = Var(names(len(loops)), it.var.dtype)
             loops.append(loop(var, arith.to_expr(span.extent, var.dtype)))
             site = site.inside(loops[-1])
-            values[it.var] += arith.index_poly(var, site.facts)
+            values[it.var] += site.poly(var)
             binding = (
                 binding + var
                 if span.low.terms
                 else arith.to_expr(span.low + variable(var), var.dtype)
             )
         iterators.append(replace(it, binding=binding))
-    needed = map_guard(condition, lambda poly: arith.substitute(poly, values, site.facts))
-    predicate = guard_expr(unproved(needed, site))
+    predicate = guard_expr(unproved(substitute_guard(condition, values, site.facts), site))
     return nest(loops, (replace(block, iter_vars=tuple(iterators), predicate=predicate),))
 
 
 def place_whole(block: Block, site: Site, names: Callable[[int], str] = "ax{}".format) -> Body:
     """A block in new loops that run over its declared domain."""
-    sizes = [arith.index_poly(it.dom.extent, site.facts) for it in block.iter_vars]
-    return place(block, [*map(Span.of_size, sizes)], site, names=names)
+    spans = spans_of((it.dom.extent for it in block.iter_vars), site.facts)
+    return place(block, spans, site, names=names)
 
 
 def inside_spans(block: Block, spans: Iterable[Span]) -> Guard:
-    pairs = zip((variable(it.var) for it in block.iter_vars), spans, strict=True)
-    return tuple(side for value, span in pairs for side in (value - span.low, span.high - value))
+    return in_spans(zip((it.var for it in block.iter_vars), spans, strict=True))
 
 
 def poly_values(values: Mapping[Var, Poly]) -> dict[Var, Expr]:

@@ -60,6 +60,11 @@ def require_plain(program: Program, accesses: Iterable[Access], buffer: Buffer) 
         program.refuse(cause, access.node, hint=hint)
 
 
+def require_scalar(program: Program, accesses: Iterable[Access]) -> None:
+    for access in (access for access in accesses if access.lanes):
+        program.refuse(f"{access.buffer.name} is accessed as a vector", access.node)
+
+
 def require_known_shape(program: Program, buffer: Buffer) -> None:
     """Require a shape that means the same wherever it is evaluated, so that it can be reused."""
     if not all(arith.is_expressible(arith.index_poly(size, Facts())) for size in buffer.shape):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from tensorir.analysis.access_cache import recalled_accesses
 from tensorir.analysis.accesses import Access, by_memory
@@ -100,9 +100,16 @@ class Program:
         """All enclosing loops. Those outside the scope are visible if a block has no iterators."""
         return [stmt for stmt in self.ancestors(node) if isinstance(stmt, For)]
 
-    def common_parent(self, a: For | Block, b: For | Block) -> For | Block:
-        """The innermost loop or block that encloses `a`, and encloses or is `b`."""
-        shared = [stmt for stmt in self.ancestors(a) if stmt in self.paths[b.id]]
+    def loops_from(self, loop: For, block: Block) -> list[For]:
+        """One of a block's loops and those inside it."""
+        loops = self.loops(block)
+        if loop not in loops:
+            self.refuse(f"{name_of(loop)} is not one of the loops of {name_of(block)}", loop, block)
+        return loops[loops.index(loop) :]
+
+    def common_parent(self, node: For | Block, *others: For | Block) -> For | Block:
+        """The innermost loop or block that encloses `node`, and encloses or is each of `others`."""
+        shared = [s for s in self.ancestors(node) if all(s in self.paths[x.id] for x in others)]
         return next(stmt for stmt in reversed(shared) if isinstance(stmt, For | Block))
 
     def site(self, node: For | Block) -> Site:
@@ -137,6 +144,9 @@ class Program:
     def replace(self, node: For | Block, *new: Stmt) -> Program:
         return self.splice(self.paths[node.id], new)
 
+    def update(self, node: For | Block, **fields: Any) -> Program:
+        return self.replace(node, replace(self.now(node), **fields))
+
     def splice(self, path: Path, new: Sequence[Stmt]) -> Program:
         """Replace the last statement of a path. A loop that becomes empty is removed."""
         for parent, child in zip(path[-2::-1], path[::-1], strict=False):
@@ -145,9 +155,8 @@ class Program:
         return self.with_body(_spliced(self.func.body, path[0], new))
 
     def insert(self, parent: For | Block, position: int, *new: Stmt) -> Program:
-        parent = self.now(parent)
-        body = (*parent.body[:position], *new, *parent.body[position:])
-        return self.replace(parent, replace(parent, body=body))
+        body = self.now(parent).body
+        return self.update(parent, body=(*body[:position], *new, *body[position:]))
 
     def allocate(self, scope: Block, *buffers: Buffer) -> Program:
         """Allocate new buffers in a scope, and update its signature."""

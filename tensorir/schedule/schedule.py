@@ -52,28 +52,28 @@ class Schedule(ScheduleState):
     # Lookups
 
     def get_block(self, name: str, func_name: str | None = None) -> BlockRV:
-        return self._step(queries.get_block, name=name, func_name=func_name)
+        return self._step(queries.get_block, name, func_name)
 
     get_sblock = get_block
 
     def get_loops(self, block: BlockRef) -> list[LoopRV]:
         """Return the loops between a block and its enclosing block, outermost first."""
-        return self._step(queries.get_loops, block=block)
+        return self._step(queries.get_loops, block)
 
     def get_child_blocks(self, block_or_loop: BlockRef | LoopRV) -> list[BlockRV]:
-        return self._step(queries.get_child_blocks, block_or_loop=block_or_loop)
+        return self._step(queries.get_child_blocks, block_or_loop)
 
     def get_producers(self, block: BlockRef) -> list[BlockRV]:
         """Return the earlier blocks in the same scope that write a buffer which this block uses."""
-        return self._step(queries.get_producers, block=block)
+        return self._step(queries.get_producers, block)
 
     def get_consumers(self, block: BlockRef) -> list[BlockRV]:
         """Return the later blocks in the same scope that use a buffer which this block writes."""
-        return self._step(queries.get_consumers, block=block)
+        return self._step(queries.get_consumers, block)
 
     def get_output_blocks(self, scope_block: BlockRef) -> list[BlockRV]:
         """Return the child blocks that write a buffer which outlives `scope_block`."""
-        return self._step(queries.get_output_blocks, scope_block=scope_block)
+        return self._step(queries.get_output_blocks, scope_block)
 
     # Loops
 
@@ -85,61 +85,50 @@ class Schedule(ScheduleState):
         disable_predication: bool = False,
     ) -> list[LoopRV]:
         """Split a loop into a nest. One factor may be None. Excess iterations are guarded."""
-        return self._step(
-            loops_.split,
-            loop=loop,
-            factors=factors,
-            preserve_unit_iters=preserve_unit_iters,
-            disable_predication=disable_predication,
-        )
+        return self._step(loops_.split, loop, factors, preserve_unit_iters, disable_predication)
 
     def fuse(self, *loops: LoopRV, preserve_unit_iters: bool = True) -> LoopRV:
         """Fuse perfectly nested loops, given outermost first, into one loop."""
-        return self._step(loops_.fuse, loops=loops, preserve_unit_iters=preserve_unit_iters)
+        return self._step(loops_.fuse, loops, preserve_unit_iters)
 
     def reorder(self, *ordered_loops: LoopRV) -> None:
         """Put loops of one nest in the given order. The other loops keep their positions."""
-        self._step(loops_.reorder, ordered_loops=ordered_loops)
+        self._step(loops_.reorder, ordered_loops)
 
     def skew(self, outer: LoopRV, inner: LoopRV, factor: Integer = 1) -> LoopRV:
         """Make `inner` iterate over `inner + factor * outer`, in a guarded rectangular range."""
-        return self._step(loops_.skew, outer=outer, inner=inner, factor=factor)
+        return self._step(loops_.skew, outer, inner, factor)
 
     def add_unit_loop(self, block_or_loop: BlockRef | LoopRV) -> LoopRV:
-        return self._step(loops_.add_unit_loop, block_or_loop=block_or_loop)
+        return self._step(loops_.add_unit_loop, block_or_loop)
 
     def merge(self, *loops: LoopRV) -> LoopRV:
         """Merge loops of separate nests, and their outer loops, into one that runs every body."""
-        return self._step(merge.merge, loops=loops)
+        return self._step(merge.merge, loops)
 
     def loop_partition(
         self, loop: LoopRV, factors: Sequence[Integer | None], preserve_unit_iters: bool = True
     ) -> list[LoopRV]:
         """Partition a loop into consecutive loops of these lengths, plus one for any remainder."""
-        return self._step(
-            merge.loop_partition,
-            loop=loop,
-            factors=factors,
-            preserve_unit_iters=preserve_unit_iters,
-        )
+        return self._step(merge.loop_partition, loop, factors, preserve_unit_iters)
 
     def parallel(self, loop: LoopRV) -> None:
-        self._step(annotate.parallel, loop=loop)
+        self._step(annotate.parallel, loop)
 
     def vectorize(self, loop: LoopRV) -> None:
-        self._step(annotate.vectorize, loop=loop)
+        self._step(annotate.vectorize, loop)
 
     def unroll(self, loop: LoopRV) -> None:
-        self._step(annotate.unroll, loop=loop)
+        self._step(annotate.unroll, loop)
 
     def bind(self, loop: LoopRV, thread_axis: str) -> None:
-        self._step(annotate.bind, loop=loop, thread_axis=thread_axis)
+        self._step(annotate.bind, loop, thread_axis)
 
     def annotate(self, block_or_loop: BlockRef | LoopRV, ann_key: str, ann_val: object) -> None:
-        self._step(annotate.annotate, block_or_loop=block_or_loop, ann_key=ann_key, ann_val=ann_val)
+        self._step(annotate.annotate, block_or_loop, ann_key, ann_val)
 
     def unannotate(self, block_or_loop: BlockRef | LoopRV, ann_key: str) -> None:
-        self._step(annotate.unannotate, block_or_loop=block_or_loop, ann_key=ann_key)
+        self._step(annotate.unannotate, block_or_loop, ann_key)
 
     # Moving blocks
 
@@ -147,33 +136,21 @@ class Schedule(ScheduleState):
         self, block: BlockRef, loop: LoopRV, preserve_unit_loops: bool = False, index: int = -1
     ) -> None:
         """Move a producer into its consumers' loop, to compute what each iteration reads."""
-        self._step(
-            compute_at.compute_at,
-            block=block,
-            loop=loop,
-            preserve_unit_loops=preserve_unit_loops,
-            index=index,
-        )
+        self._step(compute_at.compute_at, block, loop, preserve_unit_loops, index)
 
     def reverse_compute_at(
         self, block: BlockRef, loop: LoopRV, preserve_unit_loops: bool = False, index: int = -1
     ) -> None:
         """Move a consumer into its producer's loop, to use what each iteration writes."""
-        self._step(
-            compute_at.reverse_compute_at,
-            block=block,
-            loop=loop,
-            preserve_unit_loops=preserve_unit_loops,
-            index=index,
-        )
+        self._step(compute_at.reverse_compute_at, block, loop, preserve_unit_loops, index)
 
     def compute_inline(self, block: BlockRef) -> None:
         """Inline a block into its consumers, and remove the block and its output buffer."""
-        self._step(inline.compute_inline, block=block)
+        self._step(inline.compute_inline, block)
 
     def reverse_compute_inline(self, block: BlockRef) -> None:
         """Inline a block into its producer, and remove the block and the buffer between them."""
-        self._step(reverse_inline.reverse_compute_inline, block=block)
+        self._step(reverse_inline.reverse_compute_inline, block)
 
     # Caches
 
@@ -186,11 +163,7 @@ class Schedule(ScheduleState):
     ) -> BlockRV:
         """Read one of a block's inputs through a cache. Returns the block that fills the cache."""
         return self._step(
-            cache_read_write.cache_read,
-            block=block,
-            read_buffer_index=read_buffer_index,
-            storage_scope=storage_scope,
-            consumer_blocks=consumer_blocks,
+            cache_read_write.cache_read, block, read_buffer_index, storage_scope, consumer_blocks
         )
 
     def cache_write(
@@ -202,51 +175,30 @@ class Schedule(ScheduleState):
     ) -> BlockRV:
         """Write one of a block's outputs to a cache. Returns the block that copies it back."""
         return self._step(
-            cache_read_write.cache_write,
-            block=block,
-            write_buffer_index=write_buffer_index,
-            storage_scope=storage_scope,
-            consumer_blocks=consumer_blocks,
+            cache_read_write.cache_write, block, write_buffer_index, storage_scope, consumer_blocks
         )
 
     def cache_inplace(
         self, block: BlockRef, read_buffer_index: int | str | Buffer, storage_scope: str
     ) -> list[BlockRV]:
         """Update a buffer in a cache. Returns the blocks that copy it in and out."""
-        return self._step(
-            cache_read_write.cache_inplace,
-            block=block,
-            read_buffer_index=read_buffer_index,
-            storage_scope=storage_scope,
-        )
+        return self._step(cache_read_write.cache_inplace, block, read_buffer_index, storage_scope)
 
     def read_at(
         self, loop: LoopRV, block: BlockRef, read_buffer_index: int, storage_scope: str
     ) -> BlockRV:
         """Like `cache_read`, but fill the cache in each iteration of a loop."""
-        return self._step(
-            cache_read_write.read_at,
-            loop=loop,
-            block=block,
-            read_buffer_index=read_buffer_index,
-            storage_scope=storage_scope,
-        )
+        return self._step(cache_read_write.read_at, loop, block, read_buffer_index, storage_scope)
 
     def write_at(
         self, loop: LoopRV, block: BlockRef, write_buffer_index: int, storage_scope: str
     ) -> BlockRV:
         """Like `cache_write`, but copy the cache back in each iteration of a loop."""
-        return self._step(
-            cache_read_write.write_at,
-            loop=loop,
-            block=block,
-            write_buffer_index=write_buffer_index,
-            storage_scope=storage_scope,
-        )
+        return self._step(cache_read_write.write_at, loop, block, write_buffer_index, storage_scope)
 
     def reindex(self, block: BlockRef, buffer: BufferKey | Buffer) -> BlockRV:
         """Cache an operand in a buffer that the block indexes by plain iterators."""
-        return self._step(reindex.reindex, block=block, buffer=buffer)
+        return self._step(reindex.reindex, block, buffer)
 
     def reindex_cache_read(
         self, block: BlockRef, read_buffer_index: int, storage_scope: str, index_map: MapLike
@@ -254,10 +206,10 @@ class Schedule(ScheduleState):
         """Cache an input, indexed by `index_map` applied to the block's iterators."""
         return self._step(
             reindex.reindex_cache_read,
-            block=block,
-            read_buffer_index=read_buffer_index,
-            storage_scope=storage_scope,
-            index_map=self._over_iterators("reindex_cache_read", block, index_map),
+            block,
+            read_buffer_index,
+            storage_scope,
+            self._over_iterators("reindex_cache_read", block, index_map),
         )
 
     def reindex_cache_write(
@@ -266,35 +218,31 @@ class Schedule(ScheduleState):
         """Cache an output, indexed by `index_map` applied to the block's iterators."""
         return self._step(
             reindex.reindex_cache_write,
-            block=block,
-            write_buffer_index=write_buffer_index,
-            storage_scope=storage_scope,
-            index_map=self._over_iterators("reindex_cache_write", block, index_map),
+            block,
+            write_buffer_index,
+            storage_scope,
+            self._over_iterators("reindex_cache_write", block, index_map),
         )
 
     def cache_index(
         self, block: BlockRef, storage_scope: str, cse_thresh: int = 0
     ) -> list[BlockRV]:
         """Precompute the indices that use `//` or `%` and occur at least `cse_thresh` times."""
-        return self._step(
-            reindex.cache_index, block=block, storage_scope=storage_scope, cse_thresh=cse_thresh
-        )
+        return self._step(reindex.cache_index, block, storage_scope, cse_thresh)
 
     def rolling_buffer(self, block: BlockRef, write_buffer_index: int) -> None:
         """Store a block's output in a circular buffer, so that tile overlaps are computed once."""
-        self._step(
-            rolling_buffer.rolling_buffer, block=block, write_buffer_index=write_buffer_index
-        )
+        self._step(rolling_buffer.rolling_buffer, block, write_buffer_index)
 
     # Reductions
 
     def decompose_reduction(self, block: BlockRef, loop: LoopRV) -> BlockRV:
         """Hoist a block's init into a new block just before a loop. Returns the new block."""
-        return self._step(decompose_reduction.decompose_reduction, block=block, loop=loop)
+        return self._step(decompose_reduction.decompose_reduction, block, loop)
 
     def rfactor(self, loop: LoopRV, factor_axis: int) -> BlockRV:
         """Compute a partial result per iteration of a reduction loop. Returns the new block."""
-        return self._step(rfactor.rfactor, loop=loop, factor_axis=factor_axis)
+        return self._step(rfactor.rfactor, loop, factor_axis)
 
     # Layout and storage
 
@@ -320,35 +268,35 @@ class Schedule(ScheduleState):
                     raise ScheduleError(f"pad_value must take the new indices: {error}") from None
         self._step(
             transform_layout.transform_layout,
-            block=block,
-            buffer=buffer,
-            index_map=index_map,
-            pad_value=pad_value,
-            assume_injective_transform=assume_injective_transform,
+            block,
+            buffer,
+            index_map,
+            pad_value,
+            assume_injective_transform,
         )
 
     def transform_block_layout(self, block: BlockRef, index_map: MapLike) -> None:
         """Replace a block's iterators with their image under `index_map`, with one loop each."""
         self._step(
             transform_layout.transform_block_layout,
-            block=block,
-            index_map=self._over_iterators("transform_block_layout", block, index_map),
+            block,
+            self._over_iterators("transform_block_layout", block, index_map),
         )
 
     def reorder_block_iter_var(self, block: BlockRef, new_order: Sequence[int]) -> None:
-        self._step(transform_layout.reorder_block_iter_var, block=block, new_order=new_order)
+        self._step(transform_layout.reorder_block_iter_var, block, new_order)
 
     def pad_einsum(self, block: BlockRef, padding: Sequence[Integer]) -> None:
         """Round each iterator's extent up to a multiple of `padding`, using padded operands."""
-        self._step(padding_.pad_einsum, block=block, padding=padding)
+        self._step(padding_.pad_einsum, block, padding)
 
     def decompose_padding(self, block: BlockRef, loop: LoopRV) -> BlockRV:
         """Split a padding block into a fill, just before a loop, and a copy. Returns the fill."""
-        return self._step(padding_.decompose_padding, block=block, loop=loop)
+        return self._step(padding_.decompose_padding, block, loop)
 
     def decompose_dilation(self, block: BlockRef) -> list[BlockRV]:
         """Skip the zeros between the pixels of a transposed convolution. Returns the new blocks."""
-        return self._step(decompose_dilation.decompose_dilation, block=block)
+        return self._step(decompose_dilation.decompose_dilation, block)
 
     def can_decompose_padding(self, block: BlockRef, loop: LoopRV) -> bool:
         self._convert("block", "Block", block), self._convert("loop", "For", loop)
@@ -362,26 +310,17 @@ class Schedule(ScheduleState):
     def set_scope(
         self, block: BlockRef, buffer_index: int | str | Buffer, storage_scope: str
     ) -> None:
-        self._step(
-            storage.set_scope, block=block, buffer_index=buffer_index, storage_scope=storage_scope
-        )
+        self._step(storage.set_scope, block, buffer_index, storage_scope)
 
     def unsafe_set_dtype(self, block: BlockRef, buffer_index: int, dtype: str) -> None:
         """Store a temporary as a different type. This may change the results."""
-        self._step(storage.unsafe_set_dtype, block=block, buffer_index=buffer_index, dtype=dtype)
+        self._step(storage.unsafe_set_dtype, block, buffer_index, dtype)
 
     def storage_align(
         self, block: BlockRef, buffer_index: int, axis: int, factor: Integer, offset: Integer
     ) -> None:
         """Pad a temporary so that the stride of an axis is `offset` modulo `factor`."""
-        self._step(
-            storage.storage_align,
-            block=block,
-            buffer_index=buffer_index,
-            axis=axis,
-            factor=factor,
-            offset=offset,
-        )
+        self._step(storage.storage_align, block, buffer_index, axis, factor, offset)
 
     def annotate_buffer_access(
         self, block: BlockRef, buffer_index: int, buf_type: str, gen_new_ranges: MapLike
@@ -390,13 +329,7 @@ class Schedule(ScheduleState):
         if callable(gen_new_ranges):
             with self._naming("annotate_buffer_access", block=block):
                 gen_new_ranges = storage.range_map(gen_new_ranges, self._rank(block))
-        self._step(
-            storage.annotate_buffer_access,
-            block=block,
-            buffer_index=buffer_index,
-            buf_type=buf_type,
-            gen_new_ranges=gen_new_ranges,
-        )
+        self._step(storage.annotate_buffer_access, block, buffer_index, buf_type, gen_new_ranges)
 
     # Tensorization
 
@@ -404,18 +337,13 @@ class Schedule(ScheduleState):
         self, target: LoopRV | Sequence[BlockRef], preserve_unit_iters: bool = True
     ) -> BlockRV:
         """Wrap a loop, or adjacent blocks, in a new block. Returns the new block."""
-        return self._step(blockize.blockize, target=target, preserve_unit_iters=preserve_unit_iters)
+        return self._step(blockize.blockize, target, preserve_unit_iters)
 
     def tensorize(
         self, block_or_loop: BlockRef | LoopRV, tensor_intrin: str, preserve_unit_iters: bool = True
     ) -> None:
         """Replace a tile that matches an intrinsic's description with its implementation."""
-        self._step(
-            tensorize.tensorize,
-            block_or_loop=block_or_loop,
-            tensor_intrin=tensor_intrin,
-            preserve_unit_iters=preserve_unit_iters,
-        )
+        self._step(tensorize.tensorize, block_or_loop, tensor_intrin, preserve_unit_iters)
 
     # Sampling
 
@@ -423,9 +351,7 @@ class Schedule(ScheduleState):
         self, candidates: Sequence[float], probs: Sequence[float], decision: int | None = None
     ) -> ExprRV:
         """Sample one of the candidates. The decision is its index."""
-        return self._step(
-            sampling.sample_categorical, candidates=candidates, probs=probs, decision=decision
-        )
+        return self._step(sampling.sample_categorical, candidates, probs, decision)
 
     def sample_perfect_tile(
         self,
@@ -435,13 +361,7 @@ class Schedule(ScheduleState):
         decision: Sequence[int] | None = None,
     ) -> list[ExprRV]:
         """Sample `n` factors whose product is the loop's extent."""
-        return self._step(
-            sampling.sample_perfect_tile,
-            loop=loop,
-            n=n,
-            max_innermost_factor=max_innermost_factor,
-            decision=decision,
-        )
+        return self._step(sampling.sample_perfect_tile, loop, n, max_innermost_factor, decision)
 
     def sample_partitioned_tile(
         self,
@@ -453,17 +373,12 @@ class Schedule(ScheduleState):
     ) -> list[ExprRV]:
         """Sample `n` factors; `innerpart_factor` divides the product from `partition_pos` on."""
         return self._step(
-            sampling.sample_partitioned_tile,
-            loop=loop,
-            n=n,
-            partition_pos=partition_pos,
-            innerpart_factor=innerpart_factor,
-            decision=decision,
+            sampling.sample_partitioned_tile, loop, n, partition_pos, innerpart_factor, decision
         )
 
     def sample_compute_location(self, block: BlockRef, decision: int | None = None) -> LoopRV:
         """Sample a `compute_at` location: a consumer loop's index, -1 (stay) or -2 (inline)."""
-        return self._step(sampling.sample_compute_location, block=block, decision=decision)
+        return self._step(sampling.sample_compute_location, block, decision)
 
     def _rank(self, block: BlockRef) -> int:
         return len(self._convert("block", "Block", block).iter_vars)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.regions import Span
+from tensorir.analysis.regions import Span, enclosing
 from tensorir.analysis.sites import Site
 from tensorir.arith import Guard
+from tensorir.arith.poly import variables_in
 from tensorir.ir import Allocate, Bind, Block, Buffer, DeclBuffer, For
 from tensorir.schedule import preconditions
 from tensorir.schedule.program import Program, name_of
@@ -97,16 +98,15 @@ def redirectable(program: Program, accesses: Sequence[Access]) -> list[Access]:
     }
     for access in program.accesses_to(buffer) if viewers else ():
         if access not in chosen and not viewers.isdisjoint(access.site.path):
-            program.refuse(
-                f"a block that views {buffer.name} both reads and writes it", access.node
-            )
+            cause = f"a block that views {buffer.name} both reads and writes it"
+            program.refuse(cause, access.node)
     return chosen
 
 
 def starts(access: Access, outside: Site) -> Guard:
     """The guard that the symbolic loops which repeat or reduce into an element are non-empty."""
     free = set(access.free(len(outside.time)))
-    indexing = frozenset().union(*(index.variables for index in access.indices or ()))
+    indexing = variables_in(access.indices or ())
     ranges = access.site.facts.ranges
     steps = (ranges[var][1] - ranges[var][0] for var in access.free(0) if var in free - indexing)
     return tuple(count for count in steps if not count.varies(free))
@@ -118,6 +118,5 @@ def extremes(accesses: Sequence[Access], limits: Sequence[Span], facts: arith.Fa
     for axis, limit in enumerate(limits):
         indices = [(a.indices[axis], a) for a in accesses if a.indices is not None]
         spans = [arith.bounds(index, set(a.free(0)), a.site.facts) for index, a in indices]
-        low, high = arith.hull(spans, facts)
-        box.append(limit if low is None or high is None else Span(low, high).narrowed(limit, facts))
+        box.append(enclosing(spans, limit, facts))
     return box

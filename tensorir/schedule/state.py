@@ -227,9 +227,16 @@ class ScheduleState:
             last = version.step
         return None
 
-    def _step(self, primitive: Callable[..., Edit], **given: Any) -> Any:
-        """Run a primitive and the legality checks, then record the step and commit its result."""
-        given = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in given.items()}
+    def _step(self, primitive: Callable[..., Edit], *values: Any) -> Any:
+        """Run a primitive and the legality checks, then record the step and commit its result.
+
+        `values` are the primitive's arguments in order, without the program and the sampler.
+        """
+        names = [x for x in primitive.__annotations__ if x not in ("program", "rng", "return")]
+        plain = [v.tolist() if isinstance(v, np.ndarray) else v for v in values]
+        return self._apply(primitive, dict(zip(names, plain, strict=True)))
+
+    def _apply(self, primitive: Callable[..., Edit], given: Mapping[str, Any]) -> Any:
         with self._naming(primitive.__name__, **given), self._atomically():
             return self._run(primitive, given, _handles_among(given))
 
@@ -322,13 +329,13 @@ class ScheduleState:
             )
         path = program.paths[handle.id]
         blocks = [stmt for stmt in path if isinstance(stmt, Block)]
-        found = self._step(queries.get_block, name=blocks[0].name_hint, func_name=handle.function)
+        found = self._step(queries.get_block, blocks[0].name_hint, handle.function)
         if isinstance(handle, LoopRV):
             blocks += queries.child_blocks(path[-1].bodies[0])[:1]
         for block in blocks[1:]:
-            children = self._step(queries.get_child_blocks, block_or_loop=found)
+            children = self._step(queries.get_child_blocks, found)
             found = next(child for child in children if child.id == block.id)
-        if isinstance(handle, LoopRV) and handle not in self._step(queries.get_loops, block=found):
+        if isinstance(handle, LoopRV) and handle not in self._step(queries.get_loops, found):
             raise ScheduleError(f"{handle} is from another schedule")
         return self._recorded(handle)
 

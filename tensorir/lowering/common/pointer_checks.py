@@ -74,7 +74,7 @@ class _Overlay(NamedTuple):
 
     def doubts(self, site: Site) -> list[Poly]:
         """The margins, in bytes and then along each axis, that are not proved non-negative."""
-        sizes = [arith.index_poly(size, site.facts) for size in self.shape]
+        sizes = site.polys(self.shape)
         if any(size == 0 for size in sizes):
             return []
         site = site.assuming(tuple(size - 1 for size in sizes if not size.is_data))
@@ -84,7 +84,7 @@ class _Overlay(NamedTuple):
             here = site.assuming(target.guard)
             margins += (before + target.start, here), (after - target.start, here)
         for axis in self.axes:
-            index, size = (arith.index_poly(part, site.facts) for part in axis)
+            index, size = (site.poly(part) for part in axis)
             margins += (index, site), (size - index - 1, site)
         return [margin for margin, here in margins if not holds((margin,), here)]
 

@@ -54,10 +54,7 @@ def annotate(
     program: Program, block_or_loop: Block | For, ann_key: str, ann_val: Attribute
 ) -> Edit:
     annotations = {**block_or_loop.annotations, as_key(ann_key): ann_val}
-    return Edit(
-        program.replace(block_or_loop, replace(block_or_loop, annotations=annotations)),
-        may_reorder=False,
-    )
+    return Edit(program.update(block_or_loop, annotations=annotations), may_reorder=False)
 
 
 def unannotate(program: Program, block_or_loop: Block | For, ann_key: str) -> Edit:
@@ -65,7 +62,4 @@ def unannotate(program: Program, block_or_loop: Block | For, ann_key: str) -> Ed
     if annotations.pop(as_key(ann_key), None) is None:
         cause = f'{name_of(block_or_loop)} has no annotation "{ann_key}"'
         program.refuse(cause, block_or_loop, hint=did_you_mean(ann_key, annotations))
-    return Edit(
-        program.replace(block_or_loop, replace(block_or_loop, annotations=annotations)),
-        may_reorder=False,
-    )
+    return Edit(program.update(block_or_loop, annotations=annotations), may_reorder=False)

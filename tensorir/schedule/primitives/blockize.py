@@ -14,7 +14,7 @@ from tensorir.ir import TRUE, Block, Expr, For, IntImm, IterKind, IterVar, Range
 from tensorir.ir.rewrite import IndexRewriter, Substitution, is_index_comparison
 from tensorir.ir.traverse import body_exprs, own_exprs, variables
 from tensorir.schedule import nests, preconditions
-from tensorir.schedule.bindings import ascending, unit_terms
+from tensorir.schedule.bindings import ascending, unit_terms, with_terms
 from tensorir.schedule.primitives.decompose_reduction import init_leads, init_nest
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.redirect import tidied
@@ -27,13 +27,7 @@ def blockize(program: Program, target: list[Block] | For, preserve_unit_iters: b
         return blockize_loop(program, target, preserve_unit_iters, hoist_init=True)
     if not target:
         program.refuse("there are no blocks to wrap")
-    parent = min(
-        (
-            program.common_parent(target[0], block)
-            for block in target[1:] or [program.scope(target[0])]
-        ),
-        key=lambda node: len(program.ancestors(node)),
-    )
+    parent = program.common_parent(*target) if target[1:] else program.scope(target[0])
     if any(program.scope(block) is not program.scope(target[0]) for block in target):
         program.refuse("the blocks are not inside the same block", *target)
     paths = [program.paths[block.id] for block in target]
@@ -43,23 +37,19 @@ def blockize(program: Program, target: list[Block] | For, preserve_unit_iters: b
     first, *_, last = sorted([*map(parent.body.index, children)] * 2)
     body = parent.body[first : last + 1]
     if len(body) > len(children):
-        program.refuse(
-            "another statement is between the blocks", *(s for s in body if s not in children)
-        )
+        between = [stmt for stmt in body if stmt not in children]
+        program.refuse("another statement is between the blocks", *between)
     preconditions.require_no_jumps(program, parent)
     name = f"outer_{''.join(f'{block.name_hint}_' for block in target)}"
     loops = [x for x in (*program.all_loops(parent), parent) if isinstance(x, For)]
     # As in TVM, a block outside any loop gets a unit iterator for each of the first block's, and
     # lists its buffers in reverse order.
-    units = [
-        nests.iterator(f"{it.var.name}_o", IntImm(1, it.var.dtype)) for it in target[0].iter_vars
-    ]
-    outer = _closed(
-        program, Block(name, () if isinstance(parent, For) else tuple(units), body), loops
-    )
+    firsts = () if isinstance(parent, For) else target[0].iter_vars
+    units = tuple(nests.iterator(f"{it.var.name}_o", IntImm(1, it.var.dtype)) for it in firsts)
+    outer = _closed(program, Block(name, units, body), loops)
     outer = replace(outer, reads=outer.reads[::-1], writes=outer.writes[::-1])
-    new = replace(parent, body=(*parent.body[:first], outer, *parent.body[last + 1 :]))
-    return Edit(program.replace(parent, new), outer)
+    body = (*parent.body[:first], outer, *parent.body[last + 1 :])
+    return Edit(program.update(parent, body=body), outer)
 
 
 def blockize_loop(program: Program, loop: For, keep_units: bool, hoist_init: bool) -> Edit:
@@ -69,10 +59,9 @@ def blockize_loop(program: Program, loop: For, keep_units: bool, hoist_init: boo
     program = program.within(program.scope(loop))
     chain = nests.chain_from(loop)
     block = chain[-1].body[0] if len(chain[-1].body) == 1 else None
+    around = program.all_loops(loop)
     if not isinstance(block, Block):
-        outer = _closed(
-            program, Block(f"{loop.loop_var.name}_o", (), (loop,)), program.all_loops(loop)
-        )
+        outer = _closed(program, Block(f"{loop.loop_var.name}_o", (), (loop,)), around)
         return Edit(program.replace(loop, outer), outer)
 
     tile = {each.loop_var for each in chain}
@@ -82,16 +71,11 @@ def blockize_loop(program: Program, loop: For, keep_units: bool, hoist_init: boo
         cut.mention(program.loops(loop), chain)
     outside, inside = _divide_predicate(block.predicate, tile, cuts)
     values = {cut.old.var: cut.value for cut in cuts}
-    inner = replace(block, iter_vars=(), predicate=inside)
-    inner = replace(
-        _Ascending(values).parts(inner), iter_vars=tuple(c.inner for c in cuts if c.inner)
-    )
-    iterators = tuple(cut.outer for cut in cuts)
+    inner = _Ascending(values).parts(replace(block, iter_vars=(), predicate=inside))
+    inner = replace(inner, iter_vars=tuple(cut.inner for cut in cuts if cut.inner))
     body = nests.nest(chain, (with_signature(inner),))
-    outer = Block(
-        f"{block.name_hint}_o", iterators, body, predicate=outside, annotations=block.annotations
-    )
-    outer = _closed(program, outer, program.all_loops(loop))
+    outer = Block(f"{block.name_hint}_o", tuple(cut.outer for cut in cuts), body, predicate=outside)
+    outer = _closed(program, replace(outer, annotations=block.annotations), around)
     heads = [expr for head in (*chain, block) for expr in own_exprs(head)]
     is_skipped = outside != TRUE and calls.has_effects(*heads)  # where the predicate is false
     changes = reevaluated(program, *chain, block) if is_skipped else []
@@ -99,10 +83,9 @@ def blockize_loop(program: Program, loop: For, keep_units: bool, hoist_init: boo
     is_whole = all(cut.is_whole for cut in cuts if cut.old.kind == "reduce")
     if block.init and (hoist_init or not is_whole):
         program, block = program.within(outer), program.now(block)
-        starting, init = init_nest(program, block, program.loops(block), "", "_init")
-        changes += init_leads(
-            program.insert(outer, 0, *starting), block, init, program.loops(block)
-        )
+        loops = program.loops(block)
+        starting, init = init_nest(program, block, loops, "", "_init")
+        changes += init_leads(program.insert(outer, 0, *starting), block, init, loops)
         program = program.replace(block, with_signature(replace(block, init=())))
         program = program.replace(outer, with_signature(replace(program.now(outer), init=starting)))
     return Edit(program, outer, changes)
@@ -153,12 +136,8 @@ class _Cut:
         dom = old.dom
         if first is not None and last is not None:
             dom = Range(arith.to_expr(first, dtype), arith.to_expr(last - first + 1, dtype))
-        self.outer = IterVar(
-            outer,
-            replace(dom, min=zero) if old.kind == "reduce" else dom,
-            old.kind,
-            arith.to_expr(count, dtype),
-        )
+        dom = replace(dom, min=zero) if old.kind == "reduce" else dom
+        self.outer = IterVar(outer, dom, old.kind, arith.to_expr(count, dtype))
         span = Range(zero, arith.to_expr(extent, dtype))
         self.inner = (
             IterVar(inner, span, old.kind, arith.to_expr(moving, dtype)) if moving.terms else None
@@ -181,8 +160,7 @@ def _shifted(it: IterVar, zero: Poly | None) -> IterVar:
         return it
     if zero.atom is not None:  # The term with the smallest coefficient goes last.
         return replace(it, binding=it.binding + arith.to_expr(zero, it.var.dtype))
-    total = arith.index_poly(it.binding, Facts()) + zero
-    return replace(it, binding=arith.to_expr(total, it.var.dtype))
+    return with_terms(it, zero)
 
 
 def _own_facts(facts: Facts, tile: Set[Var]) -> Facts:
@@ -200,11 +178,8 @@ def _divide_predicate(predicate: Expr, tile: Set[Var], cuts: Sequence[_Cut]) -> 
             for cut in cuts:
                 if k := multiple_within(poly, cut.fixed):
                     poly += (variable(cut.outer.var) * cut.scale - cut.fixed) * k
-            return (
-                index
-                if poly == old or not arith.is_expressible(poly)
-                else arith.to_expr(poly, index.dtype)
-            )
+            is_new = poly != old and arith.is_expressible(poly)
+            return arith.to_expr(poly, index.dtype) if is_new else index
 
     parts = build.conjuncts(predicate)
     outside = [
@@ -219,9 +194,7 @@ def _closed(program: Program, block: Block, loops: Sequence[For]) -> Block:
     mentioned = set(body_exprs(block.body))
     used = [loop for loop in loops if loop.loop_var in mentioned]
     extra = [nests.iterator_for(loop, kind=_kind_of(program, loop)) for loop in used]
-    body = Substitution({x.loop_var: it.var for x, it in zip(used, extra, strict=True)}).body(
-        block.body
-    )
+    body = nests.in_iterators(block.body, extra)
     return with_signature(replace(block, iter_vars=(*block.iter_vars, *extra), body=body))
 
 

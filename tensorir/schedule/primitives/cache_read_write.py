@@ -6,15 +6,13 @@ Lowering shrinks the cache to the region that one iteration of its loop accesses
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from tensorir import arith
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.coverage import reads_unwritten
 from tensorir.analysis.dependences import is_written_before
 from tensorir.analysis.domains import cells_of
-from tensorir.analysis.regions import shape_spans, touched
-from tensorir.arith import Facts, Guard
+from tensorir.analysis.regions import spans_of, touched
+from tensorir.arith import Guard
 from tensorir.arith.block_regions import whole
 from tensorir.errors import ScheduleError
 from tensorir.ir import Block, Buffer, BufferRegion, For, build
@@ -22,7 +20,7 @@ from tensorir.ir.rewrite import Substitution, substitute
 from tensorir.ir.traverse import own_exprs, variables
 from tensorir.schedule import nests, operands, preconditions, staging
 from tensorir.schedule.arguments import BufferKey
-from tensorir.schedule.bindings import unit_terms
+from tensorir.schedule.bindings import unit_terms, with_terms
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.redirect import redirect
 from tensorir.schedule.signatures import with_signature
@@ -130,16 +128,15 @@ def cache_inplace(
     preconditions.require_movable(program, block)
     mine = [access for access in accesses if access.under(block)]
     if not any(access.is_write for access in mine):
-        program.refuse(
-            f"{name_of(block)} does not write {buffer.name}", block, hint="Use cache_read."
-        )
+        cause = f"{name_of(block)} does not write {buffer.name}"
+        program.refuse(cause, block, hint="Use cache_read.")
     mine = staging.redirectable(program, mine)
     top = nests.outermost(nests.own_loops(program.loops(block)), block)
     site = program.site(top)
     box = touched(mine, len(site.time), site.facts)
     cache = _new_cache(buffer, storage_scope)
     copies = [nests.copy_block(cache.name, *ends) for ends in ((buffer, cache), (cache, buffer))]
-    limits = shape_spans(mine[0], site.facts)
+    limits = spans_of(mine[0].buffer.shape, site.facts)
     before, after = (
         nests.place(copy, box, site, nests.inside_spans(copy, limits)) for copy in copies
     )
@@ -147,19 +144,16 @@ def cache_inplace(
         each.replace(top, *before, each.now(top), *after).allocate(scope, cache)
         for each in (program, redirect(program, mine, cache))
     )
-    return Edit(
-        result,
-        copies,
-        [Cached(both, mine, cache, program.common_parent(top, top), copies[0], copies[1])],
-    )
+    change = Cached(both, mine, cache, program.common_parent(top), copies[0], copies[1])
+    return Edit(result, copies, [change])
 
 
 def _enter(
     program: Program, block: Block, buffer: Buffer, loop: For | None = None
 ) -> tuple[Program, Block, list[Access]]:
     scope = program.scope(block)
-    if loop is not None and loop not in program.loops(block):
-        program.refuse(f"{name_of(loop)} is not one of the loops of {name_of(block)}", loop)
+    if loop is not None:
+        program.loops_from(loop, block)
     preconditions.require_no_jumps(program, scope, *program.loops(block))
     program = program.within(scope)
     return program, scope, staging.accesses_in_scope(program, scope, buffer)
@@ -195,7 +189,7 @@ def _read_through(
     copy = nests.copy_block(cache.name, buffer, cache)
     site = program.inside(parent)
     depth = len(site.time)
-    limits = shape_spans(reads[0], site.facts)
+    limits = spans_of(reads[0].buffer.shape, site.facts)
     box = touched(reads, depth, site.facts)
     copying = nests.place(copy, box, site, nests.inside_spans(copy, limits))
     scope = parent if isinstance(parent, Block) else program.scope(parent)
@@ -221,7 +215,7 @@ def _write_through(
     depth = len(site.time)
     writes = [access for access in group if access.is_write]
     box = touched(writes, depth, site.facts)
-    limits = shape_spans(writes[0], site.facts)
+    limits = spans_of(writes[0].buffer.shape, site.facts)
     condition = nests.inside_spans(copy, staging.extremes(writes, limits, site.facts))
     condition += nests.inside_spans(copy, limits) + staging.starts(writes[0], site)
     cached = redirect(program, group, cache)
@@ -254,13 +248,8 @@ def _with_unit_loops(
     iterators = []
     for it, span in zip(copy.iter_vars, claim.region, strict=True):
         zero = unit_terms(substitute(span.min, bindings), program.loops(copy))
-        total = (
-            arith.to_expr(arith.index_poly(it.binding, Facts()) + zero, it.var.dtype)
-            if zero.terms
-            else it.binding
-        )
-        iterators.append(replace(it, binding=total))
-    return edit._replace(program=program.replace(copy, replace(copy, iter_vars=tuple(iterators))))
+        iterators.append(with_terms(it, zero))
+    return edit._replace(program=program.update(copy, iter_vars=tuple(iterators)))
 
 
 def _marked(edit: Edit) -> Edit:
@@ -275,9 +264,6 @@ def _marked(edit: Edit) -> Edit:
     around = [outer[var] for var in mentioned if var in outer]
     iterators = tuple(nests.iterator_for(loop, f"v{n}") for n, loop in enumerate(around))
     stores = Substitution(cell).body(copy.body)
-    body = nests.nest(loops, nests.guarded(stores, copy.predicate))
-    body = Substitution({x.loop_var: it.var for x, it in zip(around, iterators, strict=True)}).body(
-        body
-    )
+    body = nests.in_iterators(nests.nest(loops, nests.guarded(stores, copy.predicate)), iterators)
     new = with_signature(Block(copy.name_hint, iterators, body, annotations={"auto_copy": True}))
     return Edit(program.replace(nests.outermost(loops, copy), new), new, edit.changes)

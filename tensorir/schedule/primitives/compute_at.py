@@ -11,11 +11,16 @@ from tensorir.analysis import races
 from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.domains import cells_of, unproved
 from tensorir.analysis.memory import WORLD
-from tensorir.analysis.regions import Span, touched
+from tensorir.analysis.regions import Span, enclosing, touched
 from tensorir.analysis.sites import Site
 from tensorir.arith import Facts, Guard
-from tensorir.arith.guards import guard_expr, guard_polys, map_guard
-from tensorir.arith.poly import renaming
+from tensorir.arith.guards import (
+    guard_expr,
+    involves,
+    map_guard,
+    substitute_guard,
+)
+from tensorir.arith.poly import renaming, variables_in
 from tensorir.errors import ScheduleError
 from tensorir.ir import Block, Body, For, Var
 from tensorir.ir.rewrite import fresh_copy
@@ -42,7 +47,7 @@ def compute_at(
     if isinstance(loop, int):
         return compute_inline(program, block) if loop == INLINE else Edit(program)
     program = _enter_scope(program, block, loop)
-    instances = Instances(program, block, program.scope(block))
+    instances = Instances(program, block)
     consumers = _require_consumers_under(program, block, loop)
 
     here = program.inside(loop)
@@ -128,7 +133,7 @@ def _along_producer(instances: Instances, write: Access, here: Site) -> Body:
         return ()
     equations = zip(reads[0].indices, cell, strict=True)
     solved = arith.solve(equations, set(instances.spans), reads[0].site.facts)
-    used = frozenset().union(*(value.variables for value in solved.values()))
+    used = variables_in(solved.values())
     if solved.keys() != instances.spans.keys() or any(v.is_data for v in solved.values()):
         return ()
 
@@ -141,13 +146,8 @@ def _along_producer(instances: Instances, write: Access, here: Site) -> Body:
         loops.append(For(new, low, extent, ()))
         site = site.inside(loops[-1])
     values = {var: copied(value) for var, value in solved.items()}
-    ignored = {*free} - used
-    tail = tuple(
-        clause
-        for clause in write.site.guard[len(here.guard) :]
-        if not any(p is None or p.is_data or p.varies(ignored) for p in guard_polys((clause,)))
-    )
-    own = map_guard(instances.guard, lambda poly: arith.substitute(poly, values, site.facts))
+    tail = tuple(x for x in write.site.guard[len(here.guard) :] if not involves(x, {*free} - used))
+    own = substitute_guard(instances.guard, values, site.facts)
     predicate = guard_expr(unproved(map_guard(tail, copied) + own, site))
     bindings = nests.poly_values(values)
     iterators = tuple(replace(it, binding=bindings[it.var]) for it in block.iter_vars)
@@ -162,7 +162,7 @@ def _is_produced(read: Access, write: Access, here: Site, iterators: set[Var]) -
     if any(i.is_data or i.varies(set(read.free(0)) - iterators) for i in indices):
         return ()
     cell = dict(zip(found.spans, indices, strict=True))
-    return map_guard(found.condition, lambda poly: arith.substitute(poly, cell, Facts()))
+    return substitute_guard(found.condition, cell, Facts())
 
 
 def _enter_scope(program: Program, block: Block, loop: For) -> Program:
@@ -206,22 +206,14 @@ def _needed(reads: Sequence[Access], here: Site) -> list[Span]:
 
 def _enclosing(instances: Instances, wanted: Sequence[dict[Var, Span]], here: Site) -> list[Span]:
     """For each iterator, a span that contains all its wanted values; its full span if unknown."""
-    spans = []
-    for var, limit in instances.spans.items():
-        low, high = arith.hull([each.get(var, limit) for each in wanted or [{}]], here.facts)
-        if low is None or high is None:
-            spans.append(limit)
-        else:
-            spans.append(Span(low, high).narrowed(limit, here.facts))
-    return spans
+    return [
+        enclosing([each.get(var, limit) for each in wanted or [{}]], limit, here.facts)
+        for var, limit in instances.spans.items()
+    ]
 
 
 def _with_copy(
-    instances: Instances,
-    placed: Body,
-    loop: For,
-    index: int,
-    producers: Sequence[Access] = (),
+    instances: Instances, placed: Body, loop: For, index: int, producers: Sequence[Access] = ()
 ) -> tuple[Program, Block]:
     """The program with the block at both positions, so that the two can be compared."""
     program, block = instances.program, instances.block
@@ -242,11 +234,8 @@ def _with_copy(
     first, last = (first, max(first, last)) if producers else (min(first, last), last)
     position = {-1: last, -2: first}.get(index, index)
     if not first <= position <= last:
-        cause = (
-            f"index must be -1, -2, or from {first} to {last}: after producers, before consumers"
-        )
-        program.refuse(cause, loop)
+        allowed = f"-1, -2, or from {first} to {last}"
+        program.refuse(f"index must be {allowed}: after producers, before consumers", loop)
     # The original gets new ids, so that the block's handles refer to the moved copy.
-    (original,) = fresh_copy((block,))
-    assert isinstance(original, Block)
+    original = nests.first_block(fresh_copy((block,)))
     return program.replace(block, original).insert(loop, position, *placed), original

@@ -29,7 +29,7 @@ from tensorir.ir import (
 )
 from tensorir.ir.rewrite import fresh_copy, map_expr
 from tensorir.ir.traverse import subexprs, substmts, variables
-from tensorir.schedule import nests
+from tensorir.schedule import nests, preconditions
 from tensorir.schedule.primitives.inline import Instantiate
 from tensorir.schedule.primitives.padding import require_whole_loops, with_unit_loops
 from tensorir.schedule.program import Change, Edit, Program
@@ -122,7 +122,7 @@ def decompose_dilation(program: Program, block: Block) -> Edit:
     buffers = [found.writes[0].buffer for found in made]
     result = result.allocate(program.scope(block), *buffers)
     changes: list[Change] = [Reassociated(program, block, result)]
-    if not all(site.facts.nonnegative(arith.index_poly(n, site.facts) - 1) for n in sizes.values()):
+    if not all(site.facts.nonnegative(site.poly(n) - 1) for n in sizes.values()):
         changes.append(Speculated(result, made))
     return Edit(result, made, changes)
 
@@ -168,8 +168,7 @@ def _require_sum_of_products(program: Program, block: Block) -> tuple[Store, Seq
     spatial = [it.var for it in block.iter_vars if it.kind != "reduce"]
     if len(store.indices) != len(spatial) or {*store.indices} != {*spatial}:
         program.refuse("the output must be indexed by the spatial iterators", store)
-    for access in (access for access in program.accesses_in(block) if access.lanes):
-        program.refuse(f"{access.buffer.name} is accessed as a vector", access.node)
+    preconditions.require_scalar(program, program.accesses_in(block))
     return store, term.children
 
 
@@ -193,7 +192,7 @@ def _lattice(block: Block, sizes: Mapping[Var, Expr], condition: Expr) -> _Latti
         return None
     stride = remainder.b.value if isinstance(remainder.b, IntImm) else 0
     number = arith.index_poly(remainder.a, Facts())
-    weights = {it: _weight(number, it.var) for it in block.iter_vars if it.var in number.variables}
+    weights = {it: number.weight(it.var) for it in block.iter_vars if it.var in number.variables}
     if len(number.terms) != 2 or len(weights) != 2 or not 0 <= wanted.value < stride <= _MAX_STRIDE:
         return None
     pixel, tap = sorted(weights, key=lambda it: it.kind == "reduce")
@@ -208,10 +207,6 @@ def _lattice(block: Block, sizes: Mapping[Var, Expr], condition: Expr) -> _Latti
 
 def _decided(node: Expr) -> Expr:
     return node.true_value if isinstance(node, Select) and node.condition == TRUE else node
-
-
-def _weight(poly: Poly, var: Var) -> int:
-    return poly.terms.get(tuple(arith.variable(var).atoms), 0)
 
 
 def _by_layout(factor: Expr) -> Iterator[Var]:
@@ -245,12 +240,8 @@ class _Stages:
         name = f"{self.prefix}_{name}"
         title = name if name.isidentifier() else "part"
         result = Load(build.new_buffer(title, value.dtype, [self.sizes[v] for v in cell]), (*cell,))
-        iterators = [
-            replace(
-                nests.iterator("", self.sizes[var], "reduce" if var in over else "spatial"), var=var
-            )
-            for var in (*cell, *over)
-        ]
+        iterators = [nests.iterator(var, self.sizes[var]) for var in cell]
+        iterators += [nests.iterator(var, self.sizes[var], "reduce") for var in over]
         store = Store(result.buffer, result.indices, result + value if over else value)
         init = (replace(store, value=build.const(0, value.dtype)),) if over else ()
         block = with_signature(Block(name, tuple(iterators), (store,), init))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorir import arith
-from tensorir.ir import Block, Body, Expr, For, IntImm, Var, build
+from tensorir.ir import Block, Body, Expr, For, Var, build
 from tensorir.ir.rewrite import is_index_comparison, substitute
 from tensorir.ir.traverse import body_exprs, substmts, used_buffers, variables
 from tensorir.schedule import nests, preconditions
@@ -20,11 +20,8 @@ def decompose_reduction(program: Program, block: Block, loop: For) -> Edit:
     """Hoist a block's init into its own loop nest before a loop, with the same instances."""
     if not block.init:
         program.refuse(f"{name_of(block)} has no T.init()", block)
-    loops = program.loops(block)
-    if loop not in loops:
-        program.refuse(f"{name_of(loop)} is not one of the loops of {name_of(block)}", loop, block)
+    loops = program.loops_from(loop, block)
     program = program.within(program.scope(block))
-    loops = loops[loops.index(loop) :]
     starting, init = init_nest(program, block, loops, "_init", "")
     changes = init_leads(program.replace(loop, *starting, loop), block, init, loops)
     update = with_signature(replace(block, name_hint=f"{block.name_hint}_update", init=()))
@@ -36,19 +33,14 @@ def decompose_reduction(program: Program, block: Block, loop: For) -> Edit:
 
 def first_iteration(program: Program, block: Block) -> dict[Var, Expr]:
     """The loops that have one known value whenever a block's init runs."""
-    facts = program.site(block).given(block.predicate).facts
+    site = program.site(block).given(block.predicate)
     reducing = [it for it in block.iter_vars if it.kind == "reduce"]
-    equations = [
-        tuple(arith.index_poly(e, facts) for e in (it.binding, it.dom.min)) for it in reducing
-    ]
+    equations = [(site.poly(it.binding), site.poly(it.dom.min)) for it in reducing]
     involved = variables(*(it.binding for it in reducing))
     loops = [loop for loop in program.loops(block) if loop.loop_var in involved]
-    unknowns = {loop.loop_var for loop in loops}
-    solved = arith.solve([(left, right) for left, right in equations], unknowns, facts)
-    pinned = {
-        var: arith.to_expr(value, var.dtype) for var, value in solved.items() if not value.is_data
-    }
-    return pinned | {x.loop_var: x.min for x in loops if x.extent == IntImm(1, x.extent.dtype)}
+    solved = arith.solve(equations, {loop.loop_var for loop in loops}, site.facts)
+    pinned = nests.poly_values({var: value for var, value in solved.items() if not value.is_data})
+    return pinned | {x.loop_var: x.min for x in loops if x.is_unit}
 
 
 def init_nest(
@@ -57,18 +49,13 @@ def init_nest(
     """Copy the innermost loops around a block to run only its init. Also returns the init block."""
     preconditions.require_movable(program, block)
     if set(block.alloc_buffers) & set(used_buffers(block.init)):
-        program.refuse(
-            f"the init of {name_of(block)} uses a buffer that the block allocates", block
-        )
+        cause = f"the init of {name_of(block)} uses a buffer that the block allocates"
+        program.refuse(cause, block)
     spatial = [it for it in block.iter_vars if it.kind != "reduce"]
     reducing = [it for it in block.iter_vars if it.kind == "reduce"]
     pinned = first_iteration(program, block)
     needed = variables(*(it.binding for it in spatial))
-    pinned |= {
-        loop.loop_var: loop.min
-        for loop in loops
-        if loop.extent == IntImm(1, loop.extent.dtype) and loop.loop_var not in needed
-    }
+    pinned |= {x.loop_var: x.min for x in loops if x.is_unit and x.loop_var not in needed}
 
     conditions = [block.predicate, *(build.binary("==", it.binding, it.dom.min) for it in reducing)]
     for loop in program.loops(block):
@@ -95,13 +82,10 @@ def init_nest(
     values: dict[Var, Expr] = {**pinned, **{it.var: it.dom.min for it in reducing}}
     values |= {x.loop_var: Var(x.loop_var.name + loop_suffix, x.loop_var.dtype) for x in kept}
     values |= {it.var: Var(it.var.name + iterator_suffix, it.var.dtype) for it in spatial}
-    *copies, init = list(substmts(program.copy_of(nests.nest(kept, (draft,)), block, values)))[
-        : len(kept) + 1
-    ]
-    assert isinstance(init, Block)
-    site = program.site(nests.outermost(loops, block))
-    for copy in copies:
-        site = site.inside(copy)
+    copied = program.copy_of(nests.nest(kept, (draft,)), block, values)
+    copies = nests.chain_from(copied[0]) if isinstance(copied[0], For) else []
+    init = nests.first_block(copied)
+    site = program.site(nests.outermost(loops, block)).through(copies)
     # Conditions on the remaining loops are kept as written.
     bounds = filter(is_index_comparison, build.conjuncts(block.predicate))
     same = substitute(
@@ -109,7 +93,7 @@ def init_nest(
     )
     rest = arith.simplify_condition(init.predicate, site.given(same).facts)
     init = with_signature(replace(init, predicate=build.all_of([same, rest])))
-    return nests.nest([copy for copy in copies if isinstance(copy, For)], (init,)), init
+    return nests.nest(copies, (init,)), init
 
 
 def init_leads(both: Program, block: Block, init: Block, loops: Sequence[For]) -> list[Change]:

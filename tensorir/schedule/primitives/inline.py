@@ -23,13 +23,7 @@ from tensorir.ir import (
     Var,
     build,
 )
-from tensorir.ir.rewrite import (
-    IndexRewriter,
-    Substitution,
-    map_expr,
-    map_stmts,
-    substitute,
-)
+from tensorir.ir.rewrite import IndexRewriter, Substitution, map_expr, map_stmts, substitute
 from tensorir.ir.traverse import subexprs, variables
 from tensorir.schedule import nests, preconditions
 from tensorir.schedule.program import Edit, Program, name_of
@@ -42,21 +36,16 @@ def compute_inline(program: Program, block: Block) -> Edit:
     """Replace each read of a block's output with the expression that the block stores there."""
     store = require_single_store(program, block)
     program = program.within(program.scope(block))
-    if not program.accesses_to(store.buffer):
+    if not (accesses := program.accesses_to(store.buffer)):
         program.refuse(f"{store.buffer.name} is a view of another buffer", store)
-    accesses = program.accesses_to(store.buffer)
     hint = "reverse_compute_inline merges it into its producer."
     preconditions.require_temporary(program, next(a for a in accesses if a.under(block)), hint)
     preconditions.require_plain(program, accesses, store.buffer)
     for write in (a for a in accesses if a.is_write and not a.under(block)):
         program.refuse(f"{races.actor(write)} writes {store.buffer.name} too", write.node)
-    reads = [access for access in accesses if not access.is_write]
-    for read in reads:
-        if (
-            read.under(block)
-            or read.lanes
-            or (isinstance(read.node, Load) and read.node.dtype is not store.value.dtype)
-        ):
+    for read in (access for access in accesses if not access.is_write):
+        is_retyped = isinstance(read.node, Load) and read.node.dtype is not store.value.dtype
+        if read.under(block) or read.lanes or is_retyped:
             how = "by the block itself" if read.under(block) else "as a vector"
             program.refuse(f"{store.buffer.name} is read {how}", read.node)
 

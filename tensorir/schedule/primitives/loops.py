@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -79,7 +79,7 @@ def _split_extents(
         program.refuse("there must be at least one factor, and at most one may be None", loop)
     if any(factor < 1 for factor in given):
         program.refuse(f"a factor must be positive, but one is {min(given)}", loop)
-    product = functools.reduce(operator.mul, given, 1)
+    product = math.prod(given)
     total = arith.index_poly(loop.extent, facts)
     if product > 2**48 or len(factors) > MAX_NESTING:
         program.refuse("the factors are too many or too large", loop)
@@ -144,7 +144,7 @@ def _size(loop: For, dtype: DType, facts: Facts) -> Expr:
 
 def _fused_type(loops: Sequence[For], facts: Facts) -> DType:
     dtype = functools.reduce(build.common_type, (loop.loop_var.dtype for loop in loops))
-    total = functools.reduce(operator.mul, (arith.index_poly(x.extent, facts) for x in loops))
+    total = math.prod((arith.index_poly(x.extent, facts) for x in loops), start=Poly.of(1))
     if facts.at_most(total, Poly.of(dtype.limits[1])):
         return dtype
     if total.value is not None or not all(loop.extent.is_index for loop in loops):
@@ -193,12 +193,9 @@ def _require_single_chain(program: Program, loops: Sequence[For]) -> list[For]:
             continue
         if top not in program.ancestors(loop):
             program.refuse(f"{name_of(top)} and {name_of(loop)} are in different nests", top, loop)
-        program.refuse(
-            f"{name_of(chain[-1])} and {name_of(loop)} are not perfectly nested",
-            chain[-1],
-            loop,
-            hint="Reorder before compute_at, decompose_reduction or blockize.",
-        )
+        cause = f"{name_of(chain[-1])} and {name_of(loop)} are not perfectly nested"
+        hint = "Reorder before compute_at, decompose_reduction or blockize."
+        program.refuse(cause, chain[-1], loop, hint=hint)
     return chain[: chain.index(bottom) + 1]
 
 

@@ -24,14 +24,9 @@ def merge(program: Program, loops: list[For]) -> Edit:
     a statement between them must run first."""
     if len(set(loops)) < max(len(loops), 2):
         program.refuse("it takes two or more different loops", *loops)
-    parent = min(
-        (program.common_parent(loops[0], x) for x in loops[1:]),
-        key=lambda n: len(program.ancestors(n)),
-    )
-    chains = sorted(
-        (_chain_under(program, parent, loop) for loop in loops),
-        key=lambda c: parent.body.index(c[0]),
-    )
+    parent = program.common_parent(*loops)
+    chains = [_chain_under(program, parent, loop) for loop in loops]
+    chains.sort(key=lambda chain: parent.body.index(chain[0]))
     preconditions.require_no_jumps(program, parent, *itertools.chain(*chains))
     if len({chain[0] for chain in chains}) < len(chains):
         program.refuse("two of the loops are in one nest", *loops)
@@ -44,9 +39,8 @@ def merge(program: Program, loops: list[For]) -> Edit:
         bounds = [Substitution(values).indices((loop.min, loop.extent)) for loop in level]
         for loop, own in zip(level, bounds, strict=True):
             if not structural_equal(own, bounds[0]) or not all(bound.is_index for bound in own):
-                program.refuse(
-                    f"{name_of(loop)} and {name_of(level[0])} have different bounds", loop, level[0]
-                )
+                cause = f"{name_of(loop)} and {name_of(level[0])} have different bounds"
+                program.refuse(cause, loop, level[0])
         var = Var(f"{level[0].loop_var.name}_m", level[0].loop_var.dtype)
         values |= {loop.loop_var: var for loop in level}
         is_alike = len({(loop.kind, loop.thread) for loop in level}) == 1
@@ -64,7 +58,7 @@ def merge(program: Program, loops: list[For]) -> Edit:
         kept = [stmt for stmt in parent.body if stmt is top or stmt not in tops]
         position = kept.index(top)
         body = (*kept[:position], *joined, *kept[position + 1 :])
-        result = program.replace(parent, replace(parent, body=body))
+        result = program.update(parent, body=body)
         return checked(program, Edit(result, merged[-1], [Interleaved(parent, originals)]))
 
     try:
@@ -96,33 +90,26 @@ def loop_partition(
     given = [factor for factor in factors if factor is not None]
     left = loop.extent.value - sum(given)
     if not given or len(factors) - len(given) > 1 or min(given) < 1 or left < (None in factors):
-        cause = (
-            f"the lengths must be positive and fit in {loop.extent}, and at most one may be None"
-        )
-        program.refuse(cause, loop)
+        cause = f"the lengths must be positive and fit in {loop.extent}"
+        program.refuse(f"{cause}, and at most one may be None", loop)
     lengths = [left if factor is None else factor for factor in factors]
     if left > 0 and None not in factors:
         lengths.append(left)
     base = "_".join(block.name_hint for block in child_blocks(loop.body)[:1])
 
     parts, wrappers = [], []
-    for n, (start, length) in enumerate(
-        zip(itertools.accumulate([0, *lengths]), lengths, strict=False)
-    ):
+    for n, length in enumerate(lengths):
         var = Var(f"{loop.loop_var.name}{n}", loop.loop_var.dtype)
 
         def renamed(stmt: Stmt, suffix: str = var.name) -> Body:
-            return (
-                replace(stmt, name_hint=f"{stmt.name_hint}_{suffix}")
-                if isinstance(stmt, Block)
-                else stmt,
-            )
+            if isinstance(stmt, Block):
+                stmt = replace(stmt, name_hint=f"{stmt.name_hint}_{suffix}")
+            return (stmt,)
 
         (copy,) = map_stmts(program.copy_of((loop,), loop, {loop.loop_var: var}), renamed)
         assert isinstance(copy, For)
-        parts.append(
-            replace(copy, min=arith.simplify(loop.min + start), extent=IntImm(length, var.dtype))
-        )
+        start = arith.simplify(loop.min + sum(lengths[:n]))
+        parts.append(replace(copy, min=start, extent=IntImm(length, var.dtype)))
         wrappers.append(with_signature(Block(f"{base}_{var.name}_partition", (), (parts[-1],))))
     common = with_signature(Block(f"{base}_{loop.loop_var.name}_common", (), tuple(wrappers)))
     return Edit(program.replace(loop, common), parts, keeps_calls=False)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tensorir import arith
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.reductions import reduction_of
-from tensorir.analysis.regions import Span
+from tensorir.analysis.regions import spans_of
 from tensorir.arith import Poly
 from tensorir.ir import (
     TRUE,
@@ -39,7 +39,7 @@ from tensorir.ir.rewrite import (
     map_expr,
     substitute,
 )
-from tensorir.ir.traverse import fold_expr, subexprs, substmts, variables
+from tensorir.ir.traverse import fold_expr, subexprs, variables
 from tensorir.schedule import nests, preconditions
 from tensorir.schedule.bindings import ascending
 from tensorir.schedule.instances import Instances
@@ -58,23 +58,21 @@ def pad_einsum(program: Program, block: Block, padding: list[int]) -> Edit:
     Extra outputs are discarded. Extra steps of a reduction must add its identity.
     """
     if len(padding) != len(block.iter_vars) or any(not 0 < unit <= 2**24 for unit in padding):
-        program.refuse(
-            f"padding needs a positive number for each of {len(block.iter_vars)} iterators", block
-        )
-    program = program.within(program.scope(block))
-    extents = [it.dom.extent for it in block.iter_vars]
-    if all(
-        arith.simplify(n % unit) == IntImm(0, n.dtype)
-        for n, unit in zip(extents, padding, strict=True)
-    ):
+        cause = f"padding needs a positive number for each of {len(block.iter_vars)} iterators"
+        program.refuse(cause, block)
+    scope = program.scope(block)
+    program = program.within(scope)
+    tails = (it.dom.extent % unit for it, unit in zip(block.iter_vars, padding, strict=True))
+    if all(build.equals(arith.simplify(tail), 0) for tail in tails):
         return Edit(program)
     program, block = with_unit_loops(program, block)
     loops = _require_einsum(program, block)
-    site = program.site(nests.outermost(loops.values(), block))
+    top = nests.outermost(loops.values(), block)
+    site = program.site(top)
     sizes = {var: loop.extent for var, loop in loops.items()}
     padded: dict[Var, Expr] = {}
     for it, unit in zip(block.iter_vars, padding, strict=True):
-        size = arith.index_poly(sizes[it.var], site.facts)
+        size = site.poly(sizes[it.var])
         if arith.floormod(size, Poly.of(unit), site.facts) != 0:
             rounded = arith.ceildiv(size, Poly.of(unit), site.facts) * unit
             padded[it.var] = arith.to_expr(rounded, it.var.dtype)
@@ -97,14 +95,13 @@ def pad_einsum(program: Program, block: Block, padding: list[int]) -> Edit:
     for buffer, indices in dict.fromkeys([*elements, output]):
         if not padded.keys().isdisjoint(indices):
             shape = [(sizes | padded)[index] for index in indices if isinstance(index, Var)]
-            copies[buffer, indices] = build.new_buffer(
-                f"{buffer.name}_pad", buffer.dtype, shape, buffer.scope
-            )
+            name = f"{buffer.name}_pad"
+            copies[buffer, indices] = build.new_buffer(name, buffer.dtype, shape, buffer.scope)
 
     before: Body = ()
     after: Body = ()
     copiers: dict[Element, tuple[Block | None, Block | None]] = {}
-    is_updated = Instances(program, block, program.scope(block)).leftover() is not None
+    is_updated = Instances(program, block).leftover() is not None
     for element, copy in copies.items():
         real = [sizes[index] for index in element[1] if isinstance(index, Var)]
         filler = back = None
@@ -112,19 +109,10 @@ def pad_einsum(program: Program, block: Block, padding: list[int]) -> Edit:
             filler = _padded_copy(element[0], copy, real, fills.get(element))
             before += nests.place_whole(filler, site, "i{}".format)
         if element == output:
-            iterators = [nests.iterator(f"v{axis}", size) for axis, size in enumerate(real)]
-            cell = tuple(it.var for it in iterators)
-            back = nests.store_block(
-                copy.name, iterators, Store(element[0], cell, Load(copy, cell))
-            )
+            back = nests.copy_block(copy.name, copy, element[0], real)
             # If the reduction is empty its init never runs, and there is nothing to copy back.
-            runs = [
-                arith.index_poly(sizes[var], site.facts) - 1
-                for var in sizes
-                if var not in element[1]
-            ]
-            spans = [Span.of_size(arith.index_poly(size, site.facts)) for size in real]
-            after += nests.place(back, spans, site, tuple(runs), names="i{}".format)
+            runs = tuple(site.poly(sizes[var]) - 1 for var in sizes if var not in element[1])
+            after += nests.place(back, spans_of(real, site.facts), site, runs, names="i{}".format)
         copiers[element] = filler, back
 
     iterators = [
@@ -133,32 +121,24 @@ def pad_einsum(program: Program, block: Block, padding: list[int]) -> Edit:
     ]
     new = with_signature(_ToCopies(copies).parts(replace(block, iter_vars=tuple(iterators))))
     longer = [replace(loop, extent=padded.get(var, loop.extent)) for var, loop in loops.items()]
-    top = nests.outermost(loops.values(), block)
     both, result = (
-        program.replace(top, *before, *nest, *after).allocate(
-            program.scope(block), *copies.values()
-        )
+        program.replace(top, *before, *nest, *after).allocate(scope, *copies.values())
         for nest in ((top,), nests.nest(longer, (new,)))
     )
     uses: dict[Element, list[Access]] = {}
     for access in program.accesses_in(block):
         assert isinstance(access.node, Load | Store)
         uses.setdefault((access.node.buffer, access.node.indices), []).append(access)
-    parent = program.common_parent(top, top)
-    return Edit(
-        result, None, [Cached(both, uses[x], copies[x], parent, *copiers[x]) for x in copies]
-    )
+    parent = program.common_parent(top)
+    changes = [Cached(both, uses[x], copies[x], parent, *copiers[x]) for x in copies]
+    return Edit(result, None, changes)
 
 
 def with_unit_loops(program: Program, block: Block) -> tuple[Program, Block]:
     """Give a unit loop to each iterator that is bound to 0, which is how TVM prints them."""
     used = variables(block.predicate, *(it.binding for it in block.iter_vars))
     own = nests.own_loops(program.loops(block))
-    spare = [
-        x
-        for x in own
-        if x.loop_var not in used and build.equals(x.min, 0) and build.equals(x.extent, 1)
-    ]
+    spare = [x for x in own if x.loop_var not in used and x.is_unit and build.equals(x.min, 0)]
     iterators, added = [], []
     for it in block.iter_vars:
         if build.equals(it.binding, 0):
@@ -180,25 +160,17 @@ def require_whole_loops(program: Program, block: Block) -> dict[Var, For]:
     own = nests.own_loops(program.loops(block))
     by_binding = {it.binding: it for it in block.iter_vars}
     own = own[len(own) - len(block.iter_vars) :] if block.iter_vars else []
-    loops = {
-        by_binding[x.loop_var].var: x
-        for x in own
-        if x.loop_var in by_binding and x.min == IntImm(0, x.min.dtype)
-    }
+    loops = {by_binding[x.loop_var].var: x for x in own if x.loop_var in by_binding}
     is_box = all(
         x.extent.is_index and not any(y.loop_var in variables(x.extent) for y in own) for x in own
     )
-    starts = all(it.dom.min == IntImm(0, it.var.dtype) for it in block.iter_vars)
+    lows = [*(x.min for x in own), *(it.dom.min for it in block.iter_vars)]
+    starts = all(build.equals(low, 0) for low in lows)
     if len(loops) != len(block.iter_vars) or block.predicate != TRUE or not is_box or not starts:
         cause = f"each iterator of {name_of(block)} must have its own unsplit loop, starting at 0"
         program.refuse(cause, block, hint="Apply this step before splitting, fusing or moving it.")
-    stores = [stmt for stmt in (*block.init, *block.body) if isinstance(stmt, Store)]
-    if (
-        len(block.body) != 1
-        or len(stores) != len(block.init) + 1
-        or block.match_buffers
-        or block.alloc_buffers
-    ):
+    only_stores = all(isinstance(stmt, Store) for stmt in (*block.init, *block.body))
+    if len(block.body) != 1 or not only_stores or block.match_buffers or block.alloc_buffers:
         program.refuse(f"the body of {name_of(block)} is not a single store", block)
     return loops
 
@@ -209,21 +181,14 @@ def _require_einsum(program: Program, block: Block) -> dict[Var, For]:
     for access in program.accesses_in(block):
         if isinstance(node := access.node, Call):
             program.refuse(f"{access.buffer.name} is read through a pointer", node)
-        is_plain = len(set(node.indices)) == len(node.indices) and all(
-            i in loops for i in node.indices
-        )
-        if not is_plain or node.predicate is not None:
+        used = [loops[i] for i in dict.fromkeys(node.indices) if isinstance(i, Var) and i in loops]
+        if len(used) < len(node.indices) or node.predicate is not None:
             hint = "Call sch.reindex on this buffer first."
             program.refuse(f"{node.buffer.name} is not indexed by plain iterators", node, hint=hint)
         is_output = access.is_write or node.buffer is output.buffer
         if is_output and (node.buffer, node.indices) != (output.buffer, output.indices):
             program.refuse(f"{name_of(block)} uses several elements of {output.buffer.name}", node)
-        shape = [arith.index_poly(size, access.site.facts) for size in node.buffer.shape]
-        extents = [
-            arith.index_poly(loops[i].extent, access.site.facts)
-            for i in node.indices
-            if isinstance(i, Var)
-        ]
+        extents, shape = map(access.site.polys, ((x.extent for x in used), node.buffer.shape))
         if not all(map(program.site(block).facts.at_most, extents, shape)):
             program.refuse(f"{node.buffer.name} is smaller than the block's domain", node)
     return loops
@@ -252,19 +217,13 @@ def _require_neutral_padding(
 def _is_zero(term: Expr, var: Var) -> bool:
     def kind(node: Expr, operands: Sequence[str]) -> str:
         """Classify a node as "zero", "finite" or "any", since zero times infinity is not zero."""
-        if isinstance(node, Load) and var in node.indices:
-            return "zero"
-        if isinstance(node, Cast) and operands[0] == "zero":
-            return "zero"
-        if (
-            isinstance(node, Binary)
-            and node.op == "*"
-            and "zero" in operands
-            and "any" not in operands
-        ):
-            return "zero"
-        if isinstance(node, Binary) and node.op in ("+", "-") and set(operands) == {"zero"}:
-            return "zero"
+        match node:
+            case Load() if var in node.indices:
+                return "zero"
+            case Cast() | Binary("+" | "-") if set(operands) == {"zero"}:
+                return "zero"
+            case Binary("*") if "zero" in operands and "any" not in operands:
+                return "zero"
         is_small = isinstance(node, FloatImm) and abs(node.value) <= 65504
         return "finite" if is_small or not node.dtype.is_float else "any"
 
@@ -274,11 +233,7 @@ def _is_zero(term: Expr, var: Var) -> bool:
 def _padded_copy(source: Buffer, copy: Buffer, real: Sequence[Expr], fill: Expr | None) -> Block:
     iterators = [nests.iterator(f"v{axis}", size) for axis, size in enumerate(copy.shape)]
     cell = tuple(it.var for it in iterators)
-    inside = [
-        var < size
-        for var, size, whole in zip(cell, real, copy.shape, strict=True)
-        if size is not whole
-    ]
+    inside = [v < n for v, n, whole in zip(cell, real, copy.shape, strict=True) if n is not whole]
     fill = build.const(0, source.dtype) if fill is None else fill
     value = build.select(build.all_of(inside), Load(source, cell), fill, "if_then_else")
     return nests.store_block(copy.name, iterators, Store(copy, cell, value))
@@ -311,34 +266,25 @@ def decompose_padding(program: Program, block: Block, loop: For) -> Edit:
         or any(isinstance(node, Load) for node in subexprs(choice.false_value, choice.condition))
         or not all(map(is_index_comparison, build.conjuncts(choice.condition)))
     ):
-        cause = (
-            "the block must store T.if_then_else(a condition on its iterators, a value, a constant)"
-        )
-        program.refuse(cause, block)
-    loops = program.loops(block)
-    if loop not in loops:
-        program.refuse(f"{name_of(loop)} is not one of the loops of {name_of(block)}", loop)
+        form = "T.if_then_else(a condition on its iterators, a value, a constant)"
+        program.refuse(f"the block must store {form}", block)
+    loops = program.loops_from(loop, block)
     program = program.within(program.scope(block))
-    loops = loops[loops.index(loop) :]
-    instances = Instances(program, block, program.scope(block))
+    instances = Instances(program, block)
 
-    constant = replace(store, value=choice.false_value)
-    draft = with_signature(
-        replace(block, name_hint=f"{block.name_hint}_pad_const", body=(constant,))
-    )
-    filling = fresh_copy(nests.nest(loops, (draft,)))
-    fill = next(stmt for stmt in substmts(filling) if isinstance(stmt, Block))
+    constant, real = (replace(store, value=x) for x in (choice.false_value, choice.true_value))
+    draft = replace(block, name_hint=f"{block.name_hint}_pad_const", body=(constant,))
+    filling = fresh_copy(nests.nest(loops, (with_signature(draft),)))
+    fill = nests.first_block(filling)
     both = program.replace(loop, *filling, loop)
     changes = [Prefilled(instances), Moved(both, both.accesses_in(block), both.accesses_in(fill))]
-    result = _interior(
-        both, block, replace(store, value=choice.true_value), choice.condition, loops
-    )
+    result = _interior(both, block, real, choice.condition, loops)
     # As in TVM, the bindings omit outer unit loops.
     values = program.site(loop).facts.values
     zeros = {x.loop_var: x.min for x in program.all_loops(loop) if values.get(x.loop_var) == 0}
     for part in map(result.now, (fill, block)):
         iterators = [replace(it, binding=substitute(it.binding, zeros)) for it in part.iter_vars]
-        result = result.replace(part, replace(part, iter_vars=tuple(iterators)))
+        result = result.update(part, iter_vars=tuple(iterators))
     return Edit(result, fill, changes)
 
 
@@ -348,16 +294,12 @@ def _interior(
     """Restrict the block to where the condition holds, and shift its iterators to start there."""
     framed = program.within(block).inside(block).given(condition).facts
     own = nests.own_loops(loops)
+    sizes = variables(*(size for buffer in program.func.buffers for size in buffer.shape))
     iterators, shifts, bindings, shorter = [], {}, {}, {}
     for it in block.iter_vars:
         low, high = arith.bounds(arith.variable(it.var), {it.var}, framed)
         bindings[it.var] = it.binding
-        if (
-            low is None
-            or high is None
-            or low.terms
-            or high.varies(set(framed.ranges) - _sizes(program))
-        ):
+        if low is None or high is None or low.terms or high.varies(framed.ranges.keys() - sizes):
             iterators.append(it)
             continue
         start, extent = (arith.to_expr(p, it.var.dtype) for p in (low, high - low + 1))
@@ -372,24 +314,12 @@ def _interior(
         iterators.append(replace(it, dom=Range(IntImm(0, start.dtype), extent), binding=binding))
     new_loops = [shorter.get(each, each) for each in own]
     top = nests.outermost(own, block)
-    site = program.site(top)
-    for each in new_loops:
-        site = site.inside(each)
-    predicate = build.all_of(
-        [block.predicate, map_expr(substitute(condition, bindings), ascending)]
-    )
+    inside = map_expr(substitute(condition, bindings), ascending)
+    facts = program.site(top).through(new_loops).facts
+    predicate = arith.simplify_condition(build.all_of([block.predicate, inside]), facts)
     body = _Tidy(shifts).body((store,))
-    new = replace(
-        block,
-        iter_vars=tuple(iterators),
-        body=body,
-        predicate=arith.simplify_condition(predicate, site.facts),
-    )
+    new = replace(block, iter_vars=tuple(iterators), body=body, predicate=predicate)
     return program.replace(top, *nests.nest(new_loops, (with_signature(new),)))
-
-
-def _sizes(program: Program) -> set[Var]:
-    return set(variables(*(size for buffer in program.func.buffers for size in buffer.shape)))
 
 
 class _Tidy(IndexRewriter):

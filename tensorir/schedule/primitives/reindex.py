@@ -7,10 +7,9 @@ from dataclasses import replace
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.domains import ranging
 from tensorir.analysis.sites import holds
 from tensorir.arith import Guard
-from tensorir.arith.guards import guard_polys
+from tensorir.arith.guards import involves
 from tensorir.errors import ScheduleError
 from tensorir.ir import (
     TRUE,
@@ -29,7 +28,7 @@ from tensorir.ir import (
     structural_equal,
 )
 from tensorir.ir.rewrite import IndexRewriter, fresh_copy
-from tensorir.ir.traverse import subexprs, substmts, variables
+from tensorir.ir.traverse import subexprs, variables
 from tensorir.schedule import nests, operands, preconditions, staging
 from tensorir.schedule.arguments import BufferKey
 from tensorir.schedule.index_map import IndexMap
@@ -80,16 +79,12 @@ def _stage(
     instances = Instances(program, block, outer)
     accesses = staging.accesses_in_scope(program, outer, source)
     mine = all_mine = [a for a in accesses if a.under(block) and (is_write or not a.is_write)]
+    mapped = layout.map_indices([it.var for it in block.iter_vars]) if layout else ()
     if layout is not None and not is_write:
-        mine = _told_apart(mine, layout.map_indices([it.var for it in block.iter_vars]))
+        mine = _told_apart(mine, mapped)
     indices = _require_one_element(program, block, source, mine)
-    used = [it for it in block.iter_vars if it.var in variables(*indices)]
-    cell = (
-        [it.var for it in used]
-        if layout is None
-        else layout.map_indices([it.var for it in block.iter_vars])
-    )
-    used = [it for it in block.iter_vars if it.var in variables(*indices, *cell)]
+    used = [it for it in block.iter_vars if it.var in variables(*indices, *mapped)]
+    cell = mapped if layout else tuple(it.var for it in used)
     least = _shape(instances, used, cell)
     shape = _whole_tiles(instances, layout, least) if layout else least
     cache = build.new_buffer(name, source.dtype, shape, scope)
@@ -102,8 +97,10 @@ def _stage(
     condition = _in_bounds(instances, here)
     condition += staging.starts(mine[-1], local.outside) if is_write else ()
     title = f"{name}_reindex" if layout is None and not is_write else name  # as in TVM
-    alike = _over_same_loops(local, parent, used, title, store, condition) if layout else None
-    copying, copy = alike or _over(local, used, title, store, condition, renumber=layout is None)
+    draft = _draft(title, used, store)
+    alike = _over_same_loops(local, parent, draft, condition) if layout else ()
+    copying = alike or _over(local, draft, condition, renumber=layout is None)
+    copy = nests.first_block(copying)
     position = staging.gather(program, parent, mine, inmost=False).first + is_write
     if layout is not None and not is_write and not others:
         position = staging.first_free_position(parent, position)
@@ -149,14 +146,13 @@ def _require_one_element(
 
 
 def _shape(instances: Instances, used: Sequence[IterVar], cell: Sequence[Expr]) -> list[Expr]:
-    facts = ranging(instances.outside, instances.spans).facts
+    facts = instances.box.facts
     shape = []
     for index in cell:
         low, high = arith.bounds(arith.index_poly(index, facts), {it.var for it in used}, facts)
         if low is None or high is None or not facts.nonnegative(low):
-            instances.program.refuse(
-                f"the index {index} of the cache may be negative", instances.block
-            )
+            cause = f"the index {index} of the cache may be negative"
+            instances.program.refuse(cause, instances.block)
         shape.append(arith.to_expr(high + 1, index.dtype))
     return shape
 
@@ -167,55 +163,39 @@ def _whole_tiles(instances: Instances, layout: IndexMap, least: Sequence[Expr]) 
         shape = layout.map_shape([it.dom.extent for it in instances.block.iter_vars])
     except ScheduleError:
         return least
-    facts = instances.outside.facts
-    needed, offered = ([arith.index_poly(size, facts) for size in x] for x in (least, shape))
-    is_constant = all(isinstance(size, IntImm) for size in shape)
-    return shape if is_constant and all(map(facts.at_most, needed, offered)) else least
+    site = instances.outside
+    fits = all(map(site.facts.at_most, site.polys(least), site.polys(shape)))
+    return shape if fits and all(isinstance(size, IntImm) for size in shape) else least
 
 
 def _in_bounds(instances: Instances, element: Load) -> Guard:
     """The bounds guard for the copy, since the block's own access may be conditional."""
-    facts = ranging(instances.outside, instances.spans).facts
-    pairs = zip(element.indices, element.buffer.shape, strict=True)
-    polys = [(arith.index_poly(i, facts), arith.index_poly(size, facts)) for i, size in pairs]
-    return tuple(side for index, size in polys for side in (index, size - index - 1))
+    pairs = zip(*map(instances.box.polys, (element.indices, element.buffer.shape)), strict=True)
+    return tuple(side for index, size in pairs for side in (index, size - index - 1))
 
 
-def _over(
-    instances: Instances,
-    used: Sequence[IterVar],
-    name: str,
-    store: Store,
-    condition: Guard = (),
-    renumber: bool = True,
-) -> tuple[Body, Block]:
-    """A new block and loops that run a store for each value of the `used` iterators."""
+def _draft(name: str, used: Sequence[IterVar], store: Store) -> Block:
+    return nests.store_block(name, [replace(it, kind="spatial") for it in used], store)
+
+
+def _over(instances: Instances, draft: Block, condition: Guard = (), renumber: bool = True) -> Body:
+    """New loops that run a block for each value of the iterators that it shares with another."""
+    used = draft.iter_vars
     unused = instances.spans.keys() - {it.var for it in used}
-    condition += tuple(
-        clause
-        for clause in instances.condition
-        if not any(poly is None or poly.varies(unused) for poly in guard_polys((clause,)))
-    )
-    draft = nests.store_block(name, [replace(it, kind="spatial") for it in used], store)
+    condition += tuple(clause for clause in instances.condition if not involves(clause, unused))
     spans = [instances.spans[it.var] for it in used]
     is_named = [not renumber and isinstance(it.binding, Var) for it in used]
     loops = [str(it.binding) if is_named[n] else f"ax{n}" for n, it in enumerate(used)]
     placed = nests.place(draft, spans, instances.outside, condition, names=loops.__getitem__)
     names = {it.var: Var(f"v{n}", it.var.dtype) for n, it in enumerate(used)}
-    body = fresh_copy(placed, names if renumber else {})
-    return body, next(stmt for stmt in substmts(body) if isinstance(stmt, Block))
+    return fresh_copy(placed, names if renumber else {})
 
 
 def _over_same_loops(
-    instances: Instances,
-    parent: For | Block,
-    used: Sequence[IterVar],
-    name: str,
-    store: Store,
-    condition: Guard,
-) -> tuple[Body, Block] | None:
+    instances: Instances, parent: For | Block, draft: Block, condition: Guard
+) -> Body:
     """Like `_over`, but copies the block's loops, if no unused iterator shares them."""
-    block = instances.block
+    block, used = instances.block, {it.var for it in draft.iter_vars}
     path = instances.program.ancestors(block)
     between = path[path.index(parent) + 1 :]
     plain = [
@@ -224,20 +204,18 @@ def _over_same_loops(
         if isinstance(x, For) and isinstance(x.min, IntImm)
         if isinstance(x.extent, IntImm) and x.extent.value > 0
     ]
-    needed = set(variables(*(it.binding for it in used)))
+    needed = set(variables(*(it.binding for it in draft.iter_vars)))
     loops = [For(x.loop_var, x.min, x.extent, ()) for x in plain if x.loop_var in needed]
-    others = variables(*(it.binding for it in block.iter_vars if it not in used))
+    others = variables(*(it.binding for it in block.iter_vars if it.var not in used))
     if (
         len(plain) < len(between)
         or block.predicate != TRUE
         or not instances.run_once
         or any(loop.loop_var in others for loop in loops)
-        or not holds(condition, ranging(instances.outside, instances.spans))
+        or not holds(condition, instances.box)
     ):
-        return None
-    draft = nests.store_block(name, [replace(it, kind="spatial") for it in used], store)
-    body = fresh_copy(nests.nest(loops, (draft,)))
-    return body, next(stmt for stmt in substmts(body) if isinstance(stmt, Block))
+        return ()
+    return fresh_copy(nests.nest(loops, (draft,)))
 
 
 def cache_index(program: Program, block: Block, storage_scope: str, cse_thresh: int) -> Edit:
@@ -267,18 +245,15 @@ def cache_index(program: Program, block: Block, storage_scope: str, cse_thresh: 
         if is_new and sum(structural_equal(index, other) for other in costly) >= cse_thresh:
             used = [it for it in block.iter_vars if it.var in variables(index)]
             cell = tuple(it.var for it in used)
-            facts = ranging(instances.outside, instances.spans).facts
-            if arith.data_poly(index, facts).is_data:
+            if arith.data_poly(index, instances.box.facts).is_data:
                 continue  # It might not fit the table's type.
-            shape = _shape(instances, used, cell)
-            table = build.new_buffer(f"index_var_{len(blocks)}", index.dtype, shape, storage_scope)
+            n, shape = len(blocks), _shape(instances, used, cell)
+            table = build.new_buffer(f"index_var_{n}", index.dtype, shape, storage_scope)
             operands.scoped_name(table, storage_scope)
-            loops, filler = _over(
-                instances, used, f"index_{len(blocks)}", Store(table, cell, index)
-            )
+            loops = _over(instances, _draft(f"index_{n}", used, Store(table, cell, index)))
             lookups.append((index, Load(table, cell)))
             filling += loops
-            blocks.append(filler)
+            blocks.append(nests.first_block(loops))
 
     class LookUp(IndexRewriter):
         def exact(self, index: Expr) -> Expr:
@@ -286,9 +261,8 @@ def cache_index(program: Program, block: Block, storage_scope: str, cse_thresh: 
 
     if not blocks:
         return Edit(program, [])
-    new = with_signature(
-        replace(block, init=LookUp().body(block.init), body=LookUp().body(block.body))
-    )
+    init, body = map(LookUp().body, block.bodies)
+    new = with_signature(replace(block, init=init, body=body))
     position = scope.body.index(nests.outermost(program.loops(block), block))
     program = program.replace(block, new).insert(scope, position, *filling)
     return Edit(program.allocate(scope, *(load.buffer for _, load in lookups)), blocks)

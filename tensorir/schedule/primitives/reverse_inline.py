@@ -10,7 +10,7 @@ from tensorir.analysis import races
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.domains import unproved
 from tensorir.arith import Facts, Guard, variable
-from tensorir.arith.guards import guard_expr, map_guard
+from tensorir.arith.guards import all_zero, guard_expr, substitute_guard
 from tensorir.errors import ScheduleError
 from tensorir.ir import (
     TRUE,
@@ -26,10 +26,7 @@ from tensorir.ir import (
     build,
     structural_equal,
 )
-from tensorir.ir.rewrite import (
-    IndexRewriter,
-    substitute,
-)
+from tensorir.ir.rewrite import IndexRewriter, substitute
 from tensorir.ir.traverse import subexprs
 from tensorir.schedule import preconditions
 from tensorir.schedule.instances import Instances
@@ -65,12 +62,9 @@ def reverse_compute_inline(program: Program, block: Block) -> Edit:
     cell, iterators = iterators_by_cell(program, block, read.node.indices, needed)
     facts = Facts()
     solved = {var: arith.index_poly(value, facts) for var, value in iterators.items()}
-    gaps = [
-        arith.index_poly(index, facts) - variable(axis)
-        for index, axis in zip(read.node.indices, cell, strict=True)
-    ]
-    is_wanted = (*instances.guard, *gaps, *(-gap for gap in gaps))
-    is_wanted = map_guard(is_wanted, lambda poly: arith.substitute(poly, solved, facts))
+    pairs = zip(read.node.indices, cell, strict=True)
+    is_read = all_zero(arith.index_poly(index, facts) - variable(axis) for index, axis in pairs)
+    is_wanted = substitute_guard(instances.guard + is_read, solved, facts)
     folder = _Folder(block, store, read.buffer, cell, iterators, is_wanted)
     both = program.with_func(folder.function(program.func))
     old = [a for a in both.accesses_in(block) if a.memory.owner is not read.buffer]
@@ -134,11 +128,10 @@ class _Folder(Redirect):
         return new
 
     def condition(self, indices: Sequence[Expr]) -> Expr:
-        facts = self.site.facts
-        given = {v: arith.index_poly(i, facts) for v, i in zip(self.cell, indices, strict=True)}
+        given = dict(zip(self.cell, self.site.polys(indices), strict=True))
         if any(value.is_data for value in given.values()):
             raise ScheduleError(f"the written element of {self.target.name} depends on data")
-        guard = map_guard(self.is_wanted, lambda poly: arith.substitute(poly, given, facts))
+        guard = substitute_guard(self.is_wanted, given, self.site.facts)
         return guard_expr(unproved(guard, self.site))
 
     def instance(self, indices: Sequence[Expr]) -> Instantiate:

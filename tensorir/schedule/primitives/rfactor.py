@@ -15,7 +15,6 @@ from tensorir.ir import (
     Buffer,
     Expr,
     For,
-    IntImm,
     IterVar,
     Load,
     Stmt,
@@ -23,7 +22,7 @@ from tensorir.ir import (
     build,
 )
 from tensorir.ir.rewrite import Substitution, fresh_copy, substitute
-from tensorir.ir.traverse import substmts, variables
+from tensorir.ir.traverse import variables
 from tensorir.schedule import nests, preconditions
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.primitives.decompose_reduction import first_iteration
@@ -41,7 +40,7 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
     reducing, others = _require_reduction_loops(program, block, chain, loop)
     stores = [stmt for stmt in block.body if isinstance(stmt, Store)]
     outside = [x for x in chain[: chain.index(loop)] if x in others]
-    keeps_order = all(build.equals(x.extent, 1) for x in outside)
+    keeps_order = all(x.is_unit for x in outside)
     reductions = _require_reductions(program, block, stores, keeps_order)
     # An idempotent reduction may start each partial result from the init itself.
     starts = [
@@ -61,11 +60,9 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
 
     partials = {}
     for store in stores:
-        preconditions.require_known_shape(program, store.buffer)
-        shape = with_part(store.buffer.shape, loop.extent)
-        buffer = build.new_buffer(
-            f"{store.buffer.name}_rf", store.buffer.dtype, shape, store.buffer.scope
-        )
+        preconditions.require_known_shape(program, old := store.buffer)
+        shape = with_part(old.shape, loop.extent)
+        buffer = build.new_buffer(f"{old.name}_rf", old.dtype, shape, old.scope)
         partials[store.buffer] = Load(buffer, with_part(store.indices, part.var))
 
     spatial = [it for it in block.iter_vars if it not in reducing]
@@ -97,17 +94,14 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
     at_start = {other.loop_var: other.min for other in others}
     runs = [*(other.extent > 0 for other in others), substitute(block.predicate, at_start)]
     kept = [each for each in chain if each not in others]
-    site = program.site(chain[0])
-    for each in kept:
-        site = site.inside(each)
+    site = program.site(chain[0]).through(kept)
     # The reduction may also run over outer loops, and the init must run only at their start.
     origin = {**at_start, loop.loop_var: loop.min}
     outer = [
         replace(it, binding=binding)
         for it in reducing
         if it.kind == "reduce" and block.init
-        if arith.index_poly((binding := substitute(it.binding, origin)) - it.dom.min, site.facts)
-        != 0
+        if site.poly((binding := substitute(it.binding, origin)) - it.dom.min) != 0
     ]
     total = replace(
         block,
@@ -122,12 +116,13 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
     )
     serial = [replace(each, kind="serial", thread="") if each is loop else each for each in kept]
     (second,) = fresh_copy(nests.nest(serial, (with_signature(total),)))
-    made = [next(s for s in substmts((nest,)) if isinstance(s, Block)) for nest in (first, second)]
 
     result = program.replace(chain[0], _with_ids(first, chain), _with_ids(second, [block]))
     buffers = [cell.buffer for cell in partials.values()]
     result = result.allocate(program.scope(block), *buffers)
-    return Edit(result, made[0], [Reassociated(program, block, result, buffers)])
+    return Edit(
+        result, nests.first_block((first,)), [Reassociated(program, block, result, buffers)]
+    )
 
 
 def _with_ids(nest: Stmt, originals: Sequence[For | Block]) -> Stmt:
@@ -155,7 +150,7 @@ def _require_reduction_loops(
     program: Program, block: Block, chain: list[For], loop: For
 ) -> tuple[list[IterVar], list[For]]:
     """The reduce iterators, and the loops other than `loop` that they run over."""
-    instances = Instances(program, block, program.scope(block))
+    instances = Instances(program, block)
     written = variables(*(i for s in block.body if isinstance(s, Store) for i in s.indices))
     moving = {var for var, span in instances.spans.items() if span.extent != 1}
     reducing = [
@@ -171,29 +166,17 @@ def _require_reduction_loops(
     pinned = first_iteration(program, block)
     for each in chain[chain.index(loops[0]) :] if loops[0] in chain else loops[:1]:
         is_reducing = each in loops
-        if is_reducing == (each.loop_var in spatial) and each.extent != IntImm(
-            1, each.extent.dtype
-        ):
-            program.refuse(
-                f"{name_of(each)} must run over either reduce or spatial iterators", each
-            )
+        if is_reducing == (each.loop_var in spatial) and not each.is_unit:
+            cause = f"{name_of(each)} must run over either reduce or spatial iterators"
+            program.refuse(cause, each)
         if each not in chain:
             program.refuse(f"reduction {name_of(each)} contains more than this block", each)
-        is_unit = each.extent == IntImm(1, each.extent.dtype)
-        starts = is_unit or not block.init or pinned.get(each.loop_var) == IntImm(0, each.min.dtype)
+        starts = each.is_unit or not block.init or pinned.get(each.loop_var) == each.min
         is_rectangular = not any(other.loop_var in variables(each.extent) for other in chain)
-        if is_reducing and not (
-            starts and each.min == IntImm(0, each.min.dtype) and is_rectangular
-        ):
-            program.refuse(
-                f"{name_of(each)} must count from 0, where the init runs, to a fixed extent", each
-            )
-    if any(
-        each.loop_var not in spatial
-        and each not in loops
-        and each.extent != IntImm(1, each.extent.dtype)
-        for each in chain
-    ):
+        if is_reducing and not (starts and build.equals(each.min, 0) and is_rectangular):
+            cause = f"{name_of(each)} must count from 0, where the init runs, to a fixed extent"
+            program.refuse(cause, each)
+    if any(x.loop_var not in spatial and x not in loops and not x.is_unit for x in chain):
         program.refuse(f"a loop repeats {name_of(block)} without being bound to an iterator", block)
     return reducing, [each for each in loops if each is not loop]
 
@@ -203,11 +186,9 @@ def _require_reductions(
 ) -> list[Reduction]:
     """The reductions that make up the block's body, in the order of its stores."""
     found = [x for x in dict.fromkeys(reduction_of(store, block) for store in stores) if x]
+    cells = sum(len(x.cells) for x in found)
     is_simple = (
-        0
-        < len(stores)
-        == len({store.buffer for store in stores})
-        == sum(len(x.cells) for x in found)
+        0 < len(stores) == len({store.buffer for store in stores}) == cells
         and not (block.alloc_buffers or block.match_buffers)
         and all(isinstance(stmt, Store | Bind) for stmt in block.body)
         and all(index.is_index for store in stores for index in store.indices)

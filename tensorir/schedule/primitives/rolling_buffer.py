@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from tensorir import arith
 from tensorir.analysis.regions import touched
-from tensorir.arith import Facts, variable
+from tensorir.arith import Facts
 from tensorir.arith.guards import compare
+from tensorir.arith.poly import variables_in
 from tensorir.ir import Block, Expr, build
 from tensorir.schedule import operands, preconditions
 from tensorir.schedule.instances import Instances
@@ -33,26 +34,21 @@ def rolling_buffer(program: Program, block: Block, write_buffer_index: int) -> E
     preconditions.require_plain(program, accesses, buffer)
     writes = [access for access in accesses if access.is_write]
     if not writes or any(not a.under(block) for a in writes) or buffer not in scope.alloc_buffers:
-        program.refuse(
-            f"{buffer.name} must be a temporary of this scope that only {name_of(block)} writes",
-            block,
-        )
+        cause = f"{buffer.name} must be a temporary of this scope that only {name_of(block)} writes"
+        program.refuse(cause, block)
     instances = Instances(program, block, scope)
 
     loops = program.loops(block)
     shared = [loop for loop in loops if all(loop.loop_var in a.site.time for a in accesses)]
     if all(access.under(block) for access in accesses) or not shared:
-        program.refuse(
-            f"{name_of(block)} shares no loop with its consumers",
-            block,
-            hint="Use compute_at first.",
-        )
+        cause = f"{name_of(block)} shares no loop with its consumers"
+        program.refuse(cause, block, hint="Use compute_at first.")
     here = program.inside(shared[-1])
     tile = touched(accesses, len(here.time), here.facts)
     conditions, rolls = [], []
     for axis, span in enumerate(tile):
         movers = [loop for loop in shared if loop.loop_var in span.low.variables]
-        step = span.low.terms.get(tuple(variable(movers[-1].loop_var).atoms), 0) if movers else 0
+        step = span.low.weight(movers[-1].loop_var) if movers else 0
         if 0 < step < (span.extent.value or 0) and writes[0].indices is not None:
             loop = movers[-1]
             is_new = compare("<=", span.extent - step, writes[0].indices[axis] - span.low)
@@ -64,29 +60,27 @@ def rolling_buffer(program: Program, block: Block, write_buffer_index: int) -> E
     loop = shared[position]
     inside = program.inside(loop)
     window = touched(accesses, len(inside.time), inside.facts)[axis]
-    forward, rest = window.low.factor(variable(loop.loop_var).atoms[0])
+    forward, rest = window.low.factor(loop.loop_var)
     if window.extent.value is None or (forward.value or 0) <= 0 or loop.loop_var in rest.variables:
-        program.refuse(
-            f"the tiles of {buffer.name} do not advance evenly along {name_of(loop)}", loop
-        )
+        cause = f"the tiles of {buffer.name} do not advance evenly along {name_of(loop)}"
+        program.refuse(cause, loop)
 
     # Values of the iterators along the rolled axis will share elements.
     indices = [a.indices[axis] for a in instances.accesses if a.is_write and a.indices]
-    rolled = frozenset().union(*(index.variables for index in indices))
+    rolled = variables_in(indices)
     iterators = tuple(
         replace(it, kind="opaque") if it.var in rolled and it.kind == "spatial" else it
         for it in block.iter_vars
     )
     predicate = build.all_of([block.predicate, *conditions])
-    skipping = program.replace(block, replace(block, iter_vars=iterators, predicate=predicate))
+    skipping = program.update(block, iter_vars=iterators, predicate=predicate)
     size = arith.to_expr(window.extent, buffer.shape[axis].dtype)
     new = replace(buffer, shape=(*buffer.shape[:axis], size, *buffer.shape[axis + 1 :]))
 
     def wrapped(indices: Sequence[Expr], _: Facts) -> tuple[Expr, ...]:
         return *indices[:axis], indices[axis] % size, *indices[axis + 1 :]
 
-    if any(access.lanes for access in accesses):
-        program.refuse(f"{buffer.name} is accessed as a vector", block)
+    preconditions.require_scalar(program, accesses)
     result = redirect(skipping, skipping.accesses_to(buffer), new, wrapped)
     changes = [Skipped(instances, skipping, buffer, loop), Redeclared(buffer)]
     return Edit(result.with_func(redeclared(result, buffer, new, wrapped)), None, changes)

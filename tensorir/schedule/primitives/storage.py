@@ -8,7 +8,18 @@ from typing import Any
 
 from tensorir import arith
 from tensorir.analysis.allocation import ALIGNMENT
-from tensorir.ir import Block, Buffer, BufferRegion, DType, Expr, Load, Range, Store, build
+from tensorir.ir import (
+    Attribute,
+    Block,
+    Buffer,
+    BufferRegion,
+    DType,
+    Expr,
+    Load,
+    Range,
+    Store,
+    build,
+)
 from tensorir.ir.rewrite import Substitution
 from tensorir.schedule import operands, preconditions
 from tensorir.schedule.arguments import BufferKey
@@ -23,9 +34,8 @@ def _require_own_output(program: Program, block: Block, key: int | BufferKey) ->
     accesses = program.accesses_to(buffer)
     if not accesses or any(access.buffer is not buffer for access in accesses):
         program.refuse(f"{buffer.name} is unused, is a view, or has an alias", block)
-    preconditions.require_temporary(
-        program, accesses[0], "cache_write gives the block a temporary."
-    )
+    hint = "cache_write gives the block a temporary."
+    preconditions.require_temporary(program, accesses[0], hint)
     return buffer
 
 
@@ -55,10 +65,8 @@ def unsafe_set_dtype(program: Program, block: Block, buffer_index: int, dtype: s
         def store(self, store: Store) -> Store:
             if store.buffer is not new:
                 return store
-            return replace(
-                store,
-                value=build.cast(new.dtype.scalar.with_lanes(store.value.dtype.lanes), store.value),
-            )
+            stored = new.dtype.scalar.with_lanes(store.value.dtype.lanes)
+            return replace(store, value=build.cast(stored, store.value))
 
     result = program.with_func(Convert({old: new}).function(program.func))
     return Edit(result, None, [Redeclared(old)])
@@ -69,18 +77,16 @@ def storage_align(
 ) -> Edit:
     rank = len(_require_own_output(program, block, buffer_index).shape)
     if not -rank <= axis < rank or not 0 < factor <= 2**16:
-        program.refuse(
-            f"axis must be from {-rank} to {rank - 1}, and factor from 1 to {2**16}", block
-        )
+        cause = f"axis must be from {-rank} to {rank - 1}, and factor from 1 to {2**16}"
+        program.refuse(cause, block)
     entry = (buffer_index, axis % rank, factor, offset % factor)
-    earlier = block.annotations.get(ALIGNMENT)
-    kept = (
-        [e for e in earlier if not isinstance(e, tuple) or e[:2] != entry[:2]]
-        if isinstance(earlier, tuple)
-        else []
-    )
+    kept = [e for e in _listed(block, ALIGNMENT) if not isinstance(e, tuple) or e[:2] != entry[:2]]
     annotations = {**block.annotations, ALIGNMENT: (*kept, entry)}
-    return Edit(program.replace(block, replace(block, annotations=annotations)), may_reorder=False)
+    return Edit(program.update(block, annotations=annotations), may_reorder=False)
+
+
+def _listed(block: Block, key: str) -> tuple[Attribute, ...]:
+    return found if isinstance(found := block.annotations.get(key), tuple) else ()
 
 
 def range_map(ranges: Callable[..., object], rank: int) -> IndexMap:
@@ -89,11 +95,7 @@ def range_map(ranges: Callable[..., object], rank: int) -> IndexMap:
     def flat(*indices: Expr) -> list[object]:
         given: Any = ranges(*indices)
         axes = given if isinstance(given, list | tuple) else [given]
-        return [
-            end
-            for axis in axes
-            for end in (axis if isinstance(axis, list | tuple) else (axis, axis + 1))
-        ]
+        return [end for x in axes for end in (x if isinstance(x, list | tuple) else (x, x + 1))]
 
     return IndexMap.from_func(flat, rank)
 
@@ -109,18 +111,10 @@ def annotate_buffer_access(
     if len(ends) != 2 * len(buffer.shape):
         program.refuse(f"{buffer.name} needs {len(buffer.shape)} ranges", block)
     pairs = [build.unify(start, stop) for start, stop in zip(ends[::2], ends[1::2], strict=True)]
-    region = BufferRegion(
-        buffer, tuple(Range(start, arith.simplify(stop - start)) for start, stop in pairs)
-    )
+    spans = tuple(Range(start, arith.simplify(stop - start)) for start, stop in pairs)
     regions = list(block.reads if buf_type == "read" else block.writes)
-    regions[buffer_index] = region
+    regions[buffer_index] = BufferRegion(buffer, spans)
     key = f"explicit_{buf_type}_region"
-    earlier = block.annotations.get(key)
-    marked = dict.fromkeys((*(earlier if isinstance(earlier, tuple) else ()), buffer_index))
-    new = replace(block, annotations={**block.annotations, key: tuple(marked)})
-    new = (
-        replace(new, reads=tuple(regions))
-        if buf_type == "read"
-        else replace(new, writes=tuple(regions))
-    )
-    return Edit(program.replace(block, new), may_reorder=False)
+    marked = tuple(dict.fromkeys((*_listed(block, key), buffer_index)))
+    fields = {f"{buf_type}s": tuple(regions), "annotations": {**block.annotations, key: marked}}
+    return Edit(program.update(block, **fields), may_reorder=False)

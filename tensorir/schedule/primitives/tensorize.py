@@ -16,6 +16,8 @@ from tensorir.analysis.sites import Site
 from tensorir.errors import ScheduleError
 from tensorir.intrin import TensorIntrin
 from tensorir.ir import (
+    ONE,
+    ZERO,
     Address,
     Block,
     Body,
@@ -71,9 +73,8 @@ def tensorize(
     result = program.replace(block, new)
     _require_layouts(result, new)
     changes = [*tile.changes, Unordered(program, block, match.elements)]
-    return Edit(
-        result.replace(new, _without_needless_strides(new)), None, changes, keeps_calls=False
-    )
+    result = result.replace(new, _without_needless_strides(new))
+    return Edit(result, None, changes, keeps_calls=False)
 
 
 def _without_needless_strides(block: Block) -> Block:
@@ -96,11 +97,8 @@ def _require_match(program: Program, block: Block, intrin: TensorIntrin, name: s
     match = matcher.match()
     if match is None:
         cause, place, hint = _best_mismatch(matcher, intrin, block, site)
-        program.refuse(
-            f'the tile does not match "{name}": {cause}',
-            block if place is None else place,
-            hint=hint,
-        )
+        cause = f'the tile does not match "{name}": {cause}'
+        program.refuse(cause, block if place is None else place, hint=hint)
     for theirs in intrin.desc.buffers:
         if theirs not in match.operands:
             program.refuse(f'the description of "{name}" does not use {theirs.name}')
@@ -153,36 +151,21 @@ def _implemented(program: Program, block: Block, intrin: TensorIntrin, match: Ma
             values[own] = match.values[theirs]
         elif theirs in match.integers:
             values[own] = arith.to_expr(match.integers[theirs], own.dtype)
-    layout = variables(*(part for buffer in intrin.impl.buffers for part in buffer.layout))
-    fresh = {
-        var: replace(var)
-        for var in (
-            *layout,
-            *view_variables(intrin.impl.body),
-            *(b.data for b in intrin.impl.buffers),
-        )
-    }
+    declared = variables(*(x for b in intrin.impl.buffers for x in (*b.layout, b.data)))
+    fresh = {var: replace(var) for var in (*declared, *view_variables(intrin.impl.body))}
     original = Block("", (), intrin.impl.body, alloc_buffers=intrin.impl.buffers)
     (holder,) = fresh_copy((original,), {**fresh, **values})
     assert isinstance(holder, Block)
 
     reshape = _Reshape()
-    views = []
-    for described, buffer in zip(intrin.desc.buffers, holder.alloc_buffers, strict=True):
-        views.append(reshape.view(buffer, match.operands[described]))
+    operands = [match.operands[described] for described in intrin.desc.buffers]
+    views = tuple(map(reshape.view, holder.alloc_buffers, operands))
     body = reshape.body(holder.body)
-    new = replace(block, body=body, match_buffers=tuple(views))
     if len(body) == 1 and isinstance(root := body[0], Block) and not (root.iter_vars or root.init):
-        views += root.match_buffers
         annotations = {**block.annotations, **root.annotations}
-        new = replace(
-            new,
-            body=root.body,
-            match_buffers=tuple(views),
-            alloc_buffers=root.alloc_buffers,
-            annotations=annotations,
-        )
-    return new
+        block = replace(block, alloc_buffers=root.alloc_buffers, annotations=annotations)
+        body, views = root.body, views + root.match_buffers
+    return replace(block, body=body, match_buffers=views)
 
 
 class _Reshape(Rewriter):
@@ -212,10 +195,7 @@ class _Reshape(Rewriter):
             self.picks[new] = picks
         starts = [arith.to_expr(start) for start in operand.origin]
         extents = [*[IntImm(1)] * (rank - len(picks)), *new.shape]
-        spans = (
-            Range(*build.unify(start, extent))
-            for start, extent in zip(starts, extents, strict=True)
-        )
+        spans = (Range(*build.unify(*pair)) for pair in zip(starts, extents, strict=True))
         return MatchBuffer(new, BufferRegion(operand.buffer, tuple(spans)))
 
     def picked(self, buffer: Buffer, items: Sequence[T], unit: T) -> tuple[T, ...]:
@@ -235,9 +215,7 @@ class _Reshape(Rewriter):
 
     def region(self, region: BufferRegion) -> BufferRegion:
         new = super().region(region)
-        return BufferRegion(
-            new.buffer, self.picked(new.buffer, new.region, Range(IntImm(0), IntImm(1)))
-        )
+        return replace(new, region=self.picked(new.buffer, new.region, Range(ZERO, ONE)))
 
     def element(self, buffer: Buffer, indices: Sequence[Expr]) -> tuple[Expr, ...]:
         picked = self.picked(buffer, indices, IntImm(0))
@@ -263,8 +241,7 @@ def _require_layouts(program: Program, block: Block) -> None:
         if accesses and accesses[0].memory.is_temporary and accesses[0].memory.owner is source:
             plan = plan_storage(accesses)
             stored = replace(source, shape=tuple(map(arith.to_expr, plan.shape)))
-            here = plain.inside(block).facts
-            start = [arith.index_poly(span.min, here) for span in view.source.region]
+            start = plain.inside(block).polys(span.min for span in view.source.region)
             layouts.append((stored, [a - b for a, b in zip(start, plan.origin, strict=True)]))
         problems = [
             layout_mismatch(
@@ -277,8 +254,5 @@ def _require_layouts(program: Program, block: Block) -> None:
         ]
         if all(problems):
             hint = f"Pack {source.name} with cache_read or cache_write, and compute_at."
-            program.refuse(
-                f"{source.name}, as the intrinsic's {view.buffer.name}, {problems[-1]}",
-                block,
-                hint=hint,
-            )
+            cause = f"{source.name}, as the intrinsic's {view.buffer.name}, {problems[-1]}"
+            program.refuse(cause, block, hint=hint)

@@ -8,12 +8,18 @@ from dataclasses import replace
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.domains import Image, cells_of, image, ranging, unproved
+from tensorir.analysis.domains import Image, cells_of, image, over_shape, ranging, unproved
 from tensorir.analysis.polyhedra import find_point
 from tensorir.analysis.regions import Span
 from tensorir.analysis.sites import Site, first_step, holds
 from tensorir.arith import Either, Facts, Guard, Poly, variable
-from tensorir.arith.guards import Clause, guard_expr, map_guard
+from tensorir.arith.guards import (
+    Clause,
+    all_zero,
+    guard_expr,
+    map_guard,
+    substitute_guard,
+)
 from tensorir.arith.poly import renaming
 from tensorir.errors import ScheduleError
 from tensorir.ir import (
@@ -70,8 +76,7 @@ def transform_layout(
         program.refuse(f"{old.name} is unused, is a view, or has strides of its own", block)
     preconditions.require_plain(program, accesses, old)
     preconditions.require_known_shape(program, old)
-    if any(access.lanes for access in accesses):
-        program.refuse(f"{old.name} is accessed as a vector", block)
+    preconditions.require_scalar(program, accesses)
     new = replace(old, shape=index_map.map_shape(old.shape))
     fill = None if pad_value is None else build.const(pad_value, old.dtype)
     holder = next(
@@ -101,12 +106,8 @@ def transform_layout(
     program = redirect(program, accesses, new, reindex)
     program = program.with_func(redeclared(program, old, new, reindex))
     if fill is not None and found is not None:
-        sizes = [Span.of_size(arith.index_poly(size, site.facts)) for size in new.shape]
-        whole = ranging(site, dict(zip(axes, sizes, strict=True)))
-        is_real = unproved(
-            ranging(site._replace(guard=()), found.spans).guard + found.condition, whole
-        )
-        if is_real:
+        whole = over_shape(site, axes, new.shape)
+        if is_real := unproved(found.guard, whole):
             is_padding = build.any_of(guard_expr(_failing(side, whole)) for side in is_real)
             program = _with_padding(program, program.now(scope), new, axes, is_padding, fill)
     return Edit(program, None, [Redeclared(old)])
@@ -120,7 +121,7 @@ def _unit_iterators(accesses: Sequence[Access]) -> dict[Var, Expr]:
         for block in access.site.path
         if isinstance(block, Block)
         for it in block.iter_vars
-        if it.dom.extent == IntImm(1, it.var.dtype) and access.site.facts.values.get(it.var) == 0
+        if build.equals(it.dom.extent, 1) and access.site.facts.values.get(it.var) == 0
     }
 
 
@@ -147,7 +148,7 @@ def _failing(clause: Clause, site: Site) -> Guard:
         return negation
     slack, digits = site.facts.interval(excess)[1], []
     for var, (low, high) in site.facts.ranges.items():
-        step = excess.terms.get(next(iter(variable(var).terms)), 0)
+        step = excess.weight(var)
         if step <= 0 or not math.isfinite(slack) or high.value is None:
             continue
         least = high - int(slack) // step
@@ -172,17 +173,15 @@ def _require_injective(
     assumed: bool,
 ) -> Image | None:
     cell = index_map.initial_indices
-    sizes = [Span.of_size(arith.index_poly(size, site.facts)) for size in old.shape]
-    inside = ranging(site, dict(zip(cell, sizes, strict=True)))
-    values = [arith.index_poly(index, inside.facts) for index in index_map.final_indices]
+    inside = over_shape(site, cell, old.shape)
+    values = inside.polys(index_map.final_indices)
     found = image(dict(zip(axes, values, strict=True)), set(cell), inside, site)
     if found is None and program.is_checked:
         names = {var: replace(var) for var in cell}
         other = renaming(names)
-        gaps = [value - other(value) for value in values]
         differ = Either(tuple((variable(names[var]) - variable(var) - 1,) for var in cell))
         both = (*inside.guard, *map_guard(inside.guard, other))
-        point = find_point((*both, *gaps, *(-gap for gap in gaps), differ))
+        point = find_point((*both, *all_zero(x - other(x) for x in values), differ))
         if point is not None and point.is_certain:
             a, b = ([point.values.get(v, 0) for v in side] for side in (cell, names.values()))
             program.refuse(f"the map sends both {old.name}{a} and {old.name}{b} to one element")
@@ -227,24 +226,18 @@ def _with_padding(
     fill: Expr,
 ) -> Program:
     """Fill the padding after the last write. For an input, assume that it is already filled."""
-    iterators = [
-        replace(nests.iterator("", size), var=axis)
-        for axis, size in zip(axes, buffer.shape, strict=True)
-    ]
+    iterators = [*map(nests.iterator, axes, buffer.shape)]
     writes = [access for access in program.accesses_to(buffer) if access.is_write]
     site = program.within(scope).inside(scope)
     if not writes:
-        promise = build.binary(
-            "or", Not(is_padding), build.binary("==", Load(buffer, tuple(axes)), fill)
-        )
-        stmt: Stmt = Evaluate(Call("assume", (promise,), BOOL))
+        is_filled = build.binary("==", Load(buffer, tuple(axes)), fill)
+        stmt: Stmt = Evaluate(Call("assume", (Binary("or", Not(is_padding), is_filled),), BOOL))
         block = nests.store_block(f"buffer_{buffer.name}_assumptions", iterators, stmt)
         return program.insert(scope, 0, *nests.place_whole(block, site, "axis{}".format))
     if merged := _padded_by_writer(program, writes, iterators, is_padding, fill):
         return merged
-    block = nests.store_block(
-        f"buffer_{buffer.name}_padding", iterators, Store(buffer, tuple(axes), fill)
-    )
+    stmt = Store(buffer, tuple(axes), fill)
+    block = nests.store_block(f"buffer_{buffer.name}_padding", iterators, stmt)
     filling = nests.place_whole(block, site, "axis{}".format)
     loops = [stmt.loop_var for stmt in substmts(filling) if isinstance(stmt, For)]
     where = substitute(is_padding, dict(zip(axes, loops, strict=True)))
@@ -269,28 +262,20 @@ def _padded_by_writer(
     program = program.within(program.scope(block))
     try:
         preconditions.require_movable(program, block)
-        instances = Instances(program, block, program.scope(block))
+        instances = Instances(program, block)
     except ScheduleError:
         return None
     write = next(access for access in instances.accesses if access.is_write)
-    outside = program.within(block).site(block)
-    found = cells_of(write, outside, [it.var for it in iterators])
+    cell = tuple(it.var for it in iterators)
+    found = cells_of(write, program.within(block).site(block), cell)
     if found is None or instances.carried or instances.leftover() or not instances.is_exact:
         return None
-    sizes = {
-        it.var: Span.of_size(arith.index_poly(it.dom.extent, outside.facts)) for it in iterators
-    }
-    whole = ranging(instances.outside, sizes)
-    is_written = ranging(whole._replace(guard=()), found.spans).guard + found.condition
-    is_plain = (
-        instances.run_once
-        and not instances.condition
-        and found.inverse.keys() == instances.spans.keys()
-    )
-    if not is_plain or not holds(is_written, whole.given(is_padding, holds=False)):
+    whole = over_shape(instances.outside, cell, (it.dom.extent for it in iterators))
+    is_plain = instances.run_once and found.inverse.keys() == instances.spans.keys()
+    is_real = whole.given(is_padding, holds=False)
+    if not is_plain or instances.condition or not holds(found.guard, is_real):
         return None
     value = Substitution(nests.poly_values(found.inverse)).expr(store.value)
-    cell = tuple(it.var for it in iterators)
     padded = Store(store.buffer, cell, build.select(is_padding, fill, value, "if_then_else"))
     new = with_signature(replace(block, iter_vars=tuple(iterators), body=(padded,), predicate=TRUE))
     placed = nests.place_whole(new, instances.outside, "axis{}".format)
@@ -303,16 +288,13 @@ def transform_block_layout(program: Program, block: Block, index_map: IndexMap) 
     program = program.within(program.scope(block))
     loops = nests.own_loops(program.loops(block))
     top = nests.outermost(loops, block)
-    before = Instances(program, block, program.common_parent(top, top))
+    before = Instances(program, block, program.common_parent(top))
     if not before.run_once or not before.is_exact:
         program.refuse(f"the loops do not run each instance of {name_of(block)} once", block)
-    inside = ranging(before.outside, before.spans).assuming(before.condition)
+    inside = before.box.assuming(before.condition)
     mapped = index_map.map_indices([it.var for it in block.iter_vars])
     axes = [Var(f"v{n}", index.dtype) for n, index in enumerate(mapped)]
-    values = {
-        axis: arith.index_poly(index, inside.facts)
-        for axis, index in zip(axes, mapped, strict=True)
-    }
+    values = dict(zip(axes, inside.polys(mapped), strict=True))
     found = image(values, set(before.spans), inside, before.outside)
     if found is None:
         program.refuse("cannot find an inverse of the map", block)
@@ -327,18 +309,15 @@ def transform_block_layout(program: Program, block: Block, index_map: IndexMap) 
         dom = Range(arith.to_expr(span.low, axis.dtype), arith.to_expr(span.extent, axis.dtype))
         iterators.append(IterVar(axis, dom, kinds.pop(), dom.min))
     inverse = _without_loops(found.inverse, before, inside, dict(zip(axes, mapped, strict=True)))
-    new = Substitution(nests.poly_values(inverse)).parts(
-        replace(block, iter_vars=(), predicate=TRUE)
-    )
+    bare = replace(block, iter_vars=(), predicate=TRUE)
+    new = Substitution(nests.poly_values(inverse)).parts(bare)
     new = with_signature(replace(new, iter_vars=tuple(iterators)))
     condition = found.condition + before.fixed_conditions
-    result = program.replace(
-        top, *nests.place(new, [*found.spans.values()], before.outside, condition)
-    )
+    placed = nests.place(new, [*found.spans.values()], before.outside, condition)
     _require_same_first_step(before, new, found)
     keys = [arith.substitute(key, before.bindings, before.site.facts) for key in values.values()]
     changes = [Permuted(program, block, before.loops, keys, [block])] if before.carried else []
-    return Edit(tidied(result, new), None, changes if before.loops else [])
+    return Edit(tidied(program.replace(top, *placed), new), None, changes if before.loops else [])
 
 
 def _without_loops(
@@ -363,18 +342,15 @@ def _require_same_first_step(before: Instances, new_block: Block, found: Image) 
     program, block = before.program, before.block
     new = ranging(before.outside, found.spans).assuming(found.condition)
     if block.init:
-        was = map_guard(
-            first_step(block, Facts()), lambda p: arith.substitute(p, found.inverse, new.facts)
-        )
+        was = substitute_guard(first_step(block, Facts()), found.inverse, new.facts)
         now = first_step(new_block, Facts())
         if not (holds(was, new.assuming(now)) and holds(now, new.assuming(was))):
-            program.refuse(
-                "the map moves the first step of the reduction, where its init runs", block
-            )
+            cause = "the map moves the first step of the reduction, where its init runs"
+            program.refuse(cause, block)
 
 
 def reorder_block_iter_var(program: Program, block: Block, new_order: list[int]) -> Edit:
     if sorted(new_order) != [*range(len(block.iter_vars))]:
         program.refuse(f"new_order must list each of 0 to {len(block.iter_vars) - 1} once", block)
-    new = replace(block, iter_vars=tuple(block.iter_vars[position] for position in new_order))
-    return Edit(program.replace(block, new), may_reorder=False)
+    iterators = tuple(block.iter_vars[position] for position in new_order)
+    return Edit(program.update(block, iter_vars=iterators), may_reorder=False)

@@ -8,18 +8,13 @@ from typing import NoReturn
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.coverage import Gap
-from tensorir.analysis.dependences import Conflict, evidently_follows, may_precede, shared_depth
+from tensorir.analysis.dependences import Conflict, evidently_follows, may_precede
 from tensorir.analysis.memory import WORLD
 from tensorir.ir import Call, Expr, Stmt, calls
 from tensorir.ir.traverse import subexprs
 from tensorir.schedule.program import Program
 
 Pairs = Sequence[tuple[Access, Access]]
-
-
-def common_depth(accesses: Sequence[Access]) -> int:
-    """The length of the time prefix that all the accesses share."""
-    return min(shared_depth(accesses[0], access) for access in accesses)
 
 
 def both_possible(these: Pairs, those: Pairs, depth: int) -> Conflict | None:

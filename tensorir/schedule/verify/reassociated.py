@@ -40,7 +40,7 @@ class Reassociated(Change):
         indexing = variables(
             *(i for x in results.values() for cell in x.cells for i in cell.indices)
         )
-        if any(var in indexing for var in Instances(program, block, program.scope(block)).carried):
+        if any(var in indexing for var in Instances(program, block).carried):
             program.refuse(f"different elements of {name_of(block)}'s output overlap", block)
         starts = {store for x in results.values() if x.is_idempotent for store in x.inits}
         for a, b in conflicting_pairs([a for a in accesses if a.is_write], accesses):

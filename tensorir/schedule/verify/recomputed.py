@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 from tensorir.analysis import bounds, races
 from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.coverage import carried_over, reads_unwritten, uncovered
-from tensorir.analysis.dependences import conflicting_pairs, may_meet, may_precede
+from tensorir.analysis.dependences import common_depth, conflicting_pairs, may_meet, may_precede
 from tensorir.arith import variable
+from tensorir.arith.poly import variables_in
 from tensorir.ir import Block, Buffer, Call, Expr, For, Load, Var, calls
 from tensorir.ir.traverse import fold_expr, own_exprs, subexprs, substmts
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.program import Change, Program, name_of
 from tensorir.schedule.verify.conflicts import (
-    common_depth,
     describe_gap,
     refuse_reversal,
     require_no_calls,
@@ -49,9 +49,9 @@ def _effectful_calls(program: Program) -> list[Call]:
         return [*found, node] if isinstance(node, Call) and calls.is_effectful(node) else found
 
     roots = [x for stmt in substmts(program.func.body) for x in own_exprs(stmt) if not x.is_index]
-    return (
-        [x for root in roots for x in fold_expr(root, gather)] if calls.has_effects(*roots) else []
-    )
+    if not calls.has_effects(*roots):
+        return []
+    return [call for root in roots for call in fold_expr(root, gather)]
 
 
 def reevaluated(program: Program, *heads: For | Block) -> list[Change]:
@@ -93,9 +93,8 @@ class Reevaluated(Recomputed):
             if access.is_write:
                 program.refuse(cause + "have effects", access.node, hint="Put the call in a let.")
             if other.is_write and may_meet(access, other, depth):
-                program.refuse(
-                    cause + f"read {access.buffer.name}, which changes", access.node, other.node
-                )
+                cause += f"read {access.buffer.name}, which changes"
+                program.refuse(cause, access.node, other.node)
 
 
 @dataclass(frozen=True)
@@ -119,9 +118,7 @@ class OnDemand(Recomputed):
         depth = len(both.site(self.producer).time)
         outputs = {a.memory for a in old if a.is_write and a.memory.born <= depth}
         if instances is not None:
-            readers = [
-                access for access in others if access.memory in outputs and not access.is_write
-            ]
+            readers = [a for a in others if a.memory in outputs and not a.is_write]
             _require_final_values(instances, readers)
         mine, theirs = ([a for a in group if a.is_write] for group in (old + new, others))
         for a, b in conflicting_pairs(mine, theirs):
@@ -215,12 +212,9 @@ def _require_same_instances(
         require_no_effects(program, old)
         after.require_replayable()
         if gap := before.leftover() or after.leftover():
-            cause = (
-                f"{name_of(block)} {'would' if gap.cell else 'might'} update {describe_gap(gap)}"
-            )
-            program.refuse(
-                f"{cause} a different number of times", block, hint="Choose an outer loop."
-            )
+            update = f"{'would' if gap.cell else 'might'} update {describe_gap(gap)}"
+            cause = f"{name_of(block)} {update} a different number of times"
+            program.refuse(cause, block, hint="Choose an outer loop.")
     if not before.same_as(after):
         depth = len(after.outside.time)
         was, now = ([a for a in x if a.is_write and a.memory.born <= depth] for x in (old, new))
@@ -235,7 +229,7 @@ def _require_same_instances(
 
 def _last_repeat(read: Access, instances: Instances) -> Access:
     """Restrict a read to the last repetition of its instance, the only one that matters."""
-    used = frozenset().union(*(value.variables for value in instances.bindings.values()))
+    used = variables_in(instances.bindings.values())
     ranges = read.site.facts.ranges
     repeats = [var for var in instances.loops if var not in used and instances.is_free(var)]
     last = tuple(variable(var) - ranges[var][1] for var in repeats)
@@ -253,21 +247,16 @@ class Folded(Recomputed):
     def check(self, before: Program, after: Program) -> None:
         """Require that running the consumer after every store equals running it after the last."""
         instances, read, writes = self.instances, self.read, self.writes
-        program, name, depth = (
-            instances.program,
-            name_of(instances.block),
-            len(instances.outside.time),
-        )
+        program, name = instances.program, name_of(instances.block)
+        depth = len(instances.outside.time)
         require_no_effects(program, instances.accesses)
         if uncovered(writes, [read], depth, ordered=False):  # Some stores would be skipped.
             require_no_calls(program, (x for write in writes for x in own_exprs(write.stmt)))
         if instances.carried or not instances.is_exact:
             program.refuse(f"the instances of {name} are not independent", instances.block)
         site = read.site._replace(guard=instances.site.guard, facts=instances.site.facts)
-        unconditional, hint = (
-            replace(read, site=site),
-            "Use compute_inline on the producer instead.",
-        )
+        unconditional = replace(read, site=site)
+        hint = "Use compute_inline on the producer instead."
         if bounds.doubtful_axes(unconditional):
             cause = f"{name} has instances outside the bounds of {read.buffer.name}"
             program.refuse(cause, read.node, hint=hint)
@@ -322,8 +311,7 @@ class Skipped(Recomputed):
         inputs = by_memory(a for a in program.accesses_in(block) if a.memory.owner is not buffer)
         for reads in inputs.values():
             if not read_settled_values(program, reads, depth):
-                program.refuse(
-                    f"{reads[0].buffer.name} changes from one tile to the next", reads[0].node
-                )
+                cause = f"{reads[0].buffer.name} changes from one tile to the next"
+                program.refuse(cause, reads[0].node)
         if gap := carried_over(self.result.accesses_to(buffer), depth):
             program.refuse(f"the previous tile may not have computed {describe_gap(gap)}", block)

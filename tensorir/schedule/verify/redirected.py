@@ -98,11 +98,8 @@ def _require_copied_exactly(change: Cached, program: Program, copy: Block, depth
     cache = change.cache
     if not (gap := copy_mismatch(program, copy, cache, depth)):
         return
-    cell, access, hint = (
-        describe_gap(gap),
-        gap.at.access,
-        "cache_inplace copies the old values in first.",
-    )
+    cell, access = describe_gap(gap), gap.at.access
+    hint = "cache_inplace copies the old values in first."
     if access.is_write:
         cause = f"{cell} might not be copied back{gap.when}"
     elif access.under(program.now(copy)):
@@ -127,7 +124,7 @@ class Reindexed(Redirected):
 
     def check(self, before: Program, after: Program) -> None:
         program, block, buffer = self.program, self.block, self.buffer
-        instances = Instances(program, block, program.scope(block))
+        instances = Instances(program, block)
         writes = [a for a in instances.accesses if a.is_write and a.memory.owner is buffer]
         for var, (a, b) in itertools.product(self.iterators, conflicting_pairs(writes, writes)):
             if may_meet(a, b, instances.depth, var):

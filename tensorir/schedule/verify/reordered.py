@@ -11,6 +11,7 @@ from tensorir.analysis.accesses import Access
 from tensorir.analysis.allocation import is_private
 from tensorir.analysis.dependences import (
     Conflict,
+    common_depth,
     conflicting_pairs,
     distinct,
     may_meet,
@@ -23,7 +24,6 @@ from tensorir.ir import Block, Buffer, For, Load, Stmt, Store, Var
 from tensorir.schedule.program import Change, Program
 from tensorir.schedule.verify.conflicts import (
     both_possible,
-    common_depth,
     refuse_reversal,
     require_distinct_elements,
 )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.coverage import uncovered
+from tensorir.arith.poly import variables_in
 from tensorir.errors import ScheduleError
 from tensorir.schedule import nests
 from tensorir.schedule.instances import Instances
@@ -42,7 +43,7 @@ def read_settled_values(
     except ScheduleError:
         return False
     own = {loop.loop_var for loop in nests.own_loops(program.loops(block))}
-    steps = frozenset().union(*(instances.bindings[var].variables for var in instances.carried))
+    steps = variables_in(instances.bindings[var] for var in instances.carried)
     if (
         instances.leftover()
         or not own >= steps & set(instances.loops)
