@@ -4,22 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tensorir.arith.block_regions import infer_regions
 from tensorir.errors import ScriptError
-from tensorir.ir import (
-    TRUE,
-    Attribute,
-    Block,
-    Body,
-    Buffer,
-    BufferRegion,
-    Expr,
-    IterVar,
-    MatchBuffer,
-    Range,
-    Var,
-)
+from tensorir.ir import Attribute, Block, Body, Buffer, Expr, IterVar, MatchBuffer, Range, Var
 from tensorir.ir.rewrite import map_expr
 from tensorir.script import forms
 from tensorir.script.limits import MAX_RANK
@@ -29,12 +18,10 @@ class Header:
     def __init__(self, name: str) -> None:
         self.name = name
         self.iterators: list[IterVar] = []
-        self.predicate: Expr | None = None
-        self.claims: dict[str, tuple[BufferRegion, ...]] = {}
         self.annotations: dict[str, Attribute] = {}
         self.buffers: list[Buffer] = []
         self.views: list[MatchBuffer] = []
-        self.init: Body | None = None
+        self.stated: dict[str, Any] = {}  # the fields of the Block that a script may set only once
 
     def add_iterator(self, name: str, axis: forms.Axis, loops: Mapping[Expr, Range]) -> Var:
         dom = axis.dom or loops.get(axis.binding)
@@ -56,41 +43,27 @@ class Header:
         bindings: dict[Expr, Expr] = {it.var: it.binding for it in self.iterators}
         return map_expr(expr, lambda node: bindings.get(node, node))
 
-    def add(self, form: forms.Claim | forms.Where) -> None:
-        if isinstance(form, forms.Where):
-            self._once("where", self.predicate)
-            self.predicate = self._outside(form.predicate)
-        else:
-            self._once(form.field, self.claims.get(form.field))
-            self.claims[form.field] = form.regions
-
-    def set_init(self, body: Body) -> None:
-        self._once("init", self.init)
-        self.init = body
-
-    def _once(self, part: str, earlier: object) -> None:
-        if earlier is not None:
-            raise ScriptError(f'block "{self.name}" already has a T.{part}')
+    def state(self, word: str, value: Any) -> None:
+        """Record a T.where, T.reads, T.writes or T.init."""
+        field = "predicate" if word == "where" else word
+        if field in self.stated:
+            raise ScriptError(f'block "{self.name}" already has a T.{word}')
+        self.stated[field] = self._outside(value) if word == "where" else value
 
     def as_written(self, body: Body) -> Block:
         return Block(
             self.name,
             tuple(self.iterators),
             body,
-            self.init or (),
-            TRUE if self.predicate is None else self.predicate,
-            self.claims.get("reads", ()),
-            self.claims.get("writes", ()),
-            tuple(self.buffers),
-            tuple(self.views),
-            self.annotations,
+            alloc_buffers=tuple(self.buffers),
+            match_buffers=tuple(self.views),
+            annotations=self.annotations,
+            **self.stated,
         )
 
     def completed(self, block: Block, outer: Sequence[Buffer]) -> Block:
         """Return `block` with its omitted read and write regions inferred."""
-        if len(self.claims) == 2:
+        if "reads" in self.stated and "writes" in self.stated:
             return block
         reads, writes = infer_regions(block, outer)
-        return replace(
-            block, reads=self.claims.get("reads", reads), writes=self.claims.get("writes", writes)
-        )
+        return replace(block, **{"reads": reads, "writes": writes} | self.stated)

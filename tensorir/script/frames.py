@@ -152,9 +152,9 @@ class Frames:
             case Call():
                 self.emit(Evaluate(value))
             case forms.Claim():
-                self.header(f"T.{value.field}").add(value)
+                self.header(f"T.{value.field}").state(value.field, value.regions)
             case forms.Where():
-                self.header("T.where").add(value)
+                self.header("T.where").state("where", value.predicate)
             case forms.Annotations(owner="block"):
                 self.header("T.block_attr").annotations |= value.attrs
             case forms.Annotations(owner="function"):

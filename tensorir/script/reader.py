@@ -15,7 +15,7 @@ from tensorir.script import syntax as s
 from tensorir.script.limits import MAX_PARENTHESES
 from tensorir.script.source import Source
 from tensorir.script.tables import load_parser
-from tensorir.script.tree import Builder, Malformed, checked_name, span
+from tensorir.script.tree import Builder, Malformed, checked_name
 
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _BRACKETS = frozenset({"LPAR", "RPAR", "LSQB", "RSQB", "LBRACE", "RBRACE"})
@@ -37,7 +37,7 @@ def read(source: Source) -> list[s.Node]:
     try:
         tree: object = _parser().parse(source.text)
     except Malformed as error:
-        raise source.error(error.node, error.cause, error.hint) from None
+        raise source.error(error.node, error.cause) from None
     except UnexpectedCharacters as error:
         position = error.pos_in_stream or 0
         cause = "this string is never closed" if error.char in "'\"" else ""
@@ -79,7 +79,7 @@ class _Layout(PostLex):
             line_break, last = None, token
             yield token
         if opened:
-            raise Malformed(s.Node(*span(opened[-1])), f'"{opened[-1]}" is never closed')
+            raise Malformed(opened[-1], f'"{opened[-1]}" is never closed')
         if last is not None:
             end = last.end_pos
             for kind in "_NEWLINE", *["_DEDENT"] * (len(margins) - 1):
@@ -97,7 +97,7 @@ def _indentation(margins: list[int], margin: int, token: Token) -> Iterator[Toke
     while margin < margins[-1]:
         margins.pop()
         if not margins or margin > margins[-1]:
-            raise Malformed(s.Node(*span(token)), "the indentation matches no outer level")
+            raise Malformed(token, "the indentation matches no outer level")
         yield Token.new_borrow_pos("_DEDENT", "", token)
 
 
@@ -106,12 +106,11 @@ def _pair(opened: list[Token], bracket: Token) -> None:
         opened.append(bracket)
         if len(opened) > MAX_PARENTHESES:
             cause = f"brackets are nested deeper than the limit of {MAX_PARENTHESES}"
-            raise Malformed(s.Node(*span(bracket)), cause)
+            raise Malformed(bracket, cause)
     elif not opened:
-        raise Malformed(s.Node(*span(bracket)), f'"{bracket}" has no opening bracket')
+        raise Malformed(bracket, f'"{bracket}" has no opening bracket')
     elif _CLOSERS[(opener := opened.pop()).value] != bracket.value:
-        cause = f'"{bracket}" cannot close the "{opener}" before it'
-        raise Malformed(s.Node(*span(bracket)), cause)
+        raise Malformed(bracket, f'"{bracket}" cannot close the "{opener}" before it')
 
 
 def _explained(error: UnexpectedToken, text: str) -> tuple[s.Node, str, str]:

@@ -49,26 +49,24 @@ class Scope:
         self.outside = outside
         self.trusted = trusted
         self.names: dict[str, object] = {}
-        self.enclosing: tuple[dict[str, object], ...] = ()  # the innermost first
+        self.levels = [self.names]  # these names, and then those of each enclosing scope
         self.undefined: Callable[[str], object] | None = None  # defines a missing name on demand
 
     def child(self, source: Source | None = None) -> Scope:
         inner = Scope(source or self.source, self.outside, self.trusted)
-        inner.enclosing = (self.names, *self.enclosing)
+        inner.levels += self.levels
         return inner
 
     def own(self, name: str) -> object:
         """Look up `name` among the function's own names and outer symbolic sizes, or give None."""
-        for names in self.names, *self.enclosing:
+        for names in self.levels:
             if name in names:
                 return names[name]
         outer = adopted(self.outside.get(name))
         return outer if isinstance(outer, Var) else None
 
     def __getitem__(self, name: str) -> object:
-        if name in self.names:
-            return self.names[name]
-        for names in self.enclosing:
+        for names in self.levels:
             if name in names:
                 return names[name]
         if name in self.outside:
@@ -80,7 +78,7 @@ class Scope:
             return made
         if name in namespaces.T.entries and len(name) > 2:
             raise ScriptError(f'"{name}" is not defined', hint=f'Did you mean "T.{name}"?')
-        own = [known for names in (self.names, *self.enclosing) for known in names]
+        own = [known for names in self.levels for known in names]
         if name in ("np", "numpy", "math", "torch"):
             raise ScriptError(f'"{name}" is not defined', hint="Use T.sqrt, T.exp and so on.")
         hint = did_you_mean(name, own) or did_you_mean(name, self.outside)

@@ -75,12 +75,9 @@ class StatementBuilder(Frames):
     def run(self, body: Sequence[s.Node]) -> None:
         """Add statements to the open frame."""
         for node in body:
-            self.statement, source = node, self.scope.source
-            try:
+            self.statement = node
+            with self.scope.source.at(node):
                 _HANDLERS[type(node)](self, node)
-            except ScriptError as error:
-                source.locate(error, node)
-                raise
 
     def _run_scope(self, body: Sequence[s.Node]) -> None:
         outer, self.scope_end = self.scope_end, s.end_of(body)
@@ -151,12 +148,11 @@ class StatementBuilder(Frames):
 
     def _define(self, name: str, value: object, dtype: DType | None = None) -> None:
         """Bind a name. A number becomes a let, or a mutable scalar if it is assigned again."""
+        if isinstance(value, values.Meta):
+            self.scope.names[name] = value.value
+            return
         if dtype is None and not _is_number(value):
-            is_meta = isinstance(value, values.Meta)
-            bound = (
-                values.plain(value) if is_meta else self.named(self._evaluated(value, name), name)
-            )
-            self.scope.names[name] = bound
+            self.scope.names[name] = self.named(self._evaluated(value, name), name)
             return
         self._check_rebinding(name, is_fresh=dtype is not None)
         changes = self.session.s_tir and self.assignments.any_between(
@@ -192,11 +188,8 @@ class StatementBuilder(Frames):
         if isinstance(node.target, s.Display):
             raise self.scope.source.error(node.target, f'"{node.op}=" takes one target')
         old = values.plain(self.value(node.target))
-        place = (
-            old.as_expr()
-            if isinstance(old, Region) and isinstance(node.target, s.Subscript)
-            else old
-        )
+        is_slice = isinstance(old, Region) and isinstance(node.target, s.Subscript)
+        place = values.expression(old) if is_slice else old
         if isinstance(place, Load) and calls.has_effects(*place.indices):  # Evaluate them once.
             place = replace(place, indices=tuple(self.let("index", x) for x in place.indices))
             change = values.plain(self.value(node.value))
@@ -329,7 +322,7 @@ class StatementBuilder(Frames):
         if isinstance(value, forms.BlockStart):
             self._block(Header(value.name), node.body)
         elif isinstance(value, forms.Init):
-            self.header("T.init").set_init(self._suite(node.body))
+            self.header("T.init").state("init", self._suite(node.body))
         elif isinstance(value, forms.Launch | forms.Hints | forms.Binding | BufferSpec | Assert):
             wraps = isinstance(value, forms.Launch | forms.Hints)  # counts its own nesting level
             with self.opened(levels=0 if wraps else 1) as stmts:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 import string
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
-from lark import Token
+from lark import Token, Transformer, v_args
 
 from tensorir.errors import ScriptError
 from tensorir.ir.printer.spelling import COMPARISON, PRECEDENCE, UNARY
@@ -17,13 +18,15 @@ _CONSTANTS = {"True": True, "False": False, "None": None}
 _ESCAPE = re.compile(r"""\\(?:[\n\\'"abfnrtv]|[0-3]?[0-7]{1,2}|x.{0,2}|u.{0,4}|U.{0,8}|N\{.*?\})""")
 _MAX_DIGITS = 600
 
+_Body = list[s.Node]
+
 
 class Malformed(ScriptError):
     """A syntax error at a span of the text being parsed."""
 
-    def __init__(self, node: s.Node, cause: str, hint: str = "") -> None:
-        super().__init__(cause, hint=hint)
-        self.node = node
+    def __init__(self, where: Token | s.Node, cause: str) -> None:
+        super().__init__(cause)
+        self.node = s.Node(*span(where))
 
 
 def span(first: Any, last: Any = None) -> tuple[int, int]:
@@ -33,7 +36,7 @@ def span(first: Any, last: Any = None) -> tuple[int, int]:
     return start, last.end if isinstance(last, s.Node) else last.end_pos
 
 
-def _nodes(children: list[Any]) -> list[Any]:
+def _nodes(children: Sequence[Any]) -> list[Any]:
     return [child for child in children if type(child) is not Token]
 
 
@@ -44,7 +47,7 @@ def checked_name(token: Token) -> s.Name:
         if not token.value.isidentifier():
             odd = next((c for c in token.value if not f"a{c}".isidentifier()), token.value[0])
             cause = f"{odd!r} (U+{ord(odd):04X}) is allowed only in strings and comments"
-            raise Malformed(s.Node(*span(token)), cause)
+            raise Malformed(token, cause)
     return s.Name(*span(token), name)
 
 
@@ -65,103 +68,91 @@ def _string_parts(token: Token) -> list[str | tuple[str, str, str]]:
     return parts
 
 
-class Builder:
+@v_args(inline=True)
+class Builder(Transformer[Token, list[s.Node]]):
     """Each method is named after a rule, and takes the rule's children."""
 
-    def start(self, children: list[Any]) -> list[Any]:
+    def start(self, *children: Token | s.Node) -> list[s.Node]:
         return _nodes(children)
 
     suite = decorators = parameters = arguments = lambda_names = start
 
     # Statements
 
-    def assign(self, children: list[Any]) -> s.Node:
-        return s.Assign(*span(children[0], children[-1]), children[:-1], children[-1])
+    def assign(self, *sides: s.Node) -> s.Node:
+        return s.Assign(*span(sides[0], sides[-1]), list(sides[:-1]), sides[-1])
 
-    def augment(self, children: list[Any]) -> s.Node:
-        target, op, value = children
+    def augment(self, target: s.Node, op: Token, value: s.Node) -> s.Node:
         return s.Augment(*span(target, value), target, op.value[:-1], value)
 
-    def annotate(self, children: list[Any]) -> s.Node:
-        target, annotation, value = children
+    def annotate(self, target: s.Node, annotation: s.Node, value: s.Node | None) -> s.Node:
         return s.Annotate(*span(target, value or annotation), target, annotation, value)
 
-    def assert_(self, children: list[Any]) -> s.Node:
-        word, condition, message = children
+    def assert_(self, word: Token, condition: s.Node, message: s.Node | None) -> s.Node:
         return s.Assert(*span(word, message or condition), condition, message)
 
-    def jump(self, children: list[Any]) -> s.Node:
-        word, value = children[0], children[1] if len(children) > 1 else None
+    def jump(self, word: Token, value: s.Node | None = None) -> s.Node:
         return s.Jump(*span(word, value), word.value, value)
 
-    def import_(self, children: list[Any]) -> s.Node:
-        text = re.sub(r"#.*|[()\\]", " ", children[0].value)
+    def import_(self, statement: Token) -> s.Node:
+        text = re.sub(r"#.*|[()\\]", " ", statement.value)
         package, listed = re.split(r"\bimport\b", text, maxsplit=1)
         prefix = "".join(f"{word}." for word in package.split()[1:])
         names = {}
         for words in filter(None, map(str.split, listed.split(","))):
             path = words[0] if len(words) > 1 else words[0].partition(".")[0]
             names[words[-1] if len(words) > 1 else path] = prefix + path
-        return s.Import(*span(children[0]), names)
+        return s.Import(*span(statement), names)
 
-    def if_(self, children: list[Any]) -> s.Node:
-        word, condition, body, *rest = children
-        otherwise = rest[0] if rest and isinstance(rest[0], list) else rest
+    def if_(self, word: Token, condition: s.Node, body: _Body, *rest: Any) -> s.Node:
+        otherwise = rest[0] if rest and isinstance(rest[0], list) else list(rest)
         return s.If(*span(word, condition), body, condition, otherwise)
 
-    def for_(self, children: list[Any]) -> s.Node:
-        word, target, _, source, body = children
+    def for_(self, word: Token, target: s.Node, _: Token, source: s.Node, body: _Body) -> s.Node:
         return s.For(*span(word, source), body, target, source)
 
-    def while_(self, children: list[Any]) -> s.Node:
-        word, condition, body = children
+    def while_(self, word: Token, condition: s.Node, body: _Body) -> s.Node:
         return s.While(*span(word, condition), body, condition)
 
-    def with_(self, children: list[Any]) -> s.Node:
-        word, *items, body = children
-        for value, target in reversed(items):
+    def with_(self, word: Token, *children: Any) -> s.Node:
+        body: _Body = children[-1]
+        for value, target in reversed(children[:-1]):
             body = [s.With(*span(word, target or value), body, value, target)]
-        node: s.Node = body[0]
-        return node
+        return body[0]
 
-    def with_item(self, children: list[Any]) -> tuple[Any, ...]:
-        return tuple(children)
+    def with_item(self, *pair: s.Node | None) -> tuple[s.Node | None, ...]:
+        return pair
 
     entry = with_item
 
-    def def_(self, children: list[Any]) -> s.Node:
-        decorators, word, name, _, parameters, _, returns, body = children
-        return s.Def(
-            *span(word, name), body, checked_name(name).name, decorators, parameters, returns
-        )
+    def def_(self, decorators: list[s.Node], word: Token, name: Token, *rest: Any) -> s.Node:
+        _, parameters, _, returns, body = rest
+        title = checked_name(name).name
+        return s.Def(*span(word, name), body, title, decorators, parameters, returns)
 
-    def class_(self, children: list[Any]) -> s.Node:
-        _, word, name, *_, body = children
-        return s.Class(*span(word, name), body, checked_name(name).name)
+    def class_(self, decorators: list[s.Node], word: Token, name: Token, *rest: Any) -> s.Node:
+        return s.Class(*span(word, name), rest[-1], checked_name(name).name)
 
-    def parameter(self, children: list[Any]) -> s.Node:
-        stars, name, annotation, default = children
-        return s.Parameter(
-            *span(name), checked_name(name).name, str(stars or ""), annotation, default
-        )
+    def parameter(
+        self, stars: Token | None, name: Token, annotation: s.Node | None, default: s.Node | None
+    ) -> s.Node:
+        title = checked_name(name).name
+        return s.Parameter(*span(name), title, str(stars or ""), annotation, default)
 
     # Expressions
 
-    def items(self, children: list[Any]) -> s.Node:
+    def items(self, *children: Token | s.Node) -> s.Node:
         if len(children) == 1 and isinstance(children[0], s.Node):
             return children[0]
         return s.Display(*span(children[0], children[-1]), _nodes(children))
 
-    def starred(self, children: list[Any]) -> s.Node:
-        stars, value = children
+    def starred(self, stars: Token, value: s.Node) -> s.Node:
         return s.Starred(*span(stars, value), stars.value, value)
 
-    def conditional(self, children: list[Any]) -> s.Node:
-        true_value, _, condition, false_value = children
-        return s.Conditional(*span(true_value, false_value), condition, true_value, false_value)
+    def conditional(self, if_true: s.Node, _: Token, condition: s.Node, if_false: s.Node) -> s.Node:
+        return s.Conditional(*span(if_true, if_false), condition, if_true, if_false)
 
-    def lambda_(self, children: list[Any]) -> s.Node:
-        word, names, body = children
+    def lambda_(self, word: Token, names: list[s.Node], body: s.Node) -> s.Node:
         parameters = []
         for node in names:
             stars, name = ("*", node.value) if isinstance(node, s.Starred) else ("", node)
@@ -170,29 +161,27 @@ class Builder:
             parameters.append(s.Parameter(*span(node), name.name, stars))
         return s.Lambda(*span(word, body), parameters, body)
 
-    def chain(self, children: list[Any]) -> s.Node:
+    def chain(self, *children: Token | s.Node) -> s.Node:
         return _Chain().grouped(children)
 
-    def name(self, children: list[Any]) -> s.Node:
-        token = children[0]
+    def name(self, token: Token) -> s.Node:
         if token.value in _CONSTANTS:
-            return s.Constant(token.start_pos, token.end_pos, _CONSTANTS[token.value])
+            return s.Constant(*span(token), _CONSTANTS[token.value])
         return checked_name(token)
 
-    def number(self, children: list[Any]) -> s.Node:
-        token, text = children[0], children[0].value
-        if len(text) > _MAX_DIGITS:
-            raise Malformed(s.Node(*span(token)), f"a number can have at most {_MAX_DIGITS} digits")
+    def number(self, token: Token) -> s.Node:
+        if len(text := token.value) > _MAX_DIGITS:
+            raise Malformed(token, f"a number can have at most {_MAX_DIGITS} digits")
         is_integer = text.replace("_", "").isdigit() or text[:2].lower() in ("0x", "0o", "0b")
         try:
             return s.Constant(*span(token), int(text, 0) if is_integer else float(text))
         except ValueError:
-            raise Malformed(s.Node(*span(token)), f'"{text}" is not a number') from None
+            raise Malformed(token, f'"{text}" is not a number') from None
 
-    def string(self, children: list[Any]) -> s.Node:
-        start, end = span(children[0], children[-1])
+    def string(self, *tokens: Token) -> s.Node:
+        start, end = span(tokens[0], tokens[-1])
         try:
-            parts = [part for token in children for part in _string_parts(token)]
+            parts = [part for token in tokens for part in _string_parts(token)]
         except ValueError as error:
             reason = error.reason if isinstance(error, UnicodeDecodeError) else error
             raise Malformed(s.Node(start, end), f"this string is malformed: {reason}") from None
@@ -201,49 +190,44 @@ class Builder:
             return s.Constant(start, end, "".join(plain))
         return s.Template(start, end, parts)
 
-    def attribute(self, children: list[Any]) -> s.Node:
-        value, name = children
-        return s.Attribute(value.start, name.end_pos, value, checked_name(name))
+    def attribute(self, value: s.Node, name: Token) -> s.Node:
+        return s.Attribute(*span(value, name), value, checked_name(name))
 
-    def call(self, children: list[Any]) -> s.Node:
-        function, _, arguments, closing = children
-        return s.Call(function.start, closing.end_pos, function, arguments)
+    def call(self, function: s.Node, _: Token, arguments: list[s.Node], closing: Token) -> s.Node:
+        return s.Call(*span(function, closing), function, arguments)
 
-    def subscript(self, children: list[Any]) -> s.Node:
-        value, *indices = _nodes(children)
-        return s.Subscript(value.start, children[-1].end_pos, value, indices)
+    def subscript(self, value: s.Node, *bracketed: Token | s.Node) -> s.Node:
+        return s.Subscript(*span(value, bracketed[-1]), value, _nodes(bracketed))
 
-    def slice(self, children: list[Any]) -> s.Node:
+    def slice(self, *children: Any) -> s.Node:
         lower, _, upper, *rest = children
         written = [child for child in children if child is not None]
         return s.Slice(*span(written[0], written[-1]), lower, upper, rest[-1] if rest else None)
 
-    def parenthesized(self, children: list[Any]) -> s.Node:
-        node = children[1] or s.Display(0, 0, [])
-        node.start, node.end = span(children[0], children[2])
+    def parenthesized(self, opening: Token, inner: s.Node | None, closing: Token) -> s.Node:
+        node = inner or s.Display(0, 0, [])
+        node.start, node.end = span(opening, closing)
         return node
 
-    def list_(self, children: list[Any]) -> s.Node:
+    def list_(self, *children: Any) -> s.Node:
         items = _nodes(children)
         first = items[0] if items else None
         # A comprehension with its own brackets starts before its element, and is a single item.
         if isinstance(first, s.Comprehension) and first.start == first.element.start:
-            return self.parenthesized(children)
+            return self.parenthesized(*children)
         return s.Display(*span(children[0], children[-1]), items)
 
-    def dict_(self, children: list[Any]) -> s.Node:
+    def dict_(self, *children: Any) -> s.Node:
         return s.Dictionary(*span(children[0], children[-1]), _nodes(children))
 
-    def keyword(self, children: list[Any]) -> s.Node:
-        name, value = children
+    def keyword(self, name: Token, value: s.Node) -> s.Node:
         return s.Keyword(*span(name, value), checked_name(name), value)
 
-    def comprehension(self, children: list[Any]) -> s.Node:
-        element, *clauses = children
+    def comprehension(self, element: s.Node, *clauses: Any) -> s.Node:
         _, source, conditions = clauses[-1]
-        return s.Comprehension(*span(element, [source, *conditions][-1]), element, clauses)
+        return s.Comprehension(*span(element, [source, *conditions][-1]), element, list(clauses))
 
-    def clause(self, children: list[Any]) -> tuple[s.Node, s.Node, list[s.Node]]:
+    def clause(self, *children: Token | s.Node) -> tuple[s.Node, s.Node, list[s.Node]]:
         target, source, *conditions = _nodes(children)
         return target, source, conditions
 
@@ -256,7 +240,7 @@ class _Chain:
         self.waiting: list[tuple[int, str, Token | None]] = []  # the token, if it is a prefix
         self.comparisons: set[s.Node] = set()  # those that a further comparison chains onto
 
-    def grouped(self, children: list[Any]) -> s.Node:
+    def grouped(self, children: Sequence[Any]) -> s.Node:
         wants_operand = True
         for position, child in enumerate(children):
             if type(child) is not Token:
