@@ -41,12 +41,12 @@ $stores
 """
 
 
-def register_tile_gemm(name: str, types: Types, features: Iterable[str], instruction: str) -> str:
+def register_tile_gemm(name: str, types: Types, features: Iterable[str], instruction: str) -> None:
     """Each step of the reduction consumes 64 bytes of each row of A."""
     size = 2 if types == BF16 else 1
     product = Product(types, 32, 32, group=4 // size, steps=16)
     body, cycles = bfloat16.guarded(product, _body(instruction, size), _CYCLES)
-    return product.register(name, body, features, cycles, strides=_STRIDES)
+    product.register(name, body, features, cycles, strides=_STRIDES)
 
 
 def _body(instruction: str, size: int) -> str:

@@ -30,7 +30,7 @@ def _register_matrix_gemm(name: str, types: Types, instruction: str) -> None:
     product.register(name, _MATRIX, ["i8mm"], step_cycles(24, 4 + 6), instruction=instruction)
 
 
-GEMM_F32_NEON = register_gemm("arm.gemm_f32_neon", Product(F32, 8, 12, packed=True), 4, ["neon"])
+register_gemm("arm.gemm_f32_neon", Product(F32, 8, 12, packed=True), 4, ["neon"])
 register_gemm("arm.gemm_f32_neon_6x16", Product(F32, 6, 16), 4, ["neon"])
 register_gemm("arm.gemm_f16_neon", Product(F16, 6, 32), 8, ["neon", "fullfp16"], "llvm.fma")
 

@@ -73,30 +73,26 @@ _DOT = """
 
 def register_gemm(
     name: str, product: Product, lanes: int, features: Iterable[str], instruction: str = ""
-) -> str:
+) -> None:
     """Register portable vector code, or code that uses a fused `instruction(a, b, sum)`."""
     rows, columns, vectors = product.rows, product.columns, product.columns // lanes
     a = product.widened("A[k, i]" if product.packed else "A[i, k]")
     a, b = f"T.Broadcast({a}, {columns})", product.widened(f"B[k, 0:{columns}]", columns)
     total, dtype = f"Tile[i, 0:{columns}]", f"{product.types.c}x{columns}"
     fused = f'T.call_llvm_pure_intrin("{dtype}", "{instruction}", T.uint32(3), {a}, {b}, {total})'
-    return product.register(
-        name,
-        _PLAIN,
-        features,
-        step_cycles(rows * vectors, rows + vectors),
-        updated=fused if instruction else f"{total} + {a} * {b}",
-        unroll=4 if rows * vectors <= 12 else 2,  # to reduce loop overhead
-    )
+    updated = fused if instruction else f"{total} + {a} * {b}"
+    unroll = 4 if rows * vectors <= 12 else 2  # to reduce loop overhead
+    cycles = step_cycles(rows * vectors, rows + vectors)
+    product.register(name, _PLAIN, features, cycles, updated=updated, unroll=unroll)
 
 
 def register_widening_gemm(
     name: str, product: Product, lanes: int, features: Iterable[str], instruction: str
-) -> str:
+) -> None:
     """An exact 8-bit product, using an instruction that multiplies int16 pairs and adds each."""
     rows, vectors = product.rows, product.columns // lanes
     cycles = step_cycles((2 * rows + 1) * vectors, rows + vectors)
-    return replace(product, group=2).register(
+    replace(product, group=2).register(
         name, _WIDENING, features, cycles, instruction=instruction, lanes=lanes, halves=2 * lanes
     )
 
@@ -108,7 +104,7 @@ def register_dot_gemm(
     features: Iterable[str],
     instruction: str,
     cost: int = 1,
-) -> str:
+) -> None:
     """`instruction(sum, a, b)` adds to each 32-bit lane the dot product of the inputs in that lane.
     It takes as long as `cost` multiply-adds."""
     rows, vectors = product.rows, product.columns // lanes
@@ -116,6 +112,6 @@ def register_dot_gemm(
     product = replace(product, group=2 if product.types == BF16 else 4)
     body, cycles = bfloat16.guarded(product, _DOT, cycles)
     narrow = product.group * lanes
-    return product.register(
+    product.register(
         name, body, features, cycles, instruction=instruction, lanes=lanes, narrow=narrow
     )

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from string import Template
 from typing import NamedTuple
 
-from tensorir.intrinsics.templates import Operand, function, nest
-
 import tensorir
+from tensorir.intrinsics.templates import Operand, function, nest
 
 
 class Types(NamedTuple):
@@ -49,11 +48,6 @@ class Product:
     steps: int = 1
     packed: bool = False
 
-    @property
-    def work(self) -> int:
-        """The number of multiply-adds for one `k`."""
-        return self.rows * self.columns * self.group * self.steps
-
     def register(
         self,
         name: str,
@@ -63,7 +57,7 @@ class Product:
         *,
         strides: tuple[Sequence[str], Sequence[str]] = ((), ()),
         **fields: object,
-    ) -> str:
+    ) -> None:
         """`cycles` is the time of one `k`. `strides` names those of A and of B, if `body` needs
         them. `fields` fill placeholders in `body`, as do this product's sizes and types."""
         (a, b, c), description = self._description()
@@ -74,9 +68,8 @@ class Product:
         operands = a._replace(strides=strides[0]), b._replace(strides=strides[1]), c
         sizes |= dict.fromkeys([*strides[0], *strides[1]], "int64")
         impl = function("main", operands, text, sizes)
-        speed = self.work / cycles
+        speed = self.rows * self.columns * self.group * self.steps / cycles  # multiply-adds/cycle
         tensorir.TensorIntrin.register(name, desc, impl, features=features, speed=speed)
-        return name
 
     def _description(self) -> tuple[list[Operand], str]:
         """The operands A, B and C, and the loops that compute the product."""

@@ -7,8 +7,8 @@ from tensorir.intrinsics.products import BF16, F32, S8S8, U8S8, Product
 _AVX2 = 8, ["avx2", "fma"]  # lanes and features; AVX2 has 16 registers
 _AVX512 = 16, ["avx512f"]  # AVX-512 has 32
 
-GEMM_F32_AVX2 = register_gemm("x86.gemm_f32_avx2", Product(F32, 6, 16, packed=True), *_AVX2)
-GEMM_F32_AVX512 = register_gemm("x86.gemm_f32_avx512", Product(F32, 6, 64, packed=True), *_AVX512)
+register_gemm("x86.gemm_f32_avx2", Product(F32, 6, 16, packed=True), *_AVX2)
+register_gemm("x86.gemm_f32_avx512", Product(F32, 6, 64, packed=True), *_AVX512)
 for _tile in (6, 16), (4, 24), (12, 8):
     register_gemm("x86.gemm_f32_avx2_{}x{}".format(*_tile), Product(F32, *_tile), *_AVX2)
 for _tile in (6, 64), (8, 48), (8, 32), (14, 32), (16, 16):

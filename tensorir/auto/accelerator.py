@@ -14,7 +14,7 @@ from tensorir.auto.cost.model import ceildiv
 from tensorir.auto.cpu.contraction import is_plain, split_groups
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages import grouping, inlining
-from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, MicroKernel, Role, candidates
+from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, MicroKernel, Role
 from tensorir.auto.stages.nest import Axis, estimate, fusable, volume
 from tensorir.auto.stages.reindexing import Reindexer
 from tensorir.errors import BuildError, ScheduleError, TensorIRError
@@ -85,7 +85,7 @@ class Stage:
         self._sketch, self._found = sketch, found
         self._untouched, self._refusals = set(sketch.func.body[0].bodies[-1]), list[str]()
         self.block = found.block
-        self.intrinsics = sketch.allowed_intrinsics()
+        self.intrinsics = list(sketch.allowed_intrinsics())
 
     def loops(self, block: BlockRV) -> list[Loop]:
         """The loops that a block shares with no other block, except those of extent 1."""
@@ -127,7 +127,7 @@ class Stage:
             return None
         found = [
             (kernel, ours)
-            for kernel, ours in candidates(block, self.intrinsics)
+            for kernel, ours in block.kernels(sketch.allowed_intrinsics())
             if GLOBAL not in kernel.scopes and not (kernel.takes_any_depth or kernel.has_init)
             if [digit.role for digit in kernel.digits] == [*ROLES]
             if not any(axis.is_symbolic for axis in ours.groups[Role.DEPTH][1:])
@@ -229,7 +229,7 @@ class Product:
         steps.fuse({operand: kernel.layout(operand) for operand in (C, A, B)})
         steps.pad(dict(zip(ROLES, multiples, strict=True)))
         for operand in A, B:
-            copy = sch.cache_read(block, steps.read_index(operand), kernel.scopes[operand], [block])
+            copy = sch.cache_read(block, steps.index(operand), kernel.scopes[operand], [block])
             steps.chains[operand].append(copy)
         steps.chains[C].append(sch.cache_write(block, 0, kernel.scopes[C]))
         output, a, b = map(steps.merged_copy, (C, A, B))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from tensorir.auto.choices import Choices, log
 from tensorir.auto.cost.machine import Machine
 from tensorir.auto.database import Database, Platform, Source, as_path
-from tensorir.auto.decisions import apply_space, has_blocks
+from tensorir.auto.decisions import apply_space, schedulable
 from tensorir.auto.replay import digest, replay, turn_to
 from tensorir.auto.space import Rule, Space
 from tensorir.errors import TensorIRError
@@ -38,8 +38,7 @@ def auto_schedule(
     """
     sch = Schedule(mod_or_func, seed=0)
     options = make_space(Target(target), rules, intrinsics, space)
-    first = sch.func_working_on
-    names = [name for name, func in sch.mod.functions.items() if has_blocks(func)]
+    first, names = sch.func_working_on, schedulable(sch.mod)
     records = {} if database is None else _look_up(database, sch.mod, names, options)
     for name in names:
         turn_to(sch, name)

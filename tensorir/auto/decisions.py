@@ -5,16 +5,19 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import Self, TypeVar
 
 from tensorir.auto.choices import Choices
 from tensorir.auto.memo import Memo, MemoizedSchedule
 from tensorir.auto.space import Space
-from tensorir.ir import Block, PrimFunc
+from tensorir.ir import Block, IRModule
 from tensorir.ir.traverse import substmts
 from tensorir.schedule import ExprRV, LoopRV, Schedule
 from tensorir.schedule.handles import INLINE
+from tensorir.schedule.primitives.sampling import _divisors
 from tensorir.schedule.schedule import BlockRef
+
+S = TypeVar("S", bound=Schedule)
 
 # A search draws an option with a weight of its cost to this negative power.
 SHARPNESS = 4
@@ -22,9 +25,9 @@ SHARPNESS = 4
 _TIE = 1 + 1e-6  # a tie-breaker: just above 1, and not an estimate of time
 
 
-def has_blocks(func: PrimFunc) -> bool:
-    """Whether it can be scheduled: a schedule finds loops only through blocks."""
-    return any(isinstance(stmt, Block) for stmt in substmts(func.body))
+def schedulable(mod: IRModule) -> list[str]:
+    """The functions that have blocks: a schedule finds loops only through blocks."""
+    return [name for name in mod if any(isinstance(x, Block) for x in substmts(mod[name].body))]
 
 
 def apply_space(
@@ -32,19 +35,17 @@ def apply_space(
 ) -> Schedule:
     """A copy of `sch` with the space applied to its current function. The result depends only on
     the answers of `choices`."""
-    steered = _Steered(sch.mod)
-    _take_over(steered, sch)
+    steered = _copy_as(_Steered, sch)
     steered.choices, steered.memo, steered._asked = choices, memo, Counter()
-    result = Schedule(sch.mod)
-    _take_over(result, space.apply(steered, choices))
-    return result
+    return _copy_as(Schedule, space.apply(steered, choices))
 
 
-def _take_over(sch: Schedule, source: Schedule) -> None:
+def _copy_as(kind: type[S], source: Schedule) -> S:
     """`copy()`, into a schedule of another class."""
-    state = vars(source.copy())
-    vars(sch).update({key: state[key] for key in vars(Schedule(source.mod, 0))})
+    sch, state = kind(source.mod), vars(source.copy())
+    vars(sch).update({key: state[key] for key in vars(sch)})
     sch.seed(0)
+    return sch
 
 
 class _Steered(MemoizedSchedule):
@@ -138,8 +139,3 @@ class _Steered(MemoizedSchedule):
     def _name(self, subject: str) -> str:
         self._asked[subject] += 1
         return f"{subject}#{self._asked[subject]}"
-
-
-def _divisors(number: int) -> list[int]:
-    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
-    return sorted({*small, *(number // d for d in small)})

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
-from tensorir import arith
 from tensorir.auto.choices import Choices, log
 from tensorir.auto.cost.machine import Machine
-from tensorir.auto.stages.nest import Axis, Nest, estimate
+from tensorir.auto.stages.nest import Axis, Nest, estimate, volume
 from tensorir.errors import ScheduleError
 from tensorir.intrin import TensorIntrin
 from tensorir.ir import Block, For, IntImm, PrimFunc
@@ -22,7 +21,6 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _LEAST_PARALLEL_WORK = 16_000  # instructions; less work ends before a worker could start
-TASKS_PER_CORE = 8  # enough for load balancing when one core falls behind
 
 
 class AnchorStage(NamedTuple):
@@ -55,28 +53,27 @@ class Sketch:
 
     @property
     def func(self) -> PrimFunc:
-        assert self.sch.func_working_on is not None
-        return self.sch.mod[self.sch.func_working_on]
+        return self.program.func
 
     @property
     def program(self) -> Program:
         return self.sch._program(self.sch.func_working_on)
 
-    def allowed_intrinsics(self) -> list[str]:
+    def allowed_intrinsics(self) -> dict[str, TensorIntrin]:
         names = self.intrinsics
         offered = TensorIntrin.available(self.machine.target) if names is None else names
-        return [name for name in offered if name not in self.refused]
+        return {
+            x: found for x in offered if x not in self.refused and (found := TensorIntrin.get(x))
+        }
 
     def nest(self, block: BlockRV) -> Nest:
         return Nest(self.program, self.sch.get(block))
 
     def is_open(self, handle: BlockRV) -> bool:
         """Whether rules may change it: it is not opaque, and its loops are all still serial."""
-        path = self.program.paths.get(handle.id)
-        if path is None:
+        if (path := self.program.paths.get(handle.id)) is None:
             return False
-        block = self.sch.get(handle)
-        kinds = {it.kind for it in block.iter_vars}
+        kinds = {it.kind for it in self.sch.get(handle).iter_vars}
         is_serial = all(isinstance(stmt, For) and stmt.kind == "serial" for stmt in path[1:-1])
         return is_serial and bool(kinds) and "opaque" not in kinds
 
@@ -91,7 +88,7 @@ class Sketch:
         return [loop for loop in self.sch.get_loops(block) if loop.id in ids] if ids else []
 
     def size(self, loop: LoopRV) -> int:
-        return estimate(arith.index_poly(self.sch.get(loop).extent, arith.Facts()))
+        return estimate(self.sch.get(loop).extent)
 
     def has(self, block: BlockRV) -> bool:
         """Whether no step has removed the block."""
@@ -145,10 +142,7 @@ class Sketch:
             elif not isinstance(self.sch.get(loop).extent, IntImm):  # Fusing would divide by it.
                 chosen = chosen if tasks >= self.machine.cores else [loop]
                 break
-            elif (
-                len(self.sch.get(chosen[-1]).body) == 1
-                and tasks < self.machine.cores * TASKS_PER_CORE
-            ):
+            elif len(self.sch.get(chosen[-1]).body) == 1 and tasks < self.machine.enough_tasks:
                 chosen.append(loop)
             else:
                 break
@@ -160,4 +154,4 @@ class Sketch:
     def work(self, nest: Nest) -> float:
         """Roughly how many instructions a nest takes as vector code."""
         each = (len(nest.operands) + nest.arithmetic) / self.machine.lanes(nest.dtype)
-        return math.prod(axis.size for axis in nest.axes) * each
+        return volume(nest.axes) * each

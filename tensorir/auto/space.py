@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tensorir.auto import accelerator, gpu
+from tensorir.auto import accelerator
 from tensorir.auto.choices import Choices
 from tensorir.auto.cost.machine import Machine
 from tensorir.auto.cpu import rules as cpu_rules
+from tensorir.auto.gpu import rules as gpu_rules
 from tensorir.auto.sketch import Sketch
 from tensorir.auto.stages import inlining
 from tensorir.ir.collector import collector_paused
@@ -41,7 +42,7 @@ class Space:
         sketch = Sketch(sch, self.machine, choices, self.intrinsics)
         names = inlining.skip_inserted_zeros(sketch, self._blocks_left(sketch))
         if self.machine.target.gpu:
-            gpu.schedule_kernels(sketch, names)
+            gpu_rules.schedule_kernels(sketch, names)
         elif self.machine.target.accelerator:
             accelerator.schedule_stages(sketch, names)
         else:

@@ -76,17 +76,13 @@ def build(
         lowered = _for_accelerator(module, machine.accelerator, check_bounds)
         return SimulatedKernel(lowered, machine.accelerator, partial(build, check_bounds=False))
 
-    def may_alias(name: str, source: int, output: int) -> bool:
-        return is_safe_in_place(module, name, source, output)
-
-    def explain(name: str) -> str:
-        return explain_build(module, name, machine, check_bounds)
-
     def export(path: object, name: str | None, entry: str | None) -> None:
         facts = {"entry": entry, "aliases": aliases, "in_place": _in_place(module, program)}
         # Imported on first use, since few builds are exported.
         import_module("tensorir.codegen.export").export_library(program, path, name, facts)
 
+    may_alias = partial(is_safe_in_place, module)
+    explain = partial(explain_build, module, target=machine, check_bounds=check_bounds)
     aliases, messages = aliases_of(module), list[str]()
     try:
         program = _program(module, machine, check_bounds, messages)

@@ -30,11 +30,9 @@ from tensorir.target import Target
 
 
 def explain(module: IRModule, name: str, target: Target, check_bounds: bool) -> str:
-    source = module[name]
+    source, passes = module[name], lower_for_gpu if target.gpu else lower_function
     with remarks.collected() as noted, warnings.catch_warnings(action="ignore"):
-        lowered = (lower_for_gpu if target.gpu else lower_function)(
-            source, module, target, check_bounds
-        )
+        lowered = passes(source, module, target, check_bounds)
     sections = {
         "Loops": [f"{loop}: {outcome}" for loop, outcome in noted] or ["none is vectorized"],
         "Intrinsics": [*_intrinsics(source)],

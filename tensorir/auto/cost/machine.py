@@ -9,6 +9,7 @@ from tensorir.runtime import num_threads
 from tensorir.target import Target
 from tensorir.target.system import cache_sizes
 
+_TASKS_PER_CORE = 8  # enough for load balancing when one core falls behind
 _USUAL_CACHES = {1: 32 << 10, 2: 512 << 10}
 
 
@@ -24,6 +25,10 @@ class Machine:
         """A CPU other than the host is assumed to have typical cache sizes."""
         sizes = _USUAL_CACHES | ({} if target.host_mismatch else cache_sizes())
         return Machine(target, target.num_cores or num_threads(), sizes[1], sizes[2])
+
+    @property
+    def enough_tasks(self) -> int:
+        return self.cores * _TASKS_PER_CORE
 
     @property
     def vector_bytes(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorir.auto.cost.machine import Machine
 from tensorir.auto.cost.model import ceildiv
-from tensorir.auto.sketch import TASKS_PER_CORE, AnchorStage, Shared, Sketch
+from tensorir.auto.sketch import AnchorStage, Shared, Sketch
 from tensorir.schedule.handles import LoopRV
 
 
@@ -29,7 +29,7 @@ def feeding_loops(sketch: Sketch, stage: AnchorStage) -> list[LoopRV]:
     loops, tasks = sketch.loops(stage.block, nest), 1
     outer: list[LoopRV] = []
     for axis in nest.axes[:-1]:
-        is_enough = held <= machine.l2 // 4 and tasks >= machine.cores * TASKS_PER_CORE
+        is_enough = held <= machine.l2 // 4 and tasks >= machine.enough_tasks
         if is_enough or axis.reduces or not all(x.uses(axis) for x in fed):
             break
         if len(feeders) > 1 or any(x.position(axis) is None for x in fed):
@@ -47,7 +47,7 @@ def _overlapping_tiles(machine: Machine, size: int, tasks: int, held: int) -> di
     even = [rows for rows in range(5, 16) if size % rows == 0]
     for rows in sorted({4, 8, 16, 32, 64, *even}):
         count = tasks * ceildiv(size, rows)
-        if not costs or count >= machine.cores * TASKS_PER_CORE // 2:
+        if not costs or count >= machine.enough_tasks // 2:
             unevenness = ceildiv(count, machine.cores) * machine.cores * rows / (tasks * size)
             costs[rows] = (1 + 1 / rows) * (1 + held * rows / size / machine.l2 / 2) * unevenness
     return costs

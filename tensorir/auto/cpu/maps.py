@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tensorir.auto.cpu.axes import reshaped, transposed_axis, vector_axis
-from tensorir.auto.sketch import TASKS_PER_CORE, Sketch
+from tensorir.auto.sketch import Sketch
 from tensorir.auto.stages.nest import Axis, Nest
 from tensorir.ir import IntImm
 from tensorir.schedule.handles import BlockRV, LoopRV
@@ -42,7 +42,7 @@ def schedule(
         outer.append(chunks)
         return chunk
 
-    has_few_tasks = is_root and math.prod(map(sketch.size, outer)) < machine.cores * TASKS_PER_CORE
+    has_few_tasks = is_root and math.prod(map(sketch.size, outer)) < machine.enough_tasks
     if has_few_tasks and (vector.size >= 2 * _CHUNK or (vector.is_symbolic and not outer)):
         inner = in_chunks(_CHUNK)
     # A long dependence chain is latency-bound, unless several vectors are interleaved.

@@ -20,7 +20,7 @@ def prepare(
 ) -> tuple[list[BlockRV | None], dict[Axis, LoopRV]]:
     """The copy blocks of C, A and B; and the loop of each axis."""
     operands = _Operands(sketch, stage, problem, tiling)
-    operands.fuse()
+    operands.fuse(layouts={})
     units = {role: problem.units(tiling)[role] for role in operands.roles}
     padded = operands.pad({r: unit for r, unit in units.items() if problem.is_padded(r, unit)})
     copies = [operands.single_copy(operand, operand in padded) for operand in (C, A, B)]
@@ -70,7 +70,7 @@ class _Operands(Reindexer):
 
         cell = [Var("axis") for _ in indices]
         if layout(*cell) != cell:
-            key = ("write", 0) if operand == C else ("read", self.read_index(operand))
+            key = "write" if operand == C else "read", self.index(operand)
             self.sch.transform_layout(self.block, key, layout)
 
     def needs_tiles(self, operand: int) -> bool:

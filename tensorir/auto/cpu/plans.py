@@ -12,17 +12,7 @@ from tensorir.auto.choices import log, near_best
 from tensorir.auto.cost.machine import Machine
 from tensorir.auto.cost.model import Problem, Tiling, ceildiv, step_cycles
 from tensorir.auto.sketch import Shared, Sketch
-from tensorir.auto.stages.matching import (
-    ROLES,
-    A,
-    B,
-    C,
-    Contraction,
-    Digit,
-    MicroKernel,
-    Role,
-    candidates,
-)
+from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, Digit, MicroKernel, Role
 from tensorir.auto.stages.nest import Axis, Nest, covering, volume
 from tensorir.intrin import TensorIntrin
 from tensorir.ir import For
@@ -48,7 +38,7 @@ class _Query:
     nests: tuple[For, ...]  # the outermost loops of the block and of its feeders
     shared: Shared | None
     machine: Machine
-    intrinsics: tuple[tuple[str, TensorIntrin | None], ...]
+    intrinsics: tuple[tuple[str, TensorIntrin], ...]
     is_restricted: bool
     block: Contraction = field(compare=False)
     feeders: Sequence[Nest] = field(compare=False)
@@ -62,10 +52,9 @@ def choose(
     sketch: Sketch, name: str, block: Contraction, feeders: Sequence[Nest], shared: Shared | None
 ) -> tuple[Problem, Tiling] | None:
     """The chosen micro-kernel and tiling, or None if a plain reduction is better."""
-    machine, names = sketch.machine, sketch.intrinsics
-    intrinsics = tuple((name, TensorIntrin.get(name)) for name in sketch.allowed_intrinsics())
+    machine, intrinsics = sketch.machine, tuple(sketch.allowed_intrinsics().items())
     nests = tuple(loop for nest in (block.nest, *feeders) for loop in nest.around[:1])
-    query = _Query(nests, shared, machine, intrinsics, bool(names), block, feeders)
+    query = _Query(nests, shared, machine, intrinsics, bool(sketch.intrinsics), block, feeders)
     answers = _costed(query)
     if not answers:
         log.info("no micro-kernel fits %s", name)
@@ -114,7 +103,7 @@ def _direct_cost(block: Contraction, machine: Machine) -> float | None:
 
 def _problems(query: _Query) -> Iterator[tuple[_Assignment, Problem]]:
     block, machine = query.block, query.machine
-    kernels = list(candidates(block, [name for name, _ in query.intrinsics]))
+    kernels = list(block.kernels(dict(query.intrinsics)))
     if block.is_product and not any(query.insists_on(kernel) for kernel, _ in kernels):
         plain = max(kernel.speed or 0 for kernel, _ in _plain_kernels(block, machine, 1))
         has_rival = any((kernel.speed or 0) >= plain * _RIVAL for kernel, _ in kernels)

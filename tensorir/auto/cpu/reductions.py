@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tensorir.auto.cost.model import ceildiv
 from tensorir.auto.cpu import maps
 from tensorir.auto.cpu.axes import reshaped, vector_axis
-from tensorir.auto.sketch import TASKS_PER_CORE, AnchorStage, Sketch
+from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages.nest import Axis, Nest, volume
 from tensorir.ir import TRUE
 from tensorir.schedule.handles import BlockRV, LoopRV
@@ -34,15 +34,13 @@ def spread(sketch: Sketch, stage: AnchorStage) -> BlockRV | None:
     vector = vector_axis(nest, nest.axes, lanes)
     tasks = volume(nest.spatial) // (1 if vector.reduces else 16 * lanes)
     longest = next((axis for axis in nest.reducing if axis.size >= 2 * cores), None)
-    is_open = longest is not None and longest.is_symbolic and not nest.spatial
-    if (
-        longest is None
-        or tasks >= cores
-        or not (sketch.wants_threads(sketch.work(nest)) or is_open)
-    ):
+    if longest is None or tasks >= cores:
+        return None
+    is_open = longest.is_symbolic and not nest.spatial
+    if not (sketch.wants_threads(sketch.work(nest)) or is_open):
         return None
     unit = 4 * lanes if longest is vector else 1
-    length = ceildiv(longest.size, cores * TASKS_PER_CORE * unit) * unit
+    length = ceildiv(longest.size, sketch.machine.enough_tasks * unit) * unit
     loops = sketch.loops(stage.block, nest)
     parts, _ = sketch.sch.split(loops[longest], [None, 16384 if is_open else length])
     sketch.reorder(parts, *(loops[x] for x in nest.axes[: nest.axes.index(longest)]))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
-from tensorir import arith
 from tensorir.auto.cpu import contraction, fusion, maps, reductions
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages import grouping, inlining
@@ -119,7 +118,7 @@ def _separately(sketch: Sketch, name: str, blocks: Sequence[BlockRV | None]) -> 
 
 def _scalar_work(stmt: Stmt) -> int:
     """A few instructions for each statement that runs."""
-    count = estimate(arith.index_poly(stmt.extent, arith.Facts())) if isinstance(stmt, For) else 1
+    count = estimate(stmt.extent) if isinstance(stmt, For) else 1
     inner = [_scalar_work(child) for body in stmt.bodies for child in body]
     return max(count, 0) * sum(inner) if inner else 4
 

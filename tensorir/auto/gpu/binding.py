@@ -25,12 +25,12 @@ def most_threads(sketch: Sketch) -> int:
     return 1 << min(gpu.max_threads, 256).bit_length() - 1
 
 
-def own_loops(sketch: Sketch, block: BlockRV) -> list[LoopRV]:
-    """The unbound loops that contain only this block. Adds a unit loop if there is none."""
+def own_loop(sketch: Sketch, block: BlockRV) -> LoopRV:
+    """Fuse the unbound loops that contain only this block. Adds a unit loop if there is none."""
     count = len(sketch.nest(block).loops)
     loops = sketch.sch.get_loops(block)[-count:] if count else []
     free = [loop for loop in loops if not sketch.sch.get(loop).thread]
-    return free or [sketch.sch.add_unit_loop(block)]
+    return sketch.fused(free) if free else sketch.sch.add_unit_loop(block)
 
 
 def vector_lanes(sketch: Sketch, block: BlockRV, loop: LoopRV) -> int:
@@ -70,13 +70,14 @@ def split_among(sketch: Sketch, loop: LoopRV, threads: Mapping[str, int], lanes:
     return rounds
 
 
+def in_vectors(sketch: Sketch, block: BlockRV, loop: LoopRV, threads: Mapping[str, int]) -> LoopRV:
+    """As `split_among`, with the longest vectors that the block allows and the loop can fill."""
+    each = sketch.size(loop) // math.prod(threads.values())
+    return split_among(sketch, loop, threads, covering(each, vector_lanes(sketch, block, loop)))
+
+
 def cooperate(sketch: Sketch, block: BlockRV, threads: Mapping[str, int]) -> None:
     """Make a copy a cooperative fetch, shared among the threads of a block."""
-    loop = sketch.fused(own_loops(sketch, block))
-    count, lanes = (
-        sketch.size(loop) // math.prod(threads.values()),
-        vector_lanes(sketch, block, loop),
-    )
-    rounds = split_among(sketch, loop, threads, covering(count, lanes))
+    rounds = in_vectors(sketch, block, own_loop(sketch, block), threads)
     if isinstance(sketch.sch.get(rounds).extent, IntImm) and sketch.size(rounds) <= 16:
         sketch.sch.unroll(rounds)

@@ -87,6 +87,5 @@ def transposed(sketch: Sketch, stage: AnchorStage) -> None:
     most = binding.most_threads(sketch)
     threads = {"threadIdx.y": max(most // WARP, 1), "threadIdx.x": min(WARP, most)}
     for block in square, stage.block:
-        loop = sketch.fused(binding.own_loops(sketch, block))
-        sch.unroll(binding.split_among(sketch, loop, threads))
+        sch.unroll(binding.split_among(sketch, binding.own_loop(sketch, block), threads))
     sch.bind(sketch.fused(outer), "blockIdx.x")

@@ -23,17 +23,7 @@ from tensorir.auto.gpu.binding import MULTIPROCESSORS, WARP, WORD_BYTES
 from tensorir.auto.gpu.tensor_cores import Family
 from tensorir.auto.gpu.tilings import Tiling
 from tensorir.auto.sketch import AnchorStage, Sketch
-from tensorir.auto.stages.matching import (
-    ROLES,
-    A,
-    B,
-    C,
-    Contraction,
-    Digit,
-    MicroKernel,
-    Role,
-    candidates,
-)
+from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, Digit, MicroKernel, Role
 from tensorir.auto.stages.nest import Axis, fusable, volume
 from tensorir.auto.stages.reindexing import Reindexer
 from tensorir.errors import ScheduleError
@@ -130,7 +120,7 @@ class _Product(Reindexer):
         """An operand's copies to shared memory and on to registers."""
         sch = self.sch
         fetch = self.cached(operand, "shared")
-        load = sch.cache_read(self.block, self.read_index(operand), scope)
+        load = sch.cache_read(self.block, self.index(operand), scope)
         sch.compute_at(load, k1)
         sch.compute_at(fetch, k0)
         return fetch, load
@@ -193,7 +183,7 @@ class _OnThreads(_Product):
 
     def dot_product(self) -> MicroKernel | None:
         """An intrinsic such as dp4a, which adds several terms of one sum at once."""
-        found = candidates(self.contraction, self.sketch.allowed_intrinsics())
+        found = self.contraction.kernels(self.sketch.allowed_intrinsics())
         kernels = (kernel for kernel, _ in found if set(kernel.scopes) == {"local"})
         steps = [(Digit(Role.DEPTH, size),) for size in (2, 4, 8)]
         return next((kernel for kernel in kernels if kernel.digits in steps), None)

@@ -88,10 +88,7 @@ def over_rows(sketch: Sketch, stages: Sequence[AnchorStage], last: AnchorStage) 
                 sch.set_scope(block, output, "local")
     for stage in stages:
         binding.split_among(sketch, _terms(sketch, stage.block), {"threadIdx.x": count})
-    columns = sketch.fused(inner)
-    lanes = binding.vector_lanes(sketch, last.block, columns)
-    lanes = covering(sketch.size(columns) // count, lanes)
-    binding.split_among(sketch, columns, {"threadIdx.x": count}, lanes)
+    binding.in_vectors(sketch, last.block, sketch.fused(inner), {"threadIdx.x": count})
 
 
 def _threads_for(sketch: Sketch, name: str, nest: Nest) -> int:

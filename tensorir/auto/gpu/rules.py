@@ -19,10 +19,8 @@ _LONGEST_CHAIN = 6  # of reductions in one kernel
 
 
 def schedule_kernels(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
-    nests = inlining.inline_maps(
-        sketch, {b: x for b, x in names.items() if sketch.nest(b).is_whole}
-    )
-    pending = grouping.stages(sketch, nests, names)
+    whole = {block: name for block, name in names.items() if sketch.nest(block).is_whole}
+    pending = grouping.stages(sketch, inlining.inline_maps(sketch, whole), names)
     while pending:
         count = _over_rows(sketch, pending)
         if not count:
@@ -55,13 +53,15 @@ def _alone(sketch: Sketch, stage: AnchorStage) -> None:
     nest = sketch.nest(stage.block)
     if not _is_flat(nest):
         return
-    is_in_parts = bool(nest.reducing) and sketch.succeeds(_product_in_parts, sketch, stage)
-    is_tiled = bool(nest.reducing) and not is_in_parts and sketch.succeeds(_product, sketch, stage)
-    _separately(sketch, stage.name, stage.feeders)
     if not nest.reducing:
+        _separately(sketch, stage.name, stage.feeders)
         if not sketch.succeeds(maps.transposed, sketch, stage):
             sketch.attempt(maps.elementwise, sketch, stage)
-    elif not is_tiled:
+        return
+    is_in_parts = sketch.succeeds(lambda: _product(sketch, matmul.in_parts(sketch, stage)))
+    is_tiled = not is_in_parts and sketch.succeeds(_product, sketch, stage)
+    _separately(sketch, stage.name, stage.feeders)
+    if not is_tiled:
         if not is_in_parts and (part := sketch.attempt(reductions.in_parts, sketch, stage)):
             _reduce(sketch, AnchorStage(part, f"{stage.name}/parts"))
         _reduce(sketch, stage)
@@ -70,10 +70,6 @@ def _alone(sketch: Sketch, stage: AnchorStage) -> None:
 def _product(sketch: Sketch, stage: AnchorStage) -> None:
     if not sketch.succeeds(lambda: matmul.schedule(sketch, stage, use_tensor_cores=True)):
         matmul.schedule(sketch, stage, use_tensor_cores=False)
-
-
-def _product_in_parts(sketch: Sketch, stage: AnchorStage) -> None:
-    _product(sketch, matmul.in_parts(sketch, stage))
 
 
 def _reduce(sketch: Sketch, stage: AnchorStage) -> None:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorir.auto.cost.model import ceildiv
-from tensorir.auto.sketch import TASKS_PER_CORE, AnchorStage, Shared, Sketch
-from tensorir.auto.stages.matching import Contraction, Role, candidates, is_product
+from tensorir.auto.sketch import AnchorStage, Shared, Sketch
+from tensorir.auto.stages.matching import Contraction, Role, is_product
 from tensorir.auto.stages.nest import Axis, Nest, volume
 from tensorir.ir import Buffer, structural_equal
 from tensorir.schedule.handles import BlockRV
@@ -207,7 +207,7 @@ def tiles(sketch: Sketch, group: Group) -> dict[int, float]:
             continue
         idle = ceildiv(tasks, machine.cores) * machine.cores / tasks
         waste = count * size / axis.size if has_product or size <= axis.size else 2
-        is_few = tasks < machine.cores * TASKS_PER_CORE
+        is_few = tasks < machine.enough_tasks
         costs[size] = idle * waste * (1 + 0.02 * rank + 0.05 * is_few + held / machine.l2 / 2)
     return costs
 
@@ -215,6 +215,6 @@ def tiles(sketch: Sketch, group: Group) -> dict[int, float]:
 def _rows_for_kernels(sketch: Sketch, group: Group) -> int:
     """A tile height of about 24 rows that as many micro-kernel heights as possible divide."""
     products = filter(None, map(Contraction.of, group.nests))
-    names = sketch.allowed_intrinsics()
-    heights = [k.tile(Role.ROW) for found in products for k, _ in candidates(found, names)] or [12]
+    allowed = sketch.allowed_intrinsics()
+    heights = [k.tile(Role.ROW) for found in products for k, _ in found.kernels(allowed)] or [12]
     return max(range(16, 49), key=lambda rows: sum(rows % n == 0 for n in heights) / rows**0.5)

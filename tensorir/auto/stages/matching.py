@@ -37,6 +37,8 @@ from tensorir.ir.traverse import subexprs, substmts
 from tensorir.schedule.matching import COMMUTATIVE
 from tensorir.schedule.program import Program
 
+Intrinsics = Mapping[str, TensorIntrin]  # by name
+
 _MOST_NODES = 64  # No intrinsic has a larger expression.
 
 
@@ -65,8 +67,8 @@ class Contraction:
     @staticmethod
     def of(nest: Nest) -> Contraction | None:
         """Each index of the output is an iterator, and each reduce iterator is in both inputs."""
-        store = nest.block.body[-1] if nest.block.body else None
-        if not (isinstance(store, Store) and reduction_of(store) and len(nest.block.body) == 1):
+        store = nest.block.body[0] if len(nest.block.body) == 1 else None
+        if not (isinstance(store, Store) and reduction_of(store)):
             return None
         if not nest.is_scalar or len(nest.outputs) != 1 or len(nest.inputs) != 2:
             return None
@@ -131,6 +133,19 @@ class Contraction:
     def is_product(self) -> bool:
         """Whether it has both rows and columns, so that a register tile gives reuse."""
         return bool(self.groups[Role.ROW] and self.groups[Role.COLUMN])
+
+    def kernels(self, intrinsics: Intrinsics) -> Iterator[tuple[MicroKernel, Contraction]]:
+        """Each intrinsic that matches, with this block's inputs put in the intrinsic's order."""
+        for name, intrin in intrinsics.items():
+            kernel = _micro_kernel(name, intrin)
+            if kernel is None or (theirs := kernel.description) is None:
+                continue
+            for ours in self, self.swapped():
+                pairs = zip(theirs.operands, ours.operands, strict=True)
+                buffers = {their.buffer: our for their, our in pairs}
+                has_roles = all(ours.groups[digit.role] for digit in kernel.digits)
+                if has_roles and _is_same(theirs.store.value, ours.store.value, buffers):
+                    yield kernel, ours
 
 
 def is_product(nest: Nest) -> bool:
@@ -203,24 +218,6 @@ class MicroKernel:
 
 
 _PLAIN_LAYOUTS = (Role.ROW, Role.COLUMN), (Role.ROW, Role.DEPTH), (Role.DEPTH, Role.COLUMN)
-
-
-def candidates(
-    block: Contraction, names: Sequence[str]
-) -> Iterator[tuple[MicroKernel, Contraction]]:
-    """Each intrinsic that matches, with the block's inputs put in the intrinsic's order."""
-    for name in names:
-        intrin = TensorIntrin.get(name)
-        assert intrin is not None
-        kernel = _micro_kernel(name, intrin)
-        if kernel is None or (theirs := kernel.description) is None:
-            continue
-        for ours in block, block.swapped():
-            pairs = zip(theirs.operands, ours.operands, strict=True)
-            buffers = {their.buffer: our for their, our in pairs}
-            has_roles = all(ours.groups[digit.role] for digit in kernel.digits)
-            if has_roles and _is_same(theirs.store.value, ours.store.value, buffers):
-                yield kernel, ours
 
 
 def _is_same(theirs: Expr, ours: Expr, operands: Mapping[Buffer, Operand]) -> bool:

@@ -21,7 +21,8 @@ SYMBOLIC_SIZE = 256  # the assumed value of a symbolic size
 _CALL_WORK, _DIVISION_WORK = 16, 6  # in additions
 
 
-def estimate(poly: Poly) -> int:
+def estimate(size: Poly | Expr) -> int:
+    poly = size if isinstance(size, Poly) else arith.index_poly(size, Facts())
     values = dict.fromkeys(poly.variables, Poly.of(SYMBOLIC_SIZE))
     value = arith.substitute(poly, values, Facts()).value
     return SYMBOLIC_SIZE if value is None else value
@@ -78,9 +79,8 @@ class Operand:
         """In elements, between consecutive iterations; None if that is not constant."""
         step, rest = self.offset.factor(axis.var)
         is_gathered = any(index.is_data for index in self.indices[-1:])
-        return (
-            None if is_gathered or axis.var in step.variables | rest.variables else estimate(step)
-        )
+        is_uneven = is_gathered or axis.var in step.variables | rest.variables
+        return None if is_uneven else estimate(step)
 
     def position(self, axis: Axis) -> int | None:
         """The position of the index that equals this axis, if no other index uses the axis."""
@@ -144,8 +144,7 @@ class Nest:
 
     def footprint(self, operand: Operand, axes: Iterable[Axis]) -> int:
         """Roughly, the bytes of an operand that these axes cover."""
-        shape = operand.buffer.shape
-        whole = math.prod(estimate(arith.index_poly(size, Facts())) for size in shape)
+        whole = math.prod(map(estimate, operand.buffer.shape))
         return min(volume(filter(operand.uses, axes)), whole) * operand.buffer.dtype.bytes
 
 

@@ -35,10 +35,8 @@ class Reindexer:
     def absorb(self, feeders: Iterable[BlockRV]) -> None:
         """Have the copy of each input compute the feeder that produces it."""
         for feeder, operand in itertools.product(feeders, (A, B)):
-            if (
-                self.sketch.nest(feeder).outputs[0].buffer
-                is self.contraction.operands[operand].buffer
-            ):
+            produced = self.sketch.nest(feeder).outputs[0].buffer
+            if produced is self.contraction.operands[operand].buffer:
                 self.chains[operand].append(feeder)
 
     def element(self, operand: int) -> Load | Store:
@@ -55,7 +53,10 @@ class Reindexer:
         wanted = self.contraction.operands[operand].node
         return next(new for old, new in zip(was, now, strict=True) if old is wanted)
 
-    def read_index(self, operand: int) -> int:
+    def index(self, operand: int) -> int:
+        """An operand's position among the block's writes, or its reads."""
+        if operand == C:
+            return 0
         buffer = self.element(operand).buffer
         for index, region in enumerate(self.sch.get(self.block).reads):
             if region.buffer is buffer:
@@ -65,27 +66,22 @@ class Reindexer:
     def position(self, role: Role) -> int:
         return self.positions[self.fused[role][-1]]
 
-    def fuse(self, layouts: Mapping[int, Sequence[Role]] | None = None) -> None:
+    def fuse(self, layouts: Mapping[int, Sequence[Role]]) -> None:
         """Give the block one iterator for each role, and index each operand by plain iterators.
         An operand that is in `layouts` ends with its roles in that order."""
         sch, outer = self.sch, [[axis] for axis in self.others]
         groups = outer + [list(self.fused[role]) for role in self.roles]
         for operand, found in enumerate(self.contraction.operands):
-            own = [self.fused[role] for role in (layouts or {}).get(operand, self.roles)]
-            is_in_order = operand not in (layouts or {}) or all(
+            own = [self.fused[role] for role in layouts.get(operand, self.roles)]
+            is_in_order = operand not in layouts or all(
                 found.position(axes[-1]) == place
                 for place, axes in enumerate(own, len(found.indices) - len(own))
             )
             if is_in_order and not self.contraction.needs_reindex(operand, self.fused):
                 continue
             layout = self.numbering([axes for axes in (*outer, *own) if found.uses(axes[0])])
-            if operand == C:
-                copy = sch.reindex_cache_write(self.block, 0, "global", layout)
-            else:
-                copy = sch.reindex_cache_read(
-                    self.block, self.read_index(operand), "global", layout
-                )
-            self.chains[operand].append(copy)
+            reindex = sch.reindex_cache_write if operand == C else sch.reindex_cache_read
+            self.chains[operand].append(reindex(self.block, self.index(operand), "global", layout))
         if any(len(axes) > 1 for axes in groups):
             sch.transform_block_layout(self.block, self.numbering(groups))
             self.positions = {axes[-1]: position for position, axes in enumerate(groups)}
@@ -133,12 +129,8 @@ class Reindexer:
 
     def cached(self, operand: int, scope: str) -> BlockRV:
         """Stage an operand in `scope`, with one block that also does the work of its chain."""
-        if operand == C:
-            self.chains[C].append(self.sch.cache_write(self.block, 0, scope))
-        else:
-            self.chains[operand].append(
-                self.sch.cache_read(self.block, self.read_index(operand), scope)
-            )
+        cache = self.sch.cache_write if operand == C else self.sch.cache_read
+        self.chains[operand].append(cache(self.block, self.index(operand), scope))
         return self.merged_copy(operand)
 
     def merged_copy(self, operand: int) -> BlockRV:

@@ -5,8 +5,8 @@ They are estimates, for comparing the candidates of one function. Counts are giv
 
 from __future__ import annotations
 
+import itertools
 import math
-import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -30,9 +30,8 @@ def features_of(func: PrimFunc, trace: Trace, machine: Machine) -> dict[str, flo
     groups: dict[Stmt, list[Access]] = {}
     for access in accesses_of(func):
         groups.setdefault(access.stmt, []).append(access)
-    statements = [_Statement(stmt, accesses) for stmt, accesses in groups.items()]
-    found = [statement.features(machine) for statement in statements]
-    found.sort(key=operator.itemgetter("operations"), reverse=True)
+    found = [_Statement(stmt, accesses).features(machine) for stmt, accesses in groups.items()]
+    found.sort(key=lambda features: features["operations"], reverse=True)
 
     totals: dict[str, float] = {"statements": len(found)}
     for name in found[0] if found else ():
@@ -89,7 +88,7 @@ class _Statement:
             "in_views": operations * any(block.match_buffers for block in self.blocks),
             "strided": elements * sum(stride > 1 for stride in strides),
             "divisions": elements / width * sum(map(_divides, self.accesses)),
-            "forks": self._outside("parallel"),
+            "forks": self._forks(),
             "own.width": width,
             "own.unrolled": self._marked("unroll"),
             "own.tasks": tasks,
@@ -100,11 +99,8 @@ class _Statement:
             "own.write_reuse": self._reuse(is_write=True),
             "own.read_reuse": self._reuse(is_write=False),
         }
-        return (
-            features
-            | self._traffic(machine)
-            | (self._on_gpu(elements) if machine.target.gpu else {})
-        )
+        features |= self._traffic(machine)
+        return features | self._on_gpu(elements) if machine.target.gpu else features
 
     def _on_gpu(self, elements: float) -> dict[str, float]:
         """A loop bound to the same thread axis as an outer loop does not multiply the work."""
@@ -182,12 +178,10 @@ class _Statement:
     def _marked(self, kind: str) -> int:
         return self._trips(loop.loop_var for loop in self.loops if loop.kind == kind)
 
-    def _outside(self, kind: str) -> int:
-        """How often the first loop of a kind is started."""
-        for depth, loop in enumerate(self.loops):
-            if loop.kind == kind:
-                return self._trips(outer.loop_var for outer in self.loops[:depth])
-        return 0
+    def _forks(self) -> int:
+        """How often the first parallel loop is started."""
+        outer = [*itertools.takewhile(lambda loop: loop.kind != "parallel", self.loops)]
+        return 0 if outer == self.loops else self._trips(loop.loop_var for loop in outer)
 
     def _trips(self, variables: Iterable[Var]) -> int:
         return math.prod(self.extents[var] for var in variables)

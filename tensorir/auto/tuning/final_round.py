@@ -28,7 +28,7 @@ def finalists(records: Sequence[Record], model: Record | None) -> list[Record]:
 
 def time_interleaved(
     pool: WorkerPool, candidates: Sequence[Candidate], timeout: float
-) -> list[tuple[Record, list[float]]]:
+) -> tuple[list[Record], list[list[float]]]:
     """Time the candidates that still build and give correct results, all in one process."""
 
     def do(worker: Worker, method: str, args: Sequence[object], limit: float) -> Reply:
@@ -53,7 +53,7 @@ def time_interleaved(
             turn = 2 * sum(record.seconds or 0 for record in built)
             args = [record.program for record in built], timeout
             if not (reply := do(worker, "time_interleaved", args, 2 * (timeout + turn))).error:
-                return list(zip(built, reply.value, strict=True))
+                return built, reply.value
     raise TensorIRError(f"the best candidates could not be timed again: {reply.error}")
 
 

@@ -1,4 +1,4 @@
-"""The history of a search, and its progress bar."""
+"""The history of a search."""
 
 from __future__ import annotations
 
@@ -55,27 +55,6 @@ class TuningHistory:
         if self.trials:
             ax.legend()
         return ax
-
-
-class Progress:
-    """The progress bar of one function."""
-
-    def __init__(self, function: str, total: int, done: int, is_shown: bool) -> None:
-        tqdm = extras.load("tqdm").tqdm
-        self._bar = tqdm(
-            desc=function, total=total, initial=done, unit="trial", disable=not is_shown
-        )
-
-    def advance(self, best: float) -> None:
-        if best < math.inf:
-            self._bar.set_postfix_str(f"best {show_time(best)}", refresh=False)
-        self._bar.update()
-
-    def close(self, outcome: TuningResult | None) -> None:
-        if outcome is not None:
-            self._bar.total = outcome.trials
-            self._bar.set_postfix_str(str(outcome), refresh=False)
-        self._bar.close()
 
 
 def show_time(seconds: float) -> str:

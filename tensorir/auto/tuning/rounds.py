@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
@@ -68,11 +68,6 @@ class TuningRun:
             if record.program:
                 search.observe(record)
 
-    @property
-    def is_exhausted(self) -> bool:
-        has_no_more = self._duplicates >= _MAX_DUPLICATES or self._search.is_exhausted
-        return has_no_more and not self._requests and not self._pending
-
     def winners(self) -> Iterator[tuple[Record, Winner]]:
         """First an earlier run's winner, if that run made enough trials; then a new winner."""
         winner = self._database.winner(self._task)
@@ -82,9 +77,7 @@ class TuningRun:
 
     def _complete(self) -> tuple[Record, Winner]:
         """Run the remaining trials, and then the final round."""
-        while self._first is None or not self._has_reference or self._remaining():
-            if self._has_reference and self._first is not None and self.is_exhausted:
-                break
+        while self._first is None or not self._has_reference or self._wants_more():
             self._workers.refresh()
             self._prepare()
             self._workers.run(self._next_timing, alone=True)
@@ -92,6 +85,11 @@ class TuningRun:
             self._pending += [record for records in self._built.values() for record in records]
             self._built.clear()
         return self._final()
+
+    def _wants_more(self) -> bool:
+        """Whether trials remain, and there may be candidates for them."""
+        has_new = self._duplicates < _MAX_DUPLICATES and not self._search.is_exhausted
+        return self._remaining() > 0 and bool(has_new or self._requests or self._pending)
 
     def _remaining(self) -> int:
         """The trials left. The model's choice is measured even if an earlier run used them up."""
@@ -245,12 +243,11 @@ class TuningRun:
         model = next((r for r in self.records if r.seconds and self._is_first(r)), None)
         finalists = final_round.finalists(self.records, model)
         if not finalists:
-            raise _nothing_ran([*self.records, *filter(None, [self._first])])
+            first = next(filter(None, [*self.records, self._first]))
+            raise TensorIRError(f"no candidate ran correctly. For the first, {first.error}")
         candidates = [Candidate(record, self._scripts[record.program]) for record in finalists]
-        records, times = zip(
-            *final_round.time_interleaved(self._workers, candidates, self._settings.timeout),
-            strict=True,
-        )
+        timeout = self._settings.timeout
+        records, times = final_round.time_interleaved(self._workers, candidates, timeout)
         has_model = records[0] is model
         position = final_round.pick(times, has_model)
         medians = [statistics.median(series) for series in times]
@@ -258,7 +255,3 @@ class TuningRun:
         winner = Winner(records[position].id, medians[position], baseline, len(self.records))
         self._database.set_winner(self._task, winner)
         return records[position], winner
-
-
-def _nothing_ran(records: Sequence[Record]) -> TensorIRError:
-    return TensorIRError(f"no candidate ran correctly. For the first, {records[0].error}")

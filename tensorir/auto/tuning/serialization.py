@@ -38,11 +38,9 @@ class PackedSpace:
 
     @staticmethod
     def pack(space: Space, mod: IRModule) -> PackedSpace:
-        programs = list(mod.functions.values())
-        intrinsics = {}
-        for name, intrin in list(_registry.items()):
-            intrinsics[name] = _described(intrin)
-            programs.append(intrin.impl)
+        registered = dict(_registry)
+        intrinsics = {name: _described(intrin) for name, intrin in registered.items()}
+        programs = [*mod.functions.values(), *(intrin.impl for intrin in registered.values())]
         target, libraries = str(space.machine.target), _libraries(programs)
         return PackedSpace(target, space.intrinsics, _pickled(space), intrinsics, libraries)
 
@@ -106,9 +104,8 @@ def label(space: Space, names: object) -> str:
     """
     words = [version.__version__]
     if space.function is None:
-        allowed = space.intrinsics
-        if allowed is None:
-            allowed = tuple(TensorIntrin.available(space.machine.target))
+        given = space.intrinsics
+        allowed = TensorIntrin.available(space.machine.target) if given is None else given
         intrinsics = [(name, _registry[name].impl) for name in sorted(allowed)]
         words.append(f"intrinsics={structural_hash(intrinsics):016x}")
     if functions := [*space.rules, *filter(None, [space.function])]:

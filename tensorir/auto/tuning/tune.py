@@ -14,12 +14,12 @@ from typing import Any
 from tensorir.auto.auto_schedule import make_space
 from tensorir.auto.choices import Choices
 from tensorir.auto.database import Database, Record, Source
-from tensorir.auto.decisions import apply_space, has_blocks
+from tensorir.auto.decisions import apply_space, schedulable
 from tensorir.auto.replay import digest, extract, names_in, reachable, replay, turn_to
 from tensorir.auto.space import Rule, Space
 from tensorir.auto.tuning import extras
 from tensorir.auto.tuning.cluster import Cluster
-from tensorir.auto.tuning.history import Progress, Trial, TuningHistory, TuningResult
+from tensorir.auto.tuning.history import Trial, TuningHistory, TuningResult, show_time
 from tensorir.auto.tuning.rounds import Settings, TuningRun, Unmeasurable
 from tensorir.auto.tuning.search import Search
 from tensorir.auto.tuning.serialization import PackedSpace, label
@@ -70,7 +70,7 @@ def tune(
         options,
         int(trials),
         random.Random(None if seed is None else int(seed)),
-        checked_sizes({} if sizes is None else sizes, sch.mod),
+        checked_sizes(sizes, sch.mod),
         float(timeout),
         bool(progress),
         TuningHistory() if history is None else history,
@@ -94,9 +94,8 @@ class Tuner:
         self, sch: Schedule, path: str | os.PathLike[str] | None, cluster: Cluster | None = None
     ) -> Schedule:
         original, first = sch.mod, sch.func_working_on
-        names = [name for name, func in original.functions.items() if has_blocks(func)]
         # A function is measured with the scheduled versions of those that it calls.
-        names.sort(key=lambda name: len(reachable(original, name)))
+        names = sorted(schedulable(original), key=lambda name: len(reachable(original, name)))
         packed = PackedSpace.pack(self.space, original)
         tuned: dict[object, tuple[str, Source, Trace]] = {}
         with Database(path, create=True) as database, WorkerPool(packed, cluster) as pool:
@@ -139,16 +138,17 @@ class Tuner:
 
         def report(record: Record, predicted: float | None) -> None:
             note(record, predicted)
-            progress.advance(min(r.seconds or math.inf for r in run.records))
+            if times := [r.seconds for r in run.records if r.seconds]:
+                bar.set_postfix_str(f"best {show_time(min(times))}", refresh=False)
+            bar.update()
 
         settings = Settings(self.trials, self.timeout, report)
         run = TuningRun(pool, database, task, self.strategy(self.rng), settings)
         for record in run.records:
             note(record, None)
-        done = len(run.records)
-        progress = Progress(name, max(self.trials, done), done, self.shows_progress)
-        outcome = None
-        try:
+        tqdm, done = extras.load("tqdm").tqdm, len(run.records)
+        total, is_hidden = max(self.trials, done), not self.shows_progress
+        with tqdm(desc=name, total=total, initial=done, unit="trial", disable=is_hidden) as bar:
             for best, winner in run.winners():
                 trace = Trace.from_json(best.trace)
                 try:
@@ -158,11 +158,10 @@ class Tuner:
                     continue
                 count, times = len(run.records), (winner.seconds, winner.model_seconds)
                 outcome = TuningResult(count, count < self.trials, *times)
-                self.history.outcomes[name] = outcome
+                self.history.outcomes[name], bar.total = outcome, count
+                bar.set_postfix_str(str(outcome), refresh=False)
                 return source, trace, sch
             raise failure
-        finally:
-            progress.close(outcome)
 
 
 def _is_integer(value: object) -> bool:
@@ -174,7 +173,8 @@ def _require(holds: bool, name: str, wanted: str, value: object) -> None:
         raise TensorIRError(f"{name} must be {wanted}, but is {value!r}")
 
 
-def checked_sizes(sizes: Mapping[str, float], mod: IRModule) -> dict[str, float]:
+def checked_sizes(sizes: Mapping[str, float] | None, mod: IRModule) -> dict[str, float]:
+    sizes = {} if sizes is None else sizes
     _require(isinstance(sizes, Mapping), "sizes", "a dictionary of numbers by name", sizes)
     known = {name: var for func in mod.functions.values() for name, var in unknowns(func).items()}
     checked: dict[str, float] = {}

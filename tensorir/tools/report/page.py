@@ -70,8 +70,7 @@ def _timed(
         raise ScheduleError('the module has several functions, and none is "main"', hint=hint)
     extras.require("matplotlib")
     machine = Target(target)
-    given = checked_sizes({} if sizes is None else sizes, programs[0])
-    values = with_defaults(programs[0][function], given)
+    values = with_defaults(programs[0][function], checked_sizes(sizes, programs[0]))
     results = timings.time_each(programs, function, machine, values)
     caption = f"Median time of {function} on {machine}, with random arguments"
     caption += "".join(f", {name} = {value}" for name, value in values.items())
