@@ -143,7 +143,7 @@ class TensorIntrin:
         symbols = variables(*(size for buffer in self.desc.buffers for size in buffer.shape))
         for size in _LARGE_SIZES:
             large = {var: size + n for n, var in enumerate(symbols)}
-            if _steps(self.desc.specialize(large).body) <= steps:
+            if count_steps(self.desc.specialize(large).body) <= steps:
                 break
         for sizes in {var: 2 + n for n, var in enumerate(symbols)}, large:
             own = {pairs[var]: size for var, size in sizes.items()}
@@ -155,13 +155,13 @@ class TensorIntrin:
         return ""
 
 
-def _steps(body: Body) -> int:
+def count_steps(body: Body, kind: str | None = None) -> int:
+    """The number of innermost statements after expanding the constant loops, or those of `kind`."""
     total = 0
     for stmt in body:
-        count = (
-            stmt.extent.value if isinstance(stmt, For) and isinstance(stmt.extent, IntImm) else 1
-        )
-        total += count * sum(map(_steps, stmt.bodies)) if stmt.bodies else 1
+        extent = stmt.extent if isinstance(stmt, For) and kind in (None, stmt.kind) else None
+        count = extent.value if isinstance(extent, IntImm) else 1
+        total += count * sum(count_steps(x, kind) for x in stmt.bodies) if stmt.bodies else 1
     return total
 
 

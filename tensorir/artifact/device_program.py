@@ -60,3 +60,7 @@ class DeviceProgram:
     functions: Mapping[str, HostFunction]
     entry: str | None
     checks: tuple[Check, ...]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for host in self.functions.values() for launch in host.launches.values()]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from tensorir.artifact.device_program import DeviceProgram, Launch
+from tensorir.artifact.device_program import DeviceProgram
 from tensorir.errors import ArgumentError, BuildError, KernelError
 from tensorir.runtime import opencl
 from tensorir.runtime.call.kernel import Kernel
@@ -69,7 +69,7 @@ class GpuKernel(Kernel):
     @property
     def resources(self) -> Mapping[str, Resources]:
         """The registers, spills and shared memory that each kernel uses, by the kernel's name."""
-        return read_resources(self._cuda("resource counts").binary(), _launches(self._program))
+        return read_resources(self._cuda("resource counts").binary(), self._program.launches)
 
     def benchmark(self, *args: object, repeat: int = 10, min_seconds: float = 0.1) -> Timing:
         """Time the kernels, without the copies to the device and back. CUDA times by events."""
@@ -141,15 +141,11 @@ class _Function:
         arranged = self.signature.arrange(args, keywords)
         buffers = self._planner.buffers.items()
         call = self._planner.check(arranged, {i: host_operand(x, arranged[i]) for i, x in buffers})
-        names = list(dict.fromkeys(launch.kernel for launch in _launches(self._program)))
+        names = list(dict.fromkeys(launch.kernel for launch in self._program.launches))
         with self._emulator(self._program.source, names) as device:
             with self._execution(device, call) as execution:
                 execution.run()
             return device.report
-
-
-def _launches(program: DeviceProgram) -> list[Launch]:
-    return [launch for host in program.functions.values() for launch in host.launches.values()]
 
 
 def device_name(target: TargetSpec) -> str:

@@ -38,7 +38,7 @@ class Simulation:
 
 
 class SimulatedKernel(Kernel):
-    __slots__ = ("_lowered", "_machine", "_metered")
+    __slots__ = ("_machine", "_metered", "_module")
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class SimulatedKernel(Kernel):
         module = IRModule({name: found.func for name, found in lowered.items()})
         host = build(module)
         super().__init__(host._functions, host._entry, {}, host._allocators)
-        self._lowered, self._machine, self._aliases = lowered, machine, host._aliases
+        self._module, self._machine, self._aliases = module, machine, host._aliases
         self._hooks = CompilerHooks(partial(_explain, lowered, machine), self._refuse_export)
 
         @cache
@@ -77,7 +77,7 @@ class SimulatedKernel(Kernel):
 
     def get_source(self, fmt: str = "") -> str:
         """The lowered program, with each instruction's unit and each buffer's address."""
-        return IRModule({name: found.func for name, found in self._lowered.items()}).script()
+        return self._module.script()
 
     def benchmark(self, *args: object, repeat: int = 10, min_seconds: float = 0.1) -> Timing:
         raise KernelError(

@@ -85,9 +85,8 @@ class Expressions:
         name = self.names.fresh(var.name)
         is_long = var.dtype.bits == 64 and var.dtype.is_integer and not is_small
         self.values[var] = Code(name, var.dtype, ATOM, like.low, like.high, is_long)
-        return "bool" if var.dtype is BOOL else self.prelude.type(
-            INT32 if is_small else var.dtype
-        ), name
+        held = INT32 if is_small else var.dtype
+        return "bool" if held is BOOL else self.prelude.type(held), name
 
     def check_number(self, check: Check) -> int:
         self.reports = True

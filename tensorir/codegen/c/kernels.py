@@ -218,14 +218,13 @@ class KernelWriter:
     def _pointer(self, var: Var, value: Expr) -> None:
         pointer, view = self.exprs.pointer(value), self.views.get(var)
         element = view.dtype.scalar if view else pointer.element
-        kind, name = self.exprs.pointer_type(pointer, self.prelude.type(element)), var.name
-        name = self.names.fresh(view.name if view else name)
+        kind = self.exprs.pointer_type(pointer, self.prelude.type(element))
+        name = self.names.fresh((view or var).name)
         # The emulator checks accesses against the size in the comment.
-        is_sized = view is not None and pointer.space == "shared"
-        size = self.exprs.index(view.shape[0] * view.dtype.bytes).text if view and is_sized else ""
-        self._line(
-            f"{kind} const {name} = ({kind})({pointer.text});{size and f'  // {size} bytes'}"
-        )
+        comment = ""
+        if view and pointer.space == "shared":
+            comment = f"  // {self.exprs.index(view.shape[0] * view.dtype.bytes).text} bytes"
+        self._line(f"{kind} const {name} = ({kind})({pointer.text});{comment}")
         self.exprs.pointers[var] = pointer._replace(text=name, element=element, is_name=True)
 
     def _allocate(self, buffer: Buffer) -> None:

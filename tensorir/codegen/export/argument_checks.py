@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
 from tensorir import ir
-from tensorir.codegen.export.header import DTYPES, wide
+from tensorir.codegen.export.header import DTYPES
 from tensorir.codegen.export.reporting import Reporting, literal, load, null
 from tensorir.codegen.llvm import arithmetic
 from tensorir.codegen.llvm.writer import Value
@@ -18,7 +18,7 @@ from tensorir.runtime import Signature
 from tensorir.runtime.call import rules
 from tensorir.runtime.call.rules import OVERFLOWS, array_shape
 from tensorir.runtime.call.signature import show_sizes
-from tensorir.runtime.cpu.abi import Status
+from tensorir.runtime.cpu.abi import Status, wide
 
 _DATA, _DTYPE, _NDIM, _SHAPE, _STRIDES = 0, 8, 12, 16, 24  # the offsets in a TensorIRArray
 _MAY_OVERFLOW = {"+": "sadd", "-": "ssub", "*": "smul"}

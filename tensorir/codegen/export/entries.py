@@ -8,14 +8,13 @@ from typing import Protocol
 
 from tensorir.codegen.export.argument_checks import Arguments
 from tensorir.codegen.export.features import feature_tests
-from tensorir.codegen.export.header import wide
-from tensorir.codegen.export.reporting import Reporting, literal, load, null, text, when
+from tensorir.codegen.export.reporting import Reporting, literal, load, null, text
 from tensorir.codegen.llvm import arithmetic, tiles
 from tensorir.codegen.llvm.frame import Program
-from tensorir.codegen.llvm.writer import Function, Module, Value, llvm_type
+from tensorir.codegen.llvm.writer import Function, Module, Value, llvm_type, when
 from tensorir.ir import BOOL, HANDLE, INT32, INT64, VOID, Var
 from tensorir.runtime import Signature
-from tensorir.runtime.cpu.abi import C_VERSION, Failure, Outcome, Status
+from tensorir.runtime.cpu.abi import C_VERSION, Failure, Outcome, Status, wide
 from tensorir.runtime.cpu.thread_pool import MAX_THREADS
 from tensorir.target import Target
 
@@ -46,7 +45,7 @@ def write_entries(
     _write_set_threads(output)
     version = Function(output, "@tensorir_abi_version")
     version.emit(f"ret i32 {C_VERSION}")
-    version.finish([], internal=False)
+    version.finish(internal=False)
     return own
 
 
@@ -82,11 +81,10 @@ def _write_check(output: Module, backend: Backend) -> None:
     start = Function(output, output.symbol("start"))
     backend.start(start)
     start.emit("ret i32 0")
-    start.finish([], internal=True)
+    start.finish(internal=True)
     output.definitions.append("@once = internal global i64 0")
     code = Reporting(output, f"@{CHECK}")
-    once = output.declare("pthread_once", "i32", "ptr, ptr")
-    code.call(INT32, once, ["ptr @once", f"ptr {start.symbol}"])
+    code.call_c(INT32, "pthread_once", "ptr @once", f"ptr {start.symbol}")
     backend.check(code)
     code.succeed()
     public = Reporting(output, "@tensorir_check")
@@ -100,7 +98,7 @@ def _write_set_threads(output: Module) -> None:
     form = f"the number of threads must be from 1 to {MAX_THREADS}, but is %d"
     code.refuse((count < 1) | (count > MAX_THREADS), Status.BAD_ARGUMENT, form, count)
     if "pool" in output.support:
-        code.call(VOID, output.declare("tensorir1_choose_threads", "void", "i32"), [count])
+        code.call_c(VOID, "tensorir1_choose_threads", count)
     code.succeed(count)
 
 
@@ -116,10 +114,9 @@ class CpuBackend:
         output.definitions.append(f"@lacking = internal global [{size} x i8] zeroinitializer")
         for name, is_present in tests.items():
             with when(~is_present):
-                strcat = output.declare("strcat", "ptr", "ptr, ptr")
-                code.call(HANDLE, strcat, ["ptr @lacking", text(code, f", {name}")])
+                code.call_c(HANDLE, "strcat", "ptr @lacking", text(code, f", {name}"))
         if "workspace" in output.support:
-            code.call(VOID, output.declare("tensorir_start_workspace", "void", ""), [])
+            code.call_c(VOID, "tensorir_start_workspace")
 
     def check(self, code: Reporting) -> None:
         lacks = code.value(INT32, f"zext i8 {code.raw('load i8, ptr @lacking')} to i32") > 0
@@ -130,7 +127,7 @@ class CpuBackend:
             form = f"the module cannot run here: {literal(tiles.REFUSAL)}"
             code.refuse(~tiles.is_permitted(code), Status.UNSUPPORTED, form)
         if "pool" in code.module.support:
-            is_set = code.call(BOOL, code.module.declare("tensorir1_start_pool", "i1", ""), [])
+            is_set = code.call_c(BOOL, "tensorir1_start_pool")
             form = f"TENSORIR_NUM_THREADS must be a number from 1 to {MAX_THREADS}"
             code.refuse(~is_set, Status.KERNEL_FAILED, form)
 

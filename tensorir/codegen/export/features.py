@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from tensorir.codegen.export.reporting import when
-from tensorir.codegen.llvm.writer import Function, Value, llvm_type
+from tensorir.codegen.llvm.writer import Function, Value, llvm_type, when
 from tensorir.ir import BOOL, INT32, INT64, DType
 
 _EAX, _EBX, _ECX, _EDX = range(4)
@@ -78,7 +77,7 @@ def _bits(listed: str, wanted: frozenset[str]) -> list[tuple[str, int]]:
 
 def _linux_tests(code: Function, arch: str, wanted: frozenset[str]) -> Iterator[tuple[str, Value]]:
     for key, listed in _AUXILIARY[arch].items():
-        word = code.call(INT64, code.module.declare("getauxval", "i64", "i64"), [f"i64 {key}"])
+        word = code.call_c(INT64, "getauxval", f"i64 {key}")
         tests = {name: (word & bit).compare("!=", 0) for name, bit in _bits(listed, wanted)}
         yield from tests.items()
         if "v" in tests:

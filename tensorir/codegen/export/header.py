@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tensorir.errors import BuildError
-from tensorir.ir import HANDLE, INT64, VOID, Buffer, DType, Var
+from tensorir.ir import HANDLE, VOID, Buffer, Var
 from tensorir.runtime import Signature
 from tensorir.runtime.call.signature import show_sizes
-from tensorir.runtime.cpu.abi import C_VERSION, MESSAGE_BYTES, Status
+from tensorir.runtime.cpu.abi import C_VERSION, MESSAGE_BYTES, Status, wide
 from tensorir.target.system import is_in_libc
 
 # A type's code is its position, from 1. New ones go at the end.
@@ -28,13 +28,6 @@ _STATUSES = {
     Status.UNSUPPORTED: "The CPU lacks a feature, or there is no suitable GPU.",
     Status.DEVICE_FAILED: "A CUDA call failed.",
 }
-
-
-def wide(dtype: DType) -> DType:
-    """The type in which C passes a scalar."""
-    if dtype.is_float:
-        return DType("float64")
-    return dtype if dtype in (HANDLE, "uint64") else INT64
 
 
 def c_word(name: str) -> str:

@@ -7,16 +7,15 @@ from collections.abc import Mapping, Sequence
 from tensorir import ir
 from tensorir.artifact.device_program import STATUS_WORDS, BoundsCheck, DeviceProgram, Launch
 from tensorir.codegen.export.argument_checks import Arguments
-from tensorir.codegen.export.reporting import Reporting, load, null, text, when
+from tensorir.codegen.export.reporting import Reporting, load, null, text
 from tensorir.codegen.llvm import arithmetic
 from tensorir.codegen.llvm.aliasing import PointerUse
-from tensorir.codegen.llvm.frame import MAX_ALLOCATION, Frame, Program
-from tensorir.codegen.llvm.shape import Shapes
+from tensorir.codegen.llvm.frame import Frame, Program
 from tensorir.codegen.llvm.stmts import Statements
-from tensorir.codegen.llvm.writer import Function, Module, Value
-from tensorir.ir import BOOL, HANDLE, INT32, INT64, DType, IRModule, PrimFunc, Var
+from tensorir.codegen.llvm.writer import Function, Module, Value, when
+from tensorir.ir import HANDLE, INT32, INT64, DType, IRModule, PrimFunc, Var
 from tensorir.lowering.common.widen import Widener
-from tensorir.runtime.cpu.abi import Failure, Outcome, Status
+from tensorir.runtime.cpu.abi import MAX_ALLOCATION, Failure, Outcome, Status
 from tensorir.runtime.cuda import libcuda
 from tensorir.runtime.cuda.backend import USUAL_SHARED_BYTES
 from tensorir.runtime.cuda.binary import Binary
@@ -75,8 +74,7 @@ class CudaBackend:
         functions = {name: host.func for name, host in program.functions.items()}
         uses = dict.fromkeys(functions, PointerUse(frozenset(), 1, True))
         self._frames = Program(IRModule(functions), output, uses)
-        self._launches = [x for host in program.functions.values() for x in host.launches.values()]
-        self._row = f"[{len(self._launches) + 1} x ptr]"
+        self._row = f"[{len(program.launches) + 1} x ptr]"
         output.support.add("failure")
         devices = f"@devices = internal global [{_MAX_DEVICES} x {self._row}] zeroinitializer"
         output.definitions += [_GLOBALS, devices]
@@ -84,12 +82,10 @@ class CudaBackend:
         self._load = self._write_load(next(iter(functions.values())), *images)
 
     def start(self, code: Function) -> None:
-        dlopen = code.module.declare("dlopen", "ptr", "ptr, i32")
-        dlsym = code.module.declare("dlsym", "ptr", "ptr, ptr")
-        library = code.call(HANDLE, dlopen, [text(code, "libcuda.so.1"), "i32 2"])  # RTLD_NOW
+        library = code.call_c(HANDLE, "dlopen", text(code, "libcuda.so.1"), "i32 2")  # RTLD_NOW
         with when(library.compare("!=", null(code))):
             for position, name in enumerate(_DRIVER_FUNCTIONS):
-                found = code.call(HANDLE, dlsym, [library, text(code, name)])
+                found = code.call_c(HANDLE, "dlsym", library, text(code, name))
                 missing = Value(code, HANDLE, "@not.supported")
                 function = found.compare("==", null(code)).select(missing, found)
                 code.emit(f"store {function}, {_word(Value(code, HANDLE, '@driver'), position)}")
@@ -112,13 +108,9 @@ class CudaBackend:
     def run(self, code: Reporting, name: str, args: Arguments, outcome: Value) -> Sequence[Value]:
         stream, ordinal = code.register(HANDLE, "stream"), _ordinal(code, args)
         row = code.value(HANDLE, f"getelementptr {self._row}, ptr @devices, {ordinal}")
-        lock, unlock = (
-            code.module.declare(f"pthread_mutex_{verb}", "i32", "ptr")
-            for verb in ("lock", "unlock")
-        )
-        code.call(INT32, lock, ["ptr @driver.lock"])
+        code.call_c(INT32, "pthread_mutex_lock", "ptr @driver.lock")
         status = code.call(INT32, self._load, [outcome, ordinal, row])
-        code.call(INT32, unlock, ["ptr @driver.lock"])
+        code.call_c(INT32, "pthread_mutex_unlock", "ptr @driver.lock")
         with when(status.compare("==", 0)):
             host = self._write_host(name, list(args.inputs))
             code.call(INT32, host, [outcome, row, stream, *args.inputs.values()])
@@ -161,7 +153,7 @@ class CudaBackend:
             context = _asked(frame, HANDLE, "cuDevicePrimaryCtxRetain", device)
             self._in_context(frame, context, self._write_lookups(func), row, image, shared)
             code.emit(f"store {context}, {row}")
-        frame.finish([str(ordinal), str(row)], internal=True)
+        frame.finish(ordinal, row)
         return code.symbol
 
     def _write_lookups(self, func: PrimFunc) -> Frame:
@@ -170,7 +162,7 @@ class CudaBackend:
         row, image = code.register(HANDLE, "row"), code.register(HANDLE, "image")
         shared = code.register(INT32, "shared")
         module = _asked(frame, HANDLE, "cuModuleLoadData", image)
-        for position, launch in enumerate(self._launches, 1):
+        for position, launch in enumerate(self._program.launches, 1):
             function = _asked(
                 frame, HANDLE, "cuModuleGetFunction", module, text(code, launch.kernel)
             )
@@ -185,13 +177,13 @@ class CudaBackend:
             attribute = f"i32 {libcuda.MAX_DYNAMIC_SHARED}"
             doing = f'requesting shared memory for "{launch.kernel}"'
             _checked(frame, "cuFuncSetAttribute", function, attribute, allowed, doing=doing)
-        frame.finish([str(row), str(image), str(shared)], internal=True)
+        frame.finish(row, image, shared)
         return frame
 
     def _write_host(self, name: str, inputs: Sequence[Var]) -> str:
         """Emit `host(outcome, row, stream, inputs...)`. It always frees memory and pops context."""
         func = self._program.functions[name].func
-        steps = _Steps(self._frame(func, "steps"), self._program, self._launches, inputs)
+        steps = _Steps(self._frame(func, "steps"), self._program, inputs)
         frames = self._frame(func, "host"), self._frame(func, "holding")
         (outer, inner), parameters = frames, []
         for frame in frames:
@@ -208,7 +200,7 @@ class CudaBackend:
 
         self._in_context(outer, load(HANDLE, parameters[0][0]), inner, *parameters[0])
         for frame, values in zip(frames, parameters, strict=True):
-            frame.finish([*map(str, values)], internal=True)
+            frame.finish(*values)
         return outer.code.symbol
 
 
@@ -244,12 +236,10 @@ class _Steps(Statements):
     `held` lists the device memory to free: the status buffer, and then each temporary.
     """
 
-    def __init__(
-        self, frame: Frame, program: DeviceProgram, launches: list[Launch], inputs: Sequence[Var]
-    ) -> None:
-        super().__init__(frame, Shapes(), in_parallel=True)
+    def __init__(self, frame: Frame, program: DeviceProgram, inputs: Sequence[Var]) -> None:
+        super().__init__(frame, in_parallel=True)
         code, host = frame.code, program.functions[frame.func.name]
-        self._program, self._own, self._all = program, host.launches, launches
+        self._program, self._own, self._all = program, host.launches, program.launches
         self._held, self._row, self._stream = (code.register(HANDLE, x) for x in "hrs")
         self._widener = Widener(host.func)
         self.held_count = 1
@@ -270,7 +260,7 @@ class _Steps(Statements):
             for position, check in enumerate(program.checks, 1):
                 kind = Failure.BOUNDS if isinstance(check, BoundsCheck) else Failure.ASSERTION
                 frame.require(number.compare("!=", position), kind, str(check), *details)
-        frame.finish([*map(str, parameters)], internal=True)
+        frame.finish(*parameters)
 
     def body(self, body: ir.Body) -> None:
         slots = []
@@ -281,8 +271,7 @@ class _Steps(Statements):
                 elif isinstance(stmt, ir.Allocate):
                     slots.append(_word(self._held, self.held_count))
                     self.held_count += 1
-                    memory = self._hold(slots[-1], self._bytes(stmt.buffer), stmt.buffer.name)
-                    self.frame.define(stmt.buffer.data, memory)
+                    self._allocate_in(slots[-1], stmt.buffer)
                 else:
                     self.statement(stmt)
         for slot in slots:
@@ -292,12 +281,9 @@ class _Steps(Statements):
         exact = self._widener.exact(size) if size.is_index else size
         return arithmetic.cast(INT64, self._value(exact))
 
-    def _bytes(self, buffer: ir.Buffer) -> Value:
-        size = self.code.constant(buffer.dtype.bytes, INT64)
-        for extent in buffer.shape:
-            count = self._size(extent).intrinsic("smax", 0)
-            size = self.code.call(INT64, "@llvm.smul.fix.sat", [size, count, "i32 0"])
-        return size.intrinsic("smax", 1)
+    def _allocate_in(self, slot: Value, buffer: ir.Buffer) -> None:
+        size = self.frame.size(buffer.dtype.bytes, map(self._size, buffer.shape))
+        self.frame.define(buffer.data, self._hold(slot, size.intrinsic("smax", 1), buffer.name))
 
     def _hold(self, slot: Value, size: Value, name: str) -> Value:
         self.frame.require(size.compare("<=", MAX_ALLOCATION), Failure.MEMORY, name, size)
@@ -323,8 +309,7 @@ class _Steps(Statements):
             table = code.alloca(f"[{len(values)} x ptr]", "arguments")
             for position, value in enumerate(values):
                 cell = code.alloca("i64", "argument")
-                stored = value.convert("zext", "uint8") if value.dtype is BOOL else value
-                code.emit(f"store {stored}, {cell}")
+                code.emit(f"store {arithmetic.to_stored(value)}, {cell}")
                 code.emit(f"store {cell}, {_word(table, position)}")
             position = next(i for i, other in enumerate(self._all, 1) if other is launch)
             _checked(

@@ -44,6 +44,8 @@ def export_library(
     if target.arch == "x86_64" != Target().arch:  # llvmlite has only the host's assembler.
         raise BuildError("code for x86-64 can be exported only on an x86-64 machine")
     linker = linking.find_linker(target) if file.suffix == ".so" else None
+    if not (program.interface.functions if isinstance(program, CpuProgram) else program.functions):
+        raise BuildError("the module has no public function that C could call")
 
     unit = _Unit(name, target, facts)
     if isinstance(program, CpuProgram):
@@ -99,7 +101,6 @@ class _Unit:
     """
 
     def __init__(self, name: str, target: Target, facts: Mapping[str, Any]) -> None:
-        self.functions: Mapping[str, Signature] = {}
         self.symbols: dict[str, Signature] = {}  # keyed by C name
         self._name, self._target, self._facts = name, target, facts
         self._output = Module(baseline(target))
@@ -109,11 +110,10 @@ class _Unit:
 
     def add_cpu(self, program: CpuProgram, for_python: bool) -> None:
         interface, output = program.interface, self._output
-        self.functions = {name: x.signature for name, x in interface.functions.items()}
-        self._require_functions()
+        functions = {name: x.signature for name, x in interface.functions.items()}
         self._kernels += [program.text, *features.helpers(self._target.arch, self._target.features)]
         output.support |= set(program.support)
-        self._add_entries(CpuBackend(program.target, self.functions))
+        self._add_entries(CpuBackend(program.target, functions), functions)
 
         symbols = [x.symbol for x in interface.functions.values()]
         for symbol in symbols:
@@ -138,24 +138,19 @@ class _Unit:
         self._describe(program.target, {**interface.to_json(), **code}, {})
 
     def add_cuda(self, program: DeviceProgram) -> None:
-        self.functions = {x: Signature(h.func, h.written) for x, h in program.functions.items()}
-        self._require_functions()
+        functions = {x: Signature(h.func, h.written) for x, h in program.functions.items()}
         binary = chosen_compiler().compile_source(program.source, program.target.arch)
-        self._add_entries(CudaBackend(self._output, program, binary))
+        self._add_entries(CudaBackend(self._output, program, binary), functions)
         texts = {"source": program.source, "ptx": binary.ptx, "log": binary.log}
         blobs = {name: text.encode() for name, text in texts.items()}
         self._describe(
             program.target, device_json.to_json(program), blobs | {"cubin": binary.cubin}
         )
 
-    def _require_functions(self) -> None:
-        if not self.functions:
-            raise BuildError("the module has no public function that C could call")
-
-    def _add_entries(self, backend: Backend) -> None:
-        names = header.c_names(self._name, self.functions, self._facts["aliases"])
-        self.symbols = {names[x]: signature for x, signature in self.functions.items()}
-        symbols = write_entries(self._output, backend, self.functions)
+    def _add_entries(self, backend: Backend, functions: Mapping[str, Signature]) -> None:
+        names = header.c_names(self._name, functions, self._facts["aliases"])
+        self.symbols = {names[x]: signature for x, signature in functions.items()}
+        symbols = write_entries(self._output, backend, functions)
         self._exports |= {symbols[function]: names[function] for function in names}
         for symbol in "abi_version", "check", "set_threads":
             self._exports[f"tensorir_{symbol}"] = f"tensorir_{self._name}_{symbol}"

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from tensorir.codegen.llvm.writer import Function, Module, Value, llvm_type
+from tensorir.codegen.llvm.writer import Function, Module, Value, when
 from tensorir.ir import HANDLE, INT32, INT64, DType
 from tensorir.runtime.cpu.abi import MESSAGE_BYTES, Status
 
@@ -21,24 +18,11 @@ def null(code: Function) -> Value:
 
 def load(dtype: DType, pointer: Value, offset: int = 0) -> Value:
     """`offset` is in bytes."""
-    code = pointer.code
-    place = code.value(HANDLE, f"getelementptr i8, {pointer}, i64 {offset}")
-    return code.value(dtype, f"load {llvm_type(dtype)}, {place}")
+    return pointer.code.value(HANDLE, f"getelementptr i8, {pointer}, i64 {offset}").load(dtype)
 
 
 def text(code: Function, words: str) -> Value:
     return Value(code, HANDLE, code.module.string(words))
-
-
-@contextmanager
-def when(condition: Value) -> Iterator[None]:
-    code = condition.code
-    then, after = code.name("then"), code.name("after")
-    code.branch(condition, then, after)
-    code.start(then)
-    yield
-    code.jump(after)
-    code.start(after)
 
 
 class Reporting(Function):
@@ -66,4 +50,4 @@ class Reporting(Function):
 
     def succeed(self, *parameters: Value) -> None:
         self.emit("ret i32 0")
-        self.finish(map(str, [*parameters, self.error]), internal=False)
+        self.finish(*parameters, self.error, internal=False)

@@ -36,9 +36,7 @@ def emit_call(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
         _require_arguments(call, args, 1, "int", "uint", "bool")
         return mathlib.integer_math(op, args[0])
     callee, functions = callee_of(call), frame.program.source.functions
-    if (
-        callee is not None and callee in functions
-    ):  # An extern call may name one too, as it does in TVM.
+    if callee is not None and callee in functions:  # As in TVM, an extern call may name one too.
         return _call_sibling(frame, call, functions[callee], args[1:])
     if op == "call_func" and callee is not None:
         hint = did_you_mean(callee, functions)
@@ -113,9 +111,7 @@ def _call_sibling(frame: Frame, call: Call, callee: PrimFunc, args: Sequence[Val
         return Value(code, VOID, "")
     if not result:
         return Value(code, call.dtype, "zeroinitializer")
-    return arithmetic.cast(
-        call.dtype, code.value(returned, f"load {llvm_type(returned)}, {result[0]}")
-    )
+    return arithmetic.cast(call.dtype, result[0].load(returned))
 
 
 def _call_extern(frame: Frame, call: Call, args: Sequence[Value]) -> Value:

@@ -84,20 +84,13 @@ class Expressions:
             arms = (node.b, ir.FALSE) if op == "and" else (ir.TRUE, node.b)
             return (yield from self._branch(settled((yield node.a), node.a), *arms))
         if op in ("+", "-") and node.dtype.is_float and not is_half(node.dtype):
-            if _is_product(node.b):
-                addend, x, y = (
-                    (yield node.a),
-                    (yield node.b.children[0]),
-                    (yield node.b.children[1]),
-                )
-                return (x if op == "+" else -x).intrinsic("fmuladd", y, addend)
-            if _is_product(node.a):
-                x, y, addend = (
-                    (yield node.a.children[0]),
-                    (yield node.a.children[1]),
-                    (yield node.b),
-                )
-                return x.intrinsic("fmuladd", y, addend if op == "+" else -addend)
+            match node.a, node.b:
+                case term, ir.Binary("*", a, b):
+                    addend, x, y = (yield term), (yield a), (yield b)
+                    return (x if op == "+" else -x).intrinsic("fmuladd", y, addend)
+                case ir.Binary("*", a, b), term:
+                    x, y, addend = (yield a), (yield b), (yield term)
+                    return x.intrinsic("fmuladd", y, addend if op == "+" else -addend)
         return arithmetic.binary(op, (yield node.a), (yield node.b), constant_value(node.b))
 
     def _chain_apart(self, chain: Sequence[ir.Binary], start: Value) -> Value:
@@ -116,7 +109,7 @@ class Expressions:
             self.frame.call_piece(piece, (pointer, result))
         if inner._effects:
             self._note_effect()
-        return self.code.value(dtype, f"load {llvm_type(dtype)}, {result}")
+        return result.load(dtype)
 
     def _note_effect(self) -> None:
         self._effects += 1
@@ -197,16 +190,14 @@ class Expressions:
         if len(indices) != 1 or buffer.strides or constant_value(buffer.elem_offset) != 0:
             raise BuildError(f'"{buffer.name}" must be flattened before code is generated')
         data, (index,) = self.frame.lookup(buffer.data), indices
-        stride: Value | int | None = 1
+        stride: Value | int = 1
         if isinstance(index, ir.Broadcast):
             start, stride = (yield index.value), 0
         elif isinstance(index, ir.Ramp) and index.dtype.bits >= 32:  # A narrower one may wrap.
-            start, stride = (yield index.base), constant_value(index.stride)
-            if stride is None:
-                stride = arithmetic.cast(INT64, (yield index.stride))
+            start, known = (yield index.base), constant_value(index.stride)
+            stride = arithmetic.cast(INT64, (yield index.stride)) if known is None else known
         else:
             start = yield index
-        assert stride is not None
         start = arithmetic.cast(INT64.with_lanes(start.dtype.lanes), start)
         return Place(data, buffer.dtype, start, index.dtype.lanes, stride)
 
@@ -250,10 +241,6 @@ def _left_chain(node: Expr) -> list[ir.Binary]:
         chain.append(node)
         node = node.a
     return chain
-
-
-def _is_product(expr: Expr) -> bool:
-    return type(expr) is ir.Binary and expr.op == "*"
 
 
 def constant_value(expr: Expr) -> int | None:

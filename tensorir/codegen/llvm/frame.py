@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorir.codegen.llvm.aliasing import PointerUse
+from tensorir.codegen.llvm.shape import Shapes
 from tensorir.codegen.llvm.writer import Function, Module, Value, escape
 from tensorir.errors import BuildError
 from tensorir.ir import HANDLE, INT32, INT64, VOID, Buffer, IRModule, PrimFunc, Var
-from tensorir.runtime.cpu.abi import Failure
+from tensorir.runtime.cpu.abi import MAX_ALLOCATION, Failure
 
-MAX_ALLOCATION = 1 << 40
 _LARGEST_ON_STACK = 32 << 10
 _STACK_BUDGET = 128 << 10
 _REGISTER_TILE = 2 << 10  # Buffers this small may fit in registers; 1/4 of the budget is theirs.
@@ -26,6 +26,7 @@ class Program:
     source: IRModule
     output: Module
     uses: Mapping[str, PointerUse]
+    shapes: Shapes = field(default_factory=Shapes)
 
     @staticmethod
     def symbol(name: str) -> str:
@@ -69,8 +70,8 @@ class Frame:
 
     def call_piece(self, piece: Frame, *outputs: tuple[Value, Value]) -> None:
         """Finish an outlined frame and call it. Each output is a (parameter, argument) pair."""
-        parameters = [str(parameter) for parameter, _ in outputs]
-        piece.finish(parameters + piece.parameters(piece.captured), internal=True)
+        parameters = (parameter for parameter, _ in outputs)
+        piece.finish(*parameters, *piece.parameters(piece.captured))
         arguments = [*(argument for _, argument in outputs), *map(self.lookup, piece.captured)]
         status = self.code.call(INT32, piece.code.symbol, [self.outcome, *arguments])
         if piece.can_fail:
@@ -138,13 +139,17 @@ class Frame:
             self.temporaries.append(temporary)
         self.define(buffer.data, pointer)
 
+    def size(self, fixed: int, extents: Iterable[Value]) -> Value:
+        """`fixed` times the extents. On overflow it saturates, and allocating it then fails."""
+        size = self.code.constant(fixed, INT64)
+        for extent in extents:
+            count = extent.intrinsic("smax", 0)
+            size = self.code.call(INT64, "@llvm.smul.fix.sat", [size, count, "i32 0"])
+        return size
+
     def _acquire(self, buffer: Buffer, fixed: int, varying: Sequence[Value]) -> Value:
         code = self.code
-        size = code.constant(fixed, INT64)
-        for factor in varying:
-            # On overflow the size saturates, and the workspace allocator then refuses it.
-            count = factor.intrinsic("smax", 0)
-            size = code.call(INT64, "@llvm.smul.fix.sat", [size, count, "i32 0"])
+        size = self.size(fixed, varying)
         code.module.support.add("workspace")
         acquire = code.module.declare("tensorir_acquire", "noalias align 64 ptr", "i64", "nounwind")
         pointer = code.call(HANDLE, acquire, [size])
@@ -158,10 +163,10 @@ class Frame:
             self._release(temporary)
 
     def _release(self, temporary: _Temporary) -> None:
-        symbol = "@llvm.lifetime.end"
-        if not temporary.on_stack:
-            symbol = self.code.module.declare("tensorir_release", "void", "ptr", "nounwind")
-        self.code.call(VOID, symbol, [temporary.pointer])
+        if temporary.on_stack:
+            self.code.call(VOID, "@llvm.lifetime.end", [temporary.pointer])
+        else:
+            self.code.call_c(VOID, "tensorir_release", temporary.pointer, attributes="nounwind")
 
     @property
     def _unwind(self) -> str:
@@ -174,9 +179,9 @@ class Frame:
         code.branch(condition, passed, failed)
         code.start(failed)
         code.module.support.add("failure")
-        fail = code.module.declare("tensorir_fail", "void", "ptr, ptr, i64, i64, i64", "cold")
         numbers = [f"i64 {kind.value}", *map(str, details), "i64 0", "i64 0"][:3]
-        code.call(VOID, fail, [self.outcome, f"ptr {code.module.string(message)}", *numbers])
+        text = f"ptr {code.module.string(message)}"
+        code.call_c(VOID, "tensorir_fail", self.outcome, text, *numbers, attributes="cold")
         code.jump(self._unwind)
         code.start(passed)
         self.can_fail = True
@@ -188,7 +193,7 @@ class Frame:
         self.code.start(passed)
         self.can_fail = True
 
-    def finish(self, parameters: Sequence[str], *, internal: bool, inline: bool = False) -> None:
+    def finish(self, *parameters: Value | str, internal: bool = True, inline: bool = False) -> None:
         code = self.code
         code.emit(f"ret {code.constant(0, INT32)}")
         for temporary, onward in self._unwinding:
@@ -197,4 +202,4 @@ class Frame:
             code.jump(onward)
         code.start("failed")
         code.emit(f"ret {code.constant(1, INT32)}")
-        code.finish([str(self.outcome), *parameters], internal=internal, inline=inline)
+        code.finish(self.outcome, *parameters, internal=internal, inline=inline)

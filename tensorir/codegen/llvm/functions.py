@@ -3,12 +3,11 @@
 from tensorir.codegen.llvm import arithmetic, memory
 from tensorir.codegen.llvm.aliasing import analyze_pointers
 from tensorir.codegen.llvm.frame import Frame, Program
-from tensorir.codegen.llvm.shape import Shapes
 from tensorir.codegen.llvm.stmts import Statements
 from tensorir.codegen.llvm.writer import Function, Module, llvm_type
 from tensorir.errors import BuildError
-from tensorir.ir import HANDLE, INT32, INT64, VOID, Buffer, DType, IRModule, PrimFunc, Var
-from tensorir.runtime.cpu.abi import Outcome, implicit_sizes
+from tensorir.ir import HANDLE, INT32, INT64, VOID, Buffer, IRModule, PrimFunc, Var
+from tensorir.runtime.cpu.abi import Outcome, implicit_sizes, wide
 from tensorir.target import Target
 
 
@@ -21,7 +20,8 @@ def write_module(
     for name, func in lowered.functions.items():
         is_public = not func.private or func is lowered.entry
         _write_function(program, func, is_public)
-        if is_public and all(dtype.lanes == 1 for dtype in _passed_types(func)):
+        types = func.ret_type, *(var.dtype for var in _inputs(func))
+        if is_public and all(dtype.lanes == 1 for dtype in types):
             packed[name] = _write_packed(program, func)
     return program, packed
 
@@ -31,10 +31,6 @@ def _inputs(func: PrimFunc) -> list[Var]:
     if len(set(inputs)) < len(inputs):
         raise BuildError(f'two parameters of "{func.name}" have the same data pointer')
     return inputs + implicit_sizes(func)
-
-
-def _passed_types(func: PrimFunc) -> list[DType]:
-    return [func.ret_type, *(var.dtype for var in _inputs(func))]
 
 
 def _write_function(program: Program, func: PrimFunc, is_public: bool) -> None:
@@ -48,8 +44,8 @@ def _write_function(program: Program, func: PrimFunc, is_public: bool) -> None:
         result = code.register(HANDLE, "result")
         parameters.append(str(result))
         code.emit(f"store {llvm_type(func.ret_type)} zeroinitializer, {result}")
-    Statements(frame, Shapes(), result).body(func.body)
-    frame.finish(parameters, internal=not is_public, inline=not is_public)
+    Statements(frame, result).body(func.body)
+    frame.finish(*parameters, internal=not is_public, inline=not is_public)
 
 
 def _write_packed(program: Program, func: PrimFunc) -> str:
@@ -57,22 +53,15 @@ def _write_packed(program: Program, func: PrimFunc) -> str:
     outcome, slots = code.register(HANDLE, "outcome"), code.register(HANDLE, "slots")
     arguments = [outcome]
     for position, var in enumerate(_inputs(func)):
-        slot, wide = memory.offset(slots, INT64, code.constant(position, INT64)), _wide(var.dtype)
-        arguments.append(
-            arithmetic.cast(var.dtype, code.value(wide, f"load {llvm_type(wide)}, {slot}"))
-        )
+        slot = memory.offset(slots, INT64, code.constant(position, INT64))
+        arguments.append(arithmetic.cast(var.dtype, slot.load(wide(var.dtype))))
     returned = func.ret_type
     result = [] if returned is VOID else [code.alloca(llvm_type(returned), "result")]
     status = code.call(INT32, program.symbol(func.name), [*arguments, *result])
     if result:
-        value = code.value(returned, f"load {llvm_type(returned)}, {result[0]}")
+        value = result[0].load(returned)
         slot = code.value(HANDLE, f"getelementptr i8, {outcome}, i64 {Outcome.result.offset}")
-        code.emit(f"store {arithmetic.cast(_wide(returned), value)}, {slot}")
+        code.emit(f"store {arithmetic.cast(wide(returned), value)}, {slot}")
     code.emit(f"ret {status}")
-    code.finish([str(outcome), str(slots)], internal=False)
+    code.finish(outcome, slots, internal=False)
     return code.symbol.removeprefix("@")
-
-
-def _wide(dtype: DType) -> DType:
-    """The type of the slot that carries a scalar."""
-    return HANDLE if dtype is HANDLE else DType("float64") if dtype.is_float else INT64

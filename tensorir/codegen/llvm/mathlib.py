@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from tensorir.codegen.llvm import coefficients
 from tensorir.codegen.llvm.halves import narrow, widen
-from tensorir.codegen.llvm.writer import Operand, Value, llvm_type
+from tensorir.codegen.llvm.writer import Operand, Value
 from tensorir.ir import FLOAT32
 
 _INSTRUCTIONS = {
@@ -61,16 +61,10 @@ def integer_math(name: str, x: Value) -> Value:
 
 def _libm(name: str, *args: Value) -> Value:
     code, dtype = args[0].code, args[0].dtype
-    scalar = llvm_type(dtype.scalar)
-    symbol = code.module.declare(
-        name + ("f" if dtype.scalar is FLOAT32 else ""),
-        scalar,
-        ", ".join([scalar] * len(args)),
-        "nounwind willreturn memory(none)",  # Nothing reads errno.
-    )
-    return code.vector(
-        [code.call(dtype.scalar, symbol, [x.lane(i) for x in args]) for i in range(dtype.lanes)]
-    )
+    name += "f" if dtype.scalar is FLOAT32 else ""
+    pure = "nounwind willreturn memory(none)"  # Nothing reads errno.
+    lanes = ([x.lane(i) for x in args] for i in range(dtype.lanes))
+    return code.vector([code.call_c(dtype.scalar, name, *lane, attributes=pure) for lane in lanes])
 
 
 def _nextafter(x: Value, toward: Value) -> Value:

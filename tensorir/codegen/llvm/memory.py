@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tensorir.codegen.llvm.arithmetic import from_stored, stored_type, to_stored
-from tensorir.codegen.llvm.writer import Value, llvm_type
+from tensorir.codegen.llvm.writer import Value, llvm_type, when
 from tensorir.errors import BuildError
 from tensorir.ir import BOOL, HANDLE, INT64, VOID, DType
 
@@ -108,12 +108,9 @@ def _load_masked(place: Place, stored: DType, mask: Value) -> Value:
     zero = Value(code, stored, "zeroinitializer")
     mask = _in_order(place, _per_lane(place, mask))
     if stored.lanes == 1:
-        before, taken, done = code.block, code.name("load"), code.name("loaded")
-        code.branch(mask, taken, done)
-        code.start(taken)
-        value = _load(place, stored)
-        code.jump(done)
-        code.start(done)
+        before = code.block
+        with when(mask, "load", "loaded"):
+            taken, value = code.block, _load(place, stored)
         incoming = f"[{value.text}, %{taken}], [{zero.text}, %{before}]"
         return code.value(stored, f"phi {llvm_type(stored)} {incoming}")
     if place.direction:
@@ -150,12 +147,8 @@ def _store_masked(place: Place, value: Value, mask: Value) -> None:
     code = place.data.code
     mask = _in_order(place, _per_lane(place, mask))
     if value.dtype.lanes == 1:
-        taken, done = code.name("store"), code.name("stored")
-        code.branch(mask, taken, done)
-        code.start(taken)
-        code.emit(f"store {value}, {place.address()}, align {place.align}")
-        code.jump(done)
-        code.start(done)
+        with when(mask, "store", "stored"):
+            code.emit(f"store {value}, {place.address()}, align {place.align}")
     elif place.direction:
         pointer = f"ptr align {place.align} {_lowest(place, inbounds=False).text}"
         code.call(VOID, "@llvm.masked.store", [value, pointer, mask])

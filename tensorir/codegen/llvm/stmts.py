@@ -10,7 +10,6 @@ from tensorir import ir
 from tensorir.codegen.llvm import arithmetic, memory
 from tensorir.codegen.llvm.exprs import Expressions, constant_value, settled
 from tensorir.codegen.llvm.frame import Frame
-from tensorir.codegen.llvm.shape import Shapes
 from tensorir.codegen.llvm.slices import slices
 from tensorir.codegen.llvm.writer import Function, Value, llvm_type
 from tensorir.errors import BuildError
@@ -32,11 +31,11 @@ class Statements:
     """Emits statements into a frame. `result` points to the slot for the return value."""
 
     def __init__(
-        self, frame: Frame, shapes: Shapes, result: Value | None = None, in_parallel: bool = False
+        self, frame: Frame, result: Value | None = None, in_parallel: bool = False
     ) -> None:
         self.frame = frame
         self.code = frame.code
-        self._shapes = shapes
+        self._shapes = frame.program.shapes
         self._result = result
         self._in_parallel = in_parallel
         self._loops: list[_Loop] = []
@@ -55,7 +54,7 @@ class Statements:
 
     def _call_piece(self, piece: Body) -> None:
         inner = self.frame.outline("piece")
-        Statements(inner, self._shapes, in_parallel=self._in_parallel).body(piece)
+        Statements(inner, in_parallel=self._in_parallel).body(piece)
         self.frame.call_piece(inner)
 
     def _value(self, expr: Expr) -> Value:
@@ -188,9 +187,8 @@ class Statements:
             frame.define(origin, first)
             begin, end = (arithmetic.cast(var.dtype, bound) for bound in bounds)
             inner.code.call(ir.VOID, "@llvm.assume", [begin >= 0])
-            statements = Statements(inner, self._shapes, in_parallel=True)
-            statements._iterate(loop, inner.lookup(origin), begin, end)
-            inner.finish([*map(str, bounds), *inner.parameters(inner.captured)], internal=True)
+            Statements(inner, in_parallel=True)._iterate(loop, inner.lookup(origin), begin, end)
+            inner.finish(*bounds, *inner.parameters(inner.captured))
             fields = [frame.outcome, *map(frame.lookup, inner.captured)]
 
         layout = f"{{{', '.join(llvm_type(field.dtype) for field in fields)}}}"
@@ -213,12 +211,9 @@ def _write_task(loop: Function, layout: str, fields: list[Value]) -> str:
     task = Function(loop.module, f"{loop.symbol}.task")
     closure = task.register(HANDLE, "closure")
     bounds = [task.register(INT64, name) for name in ("begin", "end")]
-    outcome, *captured = (
-        task.value(field.dtype, f"load {llvm_type(field.dtype)}, {_field(closure, layout, i)}")
-        for i, field in enumerate(fields)
-    )
+    outcome, *captured = (_field(closure, layout, i).load(x.dtype) for i, x in enumerate(fields))
     task.emit(f"ret {task.call(INT32, loop.symbol, [outcome, *bounds, *captured])}")
-    task.finish(map(str, [closure, *bounds]), internal=True)
+    task.finish(closure, *bounds, internal=True)
     return task.symbol
 
 

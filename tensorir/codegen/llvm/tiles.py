@@ -19,5 +19,4 @@ def needs_permission(code: Function, intrinsic: str) -> bool:
 def is_permitted(code: Function) -> Value:
     """Emit a request for the permission, which is skipped once it has been granted."""
     code.module.support.add("tiles")
-    request = code.module.declare("tensorir_request_tiles", "i32", "", "nounwind")
-    return code.call(INT32, request, []).compare("!=", 0)
+    return code.call_c(INT32, "tensorir_request_tiles", attributes="nounwind").compare("!=", 0)

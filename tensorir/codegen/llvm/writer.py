@@ -10,7 +10,8 @@ import itertools
 import math
 import re
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import TypeAlias
 
@@ -128,6 +129,9 @@ class Value:
         operands = ", ".join(str(self.like(operand)) for operand in (self, *others))
         call = f"call {flags}{llvm_type(self.dtype)} @llvm.{name}({operands})"
         return self.code.value(self.dtype, call)
+
+    def load(self, dtype: DType) -> Value:
+        return self.code.value(dtype, f"load {llvm_type(dtype)}, {self}")
 
     def frozen(self) -> Value:
         """Emit `freeze`, which gives a value loaded from uninitialized memory a fixed value."""
@@ -261,6 +265,12 @@ class Function:
             return Value(self, VOID, "")
         return self.value(dtype, call)
 
+    def call_c(self, dtype: DType, name: str, *args: Value | str, attributes: str = "") -> Value:
+        """Declare an external function from the types of these arguments, and call it."""
+        types = (llvm_type(x.dtype) if isinstance(x, Value) else x.split()[0] for x in args)
+        symbol = self.module.declare(name, llvm_type(dtype), ", ".join(types), attributes)
+        return self.call(dtype, symbol, args)
+
     def alloca(self, type_: str, hint: str, align: int = 0) -> Value:
         """Allocate stack memory in the entry block, where LLVM can promote it to registers."""
         pointer = self.register(HANDLE, hint)
@@ -278,16 +288,28 @@ class Function:
     def branch(self, condition: Value, if_true: str, if_false: str, metadata: str = "") -> None:
         self.emit(f"br {condition}, label %{if_true}, label %{if_false}{metadata}")
 
-    def finish(self, parameters: Iterable[str], *, internal: bool, inline: bool = False) -> None:
+    def finish(self, *parameters: Value | str, internal: bool, inline: bool = False) -> None:
         """Add the function to its module. Every function returns a status: 0, or 1 on failure."""
         self.module.definitions += [
             f"define {'internal ' if internal else ''}{llvm_type(INT32)} {self.symbol}"
-            f"({', '.join(parameters)}) {'' if inline else 'noinline '}#0 {{",
+            f"({', '.join(map(str, parameters))}) {'' if inline else 'noinline '}#0 {{",
             "entry:",
             *self._allocas,
             *self._lines,
             "}\n",
         ]
+
+
+@contextmanager
+def when(condition: Value, then: str = "then", after: str = "after") -> Iterator[None]:
+    """The code emitted inside runs only if `condition` holds. The strings name the two blocks."""
+    code = condition.code
+    then, after = code.name(then), code.name(after)
+    code.branch(condition, then, after)
+    code.start(then)
+    yield
+    code.jump(after)
+    code.start(after)
 
 
 class Module:

@@ -56,16 +56,12 @@ def _text(value: object) -> str:
     return value.value if isinstance(value, StringImm) else str(value)
 
 
-def _instruction(unit: str, body: Body) -> Attr:
-    return Attr(0, UNIT, unit, body)
-
-
 def mark_intrinsics(func: PrimFunc) -> PrimFunc:
     """Mark each intrinsic as an instruction. Runs while blocks still have their annotations."""
 
     def marked(stmt: Stmt) -> Body:
         if isinstance(stmt, Block) and UNIT in stmt.annotations:
-            return (_instruction(_text(stmt.annotations[UNIT]), (stmt,)),)
+            return (Attr(0, UNIT, _text(stmt.annotations[UNIT]), (stmt,)),)
         return (stmt,)
 
     return updated(func, body=map_stmts(func.body, marked))
@@ -88,7 +84,7 @@ def assign_units(func: PrimFunc, machine: Accelerator) -> PrimFunc:
             )
 
     def assigned(body: Body, named: str | None = None) -> Attr:
-        return _instruction(_unit_for(body, machine, named).name, map_stmts(body, _plain))
+        return Attr(0, UNIT, _unit_for(body, machine, named).name, map_stmts(body, _plain))
 
     def sequenced(body: Body) -> Iterator[Stmt]:
         end = 0
@@ -173,7 +169,8 @@ def is_copy(body: Body) -> bool:
 def _unit_for(body: Body, machine: Accelerator, named: str | None) -> Unit:
     reads, writes = operands(body)
     sources, destinations = ({buffer.scope for buffer in side} for side in (reads, writes))
-    for scope in sorted((sources | destinations) - {GLOBAL}):
+    scopes = sources | destinations
+    for scope in sorted(scopes - {GLOBAL}):
         machine.memory(scope)
     path = (*sources, *destinations) if len(sources) == len(destinations) == 1 else None
     path = path if is_copy(body) else None
@@ -182,7 +179,7 @@ def _unit_for(body: Body, machine: Accelerator, named: str | None) -> Unit:
         if isinstance(unit, CopyEngine):
             return path in unit.paths
         is_asked = named is not None or not unit.only_intrinsics
-        return is_asked and (sources | destinations) <= set(unit.scopes)
+        return is_asked and scopes <= set(unit.scopes)
 
     offered = machine.units if named is None else [machine.unit(named)]
     engines_first = sorted(offered, key=lambda unit: isinstance(unit, ComputeUnit))
@@ -200,7 +197,7 @@ def _unit_for(body: Body, machine: Accelerator, named: str | None) -> Unit:
     units = [unit for unit in machine.units if isinstance(unit, ComputeUnit)]
     places = "; ".join(f"{unit.name} works in {', '.join(unit.scopes)}" for unit in units)
     hint = f"Stage the operands with cache_read and cache_write: {places}."
-    if near := next((x for x in units if (sources | destinations) <= set(x.scopes)), None):
+    if near := next((x for x in units if scopes <= set(x.scopes)), None):
         hint = (
             f'"{near.name}" runs only its intrinsics, so tensorize this; an init needs one of its '
             f'own. TensorIntrin.available("{machine.name}") lists them.'

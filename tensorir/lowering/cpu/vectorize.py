@@ -82,15 +82,12 @@ def _costs(body: Body) -> str:
     notes = []
     for node in (*body_exprs(body), *substmts(body)):
         if isinstance(node, Load | Store) and (index := node.indices[0]).dtype.lanes > 1:
-            is_dense = isinstance(index, Ramp) and build.equals(index.stride, 1)
-            how = (
-                "masked"
-                if is_dense
-                else "strided"
-                if isinstance(index, Ramp)
-                else "indexed by lane"
-            )
-            notes += [f"{node.buffer.name} is {how}"] * (node.predicate is not None or not is_dense)
+            if not isinstance(index, Ramp):
+                notes.append(f"{node.buffer.name} is indexed by lane")
+            elif not build.equals(index.stride, 1):
+                notes.append(f"{node.buffer.name} is strided")
+            elif node.predicate is not None:
+                notes.append(f"{node.buffer.name} is masked")
     return "".join(f"; {note}" for note in dict.fromkeys(notes))
 
 
@@ -210,12 +207,9 @@ class _Lanes:
                 raise _NoVectorForm("an expression in it has no vector form")
             if isinstance(node, Binary) and (line := _moved_ramp(node.op, *operands)) is not None:
                 return line
-            new = node.with_children([*map(self.wide, operands)])
-            return (
-                replace(new, dtype=node.dtype.with_lanes(self.lanes))
-                if isinstance(new, Call)
-                else new
-            )
+            if isinstance(node, Call):
+                node = replace(node, dtype=node.dtype.with_lanes(self.lanes))
+            return node.with_children([*map(self.wide, operands)])
 
         self.depth += 1
         if self.depth > _MAX_MASK_DEPTH:

@@ -121,12 +121,11 @@ class _Inserter:
         is_sure = not isinstance(stmt, For | While | If) or (
             isinstance(stmt, For) and isinstance(stmt.extent, IntImm) and stmt.extent.value > 0
         )
-        has_barrier = is_sure and inner[-1].has_barrier and not any(map(leaves, stmt.bodies[-1]))
+        has_barrier = is_sure and inner[-1].has_barrier
         if any(map(leaves, stmt.bodies[-1])):
-            last = [a for a in self.together if stmt in a.site.path]
-        return stmt.with_bodies(bodies), _Exposure(
-            first, last if has_barrier else [*own, *last], has_barrier
-        )
+            last, has_barrier = [a for a in self.together if stmt in a.site.path], False
+        last = last if has_barrier else [*own, *last]
+        return stmt.with_bodies(bodies), _Exposure(first, last, has_barrier)
 
     def race(self, a: Access, b: Access, loop: Stmt | None) -> bool:
         """Whether two threads can touch one element, with `b` in the same iteration of all common

@@ -164,11 +164,9 @@ class _Spreader(SiteRewriter):
         def whole(node: Expr) -> Expr | None:
             is_sum = isinstance(node, Binary) and node.op in INDEX_OPERATORS
             is_resized = isinstance(node, Cast) and node.value.dtype in ("int32", "int64")
-            return (
-                None
-                if (is_sum or is_resized) and node.dtype in ("int32", "int64")
-                else build.cast(INT64, node)
-            )
+            if (is_sum or is_resized) and node.dtype in ("int32", "int64"):
+                return None
+            return build.cast(INT64, node)
 
         return arith.simplify(fold_expr(offset, widened, whole), self.site.facts)
 
@@ -194,15 +192,11 @@ class _Spreader(SiteRewriter):
 
     def buffer_of(self, data: Var) -> Buffer:
         """A flat buffer that starts at a pointer."""
-        known = [buffer for buffer in self.site.scope.memory.places if buffer.data is data]
-        flat = [
-            b
-            for b in known
-            if len(b.shape) == 1 and not b.strides and build.equals(b.elem_offset, 0)
-        ]
-        if not flat:
-            raise BuildError(f"{data.name} cannot be traced to a buffer in a GPU kernel")
-        return flat[0]
+        for buffer in self.site.scope.memory.places:
+            is_flat = len(buffer.shape) == 1 and not buffer.strides
+            if buffer.data is data and is_flat and build.equals(buffer.elem_offset, 0):
+                return buffer
+        raise BuildError(f"{data.name} cannot be traced to a buffer in a GPU kernel")
 
     def require_aligned(
         self, call: Call, at: Address, size: int, what: str = "the offset into"

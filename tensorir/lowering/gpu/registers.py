@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tensorir.analysis import threads
 from tensorir.errors import BuildError
+from tensorir.intrin import count_steps
 from tensorir.ir import (
     Address,
     Attr,
@@ -47,15 +48,16 @@ def _settled(kernel: For, body: Body) -> Body:
     def settle(stmt: Stmt) -> Body:
         if isinstance(stmt, Attr):
             return stmt.body
+        if isinstance(stmt, Evaluate) and not isinstance(stmt.value, Call):
+            return ()
         if not isinstance(stmt, For):
-            return (
-                () if isinstance(stmt, Evaluate) and not isinstance(stmt.value, Call) else (stmt,)
-            )
+            return (stmt,)
         if build.equals(stmt.extent, 1) and stmt.min.is_index and not has_jumps(stmt.body):
             return Substitution({stmt.loop_var: stmt.min}).body(stmt.body)
         loop = with_unroll_pragma(stmt)
         is_wanted = loop.kind == "unroll" or (
-            loop.loop_var in indexing and _steps((replace(loop, kind="unroll"),)) <= _MOST_STEPS
+            loop.loop_var in indexing
+            and count_steps((replace(loop, kind="unroll"),), "unroll") <= _MOST_STEPS
         )
         is_unrolled = is_wanted and isinstance(loop.extent, IntImm)
         return (replace(loop, kind="unroll" if is_unrolled else "serial", annotations={}),)
@@ -63,15 +65,6 @@ def _settled(kernel: For, body: Body) -> Body:
     body = map_stmts(body, settle)
     require_small(body)
     return body
-
-
-def _steps(body: Body) -> int:
-    total = 0
-    for stmt in body:
-        extent = stmt.extent if isinstance(stmt, For) and stmt.kind == "unroll" else None
-        count = extent.value if isinstance(extent, IntImm) else 1
-        total += count * sum(map(_steps, stmt.bodies)) if stmt.bodies else 1
-    return total
 
 
 def _indexing_registers(body: Body) -> set[Var]:

@@ -29,6 +29,7 @@ from tensorir.ir import (
     IntImm,
     Let,
     Load,
+    LoopKind,
     Not,
     PrimFunc,
     Ramp,
@@ -58,7 +59,7 @@ def scalarize(func: PrimFunc) -> PrimFunc:
         return func
     scalarizer = _Scalarizer()
     used = used_buffers(func.body)
-    aliases = [scalarizer.scalar(b) for b in func.buffers if b.dtype.lanes > 1 and b in used]
+    aliases = [scalarizer.declared(b) for b in func.buffers if b.dtype.lanes > 1 and b in used]
     return replace(func, body=(*map(DeclBuffer, aliases), *scalarizer.function(func).body))
 
 
@@ -68,14 +69,11 @@ class _Scalarizer(SiteRewriter):
         self.scalars: dict[Buffer, Buffer] = {}
         self.arrays: dict[Var, Buffer] = {}  # the local array for each vector let
 
-    def scalar(self, buffer: Buffer) -> Buffer:
+    def declared(self, buffer: Buffer) -> Buffer:
         if buffer.dtype.lanes > 1 and buffer not in self.scalars:
             size = build.cast(INT64, buffer.shape[0]) * buffer.dtype.lanes
             self.scalars[buffer] = replace(buffer, dtype=buffer.dtype.scalar, shape=(size,))
         return self.scalars.get(buffer, buffer)
-
-    def declared(self, buffer: Buffer) -> Buffer:
-        return self.scalar(buffer)
 
     def expr(self, root: Expr) -> Expr:
         return self.lane(root, number(0))
@@ -102,22 +100,20 @@ class _Scalarizer(SiteRewriter):
             new = Store(*self.element(stmt.buffer, index, at), self.lane(value, at))
             return new if predicate is None else If(self.lane(predicate, at), (new,))
 
-        return *before, _over_lanes(
-            value.dtype.lanes, store, isinstance(index, Ramp) or index.dtype.lanes == 1
-        )
+        is_independent = isinstance(index, Ramp) or index.dtype.lanes == 1
+        kind: LoopKind = "vectorized" if is_independent else "unroll"
+        return *before, _over_lanes(value.dtype.lanes, store, kind)
 
     def held(self, var: Var, value: Expr) -> Body:
         array = build.new_buffer(var.name, var.dtype.scalar, [number(var.dtype.lanes)], "local")
-        fill = _over_lanes(
-            var.dtype.lanes, lambda at: Store(array, (at,), self.lane(value, at)), True
-        )
+        fill = _over_lanes(var.dtype.lanes, lambda at: Store(array, (at,), self.lane(value, at)))
         self.arrays[var] = array
         return Allocate(array), fill
 
     def element(self, buffer: Buffer, index: Expr, at: Expr) -> tuple[Buffer, tuple[Expr]]:
         if (width := buffer.dtype.lanes) == 1:
             return buffer, (self.lane(index, at),)
-        return self.scalar(buffer), (self.lane(index, at // width) * width + at % width,)
+        return self.declared(buffer), (self.lane(index, at // width) * width + at % width,)
 
     def lane(self, root: Expr, at: Expr) -> Expr:
         """Lane `at` of a vector expression. For a scalar one, remove the vectors inside it."""
@@ -131,12 +127,9 @@ class _Scalarizer(SiteRewriter):
                     return Load(self.arrays[node], (here,))
                 case Load(buffer, (index,), predicate):
                     load = Load(*self.element(buffer, index, here))
-                    zero = build.const(0, load.dtype)
-                    return (
-                        load
-                        if predicate is None
-                        else Select(self.lane(predicate, here), load, zero)
-                    )
+                    if predicate is None:
+                        return load
+                    return Select(self.lane(predicate, here), load, build.const(0, load.dtype))
                 case Address(buffer, (index,)):
                     return Address(*self.element(buffer, index, number(0)))
                 case Let(var, value, body) if var.dtype.lanes > 1:
@@ -219,14 +212,8 @@ def _reads(value: Expr, buffer: Buffer) -> bool:
     return any(other.data is buffer.data for other in used_buffers((Bind(Var(""), value),)))
 
 
-def _over_lanes(count: int, make: Callable[[Expr], Stmt], is_independent: bool) -> Stmt:
+def _over_lanes(count: int, make: Callable[[Expr], Stmt], kind: LoopKind = "vectorized") -> Stmt:
     if count == 1:
         return make(number(0))
     lane = Var("lane", INT64)
-    return For(
-        lane,
-        number(0),
-        number(count),
-        (make(lane),),
-        "vectorized" if is_independent else "unroll",
-    )
+    return For(lane, number(0), number(count), (make(lane),), kind)

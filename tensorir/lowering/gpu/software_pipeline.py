@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from tensorir.analysis import threads
 from tensorir.analysis.accesses import Access, accesses_of, by_memory
@@ -95,7 +95,7 @@ def overlap_iterations(func: PrimFunc, shown: PrimFunc, target: Target) -> PrimF
         if loops:
             steps = _Pipeline(func, shown, loops[-1], thread_variables(kernel), target).steps()
             return overlap_iterations(_with_phases(func, loops[-1], steps), shown, target)
-    unmarked = map_stmts(func.body, lambda s: s.bodies[0] if _is_part(s) else (s,))
+    unmarked = map_stmts(func.body, lambda s: s.body if _is_part(s) else (s,))
     return updated(func, body=unmarked)
 
 
@@ -105,15 +105,15 @@ def _with_phases(func: PrimFunc, loop: For, steps: Body) -> PrimFunc:
     def visit(stmt: Stmt) -> Body:
         if stmt is loop:
             return steps
-        if _is_part(stmt) and steps[-1] in stmt.bodies[0]:  # The loop was all of that part.
-            body = stmt.bodies[0]
+        if _is_part(stmt) and steps[-1] in stmt.body:  # The loop was all of that part.
+            body = stmt.body
             return body if all(isinstance(s, Allocate) or s in steps for s in body) else (stmt,)
         return (stmt,)
 
     return updated(func, body=map_stmts(func.body, visit))
 
 
-def _is_part(stmt: Stmt) -> bool:
+def _is_part(stmt: Stmt) -> TypeGuard[Attr]:
     return isinstance(stmt, Attr) and stmt.key == _PART
 
 
@@ -161,7 +161,7 @@ class _Pipeline:
 
     def _read_parts(self) -> list[_Part]:
         loop = self.loop
-        marked = [stmt for stmt in loop.body if isinstance(stmt, Attr) and _is_part(stmt)]
+        marked = [stmt for stmt in loop.body if _is_part(stmt)]
         is_plain = all(_is_part(stmt) or isinstance(stmt, Allocate) for stmt in loop.body)
         if not is_plain or has_jumps(loop.body):
             self._refuse("its body must be blocks and loops, with no lets or jumps between them")

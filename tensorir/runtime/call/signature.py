@@ -40,9 +40,10 @@ class Signature:
         self.layout_variables = set(
             variables(*(x for buffer in func.buffers for x in buffer.layout))
         )
+        known = {*self.params, *self.implicit_sizes}
         for buffer in func.buffers:
-            self._require_computable(buffer)
-        self.views = self._views_of_handles(func)
+            self._require_computable(buffer, known)
+        self.views = self._views_of_handles(func, known)
 
     @property
     def outline(self) -> PrimFunc:
@@ -50,8 +51,7 @@ class Signature:
         body = tuple(map(ir.DeclBuffer, self.views))
         return PrimFunc(self.name, self.params, body, ret_type=self.returns)
 
-    def _require_computable(self, buffer: Buffer) -> None:
-        known = {*self.params, *self.implicit_sizes}
+    def _require_computable(self, buffer: Buffer, known: set[Buffer | Var]) -> None:
         for node in subexprs(*buffer.layout):
             if isinstance(node, Var) and node not in known:
                 raise BuildError(
@@ -64,9 +64,8 @@ class Signature:
                     f'the layout of "{buffer.name}" is not integer arithmetic on sizes'
                 )
 
-    def _views_of_handles(self, func: PrimFunc) -> list[Buffer]:
+    def _views_of_handles(self, func: PrimFunc, known: set[Buffer | Var]) -> list[Buffer]:
         """The buffers declared unconditionally on a raw handle. They give its minimum size."""
-        known = {*self.params, *self.implicit_sizes}
         views = [stmt.buffer for stmt in func.body if isinstance(stmt, ir.DeclBuffer)]
         return [
             Buffer(view.name, view.dtype, view.shape, view.data)
@@ -105,14 +104,13 @@ class Signature:
         values = [_value(param, arg) for param, arg in zip(self.params, args, strict=True)]
         layouts = (layout_of(x) if isinstance(x, np.ndarray) else x for x in values)
         sizes = self.check_layouts(dict(enumerate(layouts)))
-        binding = Binding(values, sizes)
         for view in self.views:
-            memory = binding.values[self.params.index(view.data)]
-            needed = view.dtype.bytes * math.prod(evaluate(n, binding.sizes) for n in view.shape)
+            memory = values[self.params.index(view.data)]
+            needed = view.dtype.bytes * math.prod(evaluate(n, sizes) for n in view.shape)
             if isinstance(memory, np.ndarray) and memory.nbytes < needed:
                 expected = f'at least {needed} bytes for "{view.name}"'
                 raise mismatch(view.data, expected, memory.nbytes)
-        return binding
+        return Binding(values, sizes)
 
     def check_layouts(self, values: Mapping[int, Layout | int | float]) -> dict[Var, int]:
         """Check some or all arguments, by position. Returns the integer parameters and sizes."""

@@ -19,10 +19,11 @@ from pathlib import Path
 from typing import Any
 
 from tensorir.errors import KernelError
-from tensorir.ir import PrimFunc, Var
+from tensorir.ir import HANDLE, INT64, DType, PrimFunc, Var
 
 C_VERSION = 1  # of the interface in an exported module's header
 MESSAGE_BYTES = 512  # of a TensorIRError
+MAX_ALLOCATION = 1 << 40  # bytes of one temporary
 
 # The spin-wait hint of each architecture.
 _PAUSE = {
@@ -80,6 +81,13 @@ class Library:
 
     addresses: Mapping[str, int]
     owner: Any
+
+
+def wide(dtype: DType) -> DType:
+    """The type in which a slot, or a C caller, passes a scalar."""
+    if dtype.is_float:
+        return DType("float64")
+    return dtype if dtype in (HANDLE, "uint64") else INT64
 
 
 def implicit_sizes(func: PrimFunc) -> list[Var]:

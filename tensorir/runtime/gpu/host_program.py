@@ -20,10 +20,8 @@ from tensorir.interpreter.expressions import Expressions
 from tensorir.interpreter.scope import Closure, Frame, Scope
 from tensorir.ir import HANDLE, DType, Expr, Var
 from tensorir.ir.traverse import variables
-from tensorir.runtime.cpu.abi import Failure, implicit_sizes
+from tensorir.runtime.cpu.abi import MAX_ALLOCATION, Failure, implicit_sizes
 from tensorir.target.gpu import Gpu
-
-_MAX_TEMPORARY = 1 << 40
 
 
 class Allocation(NamedTuple):
@@ -156,7 +154,7 @@ class HostProgram:
 
         def run(frame: Frame) -> Iterator[Step]:
             size = buffer.dtype.bytes * math.prod(max(extent(frame), 0) for extent in shape)
-            if size > _MAX_TEMPORARY:
+            if size > MAX_ALLOCATION:
                 raise Failure.MEMORY.error(self._name, buffer.name, size)
             yield Allocation(buffer.data, size, buffer.name)
 

@@ -8,7 +8,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import astuple
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,11 +60,8 @@ class Emulator:
 
     @property
     def report(self) -> Emulation:
-        shared, conflicts, requests, uncoalesced = astuple(sum(self._counts.values(), Counts()))
-        lines = dict(sorted(self._counts.items()))
-        return Emulation(
-            shared, conflicts, requests, uncoalesced, self._launches, lines, self._source
-        )
+        total, lines = sum(self._counts.values(), Counts()), dict(sorted(self._counts.items()))
+        return Emulation(**asdict(total), launches=self._launches, lines=lines, source=self._source)
 
     def allocate(self, size: int, name: str) -> Allocation:
         printable = "".join(char if char.isprintable() else " " for char in name)
