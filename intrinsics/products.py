@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from string import Template
 from typing import NamedTuple
 
-import tensorir
 from tensorir.intrinsics.templates import Operand, function, nest
+
+import tensorir
 
 
 class Types(NamedTuple):

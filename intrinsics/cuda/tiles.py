@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from textwrap import dedent, indent
 from typing import NamedTuple
 
-import tensorir
 from tensorir.intrinsics.templates import Operand, function, nest
+
+import tensorir
 
 SHORT = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "int8": "s8", "int32": "s32"}
 
