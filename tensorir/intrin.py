@@ -58,11 +58,8 @@ class TensorIntrin:
         intrin._require_same_parameters(name)
         with _lock:
             old = _registry.get(name)
-            if (
-                old
-                and not override
-                and not structural_equal((old.desc, old.impl), (intrin.desc, intrin.impl))
-            ):
+            differs = old and not structural_equal((old.desc, old.impl), (intrin.desc, intrin.impl))
+            if differs and not override:
                 hint = "Pass override=True to replace it."
                 raise TensorIRError(f'another intrinsic is registered as "{name}"', hint=hint)
             _registry[name] = intrin
@@ -98,10 +95,8 @@ class TensorIntrin:
     def has_init(self) -> bool:
         """Whether the description initializes its own output."""
         stmts = list(substmts(self.desc.body))
-        return (
-            any(isinstance(s, Block) and s.init for s in stmts)
-            or sum(not s.bodies for s in stmts) > 1
-        )
+        has_init = any(isinstance(s, Block) and s.init for s in stmts)
+        return has_init or sum(not s.bodies for s in stmts) > 1
 
     def correspondence(self) -> Iterator[tuple[Var, Var]]:
         """Pair each size and scalar of the description with that of the implementation."""

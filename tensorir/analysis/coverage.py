@@ -92,9 +92,8 @@ def _covers_evidently(cover: Access, target: Access, depth: int, ordered: bool) 
     facts, ranges = target.site.facts, cover.site.facts.ranges
     shared = dependences.shared_loops(cover, target, depth)
     own = [var for var in cover.free(depth) if var not in shared]
-    solved = arith.solve(
-        [pair for pair in pairs if not pair[1].is_data], set(own), cover.site.facts
-    )
+    exact = [pair for pair in pairs if not pair[1].is_data]
+    solved = arith.solve(exact, set(own), cover.site.facts)
     indexing = variables_in(index for index, _ in pairs)
     runs = _own_guard(cover, target, depth)
     # Try the target's own iteration, then the first iteration of the loops that the indices omit.

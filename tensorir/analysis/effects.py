@@ -84,9 +84,8 @@ def as_passed(param: Buffer, callee: PrimFunc, call: Call) -> Buffer | None:
     """A callee's parameter with its layout in the caller's terms, if the call determines that."""
     pairs = zip(callee.params, call.args[1:], strict=False)
     values: dict[Var, Expr] = {var: as_data(arg) for var, arg in pairs if isinstance(var, Var)}
-    if isinstance(
-        offset := param.elem_offset, Var
-    ):  # If it is not passed, the pointer includes it.
+    # If the offset is not passed, the pointer includes it.
+    if isinstance(offset := param.elem_offset, Var):
         values.setdefault(offset, build.const(0, offset.dtype))
     is_known = values.keys() >= {*variables(*param.layout)}
     return Substitution(values).declared(param) if is_known else None

@@ -18,9 +18,8 @@ def is_safe_in_place(module: IRModule, name: str, source: int, output: int) -> b
     accesses = model_of(module).accesses(name)
     reads = [access for access in accesses if access.memory.owner is read]
     writes = [a for a in accesses if a.memory.owner is written and a.is_write]
-    if any(a.is_write or a.buffer is not read for a in reads) or len(read.shape) != len(
-        written.shape
-    ):
+    is_only_read = all(a.buffer is read and not a.is_write for a in reads)
+    if not is_only_read or len(read.shape) != len(written.shape):
         return False
     return not any(
         may_precede(write, replace(access, memory=write.memory, buffer=written))

@@ -66,9 +66,8 @@ def layout_mismatch(view: Buffer, strides: Sequence[Poly], offset: Poly, facts: 
         is_open = bool(view.strides) and isinstance(view.strides[axis], Var)
         if wanted != actual and not is_unit and not is_open:
             needs = "a stride of" if view.strides else "to be contiguous, with a stride of"
-            shown = [
-                arith.to_expr(p) if arith.is_expressible(p) else "unknown" for p in (wanted, actual)
-            ]
+            pair = wanted, actual
+            shown = [arith.to_expr(x) if arith.is_expressible(x) else "unknown" for x in pair]
             return f"needs {needs} {shown[0]} on axis {axis}, but it is {shown[1]}"
     if view.offset_factor > 1 and arith.floormod(offset, Poly.of(view.offset_factor), facts) != 0:
         return f"needs to start at a multiple of {view.offset_factor} elements, but might not"

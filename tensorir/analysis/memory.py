@@ -88,9 +88,8 @@ class Placement(NamedTuple):
     def locate(self, indices: Sequence[Poly]) -> tuple[Poly, ...]:
         """Convert the buffer's indices to those of its base, which may have more leading axes."""
         if self.strides is not None:
-            steps = (
-                i * stride for i, stride in zip(indices[::-1], self.strides[::-1], strict=False)
-            )
+            axes = zip(indices[::-1], self.strides[::-1], strict=False)
+            steps = (index * stride for index, stride in axes)
             return (sum(steps, self.origin[0]),)
         extra = len(self.origin) - len(indices)
         inner = zip(self.origin[extra:], indices, strict=True)
@@ -207,9 +206,8 @@ class MemoryMap:
             steps = (arith.index_poly(count, facts) * size for count, size in offsets or ())
             shift = _unknown() if offsets is None else sum(steps, _ZERO)
             for x in self._values(base, facts):
-                found.append(
-                    Pointer(x.memory, x.start + shift, x.guard + guard, x.mask & mask, x.view)
-                )
+                start = x.start + shift
+                found.append(Pointer(x.memory, start, x.guard + guard, x.mask & mask, x.view))
         return tuple(dict.fromkeys(found))
 
     def unknown_pointers(self) -> Iterator[Pointer]:
@@ -217,9 +215,8 @@ class MemoryMap:
         leaked = [data for data, level in self.escapes.items() if level == Escape.LEAKED]
         memories = [x.memory for data in leaked for x in self.pointers.get(data, ())]
         if self.context.is_called and self.context.has_leaks:  # A caller may have leaked any.
-            memories += [
-                x.memory for x in chain(*self.pointers.values()) if not x.memory.is_temporary
-            ]
+            targets = chain(*self.pointers.values())
+            memories += [x.memory for x in targets if not x.memory.is_temporary]
         return (Pointer(memory, _unknown(), _MAYBE) for memory in dict.fromkeys([WORLD, *memories]))
 
     def _values(self, base: Address | Var | None, facts: Facts) -> Iterator[Pointer]:
@@ -257,10 +254,8 @@ class MemoryMap:
         own = Placement(memory, buffer, (_ZERO,) * len(buffer.shape), guard)
         moves = is_unsettled or (loops and any(poly.varies(loops) for poly in layout))
         if not (is_distinct := is_injective(buffer, facts)) or moves:
-            flat, origin = (
-                _flat_base(memory, buffer.dtype),
-                (_unknown() if is_unsettled else first,),
-            )
+            flat = _flat_base(memory, buffer.dtype)
+            origin = (_unknown() if is_unsettled else first,)
             relative = own if is_distinct else None
             return Placement(memory, flat, origin, guard, tuple(strides), relative, len(time))
         offset = arith.to_expr(first, INT64) if arith.is_expressible(first) else _UNKNOWN

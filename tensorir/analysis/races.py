@@ -38,9 +38,7 @@ def races(loop: For, inside: Sequence[Access], private: Set[Memory]) -> Iterator
     The lanes of a vectorized loop run in lockstep, which preserves some dependences.
     """
     var = loop.loop_var
-    inside = [
-        access for access in inside if var in access.site.time and access.memory not in private
-    ]
+    inside = [a for a in inside if var in a.site.time and a.memory not in private]
     for a, b in conflicting_pairs(inside, inside):
         if loop.thread.startswith("threadIdx") and _reduce_together(a, b):
             continue  # The threads of a block can do a cross-thread reduction.
@@ -59,14 +57,10 @@ def _reduce_together(a: Access, b: Access) -> bool:
 
 
 def describe_race(loop: For, conflict: Conflict) -> str:
-    what = (
-        f"share {conflict.cell}"
-        if conflict.cell
-        else f"might share {conflict.first.access.buffer.name}"
-    )
-    return (
-        f"the iterations of {loop.kind} loop {loop.loop_var.name} {what}.\n  {describe(conflict)}"
-    )
+    name = conflict.first.access.buffer.name
+    what = f"share {conflict.cell}" if conflict.cell else f"might share {name}"
+    iterations = f"the iterations of {loop.kind} loop {loop.loop_var.name}"
+    return f"{iterations} {what}.\n  {describe(conflict)}"
 
 
 def describe(conflict: Conflict, consequence: str = "") -> str:

@@ -70,9 +70,8 @@ class Reduction:
         if self.op in ("min", "max"):
             limits = (-math.inf, math.inf) if dtype.is_float else dtype.limits
             return build.const(limits[self.op == "min"], dtype)
-        return build.const(
-            dtype.wrap(-1) if self.op in ("&", "and") else int(self.op == "*"), dtype
-        )
+        value = dtype.wrap(-1) if self.op in ("&", "and") else int(self.op == "*")
+        return build.const(value, dtype)
 
     def combine(self, cells: Sequence[Load], values: Sequence[Expr]) -> Body:
         """Statements that combine partial results into accumulators."""
@@ -80,9 +79,8 @@ class Reduction:
             (cell,), (value,) = cells, values
             return (Store(cell.buffer, cell.indices, Binary(self.op, cell, value)),)
         targets = {own.buffer: cell for own, cell in zip(self.cells, cells, strict=True)}
-        return fresh_copy(
-            Retarget(targets, [*zip(self.terms, values, strict=True)]).body(self.body)
-        )
+        terms = [*zip(self.terms, values, strict=True)]
+        return fresh_copy(Retarget(targets, terms).body(self.body))
 
 
 class Retarget(Rewriter):
@@ -202,11 +200,8 @@ def _selection(block: Block) -> Reduction | None:
     three values is a proof. The proof assumes a total order, so it does not hold for NaN."""
     stores = [stmt for stmt in block.body if isinstance(stmt, Store)]
     is_flat = all(isinstance(stmt, Store | Bind) for stmt in block.body)
-    if (
-        not is_flat
-        or not 0 < len(stores) <= 3
-        or len({s.buffer.data for s in stores}) < len(stores)
-    ):
+    is_distinct = len({s.buffer.data for s in stores}) == len(stores)
+    if not (is_flat and is_distinct and 0 < len(stores) <= 3):
         return None
     lets = {stmt.var: stmt.value for stmt in block.body if isinstance(stmt, Bind)}
     cells = [Load(store.buffer, stores[0].indices) for store in stores]
@@ -216,11 +211,8 @@ def _selection(block: Block) -> Reduction | None:
         is_extreme = isinstance(choice, Binary) and choice.op in ("min", "max") and len(stores) > 1
         arms = choice.children[-2:] if is_extreme or isinstance(choice, Select) else ()
         new = [arm for arm in arms if not structural_equal(arm, cell)]
-        if (
-            len(new) != 1
-            or store.predicate is not None
-            or not structural_equal(store.indices, cell.indices)
-        ):
+        is_same_cell = store.predicate is None and structural_equal(store.indices, cell.indices)
+        if len(new) != 1 or not is_same_cell:
             return None
         terms.append(new[0])
     outputs = {store.buffer.data for store in stores}

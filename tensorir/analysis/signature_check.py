@@ -36,11 +36,8 @@ def _domains(block: Block, site: Site) -> Iterator[tuple[str, object]]:
         point = find_point((*site.guard, gap, -gap), [(set(), within)])
         if point is not None and point.is_certain:
             stop = arith.simplify(it.dom.min + it.dom.extent)
-            yield (
-                f"{it.var.name} takes the value {point.values[named]}, "
-                f"outside its domain {it.dom.min}:{stop}",
-                block,
-            )
+            taken, domain = point.values[named], f"{it.dom.min}:{stop}"
+            yield f"{it.var.name} takes the value {taken}, outside its domain {domain}", block
 
 
 def _regions(
@@ -51,15 +48,11 @@ def _regions(
         side = "writes" if access.is_write else "reads"
         # A block with an init lists its accumulators only among its writes.
         regions = block.writes if access.is_write else block.reads + block.writes * bool(block.init)
-        claims = [
-            r
-            for r in regions
-            if any(x.memory == access.memory for x in inside.placements(r.buffer))
-        ]
+        placed = ((region, inside.placements(region.buffer)) for region in regions)
+        claims = [r for r, places in placed if any(x.memory == access.memory for x in places)]
         boxes = [_box(region, access, inside) for region in claims]
-        if (side, access.memory) in reported or any(
-            arith.proves(access.site.facts, b) for b in boxes
-        ):
+        is_reported = (side, access.memory) in reported
+        if is_reported or any(arith.proves(access.site.facts, box) for box in boxes):
             continue
         cell, naming = dependences.name_cell(access)
         point = find_point((*access.site.guard, *naming), [(set(), box) for box in boxes])

@@ -214,11 +214,8 @@ class Site(NamedTuple):
 
 def first_step(block: Block, facts: Facts) -> Guard:
     """The condition for a block's init to run."""
-    gaps = [
-        arith.index_poly(it.var, facts) - arith.index_poly(it.dom.min, facts)
-        for it in block.iter_vars
-        if it.kind == "reduce"
-    ]
+    reducing = (it for it in block.iter_vars if it.kind == "reduce")
+    gaps = [arith.index_poly(x.var, facts) - arith.index_poly(x.dom.min, facts) for x in reducing]
     return all_zero(gap for gap in gaps if gap != 0)
 
 

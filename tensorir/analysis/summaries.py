@@ -62,13 +62,11 @@ class ModuleModel:
             self.contexts[name] = context
             if name in called:
                 overlapping = _worst_context(module[name]).overlapping
-                summaries[name] = _summarize(
-                    module[name], replace(context, overlapping=overlapping)
-                )
+                widest = replace(context, overlapping=overlapping)
+                summaries[name] = _summarize(module[name], widest)
         for name in (name for name in reversed(order) if graph[name]):
-            for stmt, start in walk(
-                module[name].body, Site.of(module[name], (), self.contexts[name])
-            ):
+            entry = Site.of(module[name], (), self.contexts[name])
+            for stmt, start in walk(module[name].body, entry):
                 for call, site in calls_in(stmt, start):
                     self._note_arguments(call, stmt, site)
 
@@ -142,6 +140,5 @@ def _aliases(call: Call, stmt: Stmt, site: Site) -> Iterator[tuple[int, int, int
     for m, n in itertools.permutations(made, 2):
         if any(may_meet(a, b, len(site.time)) for a, b in conflicting_pairs(made[m], made[n])):
             pairs = itertools.product(site.pointers(call.args[m]), site.pointers(call.args[n]))
-            yield from (
-                (m - 1, n - 1, (a.start - b.start).value) for a, b in pairs if a.memory == b.memory
-            )
+            shared = ((a, b) for a, b in pairs if a.memory == b.memory)
+            yield from ((m - 1, n - 1, (a.start - b.start).value) for a, b in shared)

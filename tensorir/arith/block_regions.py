@@ -151,11 +151,8 @@ class _Finder:
 
     def axis(self, uses: Sequence[tuple[Range | None, Facts]], full: Range) -> Range:
         first = uses[0][0]
-        if (
-            first is not None
-            and self.is_outer(first)
-            and all(structural_equal(span, first) for span, _ in uses)
-        ):
+        is_shared = first is not None and all(structural_equal(span, first) for span, _ in uses)
+        if first is not None and is_shared and self.is_outer(first):
             return first
         ends = [pair for span, facts in uses for pair in self.ends(span, facts)]
         if first is None or len(ends) < len(uses):
@@ -172,14 +169,10 @@ class _Finder:
 
     def is_outer(self, span: Range) -> bool:
         """Whether it mentions nothing that the block defines."""
-        return not any(
-            node in self.inner
-            or (
-                isinstance(node, Load)
-                and (node.buffer in self.private or node.buffer in self.sources)
-            )
-            for node in subexprs(span.min, span.extent)
-        )
+        nodes = [*subexprs(span.min, span.extent)]
+        loaded = (node.buffer for node in nodes if isinstance(node, Load))
+        is_private = any(buffer in self.private or buffer in self.sources for buffer in loaded)
+        return not is_private and not any(node in self.inner for node in nodes)
 
     def ends(self, span: Range | None, facts: Facts) -> Iterator[tuple[Poly, Poly]]:
         if span is not None:

@@ -71,6 +71,5 @@ def _frozen(value: object) -> Hashable | None:
         return IndexMap, value.as_python()
     if isinstance(value, Handle | Buffer):
         return value
-    return (
-        f"{type(value).__name__} {value!r}" if isinstance(value, int | float | str | None) else None
-    )
+    is_plain = isinstance(value, int | float | str | None)
+    return f"{type(value).__name__} {value!r}" if is_plain else None

@@ -9,8 +9,7 @@ from tensorir.auto.database import Source
 from tensorir.errors import ScheduleError
 from tensorir.ir import Block, IRModule, PrimFunc, structural_equal, structural_hash
 from tensorir.ir.traverse import callees, defined_buffers, substmts
-from tensorir.schedule import Schedule, Trace, encoding
-from tensorir.schedule.trace import Instruction, as_list
+from tensorir.schedule import Schedule, Trace
 
 
 def reachable(mod: IRModule, name: str) -> list[str]:
@@ -69,8 +68,8 @@ def replay(trace: Trace, source: Source, sch: Schedule) -> Schedule:
             arguments["func_name"] = sch.func_working_on
         if is_renamed:
             arguments = _translated(arguments, _current(twin), _current(sch))
-            _take(twin, inst, theirs)
-        _take(sch, replace(inst, arguments=arguments), ours)
+            inst.apply(twin, theirs)
+        replace(inst, arguments=arguments).apply(sch, ours)
     return sch
 
 
@@ -97,11 +96,3 @@ def _translated(arguments: Mapping[str, object], old: PrimFunc, new: PrimFunc) -
         return names.get(value, value) if isinstance(value, str) else value
 
     return {key: translated(key, value) for key, value in arguments.items()}
-
-
-def _take(sch: Schedule, inst: Instruction, handles: dict[str, object]) -> None:
-    given = {key: encoding.bound(value, handles) for key, value in inst.arguments.items()}
-    results = as_list(sch._replay(inst.name, given, inst.is_checked))
-    if len(results) != len(inst.outputs):
-        raise ScheduleError(f"the record does not fit this program at {inst.name}")
-    handles.update(zip(inst.outputs, results, strict=True))

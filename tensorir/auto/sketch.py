@@ -62,9 +62,8 @@ class Sketch:
     def allowed_intrinsics(self) -> dict[str, TensorIntrin]:
         names = self.intrinsics
         offered = TensorIntrin.available(self.machine.target) if names is None else names
-        return {
-            x: found for x in offered if x not in self.refused and (found := TensorIntrin.get(x))
-        }
+        wanted = (name for name in offered if name not in self.refused)
+        return {name: found for name in wanted if (found := TensorIntrin.get(name))}
 
     def nest(self, block: BlockRV) -> Nest:
         return Nest(self.program, self.sch.get(block))

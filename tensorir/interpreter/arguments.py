@@ -150,12 +150,8 @@ def _check_layout(
         raise _wrong(buffer, f"shape {tuple(shape)}", array.shape)
     axes = zip(shape, strides, array.strides, strict=True)
     if array.size and any(size > 1 and stated != actual for size, stated, actual in axes):
-        raise _wrong(
-            buffer,
-            f"byte strides {tuple(strides)}",
-            array.strides,
-            hint="" if buffer.strides else "Pass a contiguous array: np.ascontiguousarray(x).",
-        )
+        hint = "" if buffer.strides else "Pass a contiguous array: np.ascontiguousarray(x)."
+        raise _wrong(buffer, f"byte strides {tuple(strides)}", array.strides, hint=hint)
 
 
 def _memory(name: str, array: NDArray[Any]) -> tuple[Memory, int]:

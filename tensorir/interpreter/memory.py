@@ -244,8 +244,7 @@ def loader(slot: int, indices: Sequence[Closure], lane: int, site: Site) -> Clos
         marks = view.marks
         if marks is None or marks[position] == WRITTEN:
             return view.cells[position]
-        return view.stored_poison(position) or Poison(
-            site, view.buffer, [index(frame) for index in indices]
-        )
+        poison = view.stored_poison(position)
+        return poison or Poison(site, view.buffer, [index(frame) for index in indices])
 
     return load

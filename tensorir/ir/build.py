@@ -132,11 +132,8 @@ def unfolded(op: Operator, a: Operand, b: Operand) -> Binary:
     if kind == "bool" and op not in _ON_BOOLS:
         counted = INT32.with_lanes(left.dtype.lanes)
         return Binary(op, cast(counted, left), cast(counted, right))
-    if (
-        kind in ("handle", "void")
-        or (op in ("and", "or") and kind != "bool")
-        or (op in _INTEGER_ONLY and kind == "float")
-    ):
+    is_unfit = kind != "bool" if op in ("and", "or") else op in _INTEGER_ONLY and kind == "float"
+    if is_unfit or kind in ("handle", "void"):
         raise ScriptError(f'"{op}" does not apply to {left.dtype}')
     return Binary(op, left, right)
 

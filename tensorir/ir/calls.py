@@ -122,9 +122,8 @@ def effects(call: Call) -> Effects:
             if name.startswith(("llvm.prefetch", "llvm.assume")):
                 return Effects()
             is_plain = name.startswith(("llvm.mem", "llvm.masked"))
-            return entry._replace(
-                touches_world=not (is_plain or (operands and call.dtype is not VOID))
-            )
+            is_local = is_plain or (operands and call.dtype is not VOID)
+            return entry._replace(touches_world=not is_local)
     return entry
 
 
@@ -148,9 +147,7 @@ _OPAQUE_TYPES = {
 
 
 def is_opaque_builtin(name: str) -> bool:
-    spelt = name.isascii() and all(
-        part.isidentifier() and not iskeyword(part) for part in name.split(".")
-    )
+    spelt = name.isascii() and all(x.isidentifier() and not iskeyword(x) for x in name.split("."))
     return name in _OPAQUE_TYPES or (spelt and name.startswith(_OPAQUE_PREFIXES))
 
 

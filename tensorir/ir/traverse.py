@@ -145,9 +145,8 @@ def defined_variables(body: Body) -> list[Var]:
 
 def view_variables(body: Body) -> list[Var]:
     """The variables that are a whole size, stride or offset of a view, and that it may define."""
-    views = [
-        view for stmt in substmts(body) if isinstance(stmt, Block) for view in stmt.match_buffers
-    ]
+    blocks = (stmt for stmt in substmts(body) if isinstance(stmt, Block))
+    views = [view for block in blocks for view in block.match_buffers]
     return [part for view in views for part in view.buffer.layout if isinstance(part, Var)]
 
 

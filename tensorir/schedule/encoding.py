@@ -73,9 +73,8 @@ def as_json(value: object) -> object:
         return {"constant": [str(value.dtype), as_json(value.value)]}
     if isinstance(value, IndexMap):
         names = [var.name for var in value.initial_indices]
-        return {
-            "index_map": [names, [_tree(i, value.initial_indices) for i in value.final_indices]]
-        }
+        trees = [_tree(index, value.initial_indices) for index in value.final_indices]
+        return {"index_map": [names, trees]}
     return value
 
 

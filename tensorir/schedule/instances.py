@@ -121,9 +121,7 @@ class Instances:
             site = b.box.assuming(b.condition)
             return arith.proves(site.facts, a.guard) and a._always_reached(site)
 
-        return (
-            self.is_exact and other.is_exact and (includes(self, other) and includes(other, self))
-        )
+        return self.is_exact and other.is_exact and includes(self, other) and includes(other, self)
 
     def _always_reached(self, site: Site) -> bool:
         """Whether the loops that only repeat the block are non-empty."""
@@ -177,9 +175,8 @@ class Instances:
 
     @property
     def carrying_loops(self) -> list[Var]:
-        return [
-            v for v in self.loops if any(v in self.bindings[it].variables for it in self.carried)
-        ]
+        used = {var for it in self.carried for var in self.bindings[it].variables}
+        return [var for var in self.loops if var in used]
 
     @property
     def _unit_depth(self) -> int:

@@ -40,6 +40,7 @@ from tensorir.ir import (
 from tensorir.ir.traverse import defined_variables, subexprs, variables
 
 STEP = 1000  # Matching progress is counted as STEP per statement and 1 per operand.
+_OPERATIONS = Binary, Call, Cast, Not, Select
 COMMUTATIVE = frozenset({"+", "*", "min", "max", "&", "|", "^", "==", "!="})
 
 
@@ -80,11 +81,8 @@ class _Step(NamedTuple):
 def _steps(body: Body, start: Site, guard: Guard = (), depth: int = 0) -> Iterator[_Step]:
     for stmt, site in start.statements(body):
         if isinstance(stmt, Block) and not (stmt.alloc_buffers or stmt.match_buffers):
-            own = tuple(
-                c
-                for c in arith.read_guard(stmt.predicate, site.facts)
-                if not arith.proves(site.facts, (c,))
-            )
+            stated = arith.read_guard(stmt.predicate, site.facts)
+            own = tuple(clause for clause in stated if not arith.proves(site.facts, (clause,)))
             inside = site.inside(stmt)
             first = first_step(stmt, inside.facts)
             yield from _steps(stmt.init, inside, guard + own + first, depth)
@@ -143,33 +141,23 @@ class Matcher:
         return next(self.steps(0, Match(self.ones)), None)
 
     def shape_mismatch(self) -> Mismatch:
-        loops = [
-            [s.stmt for s in steps if isinstance(s.stmt, For)] for steps in (self.theirs, self.ours)
-        ]
-        wanted, found = (" x ".join(str(loop.extent) for loop in side) or "none" for side in loops)
-        if any(step.guard for step in self.ours) and len(self.ours) - len(loops[1]) > len(
-            self.theirs
-        ) - len(loops[0]):
-            return Mismatch(
-                "the tile has an init, and the intrinsic has none",
-                None,
-                "Use decompose_reduction first.",
-            )
-        if any(step.guard for step in self.theirs) and not any(step.guard for step in self.ours):
+        sides = self.theirs, self.ours
+        loops = [[s.stmt for s in side if isinstance(s.stmt, For)] for side in sides]
+        stated, counted = (sum(not isinstance(s.stmt, For) for s in side) for side in sides)
+        initializes, is_guarded = (any(step.guard for step in side) for side in sides)
+        if is_guarded and counted > stated:
+            hint = "Use decompose_reduction first."
+            return Mismatch("the tile has an init, and the intrinsic has none", None, hint)
+        if initializes and not is_guarded:
             cause = "the intrinsic initializes its result, but the tile accumulates into it"
             return Mismatch(cause, None, "The tile must contain the whole reduction and its init.")
         if len(loops[0]) != len(loops[1]):
+            wanted, found = (" x ".join(str(x.extent) for x in side) or "none" for side in loops)
+            cause = f"the tile's loops are {found}, and the intrinsic's are {wanted}"
             hint = "Choose another loop, or split and reorder until the tile is innermost."
-            return Mismatch(
-                f"the tile's loops are {found}, and the intrinsic's are {wanted}", None, hint
-            )
-        counts = [
-            len(steps) - len(side)
-            for steps, side in zip((self.theirs, self.ours), loops, strict=True)
-        ]
-        return Mismatch(
-            f"the tile's {counts[1]} statements are not arranged as the intrinsic's {counts[0]} are"
-        )
+            return Mismatch(cause, None, hint)
+        cause = f"the tile's {counted} statements are not arranged as the intrinsic's {stated} are"
+        return Mismatch(cause)
 
     def fail(self, match: Match, cause: str, place: object, hint: str = "") -> Iterator[Match]:
         progress = self.position * STEP + len(match.operands) + len(match.values)
@@ -192,16 +180,11 @@ class Matcher:
         if isinstance(a, For) and isinstance(b, For):
             yield from self.loop(a, b, sites, match)
         elif not self.same_guard(theirs, ours, match):
-            hint = "pad_einsum rounds the sizes up, so that every tile is full."
-            is_ragged = len(ours.guard) > len(theirs.guard)
-            cause = (
-                "the tile is guarded by a condition, as a partial tile is"
-                if is_ragged
-                else "the conditions differ"
-            )
-            yield from self.fail(
-                match, cause, b, hint if is_ragged else "Leave the init in the block."
-            )
+            cause, hint = "the conditions differ", "Leave the init in the block."
+            if len(ours.guard) > len(theirs.guard):
+                cause = "the tile is guarded by a condition, as a partial tile is"
+                hint = "pad_einsum rounds the sizes up, so that every tile is full."
+            yield from self.fail(match, cause, b, hint)
         elif isinstance(a, Store) and isinstance(b, Store):
             for further in self.element(a, b, sites, match):
                 yield from self.expr(a.value, b.value, sites, further)
@@ -219,10 +202,7 @@ class Matcher:
         return None not in ours.guard and set(wanted) == set(ours.guard)
 
     def loop(self, a: For, b: For, sites: tuple[Site, Site], match: Match) -> Iterator[Match]:
-        extent, size = (
-            arith.index_poly(a.extent, sites[0].facts),
-            arith.index_poly(b.extent, sites[1].facts),
-        )
+        extent, size = sites[0].poly(a.extent), sites[1].poly(b.extent)
         integers = dict(match.integers)
         unknown = extent.atom and extent.atom.var
         if unknown in self.unknowns and unknown is not None and not size.varies(self.inner):
@@ -231,21 +211,18 @@ class Matcher:
         if not fits and self.any_extents:
             self.misfits[b.loop_var] = a.extent
         elif not fits:
-            cause = (
-                f"loop {b.loop_var.name} has extent {b.extent}, and the intrinsic's has {a.extent}"
-            )
-            yield from self.fail(
-                match, cause, b, f"Split it so that the inner loop has extent {a.extent}."
-            )
-            return
-        shift = arith.index_poly(a.min, sites[0].facts) - arith.index_poly(b.min, sites[1].facts)
-        yield replace(match, integers={**integers, a.loop_var: variable(b.loop_var) + shift})
+            name, wanted = b.loop_var.name, a.extent
+            cause = f"loop {name} has extent {b.extent}, and the intrinsic's has {wanted}"
+            hint = f"Split it so that the inner loop has extent {wanted}."
+            return self.fail(match, cause, b, hint)
+        shift = sites[0].poly(a.min) - sites[1].poly(b.min)
+        integers[a.loop_var] = variable(b.loop_var) + shift
+        return iter([replace(match, integers=integers)])
 
     def expr(self, a: Expr, b: Expr, sites: tuple[Site, Site], match: Match) -> Iterator[Match]:
         if a.dtype is not b.dtype:
-            yield from self.fail(
-                match, f"{b} is {b.dtype}, and the intrinsic has {a.dtype} there", b
-            )
+            cause = f"{b} is {b.dtype}, and the intrinsic has {a.dtype} there"
+            yield from self.fail(match, cause, b)
         elif a in match.values:
             if structural_equal(match.values[a], b):  # type: ignore[index]
                 yield match
@@ -253,9 +230,8 @@ class Matcher:
             if all(not isinstance(n, Load | Call) and n not in self.inner for n in subexprs(b)):
                 yield replace(match, values={**match.values, a: b})
             else:
-                yield from self.fail(
-                    match, f"{b} varies within the tile, but {a} must be invariant", b
-                )
+                cause = f"{b} varies within the tile, but {a} must be invariant"
+                yield from self.fail(match, cause, b)
         elif a.is_index and b.is_index:
             wanted = self.translated(arith.data_poly(a, sites[0].facts), match, sites[1])
             if wanted == arith.data_poly(b, sites[1].facts):
@@ -266,9 +242,7 @@ class Matcher:
             yield from self.element(a, b, sites, match)
         elif type(a) is not type(b) or getattr(a, "op", None) != getattr(b, "op", None):
             yield from self.differs(a, b, match)
-        elif isinstance(a, Binary | Call | Cast | Not | Select) and len(a.children) == len(
-            b.children
-        ):
+        elif isinstance(a, _OPERATIONS) and len(a.children) == len(b.children):
             yield from self.each(a.children, b.children, sites, match)
             if isinstance(a, Binary) and a.op in COMMUTATIVE:
                 yield from self.each(a.children, b.children[::-1], sites, match)
@@ -297,17 +271,10 @@ class Matcher:
             cause = f"{name} is {b.buffer.dtype}, "
             cause += f"and the intrinsic's {a.buffer.name} is {a.buffer.dtype}"
             return self.fail(match, cause, b)
-        (wanted, _, lanes), (found, _, our_lanes) = (
-            element_polys(a, sites[0]),
-            element_polys(b, sites[1]),
-        )
-        if (
-            lanes
-            or our_lanes
-            or a.predicate is not None
-            or b.predicate is not None
-            or any(i.is_data for i in found)
-        ):
+        wanted, _, lanes = element_polys(a, sites[0])
+        found, _, our_lanes = element_polys(b, sites[1])
+        is_masked = a.predicate is not None or b.predicate is not None
+        if lanes or our_lanes or is_masked or any(index.is_data for index in found):
             return self.fail(
                 match, f"{name} is not accessed by plain indices", b, "Call reindex on it first."
             )
@@ -324,20 +291,13 @@ class Matcher:
                 origin[axes[axis]] -= self.translated(index, match, sites[1])
         stays = [axis for axis in range(len(wanted)) if axis not in axes]
         operand = Operand(b.buffer, tuple(origin), axes)
-        if any(index.varies(self.inner) for index in origin) or any(
-            wanted[axis] != 0 for axis in stays
-        ):
-            along = [
-                self.translated(index, match, sites[1]).split(self.inner)[0] for index in wanted
-            ]
+        if any(x.varies(self.inner) for x in origin) or any(wanted[axis] != 0 for axis in stays):
+            along = [self.translated(x, match, sites[1]).split(self.inner)[0] for x in wanted]
             needed = f"its last axes to run as [{', '.join(str(arith.to_expr(p)) for p in along)}]"
             cause = f"{name} is not laid out as the intrinsic's {a.buffer.name}: it needs {needed}"
             return self.fail(match, cause, b, f"transform_layout or reindex can rearrange {name}.")
         if known is not None and known != operand:
-            return self.fail(
-                match,
-                f"the intrinsic reuses {a.buffer.name} where the tile uses a different element",
-                b,
-            )
+            cause = f"the intrinsic reuses {a.buffer.name} where the tile uses a different element"
+            return self.fail(match, cause, b)
         operands, elements = {**match.operands, a.buffer: operand}, (*match.elements, (b, a.buffer))
         return iter([replace(match, operands=operands, elements=elements)])

@@ -143,11 +143,10 @@ def place(
             loops.append(loop(var, arith.to_expr(span.extent, var.dtype)))
             site = site.inside(loops[-1])
             values[it.var] += site.poly(var)
-            binding = (
-                binding + var
-                if span.low.terms
-                else arith.to_expr(span.low + variable(var), var.dtype)
-            )
+            if span.low.terms:
+                binding += var
+            else:
+                binding = arith.to_expr(span.low + variable(var), var.dtype)
         iterators.append(replace(it, binding=binding))
     predicate = guard_expr(unproved(substitute_guard(condition, values, site.facts), site))
     return nest(loops, (replace(block, iter_vars=tuple(iterators), predicate=predicate),))

@@ -33,9 +33,8 @@ def require_movable(program: Program, block: Block) -> None:
     for stmt in path[path.index(scope) + 1 :]:
         if not isinstance(stmt, For):
             hint = "Write the condition as T.where(...) inside the block."
-            program.refuse(
-                f"{name_of(block)} is under a statement that is not a loop", stmt, hint=hint
-            )
+            cause = f"{name_of(block)} is under a statement that is not a loop"
+            program.refuse(cause, stmt, hint=hint)
     if any(stmt in scope.init for stmt in program.paths[block.id]):
         program.refuse(f"{name_of(block)} is part of the init of {name_of(scope)}", block)
     require_no_jumps(program, block, scope, *program.loops(block))

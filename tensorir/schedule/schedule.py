@@ -38,7 +38,7 @@ from tensorir.schedule.primitives import (
 )
 from tensorir.schedule.primitives import loops as loops_
 from tensorir.schedule.primitives import padding as padding_
-from tensorir.schedule.state import ScheduleState
+from tensorir.schedule.state import Primitive, ScheduleState
 
 BlockRef = BlockRV | str
 MapLike = IndexMap | Callable[..., object]
@@ -204,25 +204,17 @@ class Schedule(ScheduleState):
         self, block: BlockRef, read_buffer_index: int, storage_scope: str, index_map: MapLike
     ) -> BlockRV:
         """Cache an input, indexed by `index_map` applied to the block's iterators."""
-        return self._step(
-            reindex.reindex_cache_read,
-            block,
-            read_buffer_index,
-            storage_scope,
-            self._over_iterators("reindex_cache_read", block, index_map),
-        )
+        step = reindex.reindex_cache_read
+        layout = self._over_iterators(step, block, index_map)
+        return self._step(step, block, read_buffer_index, storage_scope, layout)
 
     def reindex_cache_write(
         self, block: BlockRef, write_buffer_index: int, storage_scope: str, index_map: MapLike
     ) -> BlockRV:
         """Cache an output, indexed by `index_map` applied to the block's iterators."""
-        return self._step(
-            reindex.reindex_cache_write,
-            block,
-            write_buffer_index,
-            storage_scope,
-            self._over_iterators("reindex_cache_write", block, index_map),
-        )
+        step = reindex.reindex_cache_write
+        layout = self._over_iterators(step, block, index_map)
+        return self._step(step, block, write_buffer_index, storage_scope, layout)
 
     def cache_index(
         self, block: BlockRef, storage_scope: str, cse_thresh: int = 0
@@ -266,22 +258,13 @@ class Schedule(ScheduleState):
                     pad_value = pad_value(*index_map.final_indices)
                 except TypeError as error:
                     raise ScheduleError(f"pad_value must take the new indices: {error}") from None
-        self._step(
-            transform_layout.transform_layout,
-            block,
-            buffer,
-            index_map,
-            pad_value,
-            assume_injective_transform,
-        )
+        step = transform_layout.transform_layout
+        self._step(step, block, buffer, index_map, pad_value, assume_injective_transform)
 
     def transform_block_layout(self, block: BlockRef, index_map: MapLike) -> None:
         """Replace a block's iterators with their image under `index_map`, with one loop each."""
-        self._step(
-            transform_layout.transform_block_layout,
-            block,
-            self._over_iterators("transform_block_layout", block, index_map),
-        )
+        step = transform_layout.transform_block_layout
+        self._step(step, block, self._over_iterators(step, block, index_map))
 
     def reorder_block_iter_var(self, block: BlockRef, new_order: Sequence[int]) -> None:
         self._step(transform_layout.reorder_block_iter_var, block, new_order)
@@ -383,8 +366,8 @@ class Schedule(ScheduleState):
     def _rank(self, block: BlockRef) -> int:
         return len(self._convert("block", "Block", block).iter_vars)
 
-    def _over_iterators(self, step: str, block: BlockRef, index_map: MapLike) -> IndexMap:
+    def _over_iterators(self, step: Primitive, block: BlockRef, index_map: MapLike) -> IndexMap:
         if isinstance(index_map, IndexMap):
             return index_map
-        with self._naming(step, block=block):
+        with self._naming(step.__name__, block=block):
             return IndexMap.from_func(index_map, self._rank(block))

@@ -27,6 +27,8 @@ from tensorir.schedule.trace import Instruction, Trace, as_list
 from tensorir.schedule.verify import verify
 from tensorir.target import TargetSpec
 
+Primitive = Callable[..., Edit]
+
 
 @dataclass(frozen=True, slots=True)
 class _Version:
@@ -227,7 +229,7 @@ class ScheduleState:
             last = version.step
         return None
 
-    def _step(self, primitive: Callable[..., Edit], *values: Any) -> Any:
+    def _step(self, primitive: Primitive, *values: Any) -> Any:
         """Run a primitive and the legality checks, then record the step and commit its result.
 
         `values` are the primitive's arguments in order, without the program and the sampler.
@@ -236,9 +238,9 @@ class ScheduleState:
         plain = [v.tolist() if isinstance(v, np.ndarray) else v for v in values]
         return self._apply(primitive, dict(zip(names, plain, strict=True)))
 
-    def _apply(self, primitive: Callable[..., Edit], given: Mapping[str, Any]) -> Any:
+    def _apply(self, primitive: Primitive, given: Mapping[str, Any]) -> Any:
         with self._naming(primitive.__name__, **given), self._atomically():
-            return self._run(primitive, given, _handles_among(given))
+            return self._run(primitive, given)
 
     @contextlib.contextmanager
     def _naming(self, step: str, /, **given: Any) -> Iterator[None]:
@@ -248,22 +250,16 @@ class ScheduleState:
         except (ScheduleError, ScriptError) as error:
             if step.startswith("get_"):
                 raise
-            names = [
-                h.name if isinstance(h, LoopRV) else f'"{h.name}"'
-                for h in _handles_among(given)
-                if not isinstance(h, ExprRV)
-            ]
+            names = [h.name if type(h) is LoopRV else f'"{h.name}"' for h in _nodes_among(given)]
             names[:0] = [f'"{v}"' for k, v in given.items() if "block" in k and isinstance(v, str)]
             cause = f"cannot {step}({', '.join(names)}): {error.cause}"
             raise ScheduleError(cause, place=error.place, hint=error.hint) from None
 
-    def _run(
-        self, primitive: Callable[..., Edit], given: Mapping[str, Any], handles: list[Handle]
-    ) -> Any:
+    def _run(self, primitive: Primitive, given: Mapping[str, Any]) -> Any:
         kinds = primitive.__annotations__
         resolved = {k: self._convert(k, kinds[k], v) for k, v in given.items()}
         recorded = {key: encoding.map_leaves(value, self._recorded) for key, value in given.items()}
-        functions = {handle.function for handle in handles if not isinstance(handle, ExprRV)}
+        functions = {handle.function for handle in _nodes_among(given)}
         if any("block" in key and isinstance(value, str) for key, value in given.items()):
             functions.add(self.func_working_on or "")
         if len(functions) > 1:
@@ -368,9 +364,9 @@ class ScheduleState:
 _NOT_STEPS = set(vars(ScheduleState)) - {"work_on", "enter_postproc"}
 
 
-def _handles_among(given: Mapping[str, Any]) -> list[Handle]:
+def _nodes_among(given: Mapping[str, Any]) -> list[LoopRV | BlockRV]:
     items = [v if isinstance(v, list | tuple) else [v] for v in given.values()]
-    return [item for group in items for item in group if isinstance(item, Handle)]
+    return [item for group in items for item in group if isinstance(item, LoopRV | BlockRV)]
 
 
 def _handle(item: object, function: str, is_location: bool, sch: ScheduleState) -> Handle:

@@ -34,6 +34,18 @@ class Instruction:
         """The choice made by a sampling step, or None for any other step."""
         return self.arguments.get("decision")
 
+    def deciding(self, decision: object) -> Instruction:
+        return replace(self, arguments={**self.arguments, "decision": decision})
+
+    def apply(self, sch: Schedule, handles: dict[str, object]) -> None:
+        """Take the step. `handles` holds the outputs of earlier steps by name, and gets its own."""
+        given = {key: encoding.bound(value, handles) for key, value in self.arguments.items()}
+        results = as_list(sch._replay(self.name, given, self.is_checked))
+        if len(results) != len(self.outputs):
+            cause = f"the trace does not fit this program: `{self}` gives {len(results)} results"
+            raise ScheduleError(cause)
+        handles.update(zip(self.outputs, results, strict=True))
+
     def __str__(self) -> str:
         def shown(key: str, value: Any) -> str:
             if key in encoding.VARIADIC:
@@ -67,20 +79,18 @@ class Trace:
         """Return a trace with a different decision at one sampling step. None samples again."""
         if inst not in self.insts or "decision" not in inst.arguments:
             raise ScheduleError(f"`{inst}` is not a sampling step of this trace")
-        new = replace(inst, arguments={**inst.arguments, "decision": decision})
+        new = inst.deciding(decision)
         return Trace(tuple(new if old is inst else old for old in self._steps(remove_postproc)))
 
     def simplified(self, remove_postproc: bool = False) -> Trace:
         """Return a trace without the lookups and samples whose results are unused."""
         kept: list[Instruction] = []
-        used: set[str] = set()
+        used: set[Name] = set()
         for inst in reversed([*self._steps(remove_postproc)]):
-            if not inst.name.startswith(("get_", "sample_")) or not used.isdisjoint(inst.outputs):
+            is_used = any(Name(output) in used for output in inst.outputs)
+            if not inst.name.startswith(("get_", "sample_")) or is_used:
                 kept.append(inst)
-                for value in inst.arguments.values():
-                    encoding.map_leaves(
-                        value, lambda x: used.add(x.text) if isinstance(x, Name) else x
-                    )
+                encoding.map_leaves(inst.arguments, lambda x: used.add(x) if type(x) is Name else x)
         return Trace(tuple(reversed(kept)))
 
     def _steps(self, remove_postproc: bool) -> Iterator[Instruction]:
@@ -99,17 +109,9 @@ class Trace:
         handles: dict[str, object] = {}
         with sch._atomically():
             for inst in self._steps(remove_postproc):
-                arguments = {k: encoding.bound(v, handles) for k, v in inst.arguments.items()}
-                if decision_provider is not None and "decision" in arguments:
-                    arguments["decision"] = decision_provider(inst)
-                result = sch._replay(inst.name, arguments, inst.is_checked)
-                results = as_list(result)
-                if len(results) != len(inst.outputs):
-                    raise ScheduleError(
-                        "the trace does not fit this program: "
-                        f"`{inst}` gives {len(results)} results"
-                    )
-                handles.update(zip(inst.outputs, results, strict=True))
+                if decision_provider is not None and "decision" in inst.arguments:
+                    inst = inst.deciding(decision_provider(inst))
+                inst.apply(sch, handles)
 
     def as_python(self, remove_postproc: bool = False) -> list[str]:
         lines = []
@@ -155,14 +157,7 @@ class Trace:
                 cause = f"unsupported trace version {data['version']} (expected {VERSION})"
                 raise ScheduleError(cause, hint="Upgrade tensorir.")
             return Trace(tuple(map(_instruction, data["steps"])))
-        except (
-            ValueError,
-            TypeError,
-            KeyError,
-            IndexError,
-            AttributeError,
-            RecursionError,
-        ) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ScheduleError(f"this is not a valid trace: {reason}") from None
 

@@ -66,4 +66,4 @@ class Header:
         if "reads" in self.stated and "writes" in self.stated:
             return block
         reads, writes = infer_regions(block, outer)
-        return replace(block, **{"reads": reads, "writes": writes} | self.stated)
+        return replace(replace(block, reads=reads, writes=writes), **self.stated)

@@ -243,9 +243,8 @@ def store(place: Load, value: object) -> Store:
     number = values.operand(value)
     if isinstance(number, Expr) and number.dtype.lanes not in (1, place.dtype.lanes):
         raise ScriptError(f"cannot store a {number.dtype} value to a {place.dtype} location")
-    return Store(
-        place.buffer, place.indices, values.converted(number, place.dtype), place.predicate
-    )
+    stored = values.converted(number, place.dtype)
+    return Store(place.buffer, place.indices, stored, place.predicate)
 
 
 def address(element: Load) -> Address:

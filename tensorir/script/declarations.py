@@ -89,9 +89,8 @@ def make_view(spec: BufferSpec, name: str, symbols: Symbols) -> MatchBuffer:
     dropped = len(source.region) - len(view.shape)
     if dropped < 0:
         raise ScriptError(f"{cannot}, which has only {counted(len(whole.shape), 'axis', 'axes')}")
-    for axis, (span, size) in enumerate(
-        zip(source.region, (ONE,) * dropped + view.shape, strict=True)
-    ):
+    shape = (ONE,) * dropped + view.shape
+    for axis, (span, size) in enumerate(zip(source.region, shape, strict=True)):
         extent = span.extent
         if isinstance(extent, IntImm) and isinstance(size, IntImm) and extent.value != size.value:
             raise ScriptError(

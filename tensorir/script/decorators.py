@@ -136,9 +136,8 @@ def _definition(kind: type[N], code: CodeType, lines: list[str]) -> tuple[N, Sou
     words = "def" if kind is s.Def else "class"
     for skipped, line in enumerate(block):
         if line.split()[:1] == [words]:
-            source = Source(
-                "".join(block[skipped:]), code.co_filename, code.co_firstlineno + skipped
-            )
+            text = "".join(block[skipped:])
+            source = Source(text, code.co_filename, code.co_firstlineno + skipped)
             node = read(source)[0]
             if isinstance(node, kind) and node.name == code.co_name:
                 return node, source

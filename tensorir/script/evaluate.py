@@ -121,9 +121,8 @@ class Evaluator:
         found: dict[object, object] = {}
         for entry in node.entries:
             if isinstance(entry, s.Starred):
-                found |= values.expect(
-                    (yield entry.value), dict, 'the operand of "**"', "a dictionary"
-                )
+                spread = yield entry.value
+                found |= values.expect(spread, dict, 'the operand of "**"', "a dictionary")
                 continue
             key = yield entry[0]
             if not isinstance(key, str | int | Var):
@@ -288,11 +287,8 @@ class Evaluator:
         left = values.plain((yield node.operands[0]))
         for op, operand in zip(node.ops, node.operands[1:], strict=True):
             right = values.plain((yield operand))
-            if (
-                operand is not node.operands[-1]
-                and isinstance(right, Expr)
-                and calls.has_effects(right)
-            ):
+            is_middle = operand is not node.operands[-1]
+            if is_middle and isinstance(right, Expr) and calls.has_effects(right):
                 cause = "the middle of a chained comparison has effects, and would run twice"
                 raise ScriptError(cause, hint="Give it a name first.")
             result, left = _connected("and", result, python.binary(op, left, right)), right
@@ -304,9 +300,8 @@ class Evaluator:
         condition = values.plain((yield node.condition))
         if not is_dynamic(condition):
             return (yield node.true_value if python.holds(condition) else node.false_value)
-        return expressions.if_then_else(
-            condition, (yield node.true_value), (yield node.false_value)
-        )
+        yes, no = (yield node.true_value), (yield node.false_value)
+        return expressions.if_then_else(condition, yes, no)
 
 
 def _connected(op: str, left: object, right: object) -> object:

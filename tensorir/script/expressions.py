@@ -275,9 +275,8 @@ def _buffer_store(
 def _address_of(obj: object, *, dtype: object = None) -> Expr:
     if isinstance(obj, Array):
         return obj.ptr_to((0,) * len(obj.shape))
-    element = values.expect(
-        operand(obj), Load, "the argument of T.address_of", "a buffer's element"
-    )
+    what = "the argument of T.address_of"
+    element = values.expect(operand(obj), Load, what, "a buffer's element")
     return address(element)
 
 

@@ -108,9 +108,8 @@ class _FunctionBuilder(StatementBuilder):
         seen = set()
         for parameter in node.parameters:
             if parameter.stars or parameter.default or parameter.name in seen:
-                cause = (
-                    "is repeated" if parameter.name in seen else 'cannot have a default or a "*"'
-                )
+                is_repeated = parameter.name in seen
+                cause = "is repeated" if is_repeated else 'cannot have a default or a "*"'
                 raise source.error(parameter, f"the parameter {parameter.name} {cause}")
             seen.add(parameter.name)
             with source.at(parameter.annotation or parameter):

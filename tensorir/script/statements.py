@@ -167,9 +167,8 @@ class StatementBuilder(Frames):
         elif isinstance(number := values.operand(value), Expr) and not _is_symbol(number):
             is_outer = name not in self.scope.names and _is_number(self.scope.own(name))
             self.scope.names[name] = self.let(name, number)
-            if (is_outer or name in self.frame.hiding) and isinstance(
-                let := self.frame.stmts[-1], Bind
-            ):
+            hides = is_outer or name in self.frame.hiding
+            if hides and isinstance(let := self.frame.stmts[-1], Bind):
                 self.frame.hiding[name] = let
         else:
             self.scope.names[name] = number
@@ -298,9 +297,8 @@ class StatementBuilder(Frames):
 
         with self.opened(levels=count) as stmts:
             self.can_break = True
-            for target, at in unpacked(
-                node.target, tuple(range(count)) if count > 1 else 0, source
-            ):
+            positions = tuple(range(count)) if count > 1 else 0
+            for target, at in unpacked(node.target, positions, source):
                 name = name_of(target, source)
                 if name in self.scope.names and name != "_":
                     raise source.error(target, f"two loops are named {name}")

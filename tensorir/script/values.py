@@ -119,9 +119,8 @@ def expect(value: object, kind: type[V], what: str, noun: str) -> V:
 
 
 def text(value: object, what: str) -> str:
-    return str(
-        expect(value.value if isinstance(value, StringImm) else value, str, what, "a string")
-    )
+    plain = value.value if isinstance(value, StringImm) else value
+    return str(expect(plain, str, what, "a string"))
 
 
 def whole(value: object, what: str, least: int, most: int) -> int:

@@ -64,9 +64,8 @@ class ComputeUnit:
 
     def __post_init__(self) -> None:
         _require_timing(self)
-        object.__setattr__(
-            self, "scopes", _listed(f'the scopes of "{self.name}"', self.scopes, str)
-        )
+        scopes = _listed(f'the scopes of "{self.name}"', self.scopes, str)
+        object.__setattr__(self, "scopes", scopes)
 
 
 Unit = CopyEngine | ComputeUnit

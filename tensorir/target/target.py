@@ -146,11 +146,8 @@ def _read(spec: object) -> tuple[str, dict[str, str]]:
             listed = value if isinstance(value, list | tuple) else [value]
             options[key] = ",".join(map(str, listed))
         elif key != "kind" and key not in labels:
-            raise BuildError(
-                f'unknown target option "{key}"',
-                hint=did_you_mean(str(key), known)
-                or f"The options are {', '.join(known) or 'none'}.",
-            )
+            hint = did_you_mean(str(key), known) or f"The options are {', '.join(known) or 'none'}."
+            raise BuildError(f'unknown target option "{key}"', hint=hint)
     return kind, options
 
 

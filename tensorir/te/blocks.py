@@ -118,9 +118,8 @@ def _fresh(tensor: Tensor, scope: str) -> Buffer:
 
 
 def _unique(stem: str, taken: set[str]) -> str:
-    name = next(
-        x for n in range(len(taken) + 1) if (x := f"{stem}_{n}" if n else stem) not in taken
-    )
+    candidates = (f"{stem}_{n}" if n else stem for n in range(len(taken) + 1))
+    name = next(candidate for candidate in candidates if candidate not in taken)
     taken.add(name)
     return name
 

@@ -41,9 +41,7 @@ def lower(
             raise TensorIRError(f"{op.name} is an output, but is not among the parameters")
     func, names = function_of([stage._step for stage in stages], args, require_name(name))
     schedule = Schedule(IRModule({name: func}))
-    blocks = {
-        stage: [*map(schedule.get_block, own)] for stage, own in zip(stages, names, strict=True)
-    }
+    blocks = {x: [*map(schedule.get_block, own)] for x, own in zip(stages, names, strict=True)}
 
     for stage in (stage for stage in stages if stage._place == "inline"):
         for block in blocks.pop(stage):

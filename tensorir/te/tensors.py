@@ -158,9 +158,8 @@ def placeholder(shape: object, dtype: object = None, name: str = "placeholder") 
     """An input tensor."""
     sizes = as_shape(shape, require_name(name))
     kind = data_type("float32" if dtype is None else dtype)
-    return Operation(
-        name, axes_over(sizes, [f"ax{n}" for n in range(len(sizes))]), (), (kind,)
-    ).output(0)
+    axes = axes_over(sizes, [f"ax{n}" for n in range(len(sizes))])
+    return Operation(name, axes, (), (kind,)).output(0)
 
 
 def reduce_axis(dom: Sequence[object], name: str = "rv") -> Axis:

@@ -73,12 +73,8 @@ class Value(Foreign):
     __xor__, __rxor__ = _operator("^"), _operator("^", reflected=True)
     __lshift__, __rlshift__ = _operator("<<"), _operator("<<", reflected=True)
     __rshift__, __rrshift__ = _operator(">>"), _operator(">>", reflected=True)
-    __lt__, __le__, __gt__, __ge__ = (
-        _operator("<"),
-        _operator("<="),
-        _operator(">"),
-        _operator(">="),
-    )
+    __lt__, __le__ = _operator("<"), _operator("<=")
+    __gt__, __ge__ = _operator(">"), _operator(">=")
 
     def __and__(self, other: object) -> Value:
         return _operator("and" if self._are_bools(other) else "&")(self, other)

@@ -159,9 +159,6 @@ def _plain_kernels(
             height = volume(oriented.groups[Role.ROW])
             rows = ceildiv(height, ceildiv(height, rows)) if height < 4 * rows else rows
             cycles = step_cycles(rows, vectors)
-            digits = (
-                Digit(Role.DEPTH, None),
-                Digit(Role.ROW, rows),
-                Digit(Role.COLUMN, vectors * lanes),
-            )
+            tile = Digit(Role.ROW, rows), Digit(Role.COLUMN, vectors * lanes)
+            digits = Digit(Role.DEPTH, None), *tile
             yield MicroKernel("", digits, rows * vectors * lanes / cycles * discount), oriented

@@ -152,13 +152,11 @@ class _OnThreads(_Product):
             run = min(units, word) if self.layouts[operand][0] is Role.DEPTH else 1
             return sch.split(loop, [None, units // run, workers, run])
 
-        (i0, vy, ty, i1), (j0, vx, tx, j1) = map(
-            split, (A, B), (i, j), tiling.units, tiling.workers
-        )
+        rows, columns = map(split, (A, B), (i, j), tiling.units, tiling.workers)
+        (i0, vy, ty, i1), (j0, vx, tx, j1) = rows, columns
         k0, k1, k2 = sch.split(k, [None, tiling.depth // word, word])
-        sketch.reorder(
-            *batch, i0, j0, vy, vx, ty, tx, k0, k1, *((i1, j1, k2) if dot else (k2, i1, j1))
-        )
+        innermost = (i1, j1, k2) if dot else (k2, i1, j1)
+        sketch.reorder(*batch, i0, j0, vy, vx, ty, tx, k0, k1, *innermost)
         # Without an init, the block accumulates into its output in place.
         if has_init := bool(sch.get(self.block).init):
             sch.reverse_compute_at(self.cached(C, "local"), tx)

@@ -119,9 +119,8 @@ def _joined(sketch: Sketch, group: Group, stage: AnchorStage, nest: Nest) -> Gro
         return None
     slices: list[_Slice] = []
     for old in group.slices:
-        alike = [
-            x for x in nest.spatial if structural_equal(x.loop.extent, old.axes[0].loop.extent)
-        ]
+        extent = old.axes[0].loop.extent
+        alike = [axis for axis in nest.spatial if structural_equal(axis.loop.extent, extent)]
         options = (_followed(sketch, old, stage, nest, axis) for axis in alike)
         taken = {found.axes[-1] for found in slices}
         slices += [new for new in options if new and new.axes[-1] not in taken][:1]

@@ -185,9 +185,8 @@ class MicroKernel:
         if self.description is None:
             return [offsets[role] for role in _PLAIN_LAYOUTS[operand]]
         values = {}
-        for position, (digit, axis) in enumerate(
-            zip(self.digits, self.description.nest.axes, strict=True)
-        ):
+        axes = self.description.nest.axes
+        for position, (digit, axis) in enumerate(zip(self.digits, axes, strict=True)):
             if digit.role not in offsets:
                 continue
             inner = [d.size or 1 for d in self.digits[position + 1 :] if d.role is digit.role]

@@ -83,9 +83,8 @@ class Evaluator:
         try:
             sch = apply_space(self._space, self._start, choices, self._memo)
         except ScheduleError as error:
-            return Candidate(
-                Record("", "", tuple(choices.decisions), error=f"the space refused: {error}")
-            )
+            cause = f"the space refused: {error}"
+            return Candidate(Record("", "", tuple(choices.decisions), error=cause))
         func = sch.mod[self._name]
         known = unknowns(func)
         fixed = func.specialize({name: v for name, v in self._sizes.items() if name in known})
@@ -134,9 +133,8 @@ class Evaluator:
     def expect(self, reference: Reference) -> None:
         func = self._func
         self._arguments = random_arguments(func, self._sizes, reference.integers)
-        self._fresh = {
-            i: np.array(a) for i, a in enumerate(self._arguments) if isinstance(a, np.ndarray)
-        }
+        arguments = enumerate(self._arguments)
+        self._fresh = {i: np.array(a) for i, a in arguments if isinstance(a, np.ndarray)}
         has_floats = any(buffer.dtype.is_float for buffer in func.buffers)
         self._expected = {}
         for position, want in reference.outputs.items():

@@ -157,9 +157,8 @@ class TuningRun:
 
     def _training_set(self) -> list[Record]:
         seconds = {record.program: record.seconds for record in self.records}
-        aliases = [
-            replace(r, seconds=seconds[r.program]) for r in self._aliases if r.program in seconds
-        ]
+        timed = (record for record in self._aliases if record.program in seconds)
+        aliases = [replace(record, seconds=seconds[record.program]) for record in timed]
         return [record for record in self.records if record.program] + aliases
 
     def _take_best(self, model: CostModel) -> Record:

@@ -109,9 +109,8 @@ class Expressions:
         return pointer._replace(text=text, element=element.scalar, is_name=False)
 
     def cell(self, pointer: Pointer, index: Expr) -> str:
-        return (
-            f"{pointer.text if pointer.is_name else f'({pointer.text})'}[{self.index(index).text}]"
-        )
+        base = pointer.text if pointer.is_name else f"({pointer.text})"
+        return f"{base}[{self.index(index).text}]"
 
     def element(self, buffer: Buffer, index: Expr) -> str:
         return self.cell(self.retyped(self.pointer(buffer.data), buffer.dtype), index)
@@ -196,20 +195,17 @@ class Expressions:
         if node.op == "dp4a" and [x.dtype in _WORDS for x in operands] == [True] * 3:
             form = ".".join(_WORDS[word.dtype] for word in operands[:2])
             body = f'asm("dp4a.{form} %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));\nreturn sum;'
-            name = self.prelude.define(
-                f"dp4a_{form.replace('.', '_')}", "int", "int a, int b, int sum", body
-            )
+            stem = f"dp4a_{form.replace('.', '_')}"
+            name = self.prelude.define(stem, "int", "int a, int b, int sum", body)
             return self.numbers.cast(call(name, INT32, *operands), node.dtype)
         if node.op in _SHUFFLES and len(operands) == 5:
             mask, value, lane, width, _ = operands
             dtype = value.dtype
             carrier = FLOAT32 if dtype.is_float else INT32
-            sent = self.numbers.in_full(
-                self.numbers.cast(value, carrier) if dtype.bits < 32 else value
-            )
-            return self.numbers.cast(
-                call(_SHUFFLES[node.op], sent.dtype, mask, sent, lane, width), dtype
-            )
+            carried = self.numbers.cast(value, carrier) if dtype.bits < 32 else value
+            sent = self.numbers.in_full(carried)
+            received = call(_SHUFFLES[node.op], sent.dtype, mask, sent, lane, width)
+            return self.numbers.cast(received, dtype)
         raise self.unsupported(node)
 
     def unsupported(self, node: Expr) -> BuildError:

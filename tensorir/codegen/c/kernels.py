@@ -88,9 +88,8 @@ class KernelWriter:
             aligned = self.dialect.aligned.format(self.exprs.alignments[data])
             self.lines[self.local_lines[data]] = f"{indent}{aligned} {text}"
         if self.exprs.reports:
-            parameters.append(
-                f"{self.dialect.spaces['global']}{self.prelude.type(INT64)}* {STATUS}"
-            )
+            space = self.dialect.spaces["global"]
+            parameters.append(f"{space}{self.prelude.type(INT64)}* {STATUS}")
         extents = {loop.thread: loop.extent for loop in self.loops}
         x, y, z = (extents.get(f"threadIdx.{axis}", ONE) for axis in "xyz")
         assert isinstance(x, IntImm) and isinstance(y, IntImm) and isinstance(z, IntImm)
@@ -206,9 +205,8 @@ class KernelWriter:
 
     def _copy(self, to: Address, source: Address, lanes: int) -> None:
         size = lanes * to.buffer.dtype.bytes
-        target, origin = (
-            self.exprs.aligned(self.exprs.pointer(x), size).text for x in (to, source)
-        )
+        pointers = map(self.exprs.pointer, (to, source))
+        target, origin = (self.exprs.aligned(pointer, size).text for pointer in pointers)
         if self.dialect is CUDA:
             word = _WORDS[size]
             self._line(f"*({word}*){target} = *(const {word}*){origin};")

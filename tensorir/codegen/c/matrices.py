@@ -141,9 +141,8 @@ class Matrices:
             f'    "{operands};"\n    : {outputs}\n    : {inputs});'
         )
         stem = f"mma_{shape}_{a}_{b}_{c}{limit.replace('.', '_')}"
-        return self.prelude.define(
-            stem, "void", "void* sum, const void* left, const void* right", body
-        )
+        parameters = "void* sum, const void* left, const void* right"
+        return self.prelude.define(stem, "void", parameters, body)
 
     def _ldmatrix(self, count: int, is_transposed: bool) -> str:
         form = f"x{count}" + ".trans" * is_transposed
@@ -176,6 +175,5 @@ class Matrices:
 
     def _plain(self, stem: str, instruction: str) -> str:
         self._require("sm_80", "cp.async")
-        return self.prelude.define(
-            stem, "void", "", f'asm volatile("{instruction};" ::: "memory");'
-        )
+        body = f'asm volatile("{instruction};" ::: "memory");'
+        return self.prelude.define(stem, "void", "", body)

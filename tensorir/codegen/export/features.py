@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from tensorir.codegen.llvm.writer import Function, Value, llvm_type, when
+from tensorir.codegen.llvm.writer import Function, Value, zero_unless
 from tensorir.ir import BOOL, INT32, INT64, DType
 
 _EAX, _EBX, _ECX, _EDX = range(4)
@@ -97,10 +97,7 @@ def _length_tests(
 
 def _call_if(condition: Value, dtype: DType, function: str, *args: str) -> Value:
     """Emit a call that would trap unless `condition` holds. Where it does not, the result is 0."""
-    code, before = condition.code, condition.code.block
-    with when(condition):
-        result, called = code.call(dtype, function, args), code.block
-    return code.value(dtype, f"phi {llvm_type(dtype)} [0, %{before}], [{result.text}, %{called}]")
+    return zero_unless(condition, lambda: condition.code.call(dtype, function, args))
 
 
 def helpers(arch: str, wanted: frozenset[str]) -> list[str]:

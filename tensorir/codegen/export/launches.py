@@ -163,9 +163,8 @@ class CudaBackend:
         shared = code.register(INT32, "shared")
         module = _asked(frame, HANDLE, "cuModuleLoadData", image)
         for position, launch in enumerate(self._program.launches, 1):
-            function = _asked(
-                frame, HANDLE, "cuModuleGetFunction", module, text(code, launch.kernel)
-            )
+            name = text(code, launch.kernel)
+            function = _asked(frame, HANDLE, "cuModuleGetFunction", module, name)
             code.emit(f"store {function}, {_word(row, position)}")
             dynamic, static = launch.dynamic_shared_bytes, launch.static_shared_bytes
             if not isinstance(dynamic, ir.IntImm):

@@ -143,9 +143,8 @@ class _Unit:
         self._add_entries(CudaBackend(self._output, program, binary), functions)
         texts = {"source": program.source, "ptx": binary.ptx, "log": binary.log}
         blobs = {name: text.encode() for name, text in texts.items()}
-        self._describe(
-            program.target, device_json.to_json(program), blobs | {"cubin": binary.cubin}
-        )
+        blobs["cubin"] = binary.cubin
+        self._describe(program.target, device_json.to_json(program), blobs)
 
     def _add_entries(self, backend: Backend, functions: Mapping[str, Signature]) -> None:
         names = header.c_names(self._name, functions, self._facts["aliases"])

@@ -25,13 +25,9 @@ def find_linker(target: Target) -> list[str]:
     for program, *flags in [chosen] if chosen else [[name] for name in usual]:
         if path := shutil.which(program):
             return [path, *flags]
-    raise BuildError(
-        "linking a shared library needs a C compiler, and "
-        + (
-            f'"{chosen[0]}", named in CC, was not found' if chosen else f"{usual[0]} is not on PATH"
-        ),
-        hint="Install one and set CC to it, or export an object file (.o), which needs no linker.",
-    )
+    why = f'"{chosen[0]}", named in CC, was not found' if chosen else f"{usual[0]} is not on PATH"
+    hint = "Install one and set CC to it, or export an object file (.o), which needs no linker."
+    raise BuildError(f"linking a shared library needs a C compiler, and {why}", hint=hint)
 
 
 def shared_library(linker: Sequence[str], code: bytes) -> bytes:

@@ -69,9 +69,8 @@ def _divide(op: str, a: Value, b: Value) -> Value:
     b = b.frozen()
     by_zero = b.compare("==", 0)
     if a.dtype.kind != "int":
-        return by_zero.select(
-            0, a.apply("udiv" if wants_quotient else "urem", by_zero.select(1, b))
-        )
+        divisor = by_zero.select(1, b)
+        return by_zero.select(0, a.apply("udiv" if wants_quotient else "urem", divisor))
 
     # Hardware traps on a / 0 and on INT_MIN / -1. For b = 0 or -1, the quotient is a * b.
     traps = by_zero | b.compare("==", -1)
@@ -143,9 +142,8 @@ def reinterpret(dtype: DType, x: Value) -> Value:
     if dtype is HANDLE:
         return reinterpret(DType("uint64"), x).convert("inttoptr", HANDLE)
     stored = stored_type(dtype)
-    return from_stored(
-        x.code.value(stored, f"bitcast {to_stored(x)} to {llvm_type(stored)}"), dtype
-    )
+    bits = x.code.value(stored, f"bitcast {to_stored(x)} to {llvm_type(stored)}")
+    return from_stored(bits, dtype)
 
 
 def stored_type(dtype: DType) -> DType:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tensorir.codegen.llvm.arithmetic import from_stored, stored_type, to_stored
-from tensorir.codegen.llvm.writer import Value, llvm_type, when
+from tensorir.codegen.llvm.writer import Value, llvm_type, when, zero_unless
 from tensorir.errors import BuildError
 from tensorir.ir import BOOL, HANDLE, INT64, VOID, DType
 
@@ -108,11 +108,7 @@ def _load_masked(place: Place, stored: DType, mask: Value) -> Value:
     zero = Value(code, stored, "zeroinitializer")
     mask = _in_order(place, _per_lane(place, mask))
     if stored.lanes == 1:
-        before = code.block
-        with when(mask, "load", "loaded"):
-            taken, value = code.block, _load(place, stored)
-        incoming = f"[{value.text}, %{taken}], [{zero.text}, %{before}]"
-        return code.value(stored, f"phi {llvm_type(stored)} {incoming}")
+        return zero_unless(mask, lambda: _load(place, stored))
     if place.direction:
         pointer = f"ptr align {place.align} {_lowest(place, inbounds=False).text}"
         return _in_order(place, code.call(stored, "@llvm.masked.load", [pointer, mask, zero]))

@@ -40,9 +40,8 @@ def _slice(expr: Expr, window: range) -> Expr:
         if isinstance(node, ir.Ramp) and node.dtype.is_integer:
             dtype = node.base.dtype
             steps = ir.IntImm(dtype.wrap(window.start), dtype)
-            base = ir.Binary(
-                "+", node.base, ir.Binary("*", ir.build.cast(dtype, node.stride), steps)
-            )
+            distance = ir.Binary("*", ir.build.cast(dtype, node.stride), steps)
+            base = ir.Binary("+", node.base, distance)
             return base if lanes == 1 else ir.Ramp(base, node.stride, lanes)
         return None if _is_lanewise(node) else ir.Shuffle((node,), tuple(window))
 

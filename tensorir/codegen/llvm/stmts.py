@@ -168,9 +168,8 @@ class Statements:
         is_signed = var.dtype.kind == "int"
         with self.frame.scope():
             add = "add nsw" if is_signed and var.dtype.bits >= 32 else "add"
-            self.frame.define(
-                var, count if constant_value(loop.min) == 0 else count.apply(add, first)
-            )
+            is_from_zero = constant_value(loop.min) == 0
+            self.frame.define(var, count if is_from_zero else count.apply(add, first))
             self._loop_body(loop.body, again, done)
         code.start(again)
         code.emit(f"{following.text} = add nuw {'nsw ' * is_signed}{count}, 1")

@@ -312,6 +312,15 @@ def when(condition: Value, then: str = "then", after: str = "after") -> Iterator
     code.start(after)
 
 
+def zero_unless(condition: Value, compute: Callable[[], Value]) -> Value:
+    """Run the code that `compute` emits only if `condition` holds. Otherwise the result is 0."""
+    code, before = condition.code, condition.code.block
+    with when(condition):
+        value, taken = compute(), code.block
+    incoming = f"[{value.text}, %{taken}], [zeroinitializer, %{before}]"
+    return code.value(value.dtype, f"phi {llvm_type(value.dtype)} {incoming}")
+
+
 class Module:
     """An LLVM module under construction, and its external dependencies."""
 

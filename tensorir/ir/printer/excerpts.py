@@ -69,9 +69,8 @@ def _unmarked(line: str) -> tuple[str, set[int]]:
 
 def underlined(lines: Sequence[tuple[int, str, set[int]]]) -> str:
     """Lay out lines, each given as its number, its text and the columns to underline."""
-    indent = min(
-        (min(len(text) - len(text.lstrip()), *marks) for _, text, marks in lines), default=0
-    )
+    margins = (min(len(text) - len(text.lstrip()), *marks) for _, text, marks in lines)
+    indent = min(margins, default=0)
     shown = []
     for number, text, columns in lines:
         start = indent if max(columns) < indent + MAX_WIDTH else max(indent, min(columns) - 30)

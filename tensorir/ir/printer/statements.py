@@ -293,12 +293,9 @@ class StmtPrinter(ExprPrinter):
 
     def _is_remappable(self, it: IterVar) -> bool:
         loop = self.loops.get(it.binding)
-        return (
-            loop is not None
-            and it.kind in ("spatial", "reduce")
-            and _same(loop.min, it.dom.min)
-            and _same(loop.extent, it.dom.extent)
-        )
+        if loop is None or it.kind not in ("spatial", "reduce"):
+            return False
+        return _same(loop.min, it.dom.min) and _same(loop.extent, it.dom.extent)
 
 
 def _same(a: Expr, b: Expr) -> bool:

@@ -118,9 +118,8 @@ class Meter:
             first: Expr = self.position(event, buffer.data)
             stop = first + 1
         else:
-            ends = [
-                self.position(event, buffer.scope, n) for n in range(x.start, x.end + 1, x.size)
-            ]
+            addresses = range(x.start, x.end + 1, x.size)
+            ends = [self.position(event, buffer.scope, address) for address in addresses]
             first = x.turn * (ends[1] - ends[0]) + ends[0]
             stop = x.turn * (ends[-1] - ends[1]) + ends[1]
         segment = Var("segment", INT64)

@@ -140,10 +140,8 @@ def operands(body: Body) -> tuple[list[Buffer], list[Buffer]]:
         own.update(defined_buffers(stmt))
         reads += [node.buffer for node in subexprs(*own_exprs(stmt)) if isinstance(node, Load)]
         writes += [stmt.buffer] if isinstance(stmt, Store) else []
-    return (
-        [buffer for buffer in dict.fromkeys(reads) if buffer not in own],
-        [buffer for buffer in dict.fromkeys(writes) if buffer not in own],
-    )
+    inputs, outputs = ([x for x in dict.fromkeys(side) if x not in own] for side in (reads, writes))
+    return inputs, outputs
 
 
 def is_copy(body: Body) -> bool:

@@ -92,9 +92,8 @@ class _Planner:
         for position, stmt in enumerate(body):
             if isinstance(stmt, Allocate) and stmt.buffer in lives:
                 found = self.placements[stmt.buffer.data]
-                start = Address(
-                    self.pads[found.buffer.scope], (found.turn * found.size + found.start,)
-                )
+                offset = found.turn * found.size + found.start
+                start = Address(self.pads[found.buffer.scope], (offset,))
                 result += Bind(found.buffer.data, start), DeclBuffer(found.buffer)
             elif unit_name(stmt) is not None:
                 result.append(self.instruction(stmt))

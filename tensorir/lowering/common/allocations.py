@@ -123,9 +123,8 @@ class _Placer(Rewriter):
         elif isinstance(new, For) and new.id in self.arrivals:
             new = replace(new, body=(*self.arrivals[new.id], *new.body))
         elif isinstance(new, Block):
-            new = updated(
-                new, alloc_buffers=tuple(b for b in new.alloc_buffers if b not in self.moved)
-            )
+            kept = tuple(buffer for buffer in new.alloc_buffers if buffer not in self.moved)
+            new = updated(new, alloc_buffers=kept)
         elif isinstance(new, Allocate) and new.buffer in self.moved:
             return ()
         return (new,)

@@ -92,9 +92,8 @@ def _checked(node: Element, axes: set[int]) -> Element:
             index = indices[axis] if count == 1 else Shuffle((indices[axis],), (lane,))
             check: Expr = Call(calls.CHECK_BOUNDS, (index, size, message), INT64)
             if node.predicate is not None:
-                check = build.select(
-                    _is_active(node.predicate, lane, count), check, IntImm(0, INT64)
-                )
+                is_active = _is_active(node.predicate, lane, count)
+                check = build.select(is_active, check, IntImm(0, INT64))
             lanes.append(check)
         indices[axis] = lanes[0] if count == 1 else Shuffle(tuple(lanes), tuple(range(count)))
     return updated(node, indices=tuple(indices))

@@ -33,9 +33,8 @@ def verify_concurrency(func: PrimFunc, accesses: Sequence[Access]) -> tuple[Prim
         own = races.private_memories(loop, made, memories)
         for memory in own:
             private.setdefault(memory.owner.data, set()).add(loop.id)
-        conflicts = (
-            [] if loop.annotations.get(races.INDEPENDENT) else [*races.races(loop, made, own)]
-        )
+        is_trusted = loop.annotations.get(races.INDEPENDENT)
+        conflicts = [] if is_trusted else [*races.races(loop, made, own)]
         if proved := [conflict for conflict in conflicts if conflict.cell]:
             cause, place = races.describe_race(loop, proved[0]), printer.excerpt(func, [loop])
             raise BuildError(cause, place=place, hint="Make the loop serial.")

@@ -33,7 +33,7 @@ from tensorir.ir import (
     build,
 )
 from tensorir.ir.traverse import body_exprs, used_buffers
-from tensorir.lowering.common.open_blocks import in_source, shifted
+from tensorir.lowering.common.open_blocks import resolved, shifted
 from tensorir.lowering.common.widen import Widener
 
 
@@ -42,12 +42,8 @@ def flatten(func: PrimFunc) -> PrimFunc:
     aliases = [flattener.flattened(buffer) for buffer in func.buffers]
     body = flattener.body(func.body)
     used = {*used_buffers(body), *body_exprs(body)}
-    needed = [
-        DeclBuffer(flat)
-        for flat in aliases
-        if (flat in used or flat.data in used) and flat not in func.params
-    ]
-    return replace(func, body=(*needed, *body))
+    needed = [x for x in aliases if (x in used or x.data in used) and x not in func.params]
+    return replace(func, body=(*map(DeclBuffer, needed), *body))
 
 
 class _Flattener(Widener):
@@ -72,14 +68,12 @@ class _Flattener(Widener):
 
     def locate(self, buffer: Buffer, indices: Sequence[Expr]) -> tuple[Buffer, Expr]:
         """The flat buffer and the index of an element."""
-        while buffer in self.sources:
-            buffer, indices = self.sources[buffer].buffer, in_source(self.sources[buffer], indices)
+        buffer, indices = resolved(self.sources, buffer, indices)
         total = self.index(buffer.elem_offset)
         for index, stride in zip(indices, self.strides(buffer), strict=True):
             if isinstance(index, Ramp):
-                total = shifted(
-                    Ramp(index.base * stride, index.stride * stride, index.lanes), total
-                )
+                scaled = Ramp(index.base * stride, index.stride * stride, index.lanes)
+                total = shifted(scaled, total)
             else:
                 total += index * stride
         return self.flat[buffer], total
@@ -138,9 +132,8 @@ class _Flattener(Widener):
         self.sources[buffer] = self.region(view.source)
         base, offset = self.locate(buffer, [IntImm(0, INT64)] * len(buffer.shape))
         strides = self.strides(buffer)
-        for stated, actual in zip(
-            (buffer.elem_offset, *buffer.strides), (offset, *strides), strict=False
-        ):
+        layout = buffer.elem_offset, *buffer.strides
+        for stated, actual in zip(layout, (offset, *strides), strict=False):
             if self.is_undefined(stated):
                 self.values[stated] = actual
         # A view with a declared offset adds it to every index, so its pointer supplies the rest.
@@ -149,9 +142,8 @@ class _Flattener(Widener):
         self.pointers[buffer.data] = base.data if is_start else Address(base, (rest,))
         if self.escapes[buffer.data] >= Escape.PASSED:
             facts = Facts()
-            declared = replace(
-                buffer, shape=self.indices(buffer.shape), strides=self.indices(buffer.strides)
-            )
+            shape, steps = self.indices(buffer.shape), self.indices(buffer.strides)
+            declared = replace(buffer, shape=shape, strides=steps)
             polys = [arith.index_poly(stride, facts) for stride in strides]
             if problem := layout_mismatch(declared, polys, arith.index_poly(offset, facts), facts):
                 raise BuildError(f"the view {buffer.name} of {view.source.buffer.name} {problem}")

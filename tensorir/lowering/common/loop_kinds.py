@@ -41,9 +41,8 @@ def settle_loop_kinds(func: PrimFunc, vector_bits: int) -> PrimFunc:
         stmt = with_unroll_pragma(stmt)
         if stmt.kind == "vectorized":
             return _vector_loops(stmt, vector_bits)
-        if stmt.kind == "unroll" and (
-            not isinstance(stmt.extent, IntImm) or any(map(leaves, stmt.body))
-        ):
+        is_constant = isinstance(stmt.extent, IntImm)
+        if stmt.kind == "unroll" and (not is_constant or any(map(leaves, stmt.body))):
             return (replace(stmt, kind="serial"),)
         return (stmt,)
 
@@ -77,11 +76,8 @@ def _vector_loops(loop: For, vector_bits: int) -> Body:
 
     chunk = Var(f"{loop.loop_var.name}_chunk", INT64)
     has_tail = build.all_of([extent > zero, extent % width > zero])
-    return (
-        *lets,
-        For(chunk, zero, count, (vector(chunk, False),)),
-        If(has_tail, (vector(count, True),)),
-    )
+    whole = For(chunk, zero, count, (vector(chunk, False),))
+    return *lets, whole, If(has_tail, (vector(count, True),))
 
 
 def with_unroll_pragma(loop: For) -> For:

@@ -6,7 +6,7 @@ A block keeps only its allocations, and the views that it may pass to external c
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tensorir.analysis.sites import leaves
@@ -62,7 +62,8 @@ class _Opener(Widener):
             self.fixed(buffer, lets)
         new = self.parts(stmt)
         if isinstance(new, Store):
-            buffer, indices = self.resolved(new.buffer, _without_effects(new.indices, lets))
+            indices = _without_effects(new.indices, lets)
+            buffer, indices = resolved(self.sources, new.buffer, indices)
             new = updated(new, buffer=buffer, indices=indices)
             if new.predicate is not None and calls.has_effects(new.predicate):  # Checks repeat it.
                 value, mask = (named(x, "operand", lets) for x in (new.value, new.predicate))
@@ -82,10 +83,9 @@ class _Opener(Widener):
     def node(self, node: Expr) -> Expr:
         lets: list[Bind] = []
         if isinstance(node, Load):
-            buffer, indices = self.resolved(node.buffer, _without_effects(node.indices, lets))
-            (mask,) = (
-                _without_effects((node.predicate,), lets) if node.predicate is not None else (None,)
-            )
+            indices = _without_effects(node.indices, lets)
+            buffer, indices = resolved(self.sources, node.buffer, indices)
+            mask = None if node.predicate is None else _without_effects((node.predicate,), lets)[0]
             node = updated(node, buffer=buffer, indices=indices, predicate=mask)
         elif isinstance(node, Address):
             node = updated(node, indices=_without_effects(node.indices, lets))
@@ -98,13 +98,9 @@ class _Opener(Widener):
             self.values[loop.loop_var] = start
             return self.body(loop.body)
         var = self.values[loop.loop_var] = Var(loop.loop_var.name, INT64)
-        annotations = self.attribute(loop.annotations)
-        body = self.body(loop.body)
-        return (
-            replace(
-                loop, loop_var=var, min=start, extent=extent, body=body, annotations=annotations
-            ),
-        )
+        notes, body = self.attribute(loop.annotations), self.body(loop.body)
+        new = replace(loop, loop_var=var, min=start, extent=extent, body=body, annotations=notes)
+        return (new,)
 
     def block(self, block: Block) -> Body:
         predicate = self.expr(block.predicate)
@@ -155,22 +151,22 @@ class _Opener(Widener):
         self.sources[new] = BufferRegion(self.buffer(view.source.buffer), spans)
         return MatchBuffer(new, self.sources[new])
 
-    def resolved(self, buffer: Buffer, indices: Sequence[Expr]) -> tuple[Buffer, tuple[Expr, ...]]:
-        while buffer in self.sources:
-            buffer, indices = self.sources[buffer].buffer, in_source(self.sources[buffer], indices)
-        return buffer, tuple(indices)
 
-
-def in_source(source: BufferRegion, indices: Sequence[Expr]) -> list[Expr]:
-    starts = [span.min for span in source.region]
-    extra = len(starts) - len(indices)
-    return [*starts[:extra], *map(shifted, indices, starts[extra:])]
+def resolved(
+    sources: Mapping[Buffer, BufferRegion], buffer: Buffer, indices: Sequence[Expr]
+) -> tuple[Buffer, tuple[Expr, ...]]:
+    """An element of a view, as an element of the buffer that is no view."""
+    while buffer in sources:
+        starts = [span.min for span in sources[buffer].region]
+        extra, buffer = len(starts) - len(indices), sources[buffer].buffer
+        indices = [*starts[:extra], *map(shifted, indices, starts[extra:])]
+    return buffer, tuple(indices)
 
 
 def shifted(index: Expr, distance: Expr) -> Expr:
-    return (
-        replace(index, base=distance + index.base) if isinstance(index, Ramp) else distance + index
-    )
+    if isinstance(index, Ramp):
+        return replace(index, base=distance + index.base)
+    return distance + index
 
 
 def named(value: Expr, name: str, lets: list[Bind]) -> Expr:

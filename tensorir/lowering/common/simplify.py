@@ -51,12 +51,9 @@ class _Simplifier(SiteRewriter):
             return node if verdict is None else TRUE if verdict else FALSE
         if isinstance(node, Select) and isinstance(node.condition, IntImm):
             return node.true_value if node.condition else node.false_value
-        if (
-            isinstance(node, Binary)
-            and node.op in ("and", "or")
-            and (folded := build.fold(node)) is not None
-        ):
-            return folded
+        if isinstance(node, Binary) and node.op in ("and", "or"):
+            folded = build.fold(node)
+            return node if folded is None else folded
         return node
 
     def stmt(self, stmt: Stmt) -> Body:
@@ -89,9 +86,8 @@ class _Simplifier(SiteRewriter):
         outside, inside = [], []
         for part in build.conjuncts(branch.condition):
             guard = arith.read_guard(part, facts) if is_index_comparison(part) else (None,)
-            bounds = [
-                c.factor(atom) for c in guard if isinstance(c, Poly) and arith.is_expressible(c)
-            ]
+            polys = (clause for clause in guard if isinstance(clause, Poly))
+            bounds = [poly.factor(atom) for poly in polys if arith.is_expressible(poly)]
             is_linear = len(bounds) == len(guard) and all(
                 weight.value and loop.loop_var not in rest.variables for weight, rest in bounds
             )

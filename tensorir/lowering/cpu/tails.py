@@ -48,9 +48,8 @@ def _split(body: Body, start: Site, budget: int, settled: Set[Poly]) -> Body:
     while position < len(body):
         stmt, site, end = body[position], sites[position], position + 1
         if not tests[position]:
-            inner = [
-                _split(b, site.inside(stmt, i), budget, settled) for i, b in enumerate(stmt.bodies)
-            ]
+            bodies = enumerate(stmt.bodies)
+            inner = [_split(part, site.inside(stmt, i), budget, settled) for i, part in bodies]
             result.append(stmt.with_bodies(inner) if inner else stmt)
         else:
             # Adjacent statements with a common test share a branch, to keep values in registers.
@@ -67,9 +66,8 @@ def _split(body: Body, start: Site, budget: int, settled: Set[Poly]) -> Body:
 
 def _full_tile_tests(stmt: Stmt, facts: Facts, tile: set[Var], other: set[Var]) -> Iterator[Poly]:
     """For each condition on tile loops and no other inner loop, a test that covers the tile."""
-    conditions = (
-        [n.condition for n in subexprs(*own_exprs(stmt)) if isinstance(n, Select)] if tile else []
-    )
+    nodes = subexprs(*own_exprs(stmt)) if tile else ()
+    conditions = [node.condition for node in nodes if isinstance(node, Select)]
     conditions += [stmt.condition] if isinstance(stmt, If) else []
     for part in (part for condition in conditions for part in build.conjuncts(condition)):
         if not is_index_comparison(part) or len(guard := arith.read_guard(part, facts)) != 1:
@@ -83,9 +81,8 @@ def _full_tile_tests(stmt: Stmt, facts: Facts, tile: set[Var], other: set[Var]) 
         low, extent = (arith.index_poly(bound, facts) for bound in (stmt.min, stmt.extent))
         facts = facts.with_range(stmt.loop_var, low, low + extent - 1)
         is_tile = stmt.kind in _TILE_KINDS
-        tile, other = (
-            (tile | {stmt.loop_var}, other) if is_tile else (tile, other | {stmt.loop_var})
-        )
+        own = {stmt.loop_var}
+        tile, other = (tile | own, other) if is_tile else (tile, other | own)
     for body in stmt.bodies:
         for inner in body:
             yield from _full_tile_tests(inner, facts, tile, other)

@@ -52,11 +52,8 @@ def transpose_loads(func: PrimFunc, context: Context) -> PrimFunc:
 def _in_squares(loop: Stmt, may_alias: MayAlias) -> Body:
     if not isinstance(loop, For) or loop.kind != "unroll" or not isinstance(loop.extent, IntImm):
         return (loop,)
-    if (
-        loop.extent.value % _SIDE
-        or not loop.min.is_index
-        or not (loads := [*_columns(loop, may_alias)])
-    ):
+    is_tiled = loop.extent.value % _SIDE == 0 and loop.min.is_index
+    if not is_tiled or not (loads := [*_columns(loop, may_alias)]):
         return (loop,)
     square = Var(f"{loop.loop_var.name}_square", INT64)
     first = loop.min + square * _SIDE

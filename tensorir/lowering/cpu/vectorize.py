@@ -111,9 +111,8 @@ class _Lanes:
         return value if value.dtype.lanes > 1 else Broadcast(value, self.lanes)
 
     def body(self, body: Body, start: Site, mask: Expr | None) -> Body:
-        return tuple(
-            new for stmt, site in start.statements(body) for new in self.stmt(stmt, site, mask)
-        )
+        placed = start.statements(body)
+        return tuple(new for stmt, site in placed for new in self.stmt(stmt, site, mask))
 
     def stmt(self, stmt: Stmt, site: Site, mask: Expr | None) -> Body:
         match stmt:
@@ -147,16 +146,13 @@ class _Lanes:
             branch = If(build.all_of(uniform), (If(rest, branch.then_case),))
         condition = self.expr(branch.condition, site, mask)
         if condition.dtype.lanes == 1:
-            bodies = [
-                self.body(b, site.inside(branch, i), mask) for i, b in enumerate(branch.bodies)
-            ]
+            arms = enumerate(branch.bodies)
+            bodies = [self.body(arm, site.inside(branch, i), mask) for i, arm in arms]
             return (If(condition, *bodies),)
         taken = Var("mask", BOOL.with_lanes(self.lanes), is_data=True)
-        return (
-            Bind(taken, condition),
-            *self.body(branch.then_case, site, _both(mask, taken)),
-            *self.body(branch.else_case, site, _both(mask, Not(taken))),
-        )
+        yes = self.body(branch.then_case, site, _both(mask, taken))
+        no = self.body(branch.else_case, site, _both(mask, Not(taken)))
+        return Bind(taken, condition), *yes, *no
 
     def store(self, store: Store, site: Site, mask: Expr | None) -> Store:
         buffer, index = self.element(store.buffer, store.indices[0], site, mask)
@@ -196,11 +192,9 @@ class _Lanes:
             if isinstance(node, Var):
                 return self.lets.get(node, node)
             if isinstance(node, Call) and node.op not in calls.LANEWISE | {"reinterpret"}:
-                raise _NoVectorForm(
-                    "an index needs a run-time bounds check"
-                    if node.op == calls.CHECK_BOUNDS
-                    else f"T.{node.op} has no vector form"
-                )
+                if node.op == calls.CHECK_BOUNDS:
+                    raise _NoVectorForm("an index needs a run-time bounds check")
+                raise _NoVectorForm(f"T.{node.op} has no vector form")
             if all(operand.dtype.lanes == 1 for operand in operands):
                 return rebuilt(node, operands)
             if not isinstance(node, Binary | Cast | Not | Call):
@@ -266,16 +260,14 @@ class _Lanes:
             if is_uniform:
                 values.append(self.expr(arm, site.given(source, holds), mask))
             else:
-                values.append(
-                    self.expr(arm, site, _both(mask, condition if holds else Not(condition)))
-                )
+                active = _both(mask, condition if holds else Not(condition))
+                values.append(self.expr(arm, site, active))
         if is_uniform and all(value.dtype.lanes == 1 for value in values):
             return rebuilt(node, [condition, *values])
         if is_uniform and isinstance(node, Binary):
             other = self.wide(IntImm(int(node.op == "or"), BOOL))
-            return Select(
-                condition, *((other, values[0]) if node.op == "or" else (values[0], other))
-            )
+            yes, no = (other, values[0]) if node.op == "or" else (values[0], other)
+            return Select(condition, yes, no)
         return node.with_children([condition, *map(self.wide, values)])
 
 

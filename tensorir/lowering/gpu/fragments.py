@@ -88,9 +88,8 @@ def verify_fragments(func: PrimFunc) -> None:
             if not _is_fragment(source, site) or source.scope == "mma.warp":
                 continue
             for span, size in list(zip(view.source.region, source.shape, strict=True))[-2:]:
-                start, extent, whole = (
-                    arith.index_poly(x, facts) for x in (span.min, span.extent, size)
-                )
+                parts = span.min, span.extent, size
+                start, extent, whole = (arith.index_poly(part, facts) for part in parts)
                 if any(arith.floormod(x, extent, facts) != 0 for x in (start, whole)):
                     raise BuildError(
                         f"a tile of {source.name} may straddle two of its fragments",
@@ -186,9 +185,8 @@ class _Spreader(SiteRewriter):
         if buffer.scope == "mma.warp":  # TVM's layout: tiles, then lanes, then each lane's share.
             width = self.widths[buffer.data]
             index = index // (width * threads.WARP_SIZE) * width + index % width
-        return Address(
-            self.registers.get(buffer.data, buffer), (arith.simplify(index, self.site.facts),)
-        )
+        index = arith.simplify(index, self.site.facts)
+        return Address(self.registers.get(buffer.data, buffer), (index,))
 
     def buffer_of(self, data: Var) -> Buffer:
         """A flat buffer that starts at a pointer."""
@@ -216,9 +214,8 @@ class _Spreader(SiteRewriter):
         lane, pair, i = loop.loop_var % threads.WARP_SIZE, Var("pair", INT64), Var("i", INT64)
         row, column = pair % 2 * 8 + lane // 4, pair // 2 * 8 + lane % 4 * 2 + i
         value = Load(tile.buffer, (tile.indices[0] + pair * 2 + i,))
-        store = Store(
-            to.buffer, (to.indices[0] + row * stride + column,), build.cast(to.buffer.dtype, value)
-        )
+        index = to.indices[0] + row * stride + column
+        store = Store(to.buffer, (index,), build.cast(to.buffer.dtype, value))
         both = For(i, number(0), number(2), (store,), "vectorized")
         return (For(pair, number(0), number(columns // 4), (both,), "unroll"),)
 

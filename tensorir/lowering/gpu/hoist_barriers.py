@@ -68,9 +68,8 @@ class _Hoister:
 
     def stmt(self, stmt: Stmt, active: Expr) -> Body:
         if isinstance(stmt, Bind) and active is not TRUE and stmt.var.dtype is not HANDLE:
-            return (
-                Bind(stmt.var, build.select(active, stmt.value, build.const(0, stmt.var.dtype))),
-            )
+            zero = build.const(0, stmt.var.dtype)
+            return (Bind(stmt.var, build.select(active, stmt.value, zero)),)
         if is_collective(stmt):
             return self.body(stmt.body, TRUE)
         if isinstance(stmt, If) and (stmt in self.variation.heads or active is not TRUE):
@@ -92,11 +91,8 @@ class _Hoister:
     def require_uniform(self, loop: Stmt, active: Expr) -> None:
         jumps = [stmt for stmt in substmts((loop,)) if isinstance(stmt, Jump)]
         is_fixed = isinstance(loop, For) and loop.min.is_index and loop.extent.is_index
-        if (
-            loop in self.variation.heads
-            or any(jump in self.variation.statements for jump in jumps)
-            or (active is not TRUE and not is_fixed)
-        ):
+        diverges = any(jump in self.variation.statements for jump in jumps)
+        if diverges or loop in self.variation.heads or (active is not TRUE and not is_fixed):
             name = f"loop {loop.loop_var.name}" if isinstance(loop, For) else "a while loop"
             refuse(
                 self.shown,

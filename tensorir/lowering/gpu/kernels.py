@@ -143,9 +143,8 @@ def _uses_simt_features(kernel: For, accesses: Sequence[Access]) -> bool:
 
 def _require_host_can_run(func: PrimFunc, stmt: Stmt) -> None:
     for node in (stmt, *subexprs(*own_exprs(stmt))):
-        if isinstance(node, Load | Store) or (
-            isinstance(node, Call) and node.op not in _ON_THE_HOST
-        ):
+        is_device_call = isinstance(node, Call) and node.op not in _ON_THE_HOST
+        if is_device_call or isinstance(node, Load | Store):
             cause = f"{func.name} accesses memory outside any loop that is bound to GPU threads"
             hint = 'Bind a loop around it, as in sch.bind(i, "threadIdx.x"), or use auto_schedule.'
             refuse(func, cause, node, hint=hint)

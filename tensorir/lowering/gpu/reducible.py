@@ -50,9 +50,8 @@ class ThreadReduction(NamedTuple):
         site = self.updates[0].site
         if any(poly is None or poly.is_data for poly in guard_polys(site.guard)):
             return False
-        return holds(
-            map_guard(site.guard, lambda p: arith.substitute(p, self.starts, site.facts)), site
-        )
+        at_start = map_guard(site.guard, lambda p: arith.substitute(p, self.starts, site.facts))
+        return holds(at_start, site)
 
 
 def reductions(kernel: Attr, accesses: Sequence[Access]) -> Iterator[ThreadReduction]:

@@ -58,9 +58,8 @@ class _Splitter(Rewriter):
         super().__init__()
         self.found = found
         self.stores = [a.stmt for a in found.updates if isinstance(a.stmt, Store)]
-        self.parts_of = {
-            s.buffer: self.part(f"{s.buffer.name}_part", s.buffer.dtype) for s in self.stores
-        }
+        results = (store.buffer for store in self.stores)
+        self.parts_of = {x: self.part(f"{x.name}_part", x.dtype) for x in results}
         # If a result may have no terms at all, each thread records whether it has seen one.
         self.flags = [] if found.has_first_term else [self.part("has_terms", BOOL)]
         self.cells = [*self.parts_of.values(), *self.flags]

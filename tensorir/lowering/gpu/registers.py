@@ -90,7 +90,6 @@ def _indexing_registers(body: Body) -> set[Var]:
         if isinstance(node, Load | Store | Address) and node.buffer.data in small:
             found.update(variables(*node.indices))
         elif isinstance(node, Call) and node.op in threads.TILE_CALLS:
-            found.update(
-                variables(*(node.args[1::2] if node.op == "tvm_mma_sync" else node.args[4:5]))
-            )
+            indices = node.args[1::2] if node.op == "tvm_mma_sync" else node.args[4:5]
+            found.update(variables(*indices))
     return found

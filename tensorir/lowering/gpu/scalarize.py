@@ -90,9 +90,8 @@ class _Scalarizer(SiteRewriter):
         for i, part in enumerate(parts):  # All lanes are computed before any is stored.
             if part is not None and stmt.value.dtype.lanes > 1 and _reads(part, stmt.buffer):
                 parts[i] = var = Var("lanes", part.dtype, is_data=True)
-                before += (
-                    self.held(var, part) if var.dtype.lanes > 1 else [Bind(var, self.expr(part))]
-                )
+                is_vector = var.dtype.lanes > 1
+                before += self.held(var, part) if is_vector else [Bind(var, self.expr(part))]
         index, value, predicate = parts
         assert index is not None and value is not None
 
@@ -194,9 +193,8 @@ class _Scalarizer(SiteRewriter):
                 scalars, (start,) = self.element(buffer, index, number(0))
                 offset = arith.index_poly(start, self.site.facts)
                 if is_dense and arith.floormod(offset, arith.Poly.of(count), self.site.facts) == 0:
-                    return Call(
-                        "reinterpret", (Load(scalars, (Ramp(start, number(1), count),)),), new
-                    )
+                    vector = Load(scalars, (Ramp(start, number(1), count),))
+                    return Call("reinterpret", (vector,), new)
         pieces = (
             Cast(wide, _as_bits(self.lane(value, at * count + i), narrow)) << i * narrow.bits
             for i in range(count)

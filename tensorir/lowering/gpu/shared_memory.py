@@ -95,9 +95,7 @@ def _with_barriers(body: Body, placed: list[Placement], lives: Mapping[Buffer, r
 def _require_room(size: Poly, placed: list[Placement], target: Target) -> None:
     assert target.gpu is not None
     if size.value is not None and size.value > target.gpu.max_shared_bytes:
-        parts = ", ".join(
-            f"{placement.buffer.name} {placement.size.const:,}" for placement in placed
-        )
+        parts = ", ".join(f"{x.buffer.name} {x.size.const:,}" for x in placed)
         raise BuildError(
             f'a block needs {size.value:,} bytes of shared memory ({parts}), and "{target}" '
             f"allows {target.gpu.max_shared_bytes:,}",

@@ -61,9 +61,8 @@ def mark_parts(func: PrimFunc) -> PrimFunc:
             early = [_is_double_buffered(part) for part in body]
             if not any(early) or all(early) or early != sorted(early, reverse=True):
                 return (stmt,)
-            stmt = replace(
-                stmt, annotations={**stmt.annotations, STAGE: tuple(1 - x for x in early)}
-            )
+            stages = tuple(1 - x for x in early)
+            stmt = replace(stmt, annotations={**stmt.annotations, STAGE: stages})
         elif len(body) == 1 and isinstance(block := body[0], Block) and len(block.body) > 1:
             return (replace(stmt, body=(replace(block, body=_marked(block.body, True)),)),)
         return (replace(stmt, body=_marked(body, stages is not None)),)
@@ -171,9 +170,8 @@ class _Pipeline:
         orders = self._numbers(ORDER, range(len(stages)))
         if len(stages) != len(marked) or not marked:
             hint = "A pipelined loop inside it counts as three."
-            self._refuse(
-                f"its body has {len(marked)} parts, but {len(stages)} stages are given", hint
-            )
+            cause = f"its body has {len(marked)} parts, but {len(stages)} stages are given"
+            self._refuse(cause, hint)
         if sorted(orders) != list(range(len(marked))):
             self._refuse(f'"{ORDER}" must hold each number from 0 to {len(marked) - 1} once')
         if not all(0 <= stage <= _MOST_STAGES for stage in stages):

@@ -6,6 +6,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from tensorir import arith
 from tensorir.analysis import threads
@@ -55,14 +56,10 @@ class _Swizzler(SiteRewriter):
         if length % chunk or count == 1:
             return (index,)
         start = index.base if isinstance(index, Ramp) else index
-        kept, column, key = (
-            arith.simplify(part, self.site.facts)
-            for part in (
-                start // (chunk * count) * (chunk * count) + start % chunk,
-                start // chunk % count,
-                start // (length * _CHUNKS_ACROSS_BANKS // count) % count,
-            )
-        )
+        simplified = partial(arith.simplify, facts=self.site.facts)
+        kept = simplified(start // (chunk * count) * (chunk * count) + start % chunk)
+        column = simplified(start // chunk % count)
+        key = simplified(start // (length * _CHUNKS_ACROSS_BANKS // count) % count)
         start = kept + (column ^ key) * chunk
         return (replace(index, base=start) if isinstance(index, Ramp) else start,)
 

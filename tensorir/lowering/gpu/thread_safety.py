@@ -84,13 +84,8 @@ class _Checker:
         self.shown, self.kernel, self.accesses, self.sharing = shown, kernel, accesses, sharing
         body = kernel.bodies[0]
         self.depth = _depth_of(kernel, accesses[0])
-        self.loops = [
-            stmt
-            for stmt in substmts(body)
-            if threads.is_bound(stmt)
-            and stmt.thread in threads.TAGS
-            and not build.equals(stmt.extent, 1)
-        ]
+        bound = (x for x in substmts(body) if threads.is_bound(x) and x.thread in threads.TAGS)
+        self.loops = [loop for loop in bound if not build.equals(loop.extent, 1)]
         self.tags = {loop.thread for loop in self.loops}
         if threads.called(body) & _WARP_CALLS:
             self.tags.add(threads.LANE)
@@ -236,10 +231,8 @@ class _Checker:
                     self._run_once(write, loop.thread)
 
     def _require_no_race(self, loop: For, conflicts: Sequence[Conflict]) -> None:
-        if (
-            any(c.first.access.reduction is not None for c in conflicts)
-            and loop.thread in threads.THREAD_TAGS
-        ):
+        reduces = any(c.first.access.reduction is not None for c in conflicts)
+        if reduces and loop.thread in threads.THREAD_TAGS:
             raise Unproved(loop, _NOT_REDUCIBLE)
         if proved := [conflict for conflict in conflicts if conflict.cell]:
             cause = races.describe_race(loop, proved[0])
@@ -280,9 +273,8 @@ _NOT_REDUCIBLE = "Cannot reduce across threads: other loops reduce too. Use rfac
 def _depth_of(kernel: Stmt, access: Access) -> int:
     """How many leading entries of an access's time vector are fixed during one launch."""
     site = access.site
-    return len(
-        site_of(Site.of(site.scope.memory.func), site.path[: site.path.index(kernel) + 1]).time
-    )
+    path = site.path[: site.path.index(kernel) + 1]
+    return len(site_of(Site.of(site.scope.memory.func), path).time)
 
 
 def _is_warp_call(stmt: Stmt) -> bool:

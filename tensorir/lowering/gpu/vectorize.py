@@ -63,9 +63,8 @@ class _Finder(SiteRewriter):
                 if (new := _Lanes(stmt, self.site).body(stmt.body, False)) is not None:
                     remark(stmt, f"moves {', '.join(_words(new))}")
                     return new
-                remark(
-                    stmt, "is unrolled, as it has no single store with contiguous, aligned lanes"
-                )
+                reason = "it has no single store with contiguous, aligned lanes"
+                remark(stmt, f"is unrolled, as {reason}")
                 stmt = replace(stmt, kind="unroll")
             else:
                 remark(stmt, f"stays a loop, as its extent is not a constant <= {_MOST_LANES}")
@@ -196,18 +195,15 @@ class _Lanes:
             if self.level(access) == "local" or self.word(access)[1] < 2:
                 return None
             name, shape = f"{access.buffer.name}_lanes", [number(self.count)]
-            before.append(
-                Allocate(array := build.new_buffer(name, access.buffer.dtype, shape, "local"))
-            )
-            self.site.scope.memory.allocate(
-                Memory(array, len(self.site.time), is_temporary=True), self.facts
-            )
+            array = build.new_buffer(name, access.buffer.dtype, shape, "local")
+            before.append(Allocate(array))
+            memory = Memory(array, len(self.site.time), is_temporary=True)
+            self.site.scope.memory.allocate(memory, self.facts)
             return Load(array, (self.var,))
 
         def whole(node: Expr) -> Expr | None:
-            if isinstance(node, Select | Let) or (
-                isinstance(node, Binary) and node.op in ("and", "or")
-            ):
+            short_circuits = isinstance(node, Binary) and node.op in ("and", "or")
+            if short_circuits or isinstance(node, Select | Let):
                 return node  # A conditional load may be out of bounds, so it is not hoisted.
             if not isinstance(node, Load) or node.dtype.lanes > 1:
                 return None

@@ -41,9 +41,8 @@ def interleave_virtual_threads(func: PrimFunc) -> PrimFunc:
     for kernel in threads.kernels(func.body):
         loops = [s for s in substmts(kernel.body) if threads.is_bound(s) and threads.is_virtual(s)]
         if loops:  # The innermost first, so that the outermost stays outermost.
-            return interleave_virtual_threads(
-                _interleaved(func, loops[-1], thread_variables(kernel))
-            )
+            func = _interleaved(func, loops[-1], thread_variables(kernel))
+            return interleave_virtual_threads(func)
     return func
 
 

@@ -75,12 +75,9 @@ class Kernel:
     def _set_entry(self, entry: str | None) -> None:
         self._entry = entry
         if entry is None:
-            self.__call__ = always_raises(
-                ArgumentError,
-                'the module has no "main", so a call must name one of: '
-                + ", ".join(self._functions),
-                hint="Call kernel[name](...).",
-            )
+            names = ", ".join(self._functions)
+            cause = f'the module has no "main", so a call must name one of: {names}'
+            self.__call__ = always_raises(ArgumentError, cause, hint="Call kernel[name](...).")
         else:
             self.__call__ = self._functions[entry]
 

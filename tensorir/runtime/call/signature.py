@@ -37,9 +37,7 @@ class Signature:
         self.returns = func.ret_type
         self.written = written  # the positions of the outputs
         self.implicit_sizes = implicit_sizes(func)
-        self.layout_variables = set(
-            variables(*(x for buffer in func.buffers for x in buffer.layout))
-        )
+        self.layout_variables = set(variables(*(x for b in func.buffers for x in b.layout)))
         known = {*self.params, *self.implicit_sizes}
         for buffer in func.buffers:
             self._require_computable(buffer, known)

@@ -111,9 +111,7 @@ def device_of(address: int) -> int:
 def properties(ordinal: int) -> Properties:
     device, name = _integer("cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
     call("cuDeviceGetName", name, len(name), device)
-    major, minor, shared = (
-        _integer("cuDeviceGetAttribute", attribute, device) for attribute in PROPERTIES
-    )
+    major, minor, shared = (_integer("cuDeviceGetAttribute", key, device) for key in PROPERTIES)
     return Properties(name.value.decode(errors="replace"), 10 * major + minor, shared)
 
 

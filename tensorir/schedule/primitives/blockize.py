@@ -114,9 +114,7 @@ class _Cut:
         if is_separate and low is not None and high is not None and not (high - low).varies(others):
             shift = low if old.kind != "reduce" else Poly.of(0)
             moving, self.fixed, extent = moving - shift, self.fixed + shift, high - shift + 1
-            is_separate = old.kind != "reduce" or (
-                facts.nonnegative(low) and facts.nonnegative(self.fixed)
-            )
+            is_separate = old.kind != "reduce" or all(map(facts.nonnegative, (low, self.fixed)))
         else:
             is_separate = False
         zero = IntImm(0, dtype)
@@ -182,9 +180,7 @@ def _divide_predicate(predicate: Expr, tile: Set[Var], cuts: Sequence[_Cut]) -> 
             return arith.to_expr(poly, index.dtype) if is_new else index
 
     parts = build.conjuncts(predicate)
-    outside = [
-        part for part in parts if is_index_comparison(part) and tile.isdisjoint(variables(part))
-    ]
+    outside = [x for x in parts if is_index_comparison(x) and tile.isdisjoint(variables(x))]
     inside = [InIterators().expr(part) for part in parts if part not in outside]
     return build.all_of(outside), build.all_of(inside)
 

@@ -12,10 +12,11 @@ from tensorir.analysis.coverage import reads_unwritten
 from tensorir.analysis.dependences import is_written_before
 from tensorir.analysis.domains import cells_of
 from tensorir.analysis.regions import spans_of, touched
+from tensorir.analysis.sites import Site
 from tensorir.arith import Guard
 from tensorir.arith.block_regions import whole
 from tensorir.errors import ScheduleError
-from tensorir.ir import Block, Buffer, BufferRegion, For, build
+from tensorir.ir import Block, Body, Buffer, BufferRegion, For, build
 from tensorir.ir.rewrite import Substitution, substitute
 from tensorir.ir.traverse import own_exprs, variables
 from tensorir.schedule import nests, operands, preconditions, staging
@@ -91,11 +92,8 @@ def cache_write(
     buffer = operands.on_side(block, "write", write_buffer_index)
     program, scope, accesses = _enter(program, block, buffer)
     group = _with_its_init(program, block, accesses)
-    group += [
-        a
-        for a in accesses
-        if a not in group and not a.is_write and any(map(a.under, consumer_blocks or ()))
-    ]
+    reads = (access for access in accesses if access not in group and not access.is_write)
+    group += [read for read in reads if any(map(read.under, consumer_blocks or ()))]
     others = [access for access in accesses if access not in group]
     parent = staging.meeting_place(program, scope, group, others)
     position = staging.gather(program, parent, group, inmost=False).last + 1
@@ -132,14 +130,9 @@ def cache_inplace(
         program.refuse(cause, block, hint="Use cache_read.")
     mine = staging.redirectable(program, mine)
     top = nests.outermost(nests.own_loops(program.loops(block)), block)
-    site = program.site(top)
-    box = touched(mine, len(site.time), site.facts)
     cache = _new_cache(buffer, storage_scope)
     copies = [nests.copy_block(cache.name, *ends) for ends in ((buffer, cache), (cache, buffer))]
-    limits = spans_of(mine[0].buffer.shape, site.facts)
-    before, after = (
-        nests.place(copy, box, site, nests.inside_spans(copy, limits)) for copy in copies
-    )
+    before, after = (_covering(copy, mine, program.site(top)) for copy in copies)
     both, result = (
         each.replace(top, *before, each.now(top), *after).allocate(scope, cache)
         for each in (program, redirect(program, mine, cache))
@@ -163,6 +156,12 @@ def _new_cache(buffer: Buffer, scope: str) -> Buffer:
     return build.new_buffer(operands.scoped_name(buffer, scope), buffer.dtype, buffer.shape, scope)
 
 
+def _covering(copy: Block, accesses: Sequence[Access], site: Site) -> Body:
+    """A nest that runs `copy` on the bounding box of the accesses, clipped to the buffer."""
+    limits = nests.inside_spans(copy, spans_of(accesses[0].buffer.shape, site.facts))
+    return nests.place(copy, touched(accesses, len(site.time), site.facts), site, limits)
+
+
 def _with_its_init(program: Program, block: Block, accesses: Sequence[Access]) -> list[Access]:
     """A block's accesses, plus the earlier writes that it accumulates onto."""
     group = [access for access in accesses if access.under(block)]
@@ -177,21 +176,13 @@ def _with_its_init(program: Program, block: Block, accesses: Sequence[Access]) -
 
 
 def _read_through(
-    program: Program,
-    reads: Sequence[Access],
-    storage_scope: str,
-    parent: For | Block,
-    position: int,
+    program: Program, reads: list[Access], storage_scope: str, parent: For | Block, position: int
 ) -> Edit:
     buffer = reads[0].memory.owner
     reads = staging.redirectable(program, reads)
     cache = _new_cache(buffer, storage_scope)
     copy = nests.copy_block(cache.name, buffer, cache)
-    site = program.inside(parent)
-    depth = len(site.time)
-    limits = spans_of(reads[0].buffer.shape, site.facts)
-    box = touched(reads, depth, site.facts)
-    copying = nests.place(copy, box, site, nests.inside_spans(copy, limits))
+    copying = _covering(copy, reads, program.inside(parent))
     scope = parent if isinstance(parent, Block) else program.scope(parent)
     both, result = (
         each.insert(parent, position, *copying).allocate(scope, cache)
@@ -201,11 +192,7 @@ def _read_through(
 
 
 def _write_through(
-    program: Program,
-    group: Sequence[Access],
-    storage_scope: str,
-    parent: For | Block,
-    position: int,
+    program: Program, group: list[Access], storage_scope: str, parent: For | Block, position: int
 ) -> Edit:
     buffer = group[0].memory.owner
     group = staging.redirectable(program, group)

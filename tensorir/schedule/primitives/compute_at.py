@@ -77,11 +77,8 @@ def reverse_compute_at(
     outer = program.common_parent(block, loop)
     instances = Instances(program, block, outer)
     inputs = {access.memory.owner for access in instances.accesses if not access.is_write}
-    produced = [
-        access
-        for access in program.accesses_in(loop)
-        if access.is_write and access.memory.owner in inputs and not access.under(block)
-    ]
+    others = (a for a in program.accesses_in(loop) if a.is_write and not a.under(block))
+    produced = [write for write in others if write.memory.owner in inputs]
     if not produced:
         program.refuse(f"{name_of(block)} has no producer in {name_of(loop)}", block, loop)
 

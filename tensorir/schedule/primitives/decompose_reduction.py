@@ -88,9 +88,8 @@ def init_nest(
     site = program.site(nests.outermost(loops, block)).through(copies)
     # Conditions on the remaining loops are kept as written.
     bounds = filter(is_index_comparison, build.conjuncts(block.predicate))
-    same = substitute(
-        build.all_of(x for x in bounds if pinned.keys().isdisjoint(variables(x))), values
-    )
+    unpinned = (bound for bound in bounds if pinned.keys().isdisjoint(variables(bound)))
+    same = substitute(build.all_of(unpinned), values)
     rest = arith.simplify_condition(init.predicate, site.given(same).facts)
     init = with_signature(replace(init, predicate=build.all_of([same, rest])))
     return nests.nest(copies, (init,)), init

@@ -65,13 +65,9 @@ def require_single_store(program: Program, block: Block) -> Store:
         program.refuse(f"{name_of(block)} is a reduction", block, hint=hint)
     *lets, store = block.body or (None,)
     is_scalar = isinstance(store, Store) and all(i.dtype.lanes == 1 for i in store.indices)
-    if (
-        not isinstance(store, Store)
-        or not (is_scalar and store.predicate is None)
-        or not all(isinstance(let, Bind) for let in lets)
-        or block.alloc_buffers
-        or block.match_buffers
-    ):
+    is_simple = is_scalar and all(isinstance(let, Bind) for let in lets)
+    has_buffers = block.alloc_buffers or block.match_buffers
+    if not isinstance(store, Store) or store.predicate is not None or has_buffers or not is_simple:
         program.refuse(f"the body of {name_of(block)} is not a single store of one element", block)
     for let in reversed(lets):
         assert isinstance(let, Bind)
@@ -91,9 +87,8 @@ def iterators_by_cell(
     solved = arith.solve(zip(left, map(variable, cell), strict=True), own, facts)
     iterators = nests.poly_values(solved)
     # An index that is a plain iterator determines it directly, even if its range would too.
-    iterators |= {
-        i: axis for i, axis in zip(indices, cell, strict=True) if isinstance(i, Var) and i in own
-    }
+    axes = zip(indices, cell, strict=True)
+    iterators |= {index: axis for index, axis in axes if isinstance(index, Var) and index in own}
     if any(index.is_data for index in left):
         program.refuse(f"the element that {name_of(block)} accesses depends on data", block)
     for var in needed:

@@ -88,9 +88,8 @@ def pad_einsum(program: Program, block: Block, padding: list[int]) -> Edit:
     fills = _require_neutral_padding(program, block, store, reducing)
     stored = [stmt for stmt in (*block.init, store) if isinstance(stmt, Store)]
     nodes = subexprs(*(stmt.value for stmt in stored))
-    elements = [
-        (n.buffer, n.indices) for n in nodes if isinstance(n, Load) and n.buffer is not store.buffer
-    ]
+    loads = (node for node in nodes if isinstance(node, Load))
+    elements = [(load.buffer, load.indices) for load in loads if load.buffer is not store.buffer]
     copies: dict[Element, Buffer] = {}
     for buffer, indices in dict.fromkeys([*elements, output]):
         if not padded.keys().isdisjoint(indices):
@@ -161,9 +160,8 @@ def require_whole_loops(program: Program, block: Block) -> dict[Var, For]:
     by_binding = {it.binding: it for it in block.iter_vars}
     own = own[len(own) - len(block.iter_vars) :] if block.iter_vars else []
     loops = {by_binding[x.loop_var].var: x for x in own if x.loop_var in by_binding}
-    is_box = all(
-        x.extent.is_index and not any(y.loop_var in variables(x.extent) for y in own) for x in own
-    )
+    counters = {loop.loop_var for loop in own}
+    is_box = all(x.extent.is_index and counters.isdisjoint(variables(x.extent)) for x in own)
     lows = [*(x.min for x in own), *(it.dom.min for it in block.iter_vars)]
     starts = all(build.equals(low, 0) for low in lows)
     if len(loops) != len(block.iter_vars) or block.predicate != TRUE or not is_box or not starts:

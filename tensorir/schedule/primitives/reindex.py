@@ -225,11 +225,8 @@ def cache_index(program: Program, block: Block, storage_scope: str, cse_thresh: 
     program = program.within(scope)
     instances = Instances(program, block, scope)
     own = {it.var for it in block.iter_vars}
-    nodes = [
-        a.node
-        for a in program.accesses_in(block)
-        if a.block is block and isinstance(a.node, Load | Store)
-    ]
+    made = (access.node for access in program.accesses_in(block) if access.block is block)
+    nodes = [node for node in made if isinstance(node, Load | Store)]
     costly = [
         index
         for node in nodes

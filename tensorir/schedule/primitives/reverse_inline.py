@@ -140,9 +140,8 @@ class _Folder(Redirect):
     def load(self, load: Load) -> Expr:
         if load.buffer is not self.target:
             return load
-        if not isinstance(self.current, Store) or not structural_equal(
-            load.indices, self.current.indices
-        ):
+        store = self.current
+        if not isinstance(store, Store) or not structural_equal(load.indices, store.indices):
             raise ScheduleError(f"the producer reads other elements of {self.target.name}")
         new = Load(self.pattern.buffer, self.instance(load.indices).indices(self.pattern.indices))
         self.made.add(new)
@@ -173,9 +172,7 @@ class _Fill(IndexRewriter):
 def _hoisted(block: Block, facts: Facts) -> Block:
     """Hoist a condition that guards a whole block into its predicate."""
     parts = [body for body in block.bodies if body]
-    if not all(
-        len(body) == 1 and isinstance(body[0], If) and not body[0].else_case for body in parts
-    ):
+    if not all(len(x) == 1 and isinstance(x[0], If) and not x[0].else_case for x in parts):
         return block
     branches = [body[0] for body in parts if isinstance(body[0], If)]
     condition = branches[0].condition

@@ -43,11 +43,8 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
     keeps_order = all(x.is_unit for x in outside)
     reductions = _require_reductions(program, block, stores, keeps_order)
     # An idempotent reduction may start each partial result from the init itself.
-    starts = [
-        init.value if init and x.is_idempotent else x.identity
-        for x in reductions
-        for init in x.inits
-    ]
+    inits = ((x, init) for x in reductions for init in x.inits)
+    starts = [init.value if init and x.is_idempotent else x.identity for x, init in inits]
     rank = min(len(store.indices) for store in stores)
     if not -rank - 1 <= factor_axis <= rank:
         program.refuse(f"factor_axis must be from {-rank - 1} to {rank}", loop)
@@ -67,9 +64,8 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
 
     spatial = [it for it in block.iter_vars if it not in reducing]
     steps = [nests.iterator_for(other, kind="reduce") for other in others]
-    as_iterators = {
-        x.loop_var: it.var for x, it in zip((loop, *others), (part, *steps), strict=True)
-    }
+    paired = zip((loop, *others), (part, *steps), strict=True)
+    as_iterators = {x.loop_var: it.var for x, it in paired}
     values = {it.var: substitute(it.binding, as_iterators) for it in reducing}
     body = Retarget(partials).body(Substitution(values).body(block.body))
     init: Body = tuple(
@@ -82,13 +78,9 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
     feeds = {x: next(it for it in reducing if x.loop_var in variables(it.binding)) for x in others}
     place = {step: block.iter_vars.index(feeds[x]) for step, x in zip(steps, others, strict=True)}
     place |= {it: block.iter_vars.index(it) for it in spatial}
-    factored = replace(
-        block,
-        name_hint=f"{block.name_hint}_rf",
-        iter_vars=(part, *sorted(place, key=place.__getitem__)),
-        body=body,
-        init=init,
-    )
+    iterators = part, *sorted(place, key=place.__getitem__)
+    name = f"{block.name_hint}_rf"
+    factored = replace(block, name_hint=name, iter_vars=iterators, body=body, init=init)
     (first,) = fresh_copy(nests.nest(chain, (with_signature(factored),)))
 
     at_start = {other.loop_var: other.min for other in others}
@@ -120,9 +112,8 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
     result = program.replace(chain[0], _with_ids(first, chain), _with_ids(second, [block]))
     buffers = [cell.buffer for cell in partials.values()]
     result = result.allocate(program.scope(block), *buffers)
-    return Edit(
-        result, nests.first_block((first,)), [Reassociated(program, block, result, buffers)]
-    )
+    change = Reassociated(program, block, result, buffers)
+    return Edit(result, nests.first_block((first,)), [change])
 
 
 def _with_ids(nest: Stmt, originals: Sequence[For | Block]) -> Stmt:
@@ -153,11 +144,8 @@ def _require_reduction_loops(
     instances = Instances(program, block)
     written = variables(*(i for s in block.body if isinstance(s, Store) for i in s.indices))
     moving = {var for var, span in instances.spans.items() if span.extent != 1}
-    reducing = [
-        it
-        for it in block.iter_vars
-        if it.var not in written and (it.var in moving or it.kind == "reduce")
-    ]
+    unwritten = (it for it in block.iter_vars if it.var not in written)
+    reducing = [it for it in unwritten if it.var in moving or it.kind == "reduce"]
     spatial = variables(*(it.binding for it in block.iter_vars if it not in reducing))
     involved = variables(*(it.binding for it in reducing))
     loops = [each for each in program.loops(block) if each.loop_var in involved]
@@ -215,6 +203,5 @@ def _without_start(body: Body, partials: dict[Buffer, Load], starts: Sequence[Ex
             return replace(stmt, value=kept[0]) if len(kept) == 1 else stmt
         return stmt
 
-    return tuple(
-        map(plain, Retarget({}, [*zip(partials.values(), starts, strict=True)]).body(body))
-    )
+    values = [*zip(partials.values(), starts, strict=True)]
+    return tuple(map(plain, Retarget({}, values).body(body)))

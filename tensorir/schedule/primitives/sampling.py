@@ -69,9 +69,8 @@ def sample_partitioned_tile(
         factors = _fitted(decision, extent)
     else:
         outer = rng.choice(_divisors(extent // innerpart_factor)) if partition_pos else 1
-        factors = _spread(outer, partition_pos, rng) + _spread(
-            extent // outer, n - partition_pos, rng
-        )
+        factors = _spread(outer, partition_pos, rng)
+        factors += _spread(extent // outer, n - partition_pos, rng)
     return Edit(program, factors, decision=factors)
 
 

@@ -60,9 +60,7 @@ def tensorize(
     block = program.now(block)
     if block.alloc_buffers or block.match_buffers:
         program.refuse("the block has buffers or views of its own", block)
-    starts_each_time = all(
-        it.binding == it.dom.min for it in block.iter_vars if it.kind == "reduce"
-    )
+    starts_each_time = all(x.binding == x.dom.min for x in block.iter_vars if x.kind == "reduce")
     if intrin.has_init and block.init and starts_each_time:
         block = replace(block, init=(), body=(*block.init, *block.body))
     match = _require_match(program, block, intrin, tensor_intrin)

@@ -79,9 +79,8 @@ def transform_layout(
     preconditions.require_scalar(program, accesses)
     new = replace(old, shape=index_map.map_shape(old.shape))
     fill = None if pad_value is None else build.const(pad_value, old.dtype)
-    holder = next(
-        (s for s in accesses[0].site.path if isinstance(s, Block) and old in s.alloc_buffers), None
-    )
+    blocks = (stmt for stmt in accesses[0].site.path if isinstance(stmt, Block))
+    holder = next((x for x in blocks if old in x.alloc_buffers), None)
     scope = holder or program.func.body[0]
     assert isinstance(scope, Block)
     site = program.within(scope).inside(scope)
@@ -207,11 +206,8 @@ def redeclared(program: Program, old: Buffer, new: Buffer, reindex: Reindexing) 
 
     func = Swap({old: new}).function(program.func)
     params = tuple(new if param is old else param for param in func.params)
-    lost = set(variables(*old.shape)) - {
-        part
-        for param in params
-        for part in (param.layout if isinstance(param, Buffer) else (param,))
-    }
+    passed = (param.layout if isinstance(param, Buffer) else (param,) for param in params)
+    lost = set(variables(*old.shape)).difference(*passed)
     if lost and old in program.func.params:
         program.refuse(f"the size {lost.pop().name} could no longer be inferred from an argument")
     return replace(func, params=params)

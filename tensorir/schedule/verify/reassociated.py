@@ -30,16 +30,13 @@ class Reassociated(Change):
     def check(self, before: Program, after: Program) -> None:
         program, block = self.program, self.program.now(self.block)
         accesses, init = program.accesses_in(block), set(substmts(block.init))
-        depth = (
-            len(program.site(nests.outermost(nests.own_loops(program.loops(block)), block)).time)
-            - 1
-        )
+        top = nests.outermost(nests.own_loops(program.loops(block)), block)
+        depth = len(program.site(top).time) - 1
         require_no_effects(program, accesses)
 
         results = {a: found for a in accesses if (found := _reduction_in(a, block))}
-        indexing = variables(
-            *(i for x in results.values() for cell in x.cells for i in cell.indices)
-        )
+        cells = (cell for reduction in results.values() for cell in reduction.cells)
+        indexing = variables(*(index for cell in cells for index in cell.indices))
         if any(var in indexing for var in Instances(program, block).carried):
             program.refuse(f"different elements of {name_of(block)}'s output overlap", block)
         starts = {store for x in results.values() if x.is_idempotent for store in x.inits}
@@ -50,9 +47,8 @@ class Reassociated(Change):
                     program.refuse(f"the init may write {a.buffer.name} twice", a.node, b.node)
             elif b not in results:
                 if conflict := may_meet(a, b, depth):
-                    cause = (
-                        f"the terms read {conflict.cell or a.buffer.name}, which the block writes"
-                    )
+                    read = conflict.cell or a.buffer.name
+                    cause = f"the terms read {read}, which the block writes"
                     hint = "Call decompose_reduction first." if a.stmt in init else ""
                     program.refuse(cause, b.node, a.node, hint=hint)
             elif (

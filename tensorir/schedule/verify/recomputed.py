@@ -123,9 +123,8 @@ class OnDemand(Recomputed):
         mine, theirs = ([a for a in group if a.is_write] for group in (old + new, others))
         for a, b in conflicting_pairs(mine, theirs):
             if conflict := may_meet(a, b, 0):
-                verb = (
-                    f"writes {conflict.cell}" if conflict.cell else f"might write {a.buffer.name}"
-                )
+                cell = conflict.cell
+                verb = f"writes {cell}" if cell else f"might write {a.buffer.name}"
                 both.refuse(f"{races.actor(b)} {verb} too", b.node)
         for memory in outputs:
             uses = self.program.accesses_to(memory.owner)

@@ -26,9 +26,7 @@ def read_settled_values(
     """
     prefix = reads[0].site.time[:depth]
     accesses = program.memories[reads[0].memory]
-    writes = [
-        access for access in accesses if access.is_write and access.site.time[:depth] == prefix
-    ]
+    writes = [a for a in accesses if a.is_write and a.site.time[:depth] == prefix]
     if not writes:
         return True
     block = writes[0].block
@@ -44,11 +42,8 @@ def read_settled_values(
         return False
     own = {loop.loop_var for loop in nests.own_loops(program.loops(block))}
     steps = variables_in(instances.bindings[var] for var in instances.carried)
-    if (
-        instances.leftover()
-        or not own >= steps & set(instances.loops)
-        or uncovered(reads, writes, depth)
-    ):
+    has_other_steps = not own >= steps & set(instances.loops)
+    if instances.leftover() or has_other_steps or uncovered(reads, writes, depth):
         return False
     mine = program.accesses_in(block)
     outputs = {access.memory for access in mine if access.is_write}

@@ -135,9 +135,7 @@ class _Formatter:
         printer = FunctionPrinter((self.dialect or own) == "s_tir")
         printer.siblings = {other: (calls[other], mod[other].ret_type) for other in mod}
         printer.function(mod[name], node.name)
-        kept = [
-            f"@{text}" for x in node.decorator_list if "prim_func" not in (text := ast.unparse(x))
-        ]
+        kept = [f"@{x}" for x in map(ast.unparse, node.decorator_list) if "prim_func" not in x]
         return [*kept, *(line for line in printer.lines if not line.lstrip().startswith("#"))]
 
     def _span(self, node: ast.expr | ast.stmt) -> range:

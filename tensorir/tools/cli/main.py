@@ -48,9 +48,8 @@ def _run_command(options: Namespace) -> Output:
         except (MemoryError, OSError) as error:
             raise TensorIRError(str(error) or "there is not enough memory") from None
     names = {*options.files, "<stdin>"}
-    for message, file, line in dict.fromkeys(
-        (str(w.message), w.filename, w.lineno) for w in caught
-    ):
+    distinct = dict.fromkeys((str(w.message), w.filename, w.lineno) for w in caught)
+    for message, file, line in distinct:
         output.warnings.append(
             ScriptError(message, filename=file, line=line, column=1)
             if file in names

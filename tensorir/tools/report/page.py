@@ -47,9 +47,8 @@ def write_report(
             step["note"] = f"Not timed: {result.cause}"
         else:
             step["time"] = show_time(result)
-    data = json.dumps(
-        {"lines": [*map(display.spans, lines)], "steps": steps}, separators=(",", ":")
-    )
+    contents = {"lines": [*map(display.spans, lines)], "steps": steps}
+    data = json.dumps(contents, separators=(",", ":"))
     page = Template(files(__package__).joinpath("page.html").read_text("utf-8")).substitute(
         title=html.escape(", ".join(stages[-1].mod)),
         figure=figure,
