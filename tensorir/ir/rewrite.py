@@ -311,6 +311,11 @@ def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
 
 
 class _Copy(Substitution):
+    def declared(self, buffer: Buffer) -> Buffer:
+        if super().declared(buffer) is buffer:  # an alias, which defines no variable to rename
+            self.buffers[buffer] = replace(buffer)
+        return self.buffers[buffer]
+
     def stmt(self, stmt: Stmt) -> Body:
         new = self.parts(stmt)
         return (replace(new, id=next_serial()) if isinstance(new, For | Block) else new,)
