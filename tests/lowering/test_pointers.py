@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from schedule.programs import SYMBOLIC, alloc, block, kernel
 from schedule.test_verify import SHIFT, alias, helper, module
+from support import assert_round_trips
 from support.guarded import guarded
 
 import tensorir
@@ -133,3 +134,20 @@ def test_a_parallel_loop_of_a_callee_with_aliased_arguments_runs_serially():
     with pytest.warns(UserWarning, match="runs serially"):
         tensorir.build(program)(a)
     assert a.flat[:9].tolist() == [*range(9)]
+
+
+def test_each_index_of_an_address_is_checked():
+    program = module(
+        COPY,
+        "M.f(T.address_of(A[0, K[0]]), T.address_of(A[7, 0]))",
+        params='A: T.Buffer((8, 8), "float32"), K: T.Buffer((1,), "int32")',
+    )
+    run, a = tensorir.build(program), np.zeros((8, 8), "float32")
+    run(a, np.array([4], "int32"))
+    with pytest.raises(KernelError, match="does not fit"):
+        run(a, np.array([8], "int32"))  # A[1, 0], which is inside the array
+
+
+def test_an_unrolled_alias_is_declared_once_in_each_copy():
+    loop = f"for i in T.unroll(2):\n    {alias('V', 4)}\n    B[i] = V[i]"
+    assert_round_trips(tensorir.lower(kernel(loop, A=4, B=2)))
