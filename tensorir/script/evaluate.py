@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from tensorir.errors import ScriptError, did_you_mean
@@ -285,12 +286,13 @@ class Evaluator:
     def _comparison(self, node: s.Comparison) -> Steps:
         result: object = True
         left = values.plain((yield node.operands[0]))
-        for op, operand in zip(node.ops, node.operands[1:], strict=True):
-            right = values.plain((yield operand))
-            is_middle = operand is not node.operands[-1]
-            if is_middle and isinstance(right, Expr) and calls.has_effects(right):
-                cause = "the middle of a chained comparison has effects, and would run twice"
-                raise ScriptError(cause, hint="Give it a name first.")
+        for position, op in enumerate(node.ops, 1):
+            right = values.plain((yield node.operands[position]))
+            if position < len(node.ops) and isinstance(right, Expr) and calls.has_effects(right):
+                operands = [left, right]
+                for operand in node.operands[position + 1 :]:
+                    operands.append(values.plain((yield operand)))
+                return _connected("and", result, _chained(node.ops[position - 1 :], operands))
             result, left = _connected("and", result, python.binary(op, left, right)), right
             if result is False:
                 break
@@ -302,6 +304,17 @@ class Evaluator:
             return (yield node.true_value if python.holds(condition) else node.false_value)
         yes, no = (yield node.true_value), (yield node.false_value)
         return expressions.if_then_else(condition, yes, no)
+
+
+def _chained(ops: Sequence[str], operands: Sequence[object]) -> Expr:
+    """A chained comparison that evaluates each operand at most once, from left to right."""
+
+    def compare(left: Expr, right: Expr) -> Expr:
+        rest = _chained(ops[1:], [right, *operands[2:]]) if ops[1:] else True
+        return values.expression(_connected("and", python.binary(ops[0], left, right), rest))
+
+    first, second = map(values.expression, operands[:2])
+    return build.once(first, lambda left: build.once(second, partial(compare, left)))
 
 
 def _connected(op: str, left: object, right: object) -> object:

@@ -304,20 +304,13 @@ def _access_ptr(
     return Call("tvm_access_ptr", (unit, pointer(data), *numbers), HANDLE)
 
 
-def _for_hint(operand: Expr) -> Expr:
-    if calls.has_effects(operand):
-        cause = "the operand of a hint may not be evaluated, so it cannot have effects"
-        raise ScriptError(cause, hint="Give the call's result a name first.")
-    return operand
-
-
 def _prefetch(address: object) -> Expr:
     target = _address_of(address) if isinstance(address, Load) else pointer(address)
-    return Call("prefetch", (_for_hint(target),), VOID)
+    return build.once(target, lambda x: Call("prefetch", (x,), VOID))
 
 
 def _assume(cond: object) -> Expr:
-    return Call("assume", (_for_hint(values.truth(cond)),), BOOL)
+    return build.once(values.truth(cond), lambda x: Call("assume", (x,), BOOL))
 
 
 def _check_bounds(index: object, extent: object, message: object) -> Expr:

@@ -28,6 +28,7 @@ from tensorir.ir import (
     For,
     IntImm,
     Jump,
+    Let,
     Range,
     Stmt,
     Var,
@@ -149,7 +150,7 @@ class Frames:
                 pass
             case Stmt():
                 self.emit(value)
-            case Call():
+            case Call() | Let(body=Call()):
                 self.emit(Evaluate(value))
             case forms.Claim():
                 self.header(f"T.{value.field}").state(value.field, value.regions)

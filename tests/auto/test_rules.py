@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import pytest
 from auto import kernels as k
+from schedule.programs import block, kernel
 from support import assert_round_trips, random_arguments
 from workloads import WORKLOADS
 
@@ -262,6 +263,11 @@ def test_a_transpose_is_done_in_registers(shape, order):
 def test_a_reduction_that_cannot_be_reordered_falls_back_to_threads():
     sch = scheduled(k.reduction((300, 200), "i", "Y[{0}] = Y[{0}] * 0.5 + X[{1}]"))
     assert "parallel" in steps(sch) and "rfactor" not in steps(sch)
+
+
+def test_a_product_whose_init_reads_an_input_falls_back():
+    update, init = "C[vi, vj] += A[vi, vk] * B[vk, vj]", "C[vi, vj] = B[vk, vj]"
+    scheduled(kernel(block("C", update, init, i=7, j=6, k=5), A="7, 5", B="5, 6", C="7, 6"))
 
 
 def test_opaque_and_scheduled_blocks_stay_as_they_are():

@@ -74,9 +74,10 @@ class Contraction:
             return None
         if any(x.conditions or x.offset.is_data for x in nest.operands):
             return None
-        if sum(1 for _ in subexprs(store.value)) > _MOST_NODES or nest.block.predicate != TRUE:
+        nodes = [*subexprs(store.value)]
+        if len(nodes) > _MOST_NODES or nest.block.predicate != TRUE:
             return None
-        fits = all(x.uses(axis) for axis in nest.reducing for x in nest.inputs)
+        fits = all(x.node in nodes and x.uses(axis) for axis in nest.reducing for x in nest.inputs)
         return Contraction(nest, store, *nest.inputs) if fits and nest.reducing else None
 
     @property

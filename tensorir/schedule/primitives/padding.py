@@ -315,8 +315,9 @@ def _interior(
     inside = map_expr(substitute(condition, bindings), ascending)
     facts = program.site(top).through(new_loops).facts
     predicate = arith.simplify_condition(build.all_of([block.predicate, inside]), facts)
-    body = _Tidy(shifts).body((store,))
-    new = replace(block, iter_vars=tuple(iterators), body=body, predicate=predicate)
+    (shifted,) = _Tidy(shifts).stmt(replace(block, body=(store,)))  # its views too
+    assert isinstance(shifted, Block)
+    new = replace(shifted, iter_vars=tuple(iterators), predicate=predicate)
     return program.replace(top, *nests.nest(new_loops, (with_signature(new),)))
 
 

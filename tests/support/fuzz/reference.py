@@ -244,7 +244,7 @@ class Reference:
         """Also gives the lowered program."""
         with checking("lowering"), warnings.catch_warnings(action="ignore"):
             lowered = tensorir.lower(_for_cpu(mod))
-        if self.interprets(mod):
+        if self.interprets(mod) and can_interpret(lowered):  # A check may subtract pointers.
             with checking("lowered result"):
                 self.compare_interpreted(lowered)
             with checking("parallel loops run in lockstep"):
