@@ -44,7 +44,7 @@ def uncovered(
     fixed. If `ordered`, the cover must run first. None proves that there is no such element."""
     for target in dependences.distinct(targets):
         reach = max(depth, target.memory.born) if ordered else depth
-        sure = [c for c in covers if c.memory == target.memory and _is_certain(c)]
+        sure = [c for c in covers if c.memory == target.memory and is_certain(c)]
         evident = any(_covers_evidently(cover, target, reach, ordered) for cover in sure[::-1])
         if not evident and (gap := _search(target, sure, reach, ordered)):
             return gap
@@ -73,7 +73,8 @@ def carried_over(accesses: Sequence[Access], depth: int) -> Gap | None:
     return uncovered(reads, writes, depth)
 
 
-def _is_certain(access: Access) -> bool:
+def is_certain(access: Access) -> bool:
+    """Whether no data decides if it happens, or at which element."""
     polys = [*guard_polys(access.site.guard), *(access.indices or ())]
     return access.indices is not None and all(p is not None and not p.is_data for p in polys)
 

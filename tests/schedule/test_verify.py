@@ -270,3 +270,15 @@ def test_rfactor_needs_terms_that_the_block_does_not_write(init, update, cause):
         else:
             with refused(sch, cause):
                 sch.rfactor(inner, 0)
+
+
+@pytest.mark.parametrize(
+    "store", ["if S[vi] > 0.0:\n    C[vi] = 1.0\n# vi", "C[vi * 2 + T.int32(S[vi] > 0.0)] = 1.0"]
+)
+def test_a_consumer_whose_stores_depend_on_data_never_sees_partial_results(store):
+    total = block("S", "S[vi] += A[vi, vk]", "S[vi] = 0.0", i=4, k=8)
+    sch = Schedule(kernel(alloc("S", 4), total, block("C", store, i=4), A="4, 8", C=8))
+    i, k = sch.get_loops("S")
+    with refused(sch, "reverse_compute_at"):
+        sch.reverse_compute_at("C", k)
+    sch.reverse_compute_at("C", i)

@@ -261,7 +261,7 @@ def _padded_by_writer(
         instances = Instances(program, block)
     except ScheduleError:
         return None
-    write = next(access for access in instances.accesses if access.is_write)
+    write = next(access for access in instances.accesses if access.node is store)
     cell = tuple(it.var for it in iterators)
     found = cells_of(write, program.within(block).site(block), cell)
     if found is None or instances.carried or instances.leftover() or not instances.is_exact:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from tensorir.analysis import bounds, races
 from tensorir.analysis.accesses import Access, by_memory
-from tensorir.analysis.coverage import carried_over, reads_unwritten, uncovered
+from tensorir.analysis.coverage import carried_over, is_certain, reads_unwritten, uncovered
 from tensorir.analysis.dependences import common_depth, conflicting_pairs, may_meet, may_precede
 from tensorir.arith import variable
 from tensorir.arith.poly import variables_in
@@ -190,9 +190,11 @@ class Regenerated(Recomputed):
         outputs = {access.memory for access in old if access.is_write}
         writes = [access for access in others if access.is_write]
         inputs = [access for access in new if access.memory not in outputs]
-        # Early runs on partial results are harmless if those are initialized and index nothing.
+        # Early runs on partial results are harmless if those are initialized and index nothing,
+        # and the last run overwrites all that they stored.
         temporaries = [access for access in inputs if access.memory.is_temporary]
-        if not (moved.run_once or any(bounds.doubtful(new)) or uncovered(temporaries, writes, 0)):
+        repeats = not moved.run_once and all(is_certain(x) for x in new if x.is_write)
+        if repeats and not (any(bounds.doubtful(new)) or uncovered(temporaries, writes, 0)):
             new = [a if a.memory in outputs else _last_repeat(a, moved) for a in new]
         is_partial = any(a.reduction and a.memory == b.memory for a in writes for b in inputs)
         hint = "Choose a loop outside the producer's reduction, where its values are final."
