@@ -41,7 +41,8 @@ def uncovered(
     targets: Iterable[Access], covers: Sequence[Access], depth: int, ordered: bool = True
 ) -> Gap | None:
     """Find an element that a target accesses and no cover does, with `depth` entries of the time
-    fixed. If `ordered`, the cover must run first. None proves that there is no such element."""
+    fixed. If `ordered`, the cover must run first. None proves that there is no such element
+    within the buffer's bounds."""
     for target in dependences.distinct(targets):
         reach = max(depth, target.memory.born) if ordered else depth
         sure = [c for c in covers if c.memory == target.memory and is_certain(c)]

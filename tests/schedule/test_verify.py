@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from schedule.checks import accepted, refused
 from schedule.programs import alloc, block, kernel
-from support.checks import assert_same_results
+from support.checks import assert_same_results, may_refuse
 
 import tensorir
 from tensorir import Schedule
@@ -282,3 +282,13 @@ def test_a_consumer_whose_stores_depend_on_data_never_sees_partial_results(store
     with refused(sch, "reverse_compute_at"):
         sch.reverse_compute_at("C", k)
     sch.reverse_compute_at("C", i)
+
+
+def test_a_producer_never_gets_instances_outside_its_output():
+    choice = "if vi % 3 != 1:\n    B[vi] = A[vi]\nelse:\n    B[vi] = 2.0"
+    use = block("C", f"{alias('V', 8, 'B.data')}\nC[vi] = V[vi]", i=8)
+    with accepted(kernel(alloc("B", 8), block("B", choice, i=8), use, A=8, C=8)) as sch:
+        _, middle, inner = sch.split(sch.get_loops("B")[0], [4, 2, 1])
+        sch.skew(middle, inner, 2)
+        with may_refuse(sch):
+            sch.compute_at("B", sch.get_loops("C")[0])

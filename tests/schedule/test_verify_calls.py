@@ -136,3 +136,12 @@ def test_an_offset_that_an_outer_loop_loads_is_fixed_inside_it():
     a = np.zeros(8, "float32")
     tensorir.build(sch.mod)(a, np.array([1, 3], "int32"))
     assert a.tolist() == [0, 1, 1, 2, 2, 1, 1, 0]
+
+
+def test_reorder_keeps_the_order_of_the_calls_in_an_inner_bound():
+    nest = f"for i, j in T.grid(3, 4):\n    for k in range({DRAW} % 4):\n        "
+    nest += 'with T.block("B"):\n            A[i, j] += 1.0'
+    sch = Schedule(kernel(nest, A="3, 4"))
+    i, j, k = sch.get_loops("B")
+    with refused(sch, "rand"):
+        sch.reorder(j, i, k)

@@ -91,7 +91,7 @@ def cache_write(
     """Write to a cache, and copy exactly the written elements back before their next use."""
     buffer = operands.on_side(block, "write", write_buffer_index)
     program, scope, accesses = _enter(program, block, buffer)
-    group = _with_its_init(program, block, accesses)
+    group = _with_its_init(program, block, buffer, accesses)
     reads = (access for access in accesses if access not in group and not access.is_write)
     group += [read for read in reads if any(map(read.under, consumer_blocks or ()))]
     others = [access for access in accesses if access not in group]
@@ -111,7 +111,7 @@ def write_at(
 ) -> Edit:
     buffer = operands.on_side(block, "write", write_buffer_index)
     program, _, accesses = _enter(program, block, buffer, loop)
-    group = _with_its_init(program, block, [a for a in accesses if loop in a.site.path])
+    group = _with_its_init(program, block, buffer, [a for a in accesses if loop in a.site.path])
     position = staging.gather(program, loop, group, inmost=False).last + 1
     edit = _write_through(program, group, storage_scope, loop, position)
     return _marked(_with_unit_loops(edit, block, block.writes, buffer))
@@ -162,11 +162,13 @@ def _covering(copy: Block, accesses: Sequence[Access], site: Site) -> Body:
     return nests.place(copy, touched(accesses, len(site.time), site.facts), site, limits)
 
 
-def _with_its_init(program: Program, block: Block, accesses: Sequence[Access]) -> list[Access]:
+def _with_its_init(
+    program: Program, block: Block, buffer: Buffer, accesses: Sequence[Access]
+) -> list[Access]:
     """A block's accesses, plus the earlier writes that it accumulates onto."""
     group = [access for access in accesses if access.under(block)]
     if not any(access.is_write for access in group):
-        program.refuse(f"{name_of(block)} does not write {accesses[0].buffer.name}", block)
+        program.refuse(f"{name_of(block)} does not write {buffer.name}", block)
     earlier = [access for access in accesses[: accesses.index(group[0])] if access.is_write]
     for start in reversed(earlier):
         if reads_unwritten(group, 0) is None:

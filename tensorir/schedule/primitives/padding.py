@@ -33,7 +33,6 @@ from tensorir.ir import (
 from tensorir.ir.rewrite import (
     IndexRewriter,
     Rewriter,
-    fresh_copy,
     identical,
     is_index_comparison,
     map_expr,
@@ -272,7 +271,7 @@ def decompose_padding(program: Program, block: Block, loop: For) -> Edit:
 
     constant, real = (replace(store, value=x) for x in (choice.false_value, choice.true_value))
     draft = replace(block, name_hint=f"{block.name_hint}_pad_const", body=(constant,))
-    filling = fresh_copy(nests.nest(loops, (with_signature(draft),)))
+    filling = program.copy_of(nests.nest(loops, (with_signature(draft),)), loop, {})
     fill = nests.first_block(filling)
     both = program.replace(loop, *filling, loop)
     changes = [Prefilled(instances), Moved(both, both.accesses_in(block), both.accesses_in(fill))]

@@ -152,9 +152,13 @@ def _require_no_new_instances(
         if gap and gap.cell:
             cause = f"{gap.cell} is read but never written, and computing it might overrun an input"
             change.program.refuse(cause, gap.at.access.node, hint="Inline the reader first.")
-    elif gap := uncovered(now, was, len(change.instances.outside.time), ordered=False):
-        cause = f"{name_of(change.producer)} {'would' if gap.cell else 'might'} run for new values"
-        change.program.refuse(f"{cause}, perhaps out of bounds", change.instances.block)
+    elif _may_write_more(now, was, len(change.instances.outside.time)):
+        cause = f"{name_of(change.producer)} might run for new values, perhaps out of bounds"
+        change.program.refuse(cause, change.instances.block)
+
+
+def _may_write_more(new: Sequence[Access], old: Sequence[Access], depth: int) -> bool:
+    return any(bounds.doubtful(new)) or uncovered(new, old, depth, ordered=False) is not None
 
 
 def _require_final_values(instances: Instances, readers: Sequence[Access]) -> None:
@@ -221,7 +225,7 @@ def _require_same_instances(
         was, now = ([a for a in x if a.is_write and a.memory.born <= depth] for x in (old, new))
         gap = uncovered(was, now, depth, ordered=False)
         has_all_steps = whole and before.conditions_on(carried) == after.conditions_on(carried)
-        if gap or not has_all_steps or uncovered(now, was, depth, ordered=False):
+        if gap or not has_all_steps or _may_write_more(now, was, depth):
             what = describe_gap(gap) if gap else "the same elements"
             would = "would" if gap and gap.cell else "might"
             cause = f"in its producer's loop, {name_of(block)} {would} not write {what}"

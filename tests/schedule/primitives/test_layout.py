@@ -175,7 +175,7 @@ def test_decompose_padding(n, is_tiled):
 
 
 def test_decompose_padding_shifts_the_views_with_the_iterators():
-    row = "Row = T.match_buffer(B[vi, 0:4], [4])\n"
+    row = "Row = T.match_buffer(B[vi, 0:4], [4], offset_factor=1)\n"
     store = "Row[vj] = T.if_then_else(2 <= vi, A[vi - 2, vj], 3.0)\n# vi, vj"
     with accepted(kernel(block("B", row + store, i=6, j=4), A="4, 4", B="6, 4")) as sch:
         sch.decompose_padding("B", sch.get_loops("B")[0])
