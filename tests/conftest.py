@@ -1,8 +1,20 @@
 import gc
 import os
 
+import pytest
+
+from tensorir import intrin
+
 # Tests, and the processes that they start, build everything afresh and leave the user's cache alone.
 os.environ["TENSORIR_CACHE"] = "off"
+
+
+@pytest.fixture(autouse=True)
+def forget_test_intrinsics():
+    """`auto_schedule` would offer them to the tests that run later."""
+    yield
+    for name in [name for name in intrin._registry if name.startswith("test.")]:
+        del intrin._registry[name]
 
 
 def pytest_collection_finish():

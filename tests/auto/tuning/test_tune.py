@@ -14,7 +14,7 @@ from auto.tuning.kit import DOUBLE, query, strips, tune
 from support.gpu import assert_same_on_gpu, has_device, needs_opencl
 
 import tensorir
-from tensorir import TensorIRError, intrin
+from tensorir import TensorIRError
 from tensorir.auto.tuning.worker_process import Process
 
 pytestmark = kit.TUNING
@@ -46,19 +46,9 @@ ROW_LOOP = """for j in range(64):
                 B[v] = A[v] * 2.0"""
 
 
-@pytest.fixture
-def register():
-    """Register an implementation of a row of DOUBLE, for this test alone."""
-    names = []
-
-    def register(name, body):
-        names.append(name)
-        pair = (tensorir.parse(ROW.format(text)) for text in (ROW_LOOP, body))
-        tensorir.TensorIntrin.register(name, *pair)
-
-    yield register
-    for name in names:
-        del intrin._registry[name]
+def register(name, body):
+    """Register an implementation of a row of DOUBLE."""
+    tensorir.TensorIntrin.register(name, *(tensorir.parse(ROW.format(x)) for x in (ROW_LOOP, body)))
 
 
 def test_the_built_in_space(monkeypatch, tmp_path, capsys):
@@ -83,7 +73,7 @@ def test_the_built_in_space(monkeypatch, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_a_bad_candidate_costs_one_trial(register):
+def test_a_bad_candidate_costs_one_trial():
     register("test.good", "B[0:64] = A[0:64] + A[0:64]")
     for name, function in ("idle", "getpid"), ("crashing", "abort"), ("hanging", "pause"):
         register(f"test.{name}", f'T.evaluate(T.call_extern("int32", "{function}"))')
@@ -176,7 +166,7 @@ def test_a_module(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-def test_an_intrinsic_from_a_c_library(register, tmp_path):
+def test_an_intrinsic_from_a_c_library(tmp_path):
     code = "int test_twice(float *a, float *b) { for (int j = 0; j < 64; j++) b[j] = 2 * a[j]; return 0; }"
     library = tmp_path / "twice.so"
     subprocess.run(
