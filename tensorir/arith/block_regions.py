@@ -164,7 +164,7 @@ class _Finder:
             if any(atom.depth > 4 for atom in low.atoms + high.atoms):
                 return full
         extent = high - low + 1 if (high - low).terms else Poly.of(max((high - low).const + 1, 0))
-        dtype = build.common_type(first.min.dtype, arith.natural_type(low, high))
+        dtype = build.common_type(first.min.dtype, arith.natural_type(low, high, extent))
         return Range(arith.to_expr(low, dtype), arith.to_expr(extent, dtype))
 
     def is_outer(self, span: Range) -> bool:

@@ -269,7 +269,8 @@ def _padded_by_writer(
     whole = over_shape(instances.outside, cell, (it.dom.extent for it in iterators))
     is_plain = instances.run_once and found.inverse.keys() == instances.spans.keys()
     is_real = whole.given(is_padding, holds=False)
-    if not is_plain or instances.condition or not holds(found.guard, is_real):
+    is_tile = any(x.varies({*instances.outside.loops}) for s in instances.spans.values() for x in s)
+    if not is_plain or is_tile or instances.condition or not holds(found.guard, is_real):
         return None
     value = Substitution(nests.poly_values(found.inverse)).expr(store.value)
     padded = Store(store.buffer, cell, build.select(is_padding, fill, value, "if_then_else"))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from schedule.checks import accepted, assert_replays, blocks, loops, refused, temporaries, tile
 from schedule.programs import (
+    alloc,
     block,
     chain,
     double,
@@ -16,6 +17,7 @@ from schedule.programs import (
 )
 from support import assert_matches_numpy
 
+import tensorir
 from tensorir import IndexMap, Schedule
 
 
@@ -68,6 +70,36 @@ def test_padding_of_an_input_is_assumed():
     assert_matches_numpy(
         sch.mod, lambda A, B: np.copyto(B, A.ravel()[:3]), lambda A, B: A.put(3, 0)
     )
+
+
+def test_a_writer_of_one_row_does_not_fill_the_whole_padded_buffer():
+    nest = """
+    for i in range(5):
+        with T.block("row"):
+            vi = T.axis.spatial(5, i)
+            Row[0] = A[vi, 0]
+            for j in range(4):
+                with T.block("B"):
+                    vr, vj = T.axis.spatial(5, vi), T.axis.spatial(4, j)
+                    B[vr, vj] = Row[0]
+    """
+    use = block("C", "C[vi, vj] = B[vi, vj]", i=5, j=4)
+    with accepted(
+        kernel(alloc("B", "5, 4"), alloc("Row", 4), nest, use, A="5, 4", C="5, 4")
+    ) as sch:
+        sch.transform_layout("B", "B", lambda i, j: (i + j, i), pad_value=0.0)
+
+
+def test_storage_align_keeps_a_view_contiguous_for_a_call():
+    clear = 'V = T.match_buffer(B[vi, 0:4], [4])\nT.call_extern("handle", "memset", V.data, 0, T.int64(16))'
+    use = block("C", "C[vi, vj] = B[vi, vj]", i=2, j=4)
+    sch = Schedule(kernel(alloc("B", "2, 4"), block("B", f"{clear}\n# vi", i=2), use, C="2, 4"))
+    with refused(sch, "must stay contiguous"):
+        sch.storage_align("B", 0, 1, 2, 0)
+    sch.storage_align("B", 0, 0, 8, 1)
+    c = np.ones((2, 4), "float32")
+    tensorir.build(sch.mod)(c)
+    assert not c.any()
 
 
 def test_transform_layout_refuses():
