@@ -155,3 +155,14 @@ def test_each_index_of_an_address_is_checked():
 def test_an_unrolled_alias_is_declared_once_in_each_copy():
     loop = f"for i in T.unroll(2):\n    {alias('V', 4)}\n    B[i] = V[i]"
     assert_round_trips(tensorir.lower(kernel(loop, A=4, B=2)))
+
+
+@pytest.mark.parametrize("condition", ["r < 2", "K[0] > 0"])
+def test_an_alias_that_does_not_fit_is_no_error_unless_it_is_reached(condition):
+    body = f"{alias('V', 4, elem_offset='r')}\n        V[0] = 1.0"
+    program = kernel(
+        f"for r in range(2, 3):\n    if {condition}:\n        {body}", A=4, K="1: int32"
+    )
+    a = np.zeros(4, "float32")
+    tensorir.build(program)(a, np.zeros(1, "int32"))
+    assert not a.any()

@@ -13,6 +13,7 @@ from tensorir.analysis.call_regions import box_at, is_external
 from tensorir.analysis.effects import Context, callee_of, effects_of
 from tensorir.analysis.layouts import byte_range
 from tensorir.analysis.memory import Memory, Pointer
+from tensorir.analysis.polyhedra import find_point
 from tensorir.analysis.rewriter import SiteRewriter
 from tensorir.analysis.sites import Site, holds, walk
 from tensorir.arith import Facts, Poly
@@ -155,8 +156,9 @@ def verify_pointers(func: PrimFunc, context: Context) -> bool:
         passed = [(_passed(call, here), here) for call, here in calls_in(stmt, site)]
         for overlays, here in (_declared(stmt, site), site), *passed:
             for overlay in _doubtful(overlays, here):
-                fits, is_single = False, len(overlay.targets) == 1
-                if is_single and any(here.facts.nonnegative(-x - 1) for x in overlay.doubts(here)):
+                fits, reached = False, find_point(here.guard)
+                is_sure = len(overlay.targets) == 1 and reached is not None and reached.is_certain
+                if is_sure and any(here.facts.nonnegative(-x - 1) for x in overlay.doubts(here)):
                     raise BuildError(overlay.message, place=printer.excerpt(func, [stmt]))
     return fits
 
