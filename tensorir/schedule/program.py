@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar, dataclass_transform
 
 from tensorir.analysis.access_cache import recalled_accesses
 from tensorir.analysis.accesses import Access, by_memory
@@ -175,8 +175,12 @@ def _spliced(body: Body, old: Stmt, new: Iterable[Stmt]) -> Body:
     return *body[:position], *new, *body[position + 1 :]
 
 
+@dataclass_transform(eq_default=False)
 class Change:
     """Something that a primitive did which needs a legality check; `verify` has the kinds."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(eq=False, repr=False)(cls)  # Each generated method would slow the import.
 
     def check(self, before: Program, after: Program) -> None:
         """Raise `ScheduleError` unless the change is proved to preserve the program's results."""

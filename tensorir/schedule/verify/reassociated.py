@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.coverage import reads_unwritten
@@ -17,7 +16,6 @@ from tensorir.schedule.program import Change, Program, name_of
 from tensorir.schedule.verify.conflicts import describe_gap, require_no_effects
 
 
-@dataclass(frozen=True)
 class Reassociated(Change):
     """A block's reductions are regrouped: their terms go into `partials`, buffers of `result`, in
     nests that run before the block's init. No term may depend on anything that the block writes."""

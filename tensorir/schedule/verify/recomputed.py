@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorir.analysis import bounds, races
 from tensorir.analysis.accesses import Access, by_memory
@@ -61,7 +61,6 @@ def reevaluated(program: Program, *heads: For | Block) -> list[Change]:
     return [Reevaluated(program, heads)] if is_data else []
 
 
-@dataclass(frozen=True)
 class Speculated(Recomputed):
     """New blocks run even when the loops of the block that they replace are empty."""
 
@@ -74,7 +73,6 @@ class Speculated(Recomputed):
             self.program.refuse(cause, access.node, hint="Specialize the sizes first.")
 
 
-@dataclass(frozen=True)
 class Reevaluated(Recomputed):
     """The bounds of loops, or the predicates of blocks, are evaluated at different times during the
     execution of the first of `heads`."""
@@ -97,7 +95,6 @@ class Reevaluated(Recomputed):
                 program.refuse(cause, access.node, other.node)
 
 
-@dataclass(frozen=True)
 class OnDemand(Recomputed):
     """A producer computes elements just before its consumers read them. `new` is either a copy of
     the block, whose original instances are `instances`, or the loads of its inlined expression."""
@@ -175,7 +172,6 @@ def _require_final_values(instances: Instances, readers: Sequence[Access]) -> No
             program.refuse(f"{cause}{name} that write the same element", read.node)
 
 
-@dataclass(frozen=True)
 class Regenerated(Recomputed):
     """A block runs in new loops, which must produce the same instances, possibly repeated."""
 
@@ -241,7 +237,6 @@ def _last_repeat(read: Access, instances: Instances) -> Access:
     return replace(read, site=read.site.assuming(last))
 
 
-@dataclass(frozen=True)
 class Folded(Recomputed):
     """A consumer runs after each of `writes`, and not once for each element that `read` reads."""
 
@@ -279,7 +274,6 @@ class Folded(Recomputed):
             program.refuse(f"{name} would update its output more than once", instances.block)
 
 
-@dataclass(frozen=True)
 class Prefilled(Recomputed):
     """A block's stores also run beforehand, with a different value."""
 
@@ -297,7 +291,6 @@ class Prefilled(Recomputed):
             program.refuse(cause, write.node)
 
 
-@dataclass(frozen=True)
 class Skipped(Recomputed):
     """In `result`, a block skips the elements of `buffer` that earlier iterations computed."""
 

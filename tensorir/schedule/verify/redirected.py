@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access, by_memory
@@ -27,7 +26,6 @@ class Redirected(Change):
     """Accesses go to other storage. Every read must still see the same write."""
 
 
-@dataclass(frozen=True)
 class Cached(Redirected):
     """Some accesses go to `cache`, which is copied in and out in the body of `parent`.
 
@@ -113,7 +111,6 @@ def _require_copied_exactly(change: Cached, program: Program, copy: Block, depth
     program.refuse(cause, access.node, hint=hint)
 
 
-@dataclass(frozen=True)
 class Reindexed(Redirected):
     """A block writes `buffer` at new indices, which must differ wherever the iterators do."""
 
@@ -132,7 +129,6 @@ class Reindexed(Redirected):
                 program.refuse(cause, block)
 
 
-@dataclass(frozen=True)
 class Redeclared(Redirected):
     """A buffer gets a new layout or type. Nothing may depend on the old one."""
 

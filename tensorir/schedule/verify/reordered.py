@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access
@@ -34,7 +33,6 @@ class Reordered(Change):
     """The same instances run in a different order. Every dependence must be preserved."""
 
 
-@dataclass(frozen=True)
 class Moved(Reordered):
     """Some accesses of `both` move to a different position."""
 
@@ -73,7 +71,6 @@ def require_order_kept(
                     refuse_reversal(both, conflict, other.node, hint=hint)
 
 
-@dataclass(frozen=True)
 class Permuted(Reordered):
     """The iterations of perfectly nested loops around `inner` run in the order of `keys`."""
 
@@ -94,7 +91,6 @@ class Permuted(Reordered):
                 refuse_reversal(program, conflict, *self.places, hint=hint)
 
 
-@dataclass(frozen=True)
 class Interleaved(Reordered):
     """Statements of `parent` now share loops. `positions` has each one's original position."""
 
@@ -111,7 +107,6 @@ class Interleaved(Reordered):
                 refuse_reversal(after, conflict, a.node)
 
 
-@dataclass(frozen=True)
 class Unordered(Reordered):
     """A block's accesses may run in any order, except those to the same intrinsic operand."""
 
@@ -134,7 +129,6 @@ class Unordered(Reordered):
                     program.refuse(cause, place, hint="Give that operand a copy with cache_read.")
 
 
-@dataclass(frozen=True)
 class Concurrent(Reordered):
     """The iterations of a loop may run at the same time."""
 
