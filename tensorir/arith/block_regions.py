@@ -106,7 +106,9 @@ class _Finder:
             elif isinstance(stmt, Bind):
                 self.pointer(stmt.value, calls.READ | calls.WRITE, facts)
             elif isinstance(stmt, DeclBuffer) and stmt.buffer.data in self.owners:
-                self.sources[stmt.buffer] = whole(self.owners[stmt.buffer.data])
+                # It is its own owner if a step, which the gate will refuse, used it too early.
+                if (owner := self.owners[stmt.buffer.data]) is not stmt.buffer:
+                    self.sources[stmt.buffer] = whole(owner)
             else:
                 self.private.update(defined_buffers(stmt))
             inside = with_span(facts, stmt.loop_var, stmt) if isinstance(stmt, For) else facts

@@ -292,3 +292,11 @@ def test_a_producer_never_gets_instances_outside_its_output():
         sch.skew(middle, inner, 2)
         with may_refuse(sch):
             sch.compute_at("B", sch.get_loops("C")[0])
+
+
+def test_a_store_is_not_inlined_above_the_alias_that_it_writes():
+    body = [alloc("B", 8), alloc("Arena", 8), block("B", "B[vi] = A[vi]", i=8)]
+    body += [alias("V", 8, "Arena.data"), block("V", "V[vi] = B[vi] + 1.0", i=8), "A[0] = V[0]"]
+    sch = Schedule(kernel('with T.block("outer"):\n' + indent("\n".join(body), "    "), A=8))
+    with refused(sch, "V would be used where it is not defined"):
+        sch.reverse_compute_inline("V")
