@@ -38,7 +38,7 @@ def _holds_only_nests(root: Stmt | None) -> bool:
     return root.predicate == TRUE and all(isinstance(stmt, For | Block) for stmt in root.body)
 
 
-@lru_cache(maxsize=2048)  # A function with more nests would evict each before its next use.
+@lru_cache(maxsize=2048)  # Functions with more nests than this get no cache hits.
 def _slot(nest: Stmt, params: object, framed: frozenset[int]) -> list[list[Access]]:
     return []
 

@@ -106,7 +106,7 @@ class _Finder:
             elif isinstance(stmt, Bind):
                 self.pointer(stmt.value, calls.READ | calls.WRITE, facts)
             elif isinstance(stmt, DeclBuffer) and stmt.buffer.data in self.owners:
-                # It is its own owner if a step, which the gate will refuse, used it too early.
+                # A step that the gate will refuse may use an alias before its declaration.
                 if (owner := self.owners[stmt.buffer.data]) is not stmt.buffer:
                     self.sources[stmt.buffer] = whole(owner)
             else:

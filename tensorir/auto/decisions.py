@@ -14,7 +14,7 @@ from tensorir.ir import Block, IRModule
 from tensorir.ir.traverse import substmts
 from tensorir.schedule import ExprRV, LoopRV, Schedule
 from tensorir.schedule.handles import INLINE
-from tensorir.schedule.primitives.sampling import _divisors
+from tensorir.schedule.primitives.sampling import divisors
 from tensorir.schedule.schedule import BlockRef
 
 S = TypeVar("S", bound=Schedule)
@@ -122,7 +122,7 @@ class _Steered(MemoizedSchedule):
         name = self._name(f"tile({loop.name})")
         extent = left = math.prod(factors)
         for position in range(len(factors) - 1, 0, -1):
-            options = _divisors(left)
+            options = divisors(left)
             if position == len(factors) - 1 and limit > 0:
                 options = [size for size in options if size <= limit]
             if position == partition:

@@ -177,10 +177,10 @@ def _spliced(body: Body, old: Stmt, new: Iterable[Stmt]) -> Body:
 
 @dataclass_transform(eq_default=False)
 class Change:
-    """Something that a primitive did which needs a legality check; `verify` has the kinds."""
+    """Something that a primitive did which needs a legality check. Subclasses are dataclasses."""
 
     def __init_subclass__(cls) -> None:
-        dataclass(eq=False, repr=False)(cls)  # Each generated method would slow the import.
+        dataclass(eq=False, repr=False)(cls)  # Generating more methods slows the import.
 
     def check(self, before: Program, after: Program) -> None:
         """Raise `ScheduleError` unless the change is proved to preserve the program's results."""

@@ -1,7 +1,7 @@
 """What an accepted schedule and a refused step must satisfy, and short views of a schedule."""
 
 import json
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -52,6 +52,10 @@ def refused(sch, *causes, hint=""):
     assert hint in caught.value.hint
     assert len(str(caught.value).splitlines()) <= 24
     assert sch.mod is mod and sch.trace.insts == steps
+
+
+def refused_unless(is_legal, sch, *causes):
+    return nullcontext() if is_legal else refused(sch, *causes)
 
 
 def loops(sch, block):

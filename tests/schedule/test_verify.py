@@ -5,7 +5,7 @@ from textwrap import dedent, indent
 
 import numpy as np
 import pytest
-from schedule.checks import accepted, refused
+from schedule.checks import accepted, refused, refused_unless
 from schedule.programs import alloc, block, kernel
 from support.checks import assert_same_results, may_refuse
 
@@ -86,11 +86,8 @@ def test_an_alias_that_a_loop_moves(stride, is_disjoint):
     with accepted(program) as sch:
         rows, columns = sch.get_loops("B")
         sch.vectorize(columns)
-        if is_disjoint:
+        with refused_unless(is_disjoint, sch, "share A["):
             sch.parallel(rows)
-        else:
-            with refused(sch, "share A["):
-                sch.parallel(rows)
 
 
 def test_a_temporary_whose_rows_overlap():
@@ -161,11 +158,8 @@ def test_memcpy_touches_the_bytes_that_it_is_told_to(count, is_disjoint):
     copy = f'T.call_extern("handle", "memcpy", {ends}, T.int64({count}))\n# vi'
     sch = Schedule(kernel(block("B", copy, i=4), A="5, 8", B="5, 8"))
     (i,) = sch.get_loops("B")
-    if is_disjoint:
+    with refused_unless(is_disjoint, sch, "share B"):
         sch.parallel(i)
-    else:
-        with refused(sch, "share B"):
-            sch.parallel(i)
 
 
 def test_a_pointer_that_was_stored_may_be_any_loaded_one():
@@ -182,11 +176,8 @@ def test_a_call_touches_what_its_callee_does(source, is_disjoint):
     program = module(helper(SHIFT), block("rows", call, i=8))
     with accepted(program) as sch:
         (i,) = sch.get_loops("rows")
-        if is_disjoint:
+        with refused_unless(is_disjoint, sch, "share A"):
             sch.parallel(i)
-        else:
-            with refused(sch, "share A"):
-                sch.parallel(i)
 
 
 @pytest.mark.parametrize(
@@ -197,11 +188,8 @@ def test_a_callee_knows_which_parameters_its_callers_alias(second, is_legal):
     with accepted(module(helper(SHIFT), f"M.f(A.data, {second})")) as sch:
         sch.work_on("f")
         (i,) = sch.get_loops("B")
-        if is_legal:
+        with refused_unless(is_legal, sch, "might share"):
             sch.vectorize(i)
-        else:
-            with refused(sch, "might share"):
-                sch.vectorize(i)
 
 
 def test_the_layout_of_a_callee_s_parameter_is_fixed():

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from schedule.checks import accepted, refused
+from schedule.checks import accepted, refused, refused_unless
 from schedule.programs import alloc, block, kernel
 from schedule.test_verify import alias, helper, module, step
 from support.checks import may_refuse
@@ -67,11 +67,8 @@ def test_a_callee_s_rows_overlap_if_its_caller_passes_a_short_stride(stride, is_
     with accepted(module(callee, f"M.f(A.data, {stride})")) as sch:
         sch.work_on("f")
         i, j = sch.get_loops("B")
-        if is_injective:
+        with refused_unless(is_injective, sch, "V"):
             sch.reorder(j, i)
-        else:
-            with refused(sch, "V"):
-                sch.reorder(j, i)
 
 
 @pytest.mark.parametrize(
@@ -118,11 +115,8 @@ def test_buffers_that_swap_roles_in_each_step(target, is_disjoint):
     steps = "for t in range(3):\n    " + "\n".join(body).replace("\n", "\n    ")
     with accepted(kernel(steps, A="2, 9")) as sch:
         i = sch.get_loops("B")[-1]
-        if is_disjoint:
+        with refused_unless(is_disjoint, sch, "share A"):
             sch.parallel(i)
-        else:
-            with refused(sch, "share A"):
-                sch.parallel(i)
 
 
 def test_an_offset_that_an_outer_loop_loads_is_fixed_inside_it():

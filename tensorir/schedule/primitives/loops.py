@@ -169,7 +169,8 @@ def reorder(program: Program, ordered_loops: list[For]) -> Edit:
     moving = iter(ordered_loops)
     order = [next(moving) if loop in ordered_loops else loop for loop in chain]
     preconditions.require_no_jumps(program, *chain)
-    while len(chain) > 1 and chain[-1] is order[-1]:  # It is part of the body, with its bounds.
+    # An inner loop that stays in place counts as the body, so that its bounds are checked too.
+    while len(chain) > 1 and chain[-1] is order[-1]:
         chain, order = chain[:-1], order[:-1]
     swaps = [(a, b) for a, b in itertools.combinations(chain, 2) if order.index(b) < order.index(a)]
     for outer, inner in swaps:

@@ -45,7 +45,7 @@ def sample_perfect_tile(
         factors = _fitted(decision, extent)
     else:
         limit = max_innermost_factor if max_innermost_factor > 0 and n > 1 else extent
-        innermost = rng.choice([d for d in _divisors(extent) if d <= limit]) if n > 1 else extent
+        innermost = rng.choice([d for d in divisors(extent) if d <= limit]) if n > 1 else extent
         factors = [*_spread(extent // innermost, n - 1, rng), innermost]
     return Edit(program, factors, decision=factors)
 
@@ -68,7 +68,7 @@ def sample_partitioned_tile(
     elif decision is not None:
         factors = _fitted(decision, extent)
     else:
-        outer = rng.choice(_divisors(extent // innerpart_factor)) if partition_pos else 1
+        outer = rng.choice(divisors(extent // innerpart_factor)) if partition_pos else 1
         factors = _spread(outer, partition_pos, rng)
         factors += _spread(extent // outer, n - partition_pos, rng)
     return Edit(program, factors, decision=factors)
@@ -100,7 +100,7 @@ def _primes(number: int) -> list[int]:
     return [*found, number] if number > 1 else found
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     found = {1}
     for prime in _primes(number):
         found |= {divisor * prime for divisor in found}

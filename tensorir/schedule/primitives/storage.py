@@ -13,7 +13,6 @@ from tensorir.ir import (
     Block,
     Buffer,
     BufferRegion,
-    Call,
     DType,
     Expr,
     Load,
@@ -27,7 +26,7 @@ from tensorir.schedule.arguments import BufferKey
 from tensorir.schedule.index_map import IndexMap
 from tensorir.schedule.program import Edit, Program
 from tensorir.schedule.redirect import Redirect, rescoped
-from tensorir.schedule.verify.redirected import Redeclared
+from tensorir.schedule.verify.redirected import Realigned, Redeclared
 
 
 def _require_own_output(program: Program, block: Block, key: int | BufferKey) -> Buffer:
@@ -76,19 +75,16 @@ def unsafe_set_dtype(program: Program, block: Block, buffer_index: int, dtype: s
 def storage_align(
     program: Program, block: Block, buffer_index: int, axis: int, factor: int, offset: int
 ) -> Edit:
-    rank = len((buffer := _require_own_output(program, block, buffer_index)).shape)
+    buffer = _require_own_output(program, block, buffer_index)
+    rank = len(buffer.shape)
     if not -rank <= axis < rank or not 0 < factor <= 2**16:
         cause = f"axis must be from {-rank} to {rank - 1}, and factor from 1 to {2**16}"
         program.refuse(cause, block)
-    for call in (x for x in program.accesses_to(buffer) if isinstance(x.node, Call)):
-        view = call.named if call.is_through_view else None
-        if view and not view.strides and len(view.shape) >= rank - axis % rank:
-            cause = f"a call is passed the view {view.name}, which must stay contiguous"
-            program.refuse(cause, call.node, hint="Declare the view with symbolic strides.")
     entry = (buffer_index, axis % rank, factor, offset % factor)
     kept = [e for e in _listed(block, ALIGNMENT) if not isinstance(e, tuple) or e[:2] != entry[:2]]
     annotations = {**block.annotations, ALIGNMENT: (*kept, entry)}
-    return Edit(program.update(block, annotations=annotations), may_reorder=False)
+    result = program.update(block, annotations=annotations)
+    return Edit(result, None, [Realigned(buffer, axis % rank)], may_reorder=False)
 
 
 def _listed(block: Block, key: str) -> tuple[Attribute, ...]:

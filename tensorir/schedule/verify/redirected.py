@@ -10,7 +10,7 @@ from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.coverage import Gap, reads_unwritten, uncovered
 from tensorir.analysis.dependences import conflicting_pairs, may_meet
 from tensorir.analysis.escapes import Escape, escapes_in
-from tensorir.ir import Block, Buffer, For, Var
+from tensorir.ir import Block, Buffer, Call, For, Var
 from tensorir.ir.traverse import substmts
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.program import Change, Program
@@ -127,6 +127,20 @@ class Reindexed(Redirected):
             if may_meet(a, b, instances.depth, var):
                 cause = f"different values of {var.name} would share an element of {buffer.name}"
                 program.refuse(cause, block)
+
+
+class Realigned(Redirected):
+    """The stride of one axis of a buffer is padded. No call may expect that axis to be dense."""
+
+    buffer: Buffer
+    axis: int
+
+    def check(self, before: Program, after: Program) -> None:
+        for access in before.accesses_to(self.buffer):
+            view = access.named if access.is_through_view and type(access.node) is Call else None
+            if view and not view.strides and len(view.shape) >= len(self.buffer.shape) - self.axis:
+                cause = f"a call is passed the view {view.name}, which must stay contiguous"
+                before.refuse(cause, access.node, hint="Declare the view with symbolic strides.")
 
 
 class Redeclared(Redirected):
