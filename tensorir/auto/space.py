@@ -12,7 +12,6 @@ from tensorir.auto.cpu import rules as cpu_rules
 from tensorir.auto.gpu import rules as gpu_rules
 from tensorir.auto.sketch import Sketch
 from tensorir.auto.stages import inlining
-from tensorir.ir.collector import collector_paused
 from tensorir.schedule import Schedule
 from tensorir.schedule.handles import BlockRV
 from tensorir.target import Target
@@ -30,7 +29,6 @@ class Space:
     intrinsics: tuple[str, ...] | None = None  # None for all that the target has
     function: Callable[[Schedule], object] | None = None
 
-    @collector_paused()
     def apply(self, sch: Schedule, choices: Choices) -> Schedule:
         """Schedule the function that `sch` works on. Returns `sch`.
 

@@ -17,7 +17,6 @@ from tensorir.driver.captured_warnings import captured_warnings
 from tensorir.driver.explain import explain as explain_build
 from tensorir.errors import BuildError
 from tensorir.ir import Buffer, IRModule, PrimFunc, as_module
-from tensorir.ir.collector import collector_paused
 from tensorir.lowering.accelerator import Lowered, lower_for_accelerator
 from tensorir.lowering.cpu import lower_function
 from tensorir.lowering.gpu import lower_for_gpu
@@ -30,7 +29,6 @@ from tensorir.target import Target, TargetSpec
 from tensorir.target.accelerator import Accelerator
 
 
-@collector_paused()
 def lower(
     mod: IRModule | PrimFunc, target: TargetSpec = "llvm", *, check_bounds: bool = True
 ) -> IRModule:
@@ -65,7 +63,6 @@ def _for_accelerator(
     }
 
 
-@collector_paused()
 def build(
     mod: IRModule | PrimFunc, target: TargetSpec = "llvm", *, check_bounds: bool = True
 ) -> Kernel:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from tensorir.errors import ScriptError
 from tensorir.ir import Attribute, IRModule, PrimFunc, Stmt, Var
-from tensorir.ir.collector import collector_paused
 from tensorir.script import forms, python, values
 from tensorir.script import syntax as s
 from tensorir.script.decorations import decoration
@@ -29,13 +28,11 @@ _MAIN_GUARD = re.compile(
 )
 
 
-@collector_paused()
 def parse(text: str, filename: str = "<script>") -> IRModule:
     """Parse a script into a module, with each function under its own name. Nothing is executed."""
     return _ModuleReader(text, filename, {}).module()
 
 
-@collector_paused()
 def parse_with_places(text: str, filename: str) -> tuple[IRModule, Mapping[Stmt | str, Place]]:
     """Like `parse`, but also return the source location of each statement and function name."""
     reader = _ModuleReader(text, filename, {})

@@ -26,9 +26,6 @@ _serial = itertools.count().__next__
 def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    # For interleaved accesses the loop vectorizer emits the wide loads and shuffles that x86
-    # miscompiles (see `Value.fenced`). LLVM options apply to the whole process.
-    llvm.set_option("tensorir", "-enable-interleaved-mem-accesses=false")
 
 
 @cache
