@@ -73,8 +73,12 @@ class Access:
 
     def commutes_with(self, other: Access) -> bool:
         """Whether the two may run in either order, though not concurrently."""
+        return self.combines_with(other) and not (self.reduction and self.reduction.nan_key)
+
+    def combines_with(self, other: Access) -> bool:
+        """As `commutes_with`, for code that handles a selection's NaN terms separately."""
         mine, theirs = self.reduction, other.reduction
-        if mine is None or theirs is None or not mine.commutes_with(theirs):
+        if mine is None or theirs is None or not mine.combines_with(theirs):
             return False
         return mine.op is not None or self.named is other.named
 

@@ -51,7 +51,7 @@ def _reduce_together(a: Access, b: Access) -> bool:
         return access.block is not None and access.stmt in access.block.init
 
     if a.reduction is not None and b.reduction is not None:
-        return a.commutes_with(b)
+        return a.combines_with(b)
     is_one_block = a.block is b.block and is_init(a) != is_init(b)
     return is_one_block and (a.reduction is not None or b.reduction is not None)
 

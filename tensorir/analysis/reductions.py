@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tensorir.analysis.selections import NanKey, selection_in
 from tensorir.ir import (
     Binary,
     Bind,
@@ -18,13 +17,12 @@ from tensorir.ir import (
     Buffer,
     Call,
     Cast,
+    DType,
     Expr,
     FloatImm,
     IntImm,
     Load,
-    Not,
     Operator,
-    Select,
     Stmt,
     Store,
     Var,
@@ -52,8 +50,10 @@ class Reduction:
     terms: tuple[Expr, ...]  # empty for an accumulation of another form, such as `cell + a + b`
     inits: tuple[Store | None, ...] = (None,)  # the init's constant store to each accumulator
     commutes: bool = True  # if not, only consecutive runs of steps can be reduced separately
+    nan_key: NanKey | None = None  # set if regrouping could change the result of a NaN term
 
-    def commutes_with(self, other: Reduction) -> bool:
+    def combines_with(self, other: Reduction) -> bool:
+        """Whether steps of both may be regrouped, given the handling that `nan_key` describes."""
         if self.op is None or other.op is None:
             return self.body == other.body
         return self.op == other.op and self.cells[0].dtype.scalar is other.cells[0].dtype.scalar
@@ -119,6 +119,29 @@ def _reductions_in(block: Block) -> dict[Stmt, Reduction]:
     found = found or ([selection] if selection else [])
     started = [replace(x, inits=tuple(_init_of(cell, block) for cell in x.cells)) for x in found]
     return {stmt: reduction for reduction in started for stmt in reduction.body}
+
+
+def widened(reduction: Reduction, dtype: DType) -> Expr:
+    """The new value of an accumulation, computed in the wider float type `dtype` from its running
+    value cast to that type. The products that it adds are not rounded to the narrower type."""
+    (old,), update = reduction.cells, reduction.body[0]
+    assert isinstance(update, Bind | Store)
+    total: Expr = Cast(dtype, old)
+    for node, slot in _chain(update.value, old) or ():
+        if isinstance(node, Cast):
+            total = build.cast(build.common_type(node.dtype, dtype), total)
+            continue
+        operands = [_wide_term(term, total.dtype, reduction.op == "+") for term in node.children]
+        operands[slot] = total
+        node = replace(node, dtype=total.dtype) if isinstance(node, Call) else node
+        total = node.with_children(operands)
+    return build.cast(dtype, total)
+
+
+def _wide_term(term: Expr, dtype: DType, may_fuse: bool) -> Expr:
+    if may_fuse and isinstance(term, Binary) and term.op == "*":
+        return term.with_children([build.cast(dtype, factor) for factor in term.children])
+    return build.cast(dtype, term)
 
 
 def _init_of(cell: Load, block: Block) -> Store | None:
@@ -196,99 +219,10 @@ def _chain(root: Expr, leaf: Expr) -> list[tuple[Expr, int]] | None:
 
 
 def _selection(block: Block) -> Reduction | None:
-    """Recognise a selection. It compares only corresponding values, so testing every ordering of
-    three values is a proof. The proof assumes a total order, so it does not hold for NaN."""
-    stores = [stmt for stmt in block.body if isinstance(stmt, Store)]
-    is_flat = all(isinstance(stmt, Store | Bind) for stmt in block.body)
-    is_distinct = len({s.buffer.data for s in stores}) == len(stores)
-    if not (is_flat and is_distinct and 0 < len(stores) <= 3):
+    if (found := selection_in(block)) is None:
         return None
-    lets = {stmt.var: stmt.value for stmt in block.body if isinstance(stmt, Bind)}
-    cells = [Load(store.buffer, stores[0].indices) for store in stores]
-    terms = []
-    for store, cell in zip(stores, cells, strict=True):
-        choice = lets.get(store.value, store.value) if isinstance(store.value, Var) else store.value
-        is_extreme = isinstance(choice, Binary) and choice.op in ("min", "max") and len(stores) > 1
-        arms = choice.children[-2:] if is_extreme or isinstance(choice, Select) else ()
-        new = [arm for arm in arms if not structural_equal(arm, cell)]
-        is_same_cell = store.predicate is None and structural_equal(store.indices, cell.indices)
-        if len(new) != 1 or not is_same_cell:
-            return None
-        terms.append(new[0])
-    outputs = {store.buffer.data for store in stores}
-    for node in subexprs(*terms, *cells[0].indices):
-        if node in lets or (isinstance(node, Load) and node.buffer.data in outputs):
-            return None
-    combine = _combiner(block, cells, terms)
-    points = list(itertools.product(range(3), repeat=len(stores)))
-    try:
-        table = {(a, b): combine(a, b) for a in points for b in points}
-    except _NotAChoice:
-        return None
-    commutes = all(table[a, b] == table[b, a] for a, b in table)
-    can_restart = all(table[table[a, b], a] == table[a, b] for a, b in table)
-    associates = all(
-        table[table[a, b], c] == table[a, table[b, c]] for a, b in table for c in points
-    )
-    if not associates or not (commutes or can_restart):
-        return None
+    cells, terms, commutes, nan_key = found
+    outputs = {cell.buffer.data for cell in cells}
     loads = (node for node in body_exprs(block.body) if isinstance(node, Load))
     running = frozenset(load for load in loads if load.buffer.data in outputs)
-    return Reduction(block.body, tuple(cells), running, None, tuple(terms), (), commutes)
-
-
-class _NotAChoice(Exception):
-    pass
-
-
-_Point = tuple[int, ...]
-_Value = tuple[
-    int | None, int
-]  # the store that the value belongs to (None for a boolean), and its rank
-_ON_RANKS: dict[str, Callable[[int, int], int]] = {
-    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
-    **{"==": operator.eq, "!=": operator.ne, "and": min, "or": max, "min": min, "max": max},
-}
-
-
-def _combiner(
-    block: Block, cells: Sequence[Load], terms: Sequence[Expr]
-) -> Callable[[_Point, _Point], _Point]:
-    """The body as a function from the ranks of old and new values to those that it keeps."""
-
-    @functools.cache
-    def role(node: Expr) -> int | None:
-        matches = [n for n, known in enumerate((*cells, *terms)) if structural_equal(node, known)]
-        if len(matches) > 1:
-            raise _NotAChoice
-        return matches[0] if matches else None
-
-    def apply(node: Expr, operands: Sequence[_Value]) -> _Value:
-        if isinstance(node, Not):
-            return None, not operands[0][1]
-        if isinstance(node, Select) and operands[1][0] == operands[2][0]:
-            return operands[1] if operands[0][1] else operands[2]
-        if isinstance(node, Binary) and node.op in _ON_RANKS and operands[0][0] == operands[1][0]:
-            kind = operands[0][0] if node.op in ("min", "max") else None
-            return kind, _ON_RANKS[node.op](operands[0][1], operands[1][1])
-        raise _NotAChoice
-
-    def combine(old: _Point, new: _Point) -> _Point:
-        ranks = [*old, *new]
-        lets: dict[Expr, _Value] = {}
-
-        def leaf(node: Expr) -> _Value | None:
-            n = role(node)
-            return lets.get(node) if n is None else (n % len(cells), ranks[n])
-
-        position = 0
-        for stmt in block.body:
-            assert isinstance(stmt, Store | Bind)
-            value = fold_expr(stmt.value, apply, leaf)
-            if isinstance(stmt, Bind):
-                lets[stmt.var] = value
-            else:
-                ranks[position], position = value[1], position + 1
-        return tuple(ranks[: len(cells)])
-
-    return combine
+    return Reduction(block.body, cells, running, None, terms, (), commutes, nan_key)

@@ -84,7 +84,7 @@ def _kinds(block: Block, site: Site, in_loops: Sequence[Access]) -> Iterator[tup
     ordered = [
         (a, b)
         for a, b in pairs
-        if not a.commutes_with(b)
+        if not a.combines_with(b)
         and not any(all(dependences.is_at_start(x, var) for var in reducing) for x in (a, b))
     ]
     for it in block.iter_vars:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from tensorir.arith import algebra
 from tensorir.arith.facts import Facts
+from tensorir.arith.magnitudes import fits_64_bits
 from tensorir.arith.poly import Atom, Monomial, Poly, opaque, variable
 from tensorir.ir import INT32, INT64, Binary, Call, Cast, DType, Expr, IntImm, Select, Var, build
 from tensorir.ir.traverse import fold_expr
@@ -15,9 +16,6 @@ from tensorir.ir.traverse import fold_expr
 # Beyond these limits a term is opaque. They bound the work and the recursion on hostile input.
 _MAX_PRODUCT_TERMS = 64
 _MAX_ATOM_DEPTH = 12
-# Index arithmetic on real sizes stays far below 64 bits. Beyond these, that must be proved.
-_PLAUSIBLE_COEFFICIENT = 2**40
-_PLAUSIBLE_DEGREE = 6
 
 
 def index_poly(expr: Expr, facts: Facts) -> Poly:
@@ -60,7 +58,7 @@ def _read(expr: Expr, facts: Facts, exact: bool) -> Poly:
             return _unknown(node)
         if (
             exact or (node.is_index and node.dtype is INT64 and _is_of_ranges(value, facts))
-        ) and _plausible(value):
+        ) and fits_64_bits(value, facts):
             return value
         least, greatest = (INT64 if exact else node.dtype).limits
         fits = facts.within(value - least, Poly.of(greatest - least + 1))
@@ -83,13 +81,6 @@ def _unknown(node: Expr, exact: bool = False) -> Poly:
 def _is_of_ranges(poly: Poly, facts: Facts) -> bool:
     """Whether it has only loop variables and sizes, not arbitrary values that a caller passes."""
     return not poly.is_data and all(var in facts.ranges for var in poly.variables)
-
-
-def _plausible(poly: Poly) -> bool:
-    return all(
-        abs(coefficient) <= _PLAUSIBLE_COEFFICIENT and len(monomial) <= _PLAUSIBLE_DEGREE
-        for monomial, coefficient in poly.items()
-    ) and all(_plausible(arg) for atom in poly.atoms for arg in atom.args)
 
 
 def _apply(node: Expr, operands: Sequence[Poly], facts: Facts) -> Poly | None:

@@ -11,7 +11,7 @@ from tensorir.auto.cost.machine import Machine
 from tensorir.auto.cpu import rules as cpu_rules
 from tensorir.auto.gpu import rules as gpu_rules
 from tensorir.auto.sketch import Sketch
-from tensorir.auto.stages import inlining
+from tensorir.auto.stages import accumulators, inlining
 from tensorir.schedule import Schedule
 from tensorir.schedule.handles import BlockRV
 from tensorir.target import Target
@@ -39,6 +39,7 @@ class Space:
             return sch
         sketch = Sketch(sch, self.machine, choices, self.intrinsics)
         names = inlining.skip_inserted_zeros(sketch, self._blocks_left(sketch))
+        names = accumulators.widen(sketch, names)
         if self.machine.target.gpu:
             gpu_rules.schedule_kernels(sketch, names)
         elif self.machine.target.accelerator:

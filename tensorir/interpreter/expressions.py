@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorir import ir
@@ -13,7 +13,8 @@ from tensorir.interpreter.memory import Pointer, Poison, known, loader
 from tensorir.interpreter.scalars import Function, Value
 from tensorir.interpreter.scope import Closure, Frame, Scope
 from tensorir.ir import INT64, Expr, Var, calls
-from tensorir.ir.traverse import fold_expr
+from tensorir.ir.rewrite import map_expr
+from tensorir.ir.traverse import fold_expr, subexprs
 
 # Closures call each other, so an expression is cut into pieces no deeper than this.
 _MAX_DEPTH = 32
@@ -91,6 +92,13 @@ def _wrapped(exact: Closure, dtype: ir.DType) -> Closure:
     return lambda frame: wrap(exact(frame))
 
 
+def _with_own_variable(node: Expr) -> Expr:
+    if type(node) is not ir.Let:
+        return node
+    own = replace(node.var)
+    return ir.Let(own, node.value, map_expr(node.body, lambda x: own if x is node.var else x))
+
+
 class Expressions:
     """Translates the expressions of one function."""
 
@@ -119,6 +127,9 @@ class Expressions:
 
     def _translate(self, root: Expr) -> _Code:
         self._memo, self._lets, self._codes = None, {}, {}
+        bound = [node.var for node in subexprs(root) if type(node) is ir.Let]
+        if len(set(bound)) < len(bound) or any(var in self.scope for var in bound):
+            root = map_expr(root, _with_own_variable)  # Each node is translated only once.
         return fold_expr(root, self._combine, self._enter)
 
     def _enter(self, node: Expr) -> _Code | None:
@@ -265,7 +276,10 @@ class Expressions:
         return _Code([lambda frame: frame[slot].pointer([index(frame) for index in indices])])
 
     def _call(self, node: ir.Call, *args: _Code) -> _Code:
-        if node.op not in calls.LANEWISE:
+        if node.op in calls.FIXED_POINT:
+            if misuse := calls.fixed_point_misuse(node):
+                raise self.scope.site(node).error(misuse)
+        elif node.op not in calls.LANEWISE:
             return _CALLS[node.op](self, node, *args)
         function = scalars.lanewise(node.op, node.args[0].dtype.scalar)
         lanes = range(node.dtype.lanes)
@@ -342,4 +356,4 @@ _CALLS: dict[str, Callable[..., _Code]] = {
 }
 
 # The calls that can be evaluated without native code.
-KNOWN_CALLS = frozenset({*calls.LANEWISE, *calls.HINTS, *_CALLS})
+KNOWN_CALLS = frozenset({*calls.LANEWISE, *calls.FIXED_POINT, *calls.HINTS, *_CALLS})

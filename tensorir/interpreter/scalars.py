@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorir.ir import BOOL, DType
+from tensorir.ir import BOOL, INT32, INT64, DType
 
 Value: TypeAlias = Any  # an int, a numpy float, a Pointer or Poison
 Function: TypeAlias = Callable[..., Value]
@@ -114,8 +114,8 @@ _ON_FLOATS: dict[str, Function] = {
     "-": operator.sub,
     "*": operator.mul,
     "/": operator.truediv,
-    "//": lambda a, b: np.floor(a / b),
-    "%": lambda a, b: a - np.floor(a / b) * b,
+    "//": np.floor_divide,
+    "%": np.remainder,
     "min": _minimum,
     "max": _maximum,
 }
@@ -179,8 +179,15 @@ def _fma(dtype: DType, *operands: Value) -> Value:
     return constant(exact or a * b + c, dtype)  # A fraction has no signed zero.
 
 
+def _fixed_point(x: int, y: int, left: int, right: int) -> int:
+    """x * y * 2**(left - right), to the nearest integer with ties rounded up, in 64 bits."""
+    shift_left, shift_right = binary("<<", INT64), binary(">>", INT64)
+    product = shift_left(x, left) * y + shift_left(1, right - 1)
+    return INT32.wrap(shift_right(INT64.wrap(product), right))
+
+
 def lanewise(name: str, dtype: DType) -> Function:
-    """A function of `ir.calls.LANEWISE` on arguments of type `dtype`."""
+    """A function of `ir.calls.LANEWISE` or `FIXED_POINT` on arguments of type `dtype`."""
     if name in _FLOAT_MATH:
         function = _FLOAT_MATH[name]
         return lambda *args: constant(float(function(*map(float, args))), dtype)
@@ -194,6 +201,10 @@ def lanewise(name: str, dtype: DType) -> Function:
         "bitwise_not": lambda value: dtype.wrap(-1 - value),
         "popcount": lambda value: (value & mask).bit_count(),
         "clz": lambda value: dtype.bits - (value & mask).bit_length(),
+        "q_multiply_shift": lambda x, y, q, s: _fixed_point(x, y, max(s, 0), max(-s, 0) + q),
+        "q_multiply_shift_per_axis": lambda x, y, left, right, q, shifts_left, _: _fixed_point(
+            x, y, left if shifts_left else 0, right + q
+        ),
         "likely": lambda value: value,
     }
     return others[name]

@@ -28,10 +28,14 @@ FLOAT_TESTS = frozenset({"isnan", "isinf", "isfinite"})
 # Lane by lane on one integer, to the same type. clz(0) is the number of bits.
 INTEGER_MATH = frozenset({"bitwise_not", "popcount", "clz"})
 
+# Lane by lane from integers to int32, and expanded before lowering. Name -> number of arguments.
+FIXED_POINT = {"q_multiply_shift": 4, "q_multiply_shift_per_axis": 7}
+
 LANEWISE: frozenset[str] = frozenset({*FLOAT_MATH, *FLOAT_TESTS, *INTEGER_MATH, "likely"})
 
 # Their value depends on their arguments alone, and they touch no memory.
 PURE = LANEWISE | {
+    *FIXED_POINT,
     "reinterpret",  # (value): the same bits as another type of the same size
     "type_annotation",  # (): carries only its type
     "tvm_access_ptr",  # (type_annotation, data, offset, extent, mask): data + offset elements
@@ -98,6 +102,15 @@ def is_effectful(call: Call) -> bool:
     return touches_world or any(mask & WRITE for mask in masks)
 
 
+def fixed_point_misuse(call: Call) -> str:
+    """Why a call of a function in `FIXED_POINT` is invalid, or ""."""
+    types, count = [arg.dtype for arg in call.args], FIXED_POINT[call.op]
+    are_integers = all(dtype.kind in ("int", "uint", "bool") for dtype in types)
+    if len(types) == count and are_integers and {x.lanes for x in types} <= {1, call.dtype.lanes}:
+        return "" if call.dtype.scalar is INT32 else f"T.{call.op} returns int32, not {call.dtype}"
+    return f"T.{call.op} takes {count} integers, but got ({', '.join(types)})"
+
+
 def name_of(call: Call) -> str:
     return call.args[0].value if call.args and isinstance(call.args[0], StringImm) else call.op
 
@@ -138,7 +151,7 @@ _OPAQUE_TYPES = {
     **dict.fromkeys(("call_packed_lowered", "call_cpacked_lowered", "tvm_check_return"), INT32),
     **dict.fromkeys(("tvm_call_packed_lowered", "tvm_call_cpacked_lowered", "undef"), INT32),
     **dict.fromkeys(("TVMBackendFreeWorkspace", "tvm_storage_sync", "vscale", "dp4a"), INT32),
-    **dict.fromkeys(("q_multiply_shift", "q_multiply_shift_per_axis"), INT32),
+    **dict.fromkeys(FIXED_POINT, INT32),
     **dict.fromkeys(("start_profile_intrinsic", "end_profile_intrinsic", "lookup_param"), HANDLE),
     **dict.fromkeys(("handle_add_byte_offset", "ptr_byte_offset", "create_barriers"), HANDLE),
     **dict.fromkeys(("isnullptr", "ignore_loop_partition", "get_active_lane_mask"), BOOL),
@@ -155,6 +168,8 @@ def opaque_type(name: str, args: Sequence[Expr]) -> DType:
     """The type of an opaque call that is written without `dtype=`."""
     if name.startswith("tvm_warp_shuffle") and len(args) > 1:
         return args[1].dtype
+    if name in FIXED_POINT:
+        return INT32.with_lanes(max((arg.dtype.lanes for arg in args), default=1))
     if name == "tvm_thread_invariant" and args:
         return args[0].dtype
     if args and (name == "tvm_struct_get" or not name.startswith(("tvm_", "call_"))):

@@ -236,6 +236,10 @@ class Schedule(ScheduleState):
         """Compute a partial result per iteration of a reduction loop. Returns the new block."""
         return self._step(rfactor.rfactor, loop, factor_axis)
 
+    def widen_accumulator(self, block: BlockRef, buffer_index: int = 0) -> None:
+        """Accumulate a float16 or bfloat16 sum in float32, and round it where it is read."""
+        self._step(storage.widen_accumulator, block, buffer_index)
+
     # Layout and storage
 
     def transform_layout(

@@ -357,8 +357,15 @@ class ScheduleState:
             inspect.signature(method).bind(*spread, **given)
         except TypeError as error:
             raise ScheduleError(f'the trace has wrong arguments for "{step}": {error}') from None
-        with contextlib.nullcontext() if is_checked else self.unchecked():
+        try:
             return method(*spread, **given)
+        except ScheduleError as error:
+            if self._is_checked and not is_checked:
+                error.hint = (
+                    "The trace recorded this step under sch.unchecked(). If it is right for this "
+                    "program too, replay the trace under `with sch.unchecked():`."
+                )
+            raise
 
 
 _NOT_STEPS = set(vars(ScheduleState)) - {"work_on", "enter_postproc"}

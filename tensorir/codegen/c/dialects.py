@@ -26,7 +26,7 @@ class Dialect:
     indices: Mapping[str, str]
     barrier: str
     claim: str  # whether this thread is the first to set the low half of `status[0]`
-    preambles: Mapping[str, str]  # a type -> the lines that a source using it starts with
+    preambles: Mapping[str, str]  # a type, or "always" -> the lines that a source starts with
     to_float: Mapping[str, str]  # from the 16-bit floats
     from_float: Mapping[str, str]
     from_double: Mapping[str, str]
@@ -95,7 +95,10 @@ OPENCL = Dialect(
     indices={"blockIdx": "get_group_id({number})", "threadIdx": "get_local_id({number})"},
     barrier="barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)",
     claim="atomic_cmpxchg((volatile __global int*)status, 0, number) == 0",
-    preambles={"float64": "#pragma OPENCL EXTENSION cl_khr_fp64 : enable"},
+    preambles={
+        "always": "#pragma OPENCL FP_CONTRACT OFF",
+        "float64": "#pragma OPENCL EXTENSION cl_khr_fp64 : enable",
+    },
     to_float={"float16": "tir_from_float16", "bfloat16": "tir_from_bfloat16"},
     from_float={"float16": "tir_float16", "bfloat16": "tir_bfloat16"},
     from_double={"float16": "tir_float16_of_double", "bfloat16": "tir_bfloat16_of_double"},

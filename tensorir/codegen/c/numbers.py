@@ -122,10 +122,6 @@ class Numbers:
         return result._replace(dtype=a.dtype, low=span[0], high=span[1])
 
     def _on_floats(self, op: str, a: Code, b: Code) -> Code:
-        if op == "%":
-            return self._on_floats("-", a, self._on_floats("*", self._on_floats("//", a, b), b))
-        if op == "//":
-            return self.function("floor", [self._on_floats("/", a, b)])
         x, y = self.widened(a), self.widened(b)
         if op in ("min", "max"):
             return self.cast(call(self.prelude.operator(op, x.dtype), x.dtype, x, y), a.dtype)

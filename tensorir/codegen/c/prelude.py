@@ -57,6 +57,7 @@ class Prelude:
     def __init__(self, target: Target) -> None:
         self.dialect, self.target = DIALECTS[target.kind], target
         self._preambles: dict[str, None] = {}
+        self.need("always")
         self._functions: dict[str, str] = {}
 
     def text(self) -> str:

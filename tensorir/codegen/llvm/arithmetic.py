@@ -31,13 +31,8 @@ def binary(op: str, a: Value, b: Value, known: int | None = None) -> Value:
 
 
 def _on_floats(op: str, a: Value, b: Value) -> Value:
-    if op == "%":
-        return _on_floats("-", a, _on_floats("*", _on_floats("//", a, b), b))
-    if op == "//":
-        result = widen(_on_floats("/", a, b)).intrinsic("floor")
-    elif op in ("min", "max"):
-        # These propagate NaN. Ignoring the sign of zero (nsz) halves their cost.
-        result = widen(a).intrinsic(f"{op}imum", widen(b), flags="nsz ")
+    if op in ("min", "max"):  # These propagate NaN, and order -0.0 before 0.0.
+        result = widen(a).intrinsic(f"{op}imum", widen(b))
     else:
         result = widen(a).apply(_FLOAT_OPCODES[op], widen(b))
     return narrow(result, a.dtype)

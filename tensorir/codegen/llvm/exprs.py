@@ -15,7 +15,7 @@ from tensorir.codegen.llvm import arithmetic, memory
 from tensorir.codegen.llvm.calls import emit_call
 from tensorir.codegen.llvm.frame import Frame
 from tensorir.codegen.llvm.memory import Place
-from tensorir.codegen.llvm.writer import Value, is_half, llvm_type
+from tensorir.codegen.llvm.writer import Value, llvm_type
 from tensorir.errors import BuildError
 from tensorir.ir import BOOL, HANDLE, INT64, VOID, Buffer, Expr, calls
 from tensorir.ir.traverse import fold_expr, subexprs
@@ -83,14 +83,6 @@ class Expressions:
         if op in ("and", "or") and node.dtype is BOOL and self._is_lazy(node.b):
             arms = (node.b, ir.FALSE) if op == "and" else (ir.TRUE, node.b)
             return (yield from self._branch(settled((yield node.a), node.a), *arms))
-        if op in ("+", "-") and node.dtype.is_float and not is_half(node.dtype):
-            match node.a, node.b:
-                case term, ir.Binary("*", a, b):
-                    addend, x, y = (yield term), (yield a), (yield b)
-                    return (x if op == "+" else -x).intrinsic("fmuladd", y, addend)
-                case ir.Binary("*", a, b), term:
-                    x, y, addend = (yield a), (yield b), (yield term)
-                    return x.intrinsic("fmuladd", y, addend if op == "+" else -addend)
         return arithmetic.binary(op, (yield node.a), (yield node.b), constant_value(node.b))
 
     def _chain_apart(self, chain: Sequence[ir.Binary], start: Value) -> Value:

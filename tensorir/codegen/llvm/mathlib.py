@@ -12,6 +12,7 @@ from tensorir.codegen.llvm import coefficients
 from tensorir.codegen.llvm.halves import narrow, widen
 from tensorir.codegen.llvm.writer import Operand, Value
 from tensorir.ir import FLOAT32
+from tensorir.lowering.common.fuse_multiply_add import has_fma
 
 _INSTRUCTIONS = {
     **{name: name for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "copysign", "fma")},
@@ -37,8 +38,8 @@ def float_math(name: str, args: Sequence[Value]) -> Value:
         result = _ANY_WIDTH[name](x)
     elif name in _FLOAT32_ONLY and x.dtype.scalar is FLOAT32:
         result = _FLOAT32_ONLY[name](x)
-    elif name == "pow":  # LLVM simplifies cheap powers, such as the square.
-        result = x.intrinsic("pow", *others)
+    elif name == "pow":
+        result = _pow(x, *others)
     else:
         result = _libm(name, x, *others)
     return narrow(result, dtype)
@@ -62,9 +63,20 @@ def integer_math(name: str, x: Value) -> Value:
 def _libm(name: str, *args: Value) -> Value:
     code, dtype = args[0].code, args[0].dtype
     name += "f" if dtype.scalar is FLOAT32 else ""
-    pure = "nounwind willreturn memory(none)"  # Nothing reads errno.
+    # Nothing reads errno. LLVM would evaluate a known function itself, and may round differently.
+    pure = "nounwind willreturn memory(none) nobuiltin"
     lanes = ([x.lane(i) for x in args] for i in range(dtype.lanes))
     return code.vector([code.call_c(dtype.scalar, name, *lane, attributes=pure) for lane in lanes])
+
+
+def _pow(x: Value, y: Value) -> Value:
+    """LLVM folds the selects if the exponent is a constant, so the common powers need no call, and
+    give the same bits as when the exponent is data."""
+    root = x.compare("==", -math.inf).select(math.inf, (x + 0.0).intrinsic("sqrt"))
+    result = _libm("pow", x, y)
+    for exponent, value in (2, x * x), (1, x), (0.5, root), (-1, 1 / x):
+        result = y.compare("==", exponent).select(value, result)
+    return result
 
 
 def _nextafter(x: Value, toward: Value) -> Value:
@@ -79,7 +91,8 @@ def _nextafter(x: Value, toward: Value) -> Value:
 
 
 def _fma(a: Value, b: Operand, c: Operand) -> Value:
-    return a.intrinsic("fmuladd", b, c)
+    """Not llvm.fmuladd, which LLVM may fuse in one place and not in another."""
+    return a.intrinsic("fma", b, c) if has_fma(a.code.module.target) else a * b + c
 
 
 def _polynomial(x: Value, terms: Sequence[float]) -> Value:
@@ -187,6 +200,7 @@ _ANY_WIDTH: dict[str, Callable[[Value], Value]] = {
     "negative": lambda x: -x,
     "rsqrt": lambda x: 1 / x.intrinsic("sqrt"),
     "sigmoid": _sigmoid,
+    "exp10": lambda x: _libm("pow", x.like(10), x),  # exp10 is not standard C, and macOS lacks it.
 }
 _FLOAT32_ONLY: dict[str, Callable[[Value], Value]] = {
     "exp": _exp,

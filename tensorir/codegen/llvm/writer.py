@@ -125,9 +125,9 @@ class Value:
     def view(self, scalar: str) -> Value:
         return self.convert("bitcast", scalar)
 
-    def intrinsic(self, name: str, *others: Operand, flags: str = "") -> Value:
+    def intrinsic(self, name: str, *others: Operand) -> Value:
         operands = ", ".join(str(self.like(operand)) for operand in (self, *others))
-        call = f"call {flags}{llvm_type(self.dtype)} @llvm.{name}({operands})"
+        call = f"call {llvm_type(self.dtype)} @llvm.{name}({operands})"
         return self.code.value(self.dtype, call)
 
     def load(self, dtype: DType) -> Value:

@@ -10,7 +10,9 @@ from tensorir.ir import IRModule, PrimFunc
 from tensorir.lowering.common.allocations import place_allocations, requested_alignments
 from tensorir.lowering.common.bounds_checks import insert_bounds_checks, verify_bounds
 from tensorir.lowering.common.concurrency import verify_concurrency
+from tensorir.lowering.common.expand_operations import expand_operations
 from tensorir.lowering.common.flatten import flatten
+from tensorir.lowering.common.fuse_multiply_add import fuse_multiply_add
 from tensorir.lowering.common.loop_kinds import settle_loop_kinds
 from tensorir.lowering.common.memory_reuse import reuse_memory
 from tensorir.lowering.common.open_blocks import open_blocks
@@ -37,6 +39,8 @@ def stages(
     func, private = verify_concurrency(func, accesses)
     yield "verify_concurrency", func
     passes: dict[str, Pass] = {
+        "fuse_multiply_add": partial(fuse_multiply_add, target=target),
+        "expand_operations": expand_operations,
         "open_blocks": open_blocks,
         "insert_bounds_checks": partial(insert_bounds_checks, context=context),
         "place_allocations": partial(

@@ -50,7 +50,7 @@ from tensorir.target import Target
 # Until its threads are unified, a kernel is the body of an attribute, since it may have several
 # outermost loops by then, or none that is still bound.
 _KERNEL = "kernel"
-_ON_THE_HOST = calls.LANEWISE | calls.HINTS | {"reinterpret"}
+_ON_THE_HOST = calls.LANEWISE | calls.HINTS | {"reinterpret", *calls.FIXED_POINT}
 
 
 def is_kernel(stmt: Stmt) -> TypeGuard[Attr]:

@@ -13,7 +13,9 @@ from tensorir.ir.rewrite import map_stmts
 from tensorir.lowering.common.allocations import requested_alignments
 from tensorir.lowering.common.bounds_checks import insert_bounds_checks, verify_bounds
 from tensorir.lowering.common.concurrency import verify_concurrency
+from tensorir.lowering.common.expand_operations import expand_operations
 from tensorir.lowering.common.flatten import flatten
+from tensorir.lowering.common.fuse_multiply_add import fuse_multiply_add
 from tensorir.lowering.common.open_blocks import open_blocks
 from tensorir.lowering.common.remarks import remark
 from tensorir.lowering.common.simplify import simplify
@@ -52,7 +54,7 @@ def lower_for_gpu(
     marked = mark_parts(func)
     while True:
         func, obstacles = split_reductions(marked, target)
-        func = open_blocks(func)
+        func = open_blocks(expand_operations(fuse_multiply_add(func, target)))
         try:
             sharing = plan_sharing(func, source)
             break

@@ -120,6 +120,9 @@ def _obstacle(found: ThreadReduction, accesses: Sequence[Access]) -> str:
         return "the address of its result uses a let or a view defined inside it"
     if not found.reduction.op and not found.has_first_term:
         return "it is a selection whose first term may be skipped"
+    shares_loops = {a.stmt for a in inside if a.is_write} != stores
+    if found.reduction.nan_key and (shares_loops or any(not x.is_unit for x in found.kept)):
+        return "a NaN would make it run again in order, which needs loops of its own"
     return _init_obstacle(found, inside) if found.inits or not found.reduction.op else ""
 
 

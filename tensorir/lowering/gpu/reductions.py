@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from tensorir.analysis import threads
 from tensorir.analysis.accesses import accesses_of
+from tensorir.analysis.reductions import Retarget
 from tensorir.ir import (
     BOOL,
     FALSE,
@@ -30,7 +31,7 @@ from tensorir.ir import (
     Store,
     build,
 )
-from tensorir.ir.rewrite import Rewriter, fresh_copy
+from tensorir.ir.rewrite import Rewriter, fresh_copy, map_stmts
 from tensorir.lowering.gpu.allreduce import allreduce
 from tensorir.lowering.gpu.common import PER_THREAD, copy_header, number, spliced
 from tensorir.lowering.gpu.kernels import by_kernel, launch_extents
@@ -96,13 +97,21 @@ class _Splitter(Rewriter):
     def around_choices(self) -> tuple[Body, Body]:
         """A selection has no identity, but is idempotent, so each thread starts at the result."""
         results = [Load(store.buffer, store.indices) for store in self.stores]
-        starts = {init.stmt: (self.redirected(init.stmt),) for init in self.found.inits}
-        begun = tuple(map(_assign, self.cells, results))
+        inits = (init.stmt for init in self.found.inits if isinstance(init.stmt, Store))
+        starts: dict[Stmt, Body] = {x: (self.started(x, self.expr(x.value)),) for x in inits}
+        begun = tuple(map(self.started, self.stores, results))
         later = (If(build.logical_not(self.is_first()), begun),) if starts else begun
-        return (
-            self.first_step({**starts, self.stores[0]: later}),
-            self.first_step({self.stores[0]: tuple(map(_assign, results, self.cells))}),
-        )
+        after = self.first_step({self.stores[0]: tuple(map(_assign, results, self.cells))})
+        if key := self.found.reduction.nan_key:
+            rerun = fresh_copy(map_stmts((self.found.loops[0],), _unbound))
+            after = (If(key.is_suspect(self.cells), rerun, after),)
+        return self.first_step({**starts, self.stores[0]: later}), after
+
+    def started(self, store: Store, value: Expr) -> Store:
+        key = self.found.reduction.nan_key
+        if key is not None and store.buffer is self.stores[key.position].buffer:
+            value = key.without_nan(value)
+        return _assign(self.parts_of[store.buffer], value)
 
     def is_first(self) -> Expr:
         block = self.found.updates[0].block
@@ -149,6 +158,13 @@ class _Splitter(Rewriter):
         assert isinstance(store, Store)
         return _assign(self.parts_of[store.buffer], self.expr(store.value))
 
+    def expr(self, root: Expr) -> Expr:
+        reduction = self.found.reduction
+        if (key := reduction.nan_key) is not None:
+            term = reduction.terms[key.position]
+            root = Retarget({}, [(term, key.without_nan(term))]).expr(root)
+        return super().expr(root)
+
     def node(self, node: Expr) -> Expr:
         return self.parts_of.get(node.buffer, node) if isinstance(node, Load) else node
 
@@ -162,6 +178,10 @@ class _Splitter(Rewriter):
 
 def _assign(cell: Load, value: Expr) -> Store:
     return Store(cell.buffer, cell.indices, value)
+
+
+def _unbound(stmt: Stmt) -> Body:
+    return (replace(stmt, kind="serial", thread="") if isinstance(stmt, For) else stmt,)
 
 
 def _plain(loop: For) -> For:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tensorir import arith
 from tensorir.analysis import races
+from tensorir.analysis.accumulations import fusable, with_rounded_products
 from tensorir.arith import Facts, variable
 from tensorir.ir import (
     INT64,
@@ -143,6 +144,12 @@ class _Inliner(Redirect):
     def expr(self, root: Expr) -> Expr:
         new = super().expr(root)
         return new if new is root else preconditions.require_small(new, root, self.value)
+
+    def stmt(self, stmt: Stmt) -> Body:
+        (new,) = super().stmt(stmt)
+        if new is not stmt and isinstance(new, Store) and isinstance(stmt, Store):
+            new = with_rounded_products(new, fusable(stmt))
+        return (new,)
 
     def load(self, load: Load) -> Expr:
         if load.buffer is not self.target:

@@ -21,7 +21,8 @@ def find_block(program: Program, name: str) -> Block:
             listing += ", ..."
         hint = did_you_mean(name, names) or (names and f"Its blocks are {listing}.") or ""
         raise ScheduleError(f'{program.func.name} has no block "{name}"', hint=hint)
-    if len(found) > 1:
+    # Every other block can be found from the root, so the root keeps a name that it shares.
+    if len(found) > 1 and program.func.body != (found[0],):
         hint = "Use the handle that was returned when the block was created, or get_child_blocks."
         program.refuse(f'{len(found)} blocks are named "{name}"', *found, hint=hint)
     return found[0]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tensorir import arith
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access
+from tensorir.analysis.accumulations import fusable, with_rounded_products
 from tensorir.analysis.domains import unproved
 from tensorir.arith import Facts, Guard, variable
 from tensorir.arith.guards import all_zero, guard_expr, substitute_guard
@@ -154,7 +155,10 @@ class _Folder(Redirect):
         value = preconditions.require_small(
             _Fill(self.target, store.value).expr(new.value), store.value, new.value
         )
-        new = Store(new.buffer, new.indices, value)
+        (written,) = (stmt for stmt in self.consumer.body if isinstance(stmt, Store))
+        is_copy = isinstance(self.pattern.value, Load)
+        may_fuse = fusable(self.current if is_copy and isinstance(self.current, Store) else written)
+        new = with_rounded_products(Store(new.buffer, new.indices, value), may_fuse)
         theirs = set(subexprs(store.value))
         self.made.update(n for n in (new, *subexprs(value, *new.indices)) if n not in theirs)
         return new

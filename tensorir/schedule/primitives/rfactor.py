@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,7 +15,9 @@ from tensorir.ir import (
     Body,
     Buffer,
     Expr,
+    FloatImm,
     For,
+    If,
     IterVar,
     Load,
     Stmt,
@@ -67,7 +70,10 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
     paired = zip((loop, *others), (part, *steps), strict=True)
     as_iterators = {x.loop_var: it.var for x, it in paired}
     values = {it.var: substitute(it.binding, as_iterators) for it in reducing}
-    body = Retarget(partials).body(Substitution(values).body(block.body))
+    key = reductions[0].nan_key
+    term = substitute(reductions[0].terms[key.position], values) if key else None
+    renewed = [(term, key.without_nan(term))] if key and term is not None else []
+    body = Retarget(partials, renewed).body(Substitution(values).body(block.body))
     init: Body = tuple(
         Store(cell.buffer, cell.indices, start)
         for cell, start in zip(partials.values(), starts, strict=True)
@@ -109,11 +115,47 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
     serial = [replace(each, kind="serial", thread="") if each is loop else each for each in kept]
     (second,) = fresh_copy(nests.nest(serial, (with_signature(total),)))
 
-    result = program.replace(chain[0], _with_ids(first, chain), _with_ids(second, [block]))
+    if key and (outer or any(_is_nan(start) for start in starts)):
+        program.refuse(f"with a NaN, the result of {name_of(block)} depends on the order", block)
+    again = _serial_rerun(block, chain, [loop, *others], spatial, reductions[0]) if key else ()
+    result = program.replace(chain[0], _with_ids(first, chain), _with_ids(second, [block]), *again)
     buffers = [cell.buffer for cell in partials.values()]
     result = result.allocate(program.scope(block), *buffers)
     change = Reassociated(program, block, result, buffers)
     return Edit(result, nests.first_block((first,)), [change])
+
+
+def _is_nan(value: Expr) -> bool:
+    return isinstance(value, FloatImm) and math.isnan(value.value)
+
+
+def _serial_rerun(
+    block: Block,
+    chain: Sequence[For],
+    steps: Sequence[For],
+    spatial: Sequence[IterVar],
+    selection: Reduction,
+) -> Body:
+    """A block that computes a result again, in the original order, if a term may be NaN."""
+    assert selection.nan_key is not None
+    inner = [replace(x, kind="serial", thread="", annotations={}) for x in chain if x in steps]
+    counters = {x.loop_var for x in steps}
+    conditions = build.conjuncts(block.predicate)
+    varying = [part for part in conditions if not counters.isdisjoint(variables(part))]
+    reducing = [it for it in block.iter_vars if it not in spatial]
+    at_start = (build.binary("==", it.var, it.dom.min) for it in reducing if it.kind == "reduce")
+    step: Body = (If(build.all_of(at_start), block.init), *block.body)
+    step = (If(build.all_of(varying), step),) if varying else step
+    step = Substitution({it.var: it.binding for it in reducing}).body(step)
+    is_suspect = selection.nan_key.is_suspect(selection.cells)
+    fixed = [*(part for part in conditions if part not in varying), *(x.extent > 0 for x in steps)]
+    rerun = Block(
+        f"{block.name_hint}_nan",
+        tuple(spatial),
+        (If(is_suspect, nests.nest(inner, step)),),
+        predicate=build.all_of(fixed),
+    )
+    return fresh_copy(nests.nest([x for x in chain if x not in steps], (with_signature(rerun),)))
 
 
 def _with_ids(nest: Stmt, originals: Sequence[For | Block]) -> Stmt:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
 from tensorir import arith
 from tensorir.analysis.allocation import ALIGNMENT
+from tensorir.analysis.reductions import reduction_of, widened
 from tensorir.ir import (
+    FLOAT32,
     Attribute,
+    Bind,
     Block,
     Buffer,
     BufferRegion,
+    Cast,
     DType,
     Expr,
     Load,
     Range,
+    Stmt,
     Store,
     build,
 )
@@ -52,11 +57,43 @@ def set_scope(
 
 def unsafe_set_dtype(program: Program, block: Block, buffer_index: int, dtype: str) -> Edit:
     old = _require_own_output(program, block, buffer_index)
+    return _retyped(program, old, DType(dtype))
+
+
+def widen_accumulator(program: Program, block: Block, buffer_index: int) -> Edit:
+    """Keep a sum or a product of narrow floats in float32. Its readers round it to the old type."""
+    old = _require_own_output(program, block, buffer_index)
+    stores = [stmt for stmt in block.body if isinstance(stmt, Store) and stmt.buffer is old]
+    found = reduction_of(stores[0], block) if len(stores) == 1 else None
+    if not (found and found.op in ("+", "*") and old.dtype.is_float and old.dtype.bits < 32):
+        program.refuse(f"{old.name} is not a sum or a product of 16-bit floats", block)
+    preconditions.require_scalar(program, program.accesses_to(old))
+    wide = FLOAT32.with_lanes(old.dtype.lanes)
+    value, (*lets, store) = widened(found, wide), found.body
+    assert isinstance(store, Store)
+    changed: dict[Stmt, Stmt] = {}
+    for let in lets:
+        assert isinstance(let, Bind)
+        changed[let] = Bind(var := replace(let.var, dtype=wide), value)
+        value = var
+    changed[store] = replace(store, value=value)
+    program = program.update(block, body=tuple(changed.get(stmt, stmt) for stmt in block.body))
+    return _retyped(program, old, wide, {*found.running})
+
+
+def _retyped(program: Program, old: Buffer, dtype: DType, running: Set[Expr] = frozenset()) -> Edit:
+    """Change a buffer's type. Each load is cast back, except the `running` ones: the cast around
+    each of those is dropped."""
     preconditions.require_plain(program, program.accesses_to(old), old)
-    new = replace(old, dtype=DType(dtype))
+    new = replace(old, dtype=dtype)
     build.cast(new.dtype, Load(old, ()))
 
     class Convert(Redirect):
+        def _combine(self, node: Expr, children: Sequence[Expr]) -> Expr:
+            if isinstance(node, Cast) and node.value in running:
+                return children[0].children[0]
+            return super()._combine(node, children)
+
         def load(self, load: Load) -> Expr:
             if load.buffer is not new:
                 return load
