@@ -11,10 +11,10 @@ from tensorir.analysis import dependences
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.dependences import Execution
 from tensorir.analysis.polyhedra import find_point
+from tensorir.analysis.sites import is_exact
 from tensorir.arith import Guard, Poly, variable
 from tensorir.arith.guards import (
     all_zero,
-    guard_polys,
     involves,
     map_guard,
     proves,
@@ -45,11 +45,32 @@ def uncovered(
     within the buffer's bounds."""
     for target in dependences.distinct(targets):
         reach = max(depth, target.memory.born) if ordered else depth
-        sure = [c for c in covers if c.memory == target.memory and is_certain(c)]
-        evident = any(_covers_evidently(cover, target, reach, ordered) for cover in sure[::-1])
-        if not evident and (gap := _search(target, sure, reach, ordered)):
+        own = [cover for cover in covers if cover.memory == target.memory]
+        gap = _gap(target, [*filter(is_certain, own)], reach, ordered)
+        if gap and not (ordered and _is_covered_under_conditions(target, own, reach)):
             return gap
     return None
+
+
+def _gap(target: Access, covers: Sequence[Access], depth: int, ordered: bool) -> Gap | None:
+    if any(_covers_evidently(cover, target, depth, ordered) for cover in covers[::-1]):
+        return None
+    return _search(target, covers, depth, ordered)
+
+
+def _is_covered_under_conditions(target: Access, covers: Sequence[Access], depth: int) -> bool:
+    """Whether covers that depend on data suffice, because the target runs only after they did: it
+    is under the same conditions, in the same iteration of the loops around those."""
+    usable = []
+    for cover in covers:
+        site = cover.site
+        is_around = site.uncertain_depth <= dependences.shared_depth(cover, target)
+        if is_around and dependences.is_written_before(cover, target):
+            known = tuple(clause for clause in site.guard if is_exact((clause,)))
+            usable.append(replace(cover, site=site._replace(guard=known)))
+    usable = [*filter(is_certain, usable)]
+    reach = max((cover.site.uncertain_depth for cover in usable), default=0)
+    return reach > 0 and _gap(target, usable, max(reach, depth), ordered=True) is None
 
 
 def reads_unwritten(accesses: Sequence[Access], depth: int) -> Gap | None:
@@ -76,8 +97,7 @@ def carried_over(accesses: Sequence[Access], depth: int) -> Gap | None:
 
 def is_certain(access: Access) -> bool:
     """Whether no data decides if it happens, or at which element."""
-    polys = [*guard_polys(access.site.guard), *(access.indices or ())]
-    return access.indices is not None and all(p is not None and not p.is_data for p in polys)
+    return access.indices is not None and is_exact((*access.site.guard, *access.indices))
 
 
 def _own_guard(cover: Access, target: Access, depth: int) -> Guard:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access
+from tensorir.analysis.invariant_data import with_invariants_named
 from tensorir.analysis.layouts import flat_index
 from tensorir.analysis.polyhedra import Point, find_point
 from tensorir.arith import Either, Facts, Guard, Poly, variable
@@ -109,6 +110,7 @@ def _overlap(a: Access, b: Access, depth: int, later: Callable[[Poly], Poly]) ->
 
 def forced_equal(a: Access, b: Access, depth: int) -> set[Var]:
     """The shared loops whose variables must be equal if the two access the same element."""
+    a, b = with_invariants_named(a, b, depth, shared_depth(a, b))
     shared = set(shared_loops(a, b, depth))
     free = {*a.free(depth), *b.free(depth)}
     private = free - shared
@@ -270,7 +272,8 @@ def search(
     """Can the two access the same element where `order` holds? `order` receives a function that
     renames a polynomial's variables to those of the execution of `b`."""
     names = {var: replace(var) for var in b.free(depth)}
-    later = renaming(names)
+    later, first, second = renaming(names), a, b
+    a, b = with_invariants_named(a, b, depth, shared_depth(a, b))
     same_cell = _overlap(a, b, depth, later)
     if any(isinstance(side, Poly) and (side.value or 0) < 0 for side in same_cell):
         return None
@@ -279,7 +282,7 @@ def search(
     point = find_point((*guards, *same_cell, *order(later), *naming))
     if point is None:
         return None
-    return Conflict(execution(a, point, {}), execution(b, point, names), cell(point))
+    return Conflict(execution(first, point, {}), execution(second, point, names), cell(point))
 
 
 def name_cell(access: Access) -> tuple[Callable[[Point], str | None], Guard]:

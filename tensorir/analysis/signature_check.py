@@ -11,7 +11,7 @@ from tensorir.analysis.coverage import uncovered
 from tensorir.analysis.polyhedra import find_point
 from tensorir.analysis.sites import Site
 from tensorir.arith import Guard, variable
-from tensorir.ir import INT64, Block, BufferRegion, Var
+from tensorir.ir import INT64, Block, BufferRegion, Call, Var
 
 
 def false_claims(block: Block, site: Site) -> Iterator[tuple[str, object]]:
@@ -46,8 +46,10 @@ def _regions(
     reported = set()
     for access in accesses:
         side = "writes" if access.is_write else "reads"
-        # A block with an init lists its accumulators only among its writes.
-        regions = block.writes if access.is_write else block.reads + block.writes * bool(block.init)
+        # A block with an init lists its accumulators only among its writes, as do those around it.
+        below = access.site.path[len(inside.path) - 1 :]
+        has_init = any(isinstance(stmt, Block) and stmt.init for stmt in below)
+        regions = block.writes if access.is_write else block.reads + block.writes * has_init
         placed = ((region, inside.placements(region.buffer)) for region in regions)
         claims = [r for r, places in placed if any(x.memory == access.memory for x in places)]
         boxes = [_box(region, access, inside) for region in claims]
@@ -85,6 +87,7 @@ def _kinds(block: Block, site: Site, in_loops: Sequence[Access]) -> Iterator[tup
         (a, b)
         for a, b in pairs
         if not a.combines_with(b)
+        and not any(x.is_through_view or isinstance(x.node, Call) for x in (a, b))  # an intrinsic's
         and not any(all(dependences.is_at_start(x, var) for var in reducing) for x in (a, b))
     ]
     for it in block.iter_vars:

@@ -12,7 +12,7 @@ from tensorir.analysis.effects import ALONE, Context
 from tensorir.analysis.memory import Memory, MemoryMap, Placement, Pointer
 from tensorir.analysis.polyhedra import find_point
 from tensorir.arith import Either, Facts, Guard, Poly
-from tensorir.arith.guards import all_zero
+from tensorir.arith.guards import all_zero, guard_polys
 from tensorir.ir import (
     BOOL,
     HANDLE,
@@ -59,7 +59,8 @@ class Site(NamedTuple):
 
     `time` orders all executions of all statements: it has a position for each enclosing body and a
     variable for each enclosing loop. A unit loop's variable is replaced by its start value. `guard`
-    is the exact condition for reaching the statement, including the loop bounds.
+    is the exact condition for reaching the statement, including the loop bounds. Once
+    `uncertain_depth` entries of the time are fixed, the rest of the guard does not depend on data.
     """
 
     facts: Facts
@@ -67,6 +68,7 @@ class Site(NamedTuple):
     time: tuple[int | Var, ...]
     path: tuple[Stmt, ...]
     scope: Scope
+    uncertain_depth: int = 0
 
     @staticmethod
     def of(func: PrimFunc, framed: Container[int] = (), context: Context = ALONE) -> Site:
@@ -123,8 +125,13 @@ class Site(NamedTuple):
         if not guard:
             return self
         if len(self.guard) > _MAX_CLAUSES:
-            return self if self.guard[-1] is None else self._replace(guard=(*self.guard, None))
-        return self._replace(facts=arith.assume(self.facts, guard), guard=self.guard + guard)
+            kept = self.guard if self.guard[-1] is None else (*self.guard, None)
+            return self._replace(guard=kept, uncertain_depth=len(self.time) + 1)
+        return self._extended(arith.assume(self.facts, guard), guard)
+
+    def _extended(self, facts: Facts, guard: Guard) -> Site:
+        depth = self.uncertain_depth if is_exact(guard) else len(self.time) + 1
+        return Site(facts, self.guard + guard, self.time, self.path, self.scope, depth)
 
     def given(self, condition: Expr, holds: bool = True) -> Site:
         return self.assuming(arith.read_guard(condition, self.facts, holds))
@@ -132,14 +139,13 @@ class Site(NamedTuple):
     def ranging(self, var: Var, low: Poly, extent: Poly) -> Site:
         """Add a variable that takes each value of a range, in no particular order."""
         high, value = low + extent - 1, arith.variable(var)
-        facts = self.facts.with_range(var, low, high)
-        return self._replace(facts=facts, guard=(*self.guard, value - low, high - value))
+        return self._extended(self.facts.with_range(var, low, high), (value - low, high - value))
 
     def statements(self, body: Body) -> Iterator[tuple[Stmt, Site]]:
         """The statements of a body that starts here, each with its site."""
-        facts, guard, time, path, scope = self
+        facts, guard, time, path, scope, uncertain = self
         for position, stmt in enumerate(body):
-            site = Site(facts, guard, (*time, position), path, scope)
+            site = Site(facts, guard, (*time, position), path, scope, uncertain)
             yield stmt, site
             if isinstance(stmt, Bind) and stmt.var.dtype in (HANDLE, BOOL):
                 scope.memory.bind(stmt.var, stmt.value, facts)
@@ -149,7 +155,9 @@ class Site(NamedTuple):
             elif isinstance(stmt, Allocate):
                 scope.memory.allocate(Memory(stmt.buffer, len(time), is_temporary=True), facts)
             elif scope.has_jumps and leaves(stmt):
-                guard = (*guard, None)
+                after = _after_jump(stmt, site)
+                facts, guard = after.facts, after.guard
+                uncertain = uncertain if after.uncertain_depth == uncertain else len(time)
             elif isinstance(stmt, DeclBuffer):
                 scope.memory.declare(stmt.buffer, facts, time)
 
@@ -159,8 +167,9 @@ class Site(NamedTuple):
         site = self._replace(path=(*self.path, stmt))
         if isinstance(stmt, For | While):
             site = site.at(EFFECT)._iterating(stmt)
-            jumps = self.scope.has_jumps and any(map(leaves, stmt.body))
-            return site.assuming((None,)) if jumps else site
+            if self.scope.has_jumps and jumps_out(stmt.body) - {"continue"}:
+                return site._replace(guard=(*site.guard, None), uncertain_depth=len(site.time))
+            return site
         if isinstance(stmt, If):
             site = site.given(stmt.condition, holds=slot == 0)
         elif isinstance(stmt, Block):
@@ -212,6 +221,19 @@ class Site(NamedTuple):
         return site
 
 
+def _after_jump(stmt: Stmt, site: Site) -> Site:
+    """The conditions under which control passes a statement that it may jump out of."""
+    if isinstance(stmt, If) and stmt.then_case and isinstance(stmt.then_case[-1], Jump):
+        site = site.given(stmt.condition, holds=False)
+        return site.assuming((None,)) if jumps_out(stmt.else_case) else site
+    return site.assuming((None,))
+
+
+def is_exact(guard: Guard) -> bool:
+    """Whether a guard has no part that is unknown or depends on data."""
+    return all(poly is not None and not poly.is_data for poly in guard_polys(guard))
+
+
 def first_step(block: Block, facts: Facts) -> Guard:
     """The condition for a block's init to run."""
     reducing = (it for it in block.iter_vars if it.kind == "reduce")
@@ -236,11 +258,20 @@ def _is_plain(clause: Poly | Either | None) -> bool:
     return all(len(m) == 1 and not m[0].args for m in clause.terms)
 
 
+def jumps_out(body: Iterable[Stmt]) -> set[str]:
+    """The kinds of jump by which control can leave a body."""
+    kinds: set[str] = set()
+    for stmt in body:
+        if isinstance(stmt, Jump):
+            kinds.add(stmt.kind)
+        for inner in map(jumps_out, stmt.bodies):
+            kinds |= inner & {"return"} if isinstance(stmt, For | While) else inner
+    return kinds
+
+
 def leaves(stmt: Stmt) -> bool:
     """Whether control can jump out of a statement."""
-    if isinstance(stmt, For | While):
-        return any(isinstance(s, Jump) and s.kind == "return" for s in substmts(stmt.body))
-    return isinstance(stmt, Jump) or any(leaves(s) for body in stmt.bodies for s in body)
+    return bool(jumps_out((stmt,)))
 
 
 def walk(body: Body, start: Site) -> Iterator[tuple[Stmt, Site]]:

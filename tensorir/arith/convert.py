@@ -16,6 +16,7 @@ from tensorir.ir.traverse import fold_expr
 # Beyond these limits a term is opaque. They bound the work and the recursion on hostile input.
 _MAX_PRODUCT_TERMS = 64
 _MAX_ATOM_DEPTH = 12
+_MAX_XOR_BITS = 10
 
 
 def index_poly(expr: Expr, facts: Facts) -> Poly:
@@ -56,9 +57,11 @@ def _read(expr: Expr, facts: Facts, exact: bool) -> Poly:
         value = _apply(node, operands, facts)
         if value is None:
             return _unknown(node)
-        if (
-            exact or (node.is_index and node.dtype is INT64 and _is_of_ranges(value, facts))
-        ) and fits_64_bits(value, facts):
+        if (exact or (node.dtype is INT64 and _is_of_ranges(value, facts))) and fits_64_bits(
+            value, facts
+        ):
+            return value
+        if isinstance(node, Binary) and node.op == "^":  # It cannot overflow.
             return value
         least, greatest = (INT64 if exact else node.dtype).limits
         fits = facts.within(value - least, Poly.of(greatest - least + 1))
@@ -101,11 +104,29 @@ def _apply(node: Expr, operands: Sequence[Poly], facts: Facts) -> Poly | None:
         op, b = "%", b + 1
     elif op in ("/", "truncmod") and facts.nonnegative(a) and facts.nonnegative(b):
         op = "//" if op == "/" else "%"
+    if op == "^":
+        return _exclusive_or(a, b, facts)
     if op == "*":
         return a * b if len(a.terms) * len(b.terms) <= _MAX_PRODUCT_TERMS else None
     if op in algebra.OPERATIONS and all(t.depth < _MAX_ATOM_DEPTH for t in a.atoms + b.atoms):
         return algebra.OPERATIONS[op](a, b, facts)
     return None
+
+
+def _exclusive_or(a: Poly, b: Poly, facts: Facts) -> Poly | None:
+    """Bit by bit, if one operand has few bits, as in a swizzled layout."""
+    if a.is_data or b.is_data or any(t.depth >= _MAX_ATOM_DEPTH - 3 for t in a.atoms + b.atoms):
+        return None
+    highs = [high for low, high in map(facts.interval, (a, b)) if low >= 0]
+    if not highs or min(highs) >= 2**_MAX_XOR_BITS:
+        return None
+    two, bits = Poly.of(2), int(min(highs)).bit_length()
+    shifted = [
+        algebra.floordiv(a, Poly.of(2**n), facts) + algebra.floordiv(b, Poly.of(2**n), facts)
+        for n in range(bits + 1)
+    ]
+    low_bits = (algebra.floormod(shifted[n], two, facts) * (1 << n) for n in range(bits))
+    return sum(low_bits, start=shifted[bits] * (1 << bits))
 
 
 def is_expressible(poly: Poly) -> bool:

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Mapping
 
 from tensorir.errors import ScheduleError, ScriptError
-from tensorir.ir import Attribute, Block, Buffer, Expr, FloatImm, For, IntImm
+from tensorir.ir import Attribute, Block, Buffer, Expr, FloatImm, For, IntImm, Var
 from tensorir.ir.attributes import as_attribute
 from tensorir.schedule.encoding import VARIADIC
 from tensorir.schedule.handles import BlockRV, ExprRV, LoopRV
@@ -21,6 +21,7 @@ _NAMES = {
     "Block": "a block or its name",
     "int": "an integer",
     "float": "a number",
+    "Expr": "an expression of symbolic sizes",
     "bool": "True or False",
     "str": "a string",
     "None": "None",
@@ -83,6 +84,10 @@ def _convert(annotation: str, value: object, resolve: Resolver) -> object:
                     return int(number)
                 if isinstance(number, numbers.Real) and option == "float":
                     return float(number)
+            case "Expr", ExprRV(Var() as size):
+                return size
+            case "Expr", Expr() if value.is_index:
+                return value
             case "BufferKey", str() | Buffer():
                 return value.name if isinstance(value, Buffer) else value
             case "BufferKey", ["read" | "write" as side, int() as index]:
@@ -100,7 +105,7 @@ def _attribute(value: object) -> Attribute:
             return {key: sampled(inner, depth + 1) for key, inner in item.items()}
         if isinstance(item, Expr) and not isinstance(item, IntImm | FloatImm):
             raise ScheduleError(f"an annotation must be constant, but contains {item}")
-        return item.value if isinstance(item, ExprRV) else item
+        return sampled(item.value) if isinstance(item, ExprRV) else item
 
     try:
         return as_attribute(sampled(value))

@@ -7,12 +7,27 @@ import keyword
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from tensorir.errors import ScheduleError, ScriptError
-from tensorir.ir import Binary, DType, Expr, FloatImm, IntImm, Var, build
-from tensorir.ir.expr import INDEX_OPERATORS
-from tensorir.ir.traverse import fold_expr
+from tensorir.ir import (
+    Binary,
+    Call,
+    Cast,
+    DType,
+    Expr,
+    FloatImm,
+    IntImm,
+    Not,
+    Operator,
+    Select,
+    Var,
+    build,
+    calls,
+)
+from tensorir.ir.rewrite import rebuilt
+from tensorir.ir.traverse import fold_expr, subexprs, variables
+from tensorir.schedule.handles import ExprRV
 from tensorir.schedule.index_map import IndexMap
 
 VARIADIC = frozenset({"loops", "ordered_loops"})  # Parameters that are written `*loops`.
@@ -34,12 +49,58 @@ def map_leaves(value: object, change: Callable[[Any], object]) -> object:
     return change(value)
 
 
+def map_parameters(leaf: Any, change: Callable[[Var], Expr]) -> object:
+    """Replace the variables of an expression, or those of an index map besides its indices."""
+    if isinstance(leaf, IndexMap) and leaf.parameters:
+        values = {var: change(var) for var in leaf.parameters}
+        results = (_replaced(index, values) for index in leaf.final_indices)
+        return IndexMap(leaf.initial_indices, tuple(results))
+    if isinstance(leaf, Expr):
+        return _replaced(leaf, {var: change(var) for var in variables(leaf)})
+    return leaf
+
+
+def _replaced(root: Expr, values: Mapping[Var, Expr]) -> Expr:
+    """The values may have other types than the variables."""
+
+    def combine(node: Expr, operands: Sequence[Expr]) -> Expr:
+        if isinstance(node, Binary):
+            a, b = operands
+            if isinstance(b, IntImm) and node.op in ("<<", ">>") and 0 <= b.value < 31:
+                return a * (1 << b.value) if node.op == "<<" else a // (1 << b.value)
+            return build.binary(node.op, a, b)
+        if isinstance(node, Cast):
+            return build.cast(node.dtype, operands[0])
+        return values.get(node, node) if isinstance(node, Var) else rebuilt(node, operands)
+
+    return fold_expr(root, combine)
+
+
+def names_in(value: object) -> list[str]:
+    """The handles that a recorded argument uses. In an expression, they are the variables."""
+    found: list[str] = []
+
+    def note(var: Var) -> Var:
+        found.append(var.name)
+        return var
+
+    map_leaves(
+        value, lambda x: found.append(x.text) if type(x) is Name else map_parameters(x, note)
+    )
+    return found
+
+
 def bound(value: object, handles: Mapping[str, object]) -> object:
     def lookup(leaf: object) -> object:
-        if isinstance(leaf, Name) and leaf.text not in handles:
-            raise ScheduleError(f"the trace uses {leaf.text} before any step defines it")
-        return handles[leaf.text] if isinstance(leaf, Name) else leaf
+        return handles[leaf.text] if isinstance(leaf, Name) else map_parameters(leaf, number)
 
+    def number(var: Var) -> Expr:
+        if not isinstance(handle := handles[var.name], ExprRV):
+            raise ScheduleError(f"the trace computes with {var.name}, which is not a number")
+        return handle.as_expr()
+
+    for name in (name for name in names_in(value) if name not in handles):
+        raise ScheduleError(f"the trace uses {name} before any step defines it")
     return map_leaves(value, lookup)
 
 
@@ -75,18 +136,38 @@ def as_json(value: object) -> object:
         names = [var.name for var in value.initial_indices]
         trees = [_tree(index, value.initial_indices) for index in value.final_indices]
         return {"index_map": [names, trees]}
+    if isinstance(value, Expr):
+        return {"expression": _tree(value, ())}
     return value
 
 
-def _tree(index: Expr, variables: Sequence[Var]) -> object:
+def _tree(root: Expr, indices: Sequence[Var]) -> object:
     def node(expr: Expr, operands: Sequence[object]) -> object:
-        if isinstance(expr, Var):
-            return ["index", variables.index(expr)]
-        if isinstance(expr, Binary):
-            return [expr.op, *operands]
-        return expr.value if isinstance(expr, IntImm) else operands[0]
+        match expr:
+            case Var():
+                return ["index", indices.index(expr)] if expr in indices else ["handle", expr.name]
+            case IntImm() | FloatImm():
+                return (
+                    expr.value if expr.is_index else ["constant", expr.dtype, as_json(expr.value)]
+                )
+            case Cast():
+                return operands[0] if expr.is_index else ["cast", expr.dtype, *operands]
+            case Binary():
+                return [expr.op, *operands]
+            case Call():
+                return ["call", expr.op, expr.dtype, *operands]
+        return ["not" if isinstance(expr, Not) else "select", *operands]
 
-    return fold_expr(index, node)
+    return fold_expr(root, node)
+
+
+def require_recordable(root: Expr) -> Expr:
+    for node in subexprs(root):
+        is_plain = isinstance(node, Var | IntImm | FloatImm | Cast | Binary | Not | Select)
+        if not (is_plain or (isinstance(node, Call) and node.op in calls.LANEWISE)):
+            hint = "It may use operators, casts, T.Select and math functions."
+            raise ScheduleError(f"an argument of a step cannot use {node}", hint=hint)
+    return root
 
 
 def from_json(value: Any) -> object:
@@ -108,18 +189,35 @@ def require_identifier(word: Any) -> str:
 
 
 def _index_map(content: Any) -> IndexMap:
-    variables = tuple(Var(require_identifier(name)) for name in content[0])
+    indices = tuple(Var(require_identifier(name)) for name in content[0])
+    return IndexMap(indices, tuple(_expr(tree, indices) for tree in content[1]))
 
-    def expr(tree: Any) -> Expr:
-        if isinstance(tree, int):
+
+def _expr(tree: Any, indices: Sequence[Var]) -> Expr:
+    def operands(trees: Sequence[Any]) -> list[Expr]:
+        return [_expr(inner, indices) for inner in trees]
+
+    match tree:
+        case int():
             return build.as_expr(int(tree))
-        if tree[0] == "index":
-            return variables[int(tree[1])]
-        if tree[0] not in INDEX_OPERATORS:
-            raise ValueError(f"{tree[0]!r} is not an operator of an index map")
-        return build.binary(tree[0], expr(tree[1]), expr(tree[2]))
-
-    return IndexMap(variables, tuple(map(expr, content[1])))
+        case ["index", int(position)]:
+            return indices[position]
+        case ["handle", name]:
+            return Var(require_identifier(name))
+        case ["constant", *content]:
+            return _constant(content)
+        case ["cast", dtype, value]:
+            return build.cast(DType(dtype), _expr(value, indices))
+        case ["not", value]:
+            return build.logical_not(_expr(value, indices))
+        case ["select", _, _, _]:
+            condition, a, b = operands(tree[1:])
+            return build.select(condition, a, b)
+        case ["call", name, dtype, *args] if name in calls.LANEWISE:
+            return Call(name, tuple(operands(args)), DType(dtype))
+        case [op, a, b] if op in get_args(Operator):
+            return build.binary(op, *operands((a, b)))
+    raise ValueError(f"{tree!r:.40} is not an expression")
 
 
 def _constant(content: Any) -> Expr:
@@ -134,4 +232,5 @@ _READERS: dict[str, Callable[[Any], object]] = {
     "float": float,
     "constant": _constant,
     "index_map": _index_map,
+    "expression": lambda tree: _expr(tree, ()),
 }

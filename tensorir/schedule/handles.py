@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NoReturn
 
 from tensorir.errors import ScheduleError
-from tensorir.ir import Block, For, printer
+from tensorir.ir import Block, Expr, For, Operator, Var, build, printer
+from tensorir.ir.expr import Foreign
 
 if TYPE_CHECKING:
     from tensorir.schedule.state import ScheduleState
@@ -62,28 +64,53 @@ class BlockRV(_NodeHandle):
         return f'<block "{self.name}">'
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class ExprRV:
-    """A sampled number. Pass it to steps unchanged, so that a replay can sample a new value."""
+def _arithmetic(op: Operator, reflected: bool = False) -> Callable[[ExprRV, object], Expr]:
+    def apply(self: ExprRV, other: object) -> Expr:
+        a, b = self.as_expr(), other.as_expr() if isinstance(other, ExprRV) else other
+        if not isinstance(b, Expr | numbers.Integral):
+            self._refuse()
+        b = b if isinstance(b, Expr) else int(b)
+        return build.binary(op, b, a) if reflected else build.binary(op, a, b)
 
-    value: int | float
+    return apply
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ExprRV(Foreign):
+    """A sampled number, or a symbolic size. Arithmetic on it gives an expression in which `symbol`
+    stands for it, so that a trace can record the arithmetic and a replay can sample a new value."""
+
+    value: int | float | Var
+    symbol: Var = field(default_factory=lambda: Var("sampled"))
 
     def __int__(self) -> int:
-        return int(self.value)
+        return int(self.value)  # type: ignore[arg-type]
+
+    def as_expr(self) -> Var:
+        if isinstance(self.value, float):
+            self._refuse()
+        return self.value if isinstance(self.value, Var) else self.symbol
 
     def _refuse(self, *_: object) -> NoReturn:
         raise ScheduleError(
-            f"cannot compute with {self}: a trace cannot record arithmetic on a sampled number",
+            f"cannot compute that with {self}: a trace records only + - * // % << >> on integers",
             hint="Sample the final values, or use sch.get(handle), which is fixed on replay.",
         )
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _refuse
-    __floordiv__ = __rfloordiv__ = __truediv__ = __rtruediv__ = __mod__ = __rmod__ = _refuse
-    __pow__ = __rpow__ = __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__, __radd__ = _arithmetic("+"), _arithmetic("+", reflected=True)
+    __sub__, __rsub__ = _arithmetic("-"), _arithmetic("-", reflected=True)
+    __mul__, __rmul__ = _arithmetic("*"), _arithmetic("*", reflected=True)
+    __floordiv__, __rfloordiv__ = _arithmetic("//"), _arithmetic("//", reflected=True)
+    __mod__, __rmod__ = _arithmetic("%"), _arithmetic("%", reflected=True)
+    __lshift__, __rlshift__ = _arithmetic("<<"), _arithmetic("<<", reflected=True)
+    __rshift__, __rrshift__ = _arithmetic(">>"), _arithmetic(">>", reflected=True)
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    def __neg__(self) -> Expr:
+        return 0 - self
 
     def __repr__(self) -> str:
-        return f"<sampled {self.value}>"
+        return f"<{'size' if isinstance(self.value, Var) else 'sampled'} {self.value}>"
 
 
 Handle = LoopRV | BlockRV | ExprRV

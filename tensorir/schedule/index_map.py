@@ -14,15 +14,17 @@ from numpy.typing import NDArray
 from tensorir import arith
 from tensorir.arith import Facts, Poly, variable
 from tensorir.errors import ScheduleError, ScriptError
-from tensorir.ir import INT64, Binary, Cast, Expr, IntImm, Var, build, printer, structural_equal
-from tensorir.ir.expr import Operand
+from tensorir.ir import INT32, INT64, Binary, Expr, IntImm, Var, build, printer, structural_equal
+from tensorir.ir.expr import INDEX_OPERATORS, Operand
 from tensorir.ir.integers import evaluate
-from tensorir.ir.rewrite import map_expr
-from tensorir.ir.traverse import fold_expr, subexprs
+from tensorir.ir.rewrite import map_expr, rebuilt
+from tensorir.ir.traverse import fold_expr, subexprs, variables
+from tensorir.schedule.handles import ExprRV
 
+MAP_OPERATORS = INDEX_OPERATORS | {"^"}
 _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     **{"+": np.add, "-": np.subtract, "*": np.multiply, "//": np.floor_divide, "%": np.mod},
-    **{"min": np.minimum, "max": np.maximum},
+    **{"min": np.minimum, "max": np.maximum, "^": np.bitwise_xor},
 }
 
 
@@ -30,6 +32,11 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
 class IndexMap:
     initial_indices: tuple[Var, ...]
     final_indices: tuple[Expr, ...]
+
+    @property
+    def parameters(self) -> list[Var]:
+        """Its other variables: symbolic sizes, and the symbols of sampled numbers."""
+        return [var for var in variables(*self.final_indices) if var not in self.initial_indices]
 
     @staticmethod
     def from_func(
@@ -42,6 +49,12 @@ class IndexMap:
 
         TVM's last two arguments are ignored: the inverse is derived, and indices keep their type.
         """
+        traced = IndexMap.tracing(mapping_function, ndim)
+        return IndexMap(traced.initial_indices, tuple(map(_checked, traced.final_indices)))
+
+    @staticmethod
+    def tracing(mapping_function: Callable[..., object], ndim: int | None) -> IndexMap:
+        """As `from_func`, for results of any type."""
         try:
             parameters = list(inspect.signature(mapping_function).parameters.values())
         except (TypeError, ValueError):
@@ -62,7 +75,7 @@ class IndexMap:
         except (ScriptError, TypeError) as error:
             raise ScheduleError(f"the index map cannot be traced: {error}") from error
         items = result if isinstance(result, list | tuple) else [result]
-        return IndexMap(indices, tuple(_checked(item, indices) for item in items))
+        return IndexMap(indices, tuple(map(_as_expr, items)))
 
     def map_indices(self, indices: Sequence[Operand]) -> tuple[Expr, ...]:
         if len(indices) != len(self.initial_indices):
@@ -72,7 +85,9 @@ class IndexMap:
         def apply(node: Expr, operands: Sequence[Expr]) -> Expr:
             if isinstance(node, Binary):
                 return build.binary(node.op, operands[0], operands[1])
-            return given[node] if isinstance(node, Var) else operands[0] if operands else node
+            if isinstance(node, Var):
+                return given.get(node, node)
+            return operands[0] if node.is_index and operands else rebuilt(node, operands)
 
         return tuple(fold_expr(index, apply) for index in self.final_indices)
 
@@ -87,16 +102,19 @@ class IndexMap:
             if low is None or high is None or not facts.nonnegative(low):
                 raise ScheduleError(f"the index {index} of the map may be negative or unbounded")
             # The inner part of a tiled axis is a whole tile, even if the axis is shorter.
-            if isinstance(index, Binary) and index.op == "%" and isinstance(index.b, IntImm):
-                outer = Binary("//", index.a, index.b)
+            is_remainder = isinstance(index, Binary) and index.op == "%"
+            if is_remainder and {*variables(index.children[1])} <= {*self.parameters}:
+                outer = Binary("//", *index.children)
                 if any(structural_equal(outer, other) for other in self.final_indices):
-                    high = Poly.of(index.b.value - 1)
+                    high = arith.index_poly(outer.b, facts) - 1
             is_wide = any(size.dtype is INT64 for size in sizes)
             result.append(arith.to_expr(high + 1, INT64 if is_wide else None))
         return tuple(result)
 
     def map_tensor(self, arr_src: NDArray[Any], pad_value: float = 0) -> NDArray[Any]:
         """Return a copy of an array in the mapped layout, to pass as a transformed parameter."""
+        if self.parameters:
+            raise ScheduleError(f"{self} uses {self.parameters[0].name}, which has no value here")
         source = np.asarray(arr_src)
         shape = [int(size) for size in self.map_shape(source.shape) if isinstance(size, IntImm)]
         cell = dict(zip(self.initial_indices, np.indices(source.shape), strict=True))
@@ -123,10 +141,35 @@ class IndexMap:
         mine, theirs = ([arith.index_poly(index, Facts()) for index in side] for side in sides)
         return mine == theirs
 
+    def with_positive_divisors(self, shape: Sequence[Expr], facts: Facts) -> IndexMap:
+        """Use 1 for a symbolic divisor that is 0 or less, unless the shape is then empty."""
+        facts = facts.assuming(arith.index_poly(size, facts) - 1 for size in shape)
+        doubtful = [
+            x for x in self._divisors if not facts.nonnegative(arith.index_poly(x, facts) - 1)
+        ]
+
+        def clamped(node: Expr, operands: Sequence[Expr]) -> Expr:
+            if isinstance(node, Binary) and node.op in ("//", "%") and node.b in doubtful:
+                return Binary(node.op, operands[0], build.binary("max", node.b, 1))
+            return rebuilt(node, operands)
+
+        results = (fold_expr(index, clamped) for index in self.final_indices)
+        return IndexMap(self.initial_indices, tuple(results)) if doubtful else self
+
+    @property
+    def _divisors(self) -> list[Expr]:
+        """Those that are symbolic. The map's shape and inverse assume that they are positive."""
+        nodes = (node for node in subexprs(*self.final_indices) if isinstance(node, Binary))
+        divisors = (node.b for node in nodes if node.op in ("//", "%"))
+        return [x for x in divisors if variables(x) and {*variables(x)} <= {*self.parameters}]
+
     def _over(self, shape: Sequence[Expr]) -> Facts:
         if len(shape) != len(self.initial_indices):
             raise ScheduleError(f"{self} takes {len(self.initial_indices)} indices")
         facts = Facts()
+        for var in (size for size in shape if isinstance(size, Var)):
+            facts = facts.with_range(var, Poly.of(0), Poly.of(var.dtype.limits[1]))
+        facts = facts.assuming(arith.index_poly(x, facts) - 1 for x in self._divisors)
         for var, size in zip(self.initial_indices, shape, strict=True):
             facts = facts.with_range(var, Poly.of(0), arith.index_poly(size, facts) - 1)
         return facts
@@ -137,7 +180,8 @@ class IndexMap:
     def as_python(self, paired: bool = False) -> str:
         """Return the map as the source of a lambda. If `paired`, group its results in pairs."""
         names = [var.name for var in self.initial_indices]
-        is_plain = all(name.isidentifier() and name != "T" for name in names)
+        taken = {"T", *(var.name for var in self.parameters)}
+        is_plain = all(name.isidentifier() and name not in taken for name in names)
         if not is_plain or len(set(names)) < len(names):
             names = [f"i{n}" for n in range(len(names))]
         results = [*map(printer.to_script, self.map_indices([Var(name) for name in names]))]
@@ -146,17 +190,19 @@ class IndexMap:
         return f"lambda {', '.join(names)}: ({', '.join(results)}{',' * (len(results) == 1)})"
 
 
-def _checked(item: object, indices: Sequence[Var]) -> Expr:
-    index = build.as_expr(int(item)) if isinstance(item, numbers.Integral) else item
-    index = map_expr(index, _without_bit_tricks) if isinstance(index, Expr) else index
-    if not isinstance(index, Expr):
+def _as_expr(item: object) -> Expr:
+    item = item.as_expr() if isinstance(item, ExprRV) else item
+    if not isinstance(item, Expr | numbers.Real):
         raise ScheduleError(f"an index map must return indices, not a {type(item).__name__}")
+    return build.as_expr(item)  # type: ignore[arg-type]
+
+
+def _checked(index: Expr) -> Expr:
+    index = map_expr(index, _without_bit_tricks)
     for node in subexprs(index):
-        is_known = (
-            node in indices if isinstance(node, Var) else isinstance(node, IntImm | Binary | Cast)
-        )
-        if not is_known or not node.is_index:
-            hint = "It may use its arguments, integers, + - * // %, T.min and T.max."
+        is_operator = isinstance(node, Binary) and node.op in MAP_OPERATORS
+        if not (node.is_index or (is_operator and node.dtype in (INT32, INT64))):
+            hint = "It may use its arguments, integers, sizes, + - * // % ^, T.min and T.max."
             raise ScheduleError(f"an index map cannot use {node}", hint=hint)
     return index
 

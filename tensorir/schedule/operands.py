@@ -6,6 +6,7 @@ from tensorir.errors import ScheduleError, did_you_mean
 from tensorir.ir import Block, Buffer
 from tensorir.ir.traverse import used_buffers
 from tensorir.schedule.arguments import BufferKey
+from tensorir.target.scopes import is_scope, scope_hint
 
 
 def find(block: Block, key: BufferKey) -> Buffer:
@@ -36,7 +37,6 @@ def on_side(block: Block, side: str, key: BufferKey | int) -> Buffer:
 
 
 def scoped_name(buffer: Buffer, scope: str) -> str:
-    if not scope or not all(part.isidentifier() for part in scope.split(".")):
-        hint = 'Common scopes are "global", "shared" and "local".'
-        raise ScheduleError(f"{scope!r} is not the name of a storage scope", hint=hint)
+    if not all(part.isidentifier() for part in scope.split(".")) or not is_scope(scope):
+        raise ScheduleError(f"{scope!r} is not the name of a storage scope", hint=scope_hint(scope))
     return f"{buffer.name}_{scope}"

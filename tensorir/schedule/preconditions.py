@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.sites import leaves
+from tensorir.analysis.sites import jumps_out
 from tensorir.arith import Facts
 from tensorir.errors import ScheduleError
 from tensorir.ir import Block, Buffer, Call, Expr, For, Jump, Stmt, calls
@@ -18,11 +18,16 @@ from tensorir.schedule.verify.conflicts import require_no_calls
 MAX_GROWTH = 10_000
 
 
-def require_no_jumps(program: Program, *nodes: For | Block) -> None:
-    """Require that no jump exits a node, or one of its iterations, early."""
+def require_no_jumps(program: Program, *nodes: For | Block, may_continue: bool = False) -> None:
+    """Require that no jump exits a node, or one of its iterations, early. The function may end in a
+    return. With `may_continue`, the caller keeps each iteration's statements together."""
     for node in nodes:
-        if any(leaves(stmt) for body in node.bodies for stmt in body):
-            jump = next(stmt for stmt in substmts((node,)) if isinstance(stmt, Jump))
+        stmts = [stmt for body in node.bodies for stmt in body]
+        is_root = isinstance(node, Block) and not program.ancestors(node)
+        if is_root and stmts and isinstance(stmts[-1], Jump):
+            stmts.pop()
+        if kinds := jumps_out(stmts) - ({"continue"} if may_continue else set()):
+            jump = next(x for x in substmts(stmts) if isinstance(x, Jump) and x.kind in kinds)
             program.refuse(f'{name_of(node)} can be left early by "{jump.kind}"', jump)
 
 

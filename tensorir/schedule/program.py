@@ -13,7 +13,7 @@ from tensorir.analysis.effects import ALONE, Context
 from tensorir.analysis.memory import Memory
 from tensorir.analysis.sites import Site, site_of
 from tensorir.errors import ScheduleError
-from tensorir.ir import Block, Body, Buffer, Expr, For, PrimFunc, Stmt, Var, printer
+from tensorir.ir import Block, Body, Buffer, Expr, For, Jump, PrimFunc, Stmt, Var, printer
 from tensorir.ir.rewrite import fresh_copy
 from tensorir.ir.traverse import defined_variables, variables, view_variables
 from tensorir.schedule.signatures import with_signature
@@ -156,6 +156,8 @@ class Program:
 
     def insert(self, parent: For | Block, position: int, *new: Stmt) -> Program:
         body = self.now(parent).body
+        if body and isinstance(body[-1], Jump):  # A final return stays last.
+            position = min(position, len(body) - 1)
         return self.update(parent, body=(*body[:position], *new, *body[position:]))
 
     def allocate(self, scope: Block, *buffers: Buffer) -> Program:
@@ -192,7 +194,7 @@ class Edit(NamedTuple):
     that `verify` must check."""
 
     program: Program
-    result: For | Block | float | Sequence[For | Block | int] | None = None
+    result: For | Block | Var | float | Sequence[For | Block | int] | None = None
     changes: Sequence[Change] = ()
     decision: object = None
     may_reorder: bool = True  # False if no access changes its execution order

@@ -12,7 +12,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tensorir.errors import ScheduleError
-from tensorir.ir import Buffer
+from tensorir.ir import Buffer, Call, Expr, FloatImm, IntImm, Var
+from tensorir.ir.traverse import variables
 from tensorir.schedule import operands
 from tensorir.schedule.arguments import BufferKey
 from tensorir.schedule.handles import BlockRV, ExprRV, LoopRV
@@ -42,7 +43,7 @@ from tensorir.schedule.state import Primitive, ScheduleState
 
 BlockRef = BlockRV | str
 MapLike = IndexMap | Callable[..., object]
-Integer = int | ExprRV
+Integer = int | ExprRV | Expr
 
 
 class Schedule(ScheduleState):
@@ -55,6 +56,10 @@ class Schedule(ScheduleState):
         return self._step(queries.get_block, name, func_name)
 
     get_sblock = get_block
+
+    def get_size(self, size_name: str, func_name: str | None = None) -> ExprRV:
+        """Return a symbolic size or an integer parameter, for a split factor or an index map."""
+        return self._step(queries.get_size, size_name, func_name)
 
     def get_loops(self, block: BlockRef) -> list[LoopRV]:
         """Return the loops between a block and its enclosing block, outermost first."""
@@ -258,10 +263,15 @@ class Schedule(ScheduleState):
                 rank = len(operands.find(self._convert("block", "Block", block), found).shape)
                 index_map = IndexMap.from_func(index_map, rank)
             if callable(pad_value):
-                try:
-                    pad_value = pad_value(*index_map.final_indices)
-                except TypeError as error:
-                    raise ScheduleError(f"pad_value must take the new indices: {error}") from None
+                pad_value = IndexMap.tracing(pad_value, len(index_map.final_indices))
+            if isinstance(pad_value, IndexMap) and len(pad_value.final_indices) == 1:
+                (value,) = pad_value.final_indices
+                pad_value = pad_value if variables(value) else value
+            if isinstance(pad_value, Call) and pad_value.op == "undef":
+                pad_value = None
+            if isinstance(pad_value, Expr) and not isinstance(pad_value, IntImm | FloatImm):
+                axes = tuple(Var(f"i{n}") for n in range(len(index_map.final_indices)))
+                pad_value = IndexMap(axes, (pad_value,))
         step = transform_layout.transform_layout
         self._step(step, block, buffer, index_map, pad_value, assume_injective_transform)
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tensorir import arith
 from tensorir.analysis.accesses import Access
+from tensorir.analysis.bounds import as_written
 from tensorir.analysis.regions import Span, enclosing
 from tensorir.analysis.sites import Site
 from tensorir.arith import Guard
 from tensorir.arith.poly import variables_in
-from tensorir.ir import Allocate, Bind, Block, Buffer, DeclBuffer, For
+from tensorir.ir import Allocate, Bind, Block, Buffer, Call, DeclBuffer, For
 from tensorir.schedule import preconditions
 from tensorir.schedule.program import Program, name_of
 from tensorir.schedule.redirect import is_plain
@@ -66,24 +68,29 @@ def first_free_position(parent: For | Block, before: int) -> int:
 
 
 def accesses_in_scope(program: Program, scope: Block, buffer: Buffer) -> list[Access]:
-    """Every access within a scope to the memory of a buffer that is no view."""
-    found = [a for a in program.accesses_to(buffer) if scope in a.site.path and a.stmt is not scope]
+    """Every access within a scope to the memory of a buffer. If the buffer is a view or an alias,
+    the loads and stores that name it are given in its own coordinates, once each."""
+    inside = [a for a in program.accesses if scope in a.site.path and a.stmt is not scope]
+    found = [access for access in inside if access.memory.owner.data is buffer.data]
     if not found or found[0].memory.owner is not buffer:
-        owners = [a.memory.owner for a in program.accesses if a.named is buffer]
-        if owners and owners[0] is not buffer:
-            cause = f"{buffer.name} is a view of {owners[0].name}, and a view cannot be cached"
-            program.refuse(cause, hint=f"Index {owners[0].name} directly in this block.")
-        program.refuse(f"{buffer.name} is not accessed here")
+        memories = {access.memory for access in inside if access.named is buffer}
+        own = {a.node: a for a in inside[::-1] if a.named is buffer and type(a.node) is not Call}
+        found = [
+            replace(as_written(a), buffer=buffer, relative=None) if a.node in own else a
+            for a in inside
+            if a.memory in memories and own.get(a.node, a) is a
+        ]
+        if not own:
+            program.refuse(f"{buffer.name} is not loaded or stored here")
     if found[0].memory.born > len(program.inside(scope).time):
         program.refuse(f"{buffer.name} is allocated in an inner scope")
     preconditions.require_known_shape(program, buffer)
     return found
 
 
-def redirectable(program: Program, accesses: Sequence[Access]) -> list[Access]:
-    """Those that name the memory's own buffer or a view of it. The others, through aliases and
-    pointers, stay as they are. Every use of those views must be among the accesses."""
-    buffer = accesses[0].memory.owner
+def redirectable(program: Program, accesses: Sequence[Access], buffer: Buffer) -> list[Access]:
+    """Those that name the buffer or a view of it. The others, through aliases and pointers, stay as
+    they are. Every use of those views must be among the accesses."""
     chosen = [
         a for a in accesses if is_plain(a, buffer) or (a.buffer is buffer and a.is_through_view)
     ]

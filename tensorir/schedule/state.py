@@ -17,10 +17,11 @@ import numpy as np
 
 from tensorir.analysis.summaries import ModuleModel
 from tensorir.errors import ScheduleError, ScriptError, did_you_mean
-from tensorir.ir import Block, Buffer, For, IRModule, PrimFunc, as_module
+from tensorir.ir import Block, Buffer, Expr, For, IntImm, IRModule, PrimFunc, Var, as_module, build
 from tensorir.schedule import arguments, diffs, encoding
 from tensorir.schedule.encoding import Name
 from tensorir.schedule.handles import INLINE, ROOT, BlockRV, ExprRV, Handle, LoopRV
+from tensorir.schedule.index_map import IndexMap
 from tensorir.schedule.primitives import queries
 from tensorir.schedule.program import Edit, Program
 from tensorir.schedule.trace import Instruction, Trace, as_list
@@ -158,10 +159,12 @@ class ScheduleState:
                 steps = []
         return stages
 
-    def get(self, handle: Handle | str) -> Any:
-        """Return the `For` or `Block` that a handle currently refers to, or its sampled number."""
-        if isinstance(handle, ExprRV):
-            return handle.value
+    def get(self, handle: Handle | Expr | str) -> Any:
+        """Return the `For` or `Block` that a handle currently refers to, or the value of a sampled
+        number or of arithmetic on some."""
+        if isinstance(handle, ExprRV | Expr):
+            found = self._evaluated(handle)
+            return found.value if isinstance(found, ExprRV | IntImm) else found
         return self._convert("handle", "Block | Location", handle)
 
     def remove_rv(self, rand_var: Handle) -> None:
@@ -188,7 +191,21 @@ class ScheduleState:
                 self._random.setstate(sampler)
 
     def _convert(self, name: str, annotation: str, value: object) -> Any:
+        value = encoding.map_leaves(value, self._evaluated)
         return arguments.convert(name, annotation, value, self._resolve)
+
+    def _evaluated(self, leaf: object) -> object:
+        """An expression or an index map, with the values of the sampled numbers that it uses."""
+
+        def value(var: Var) -> Expr:
+            sample = self._sample(var)
+            return var if sample is None else build.as_expr(sample.value)
+
+        return encoding.map_parameters(leaf, value)
+
+    def _sample(self, symbol: Var) -> ExprRV | None:
+        handles = (handle for version in self._version.history() for handle in version.outputs)
+        return next((h for h in handles if isinstance(h, ExprRV) and h.symbol is symbol), None)
 
     def _program(self, name: str | None) -> Program:
         if name is None:
@@ -258,7 +275,6 @@ class ScheduleState:
     def _run(self, primitive: Primitive, given: Mapping[str, Any]) -> Any:
         kinds = primitive.__annotations__
         resolved = {k: self._convert(k, kinds[k], v) for k, v in given.items()}
-        recorded = {key: encoding.map_leaves(value, self._recorded) for key, value in given.items()}
         functions = {handle.function for handle in _nodes_among(given)}
         if any("block" in key and isinstance(value, str) for key, value in given.items()):
             functions.add(self.func_working_on or "")
@@ -268,6 +284,8 @@ class ScheduleState:
             )
         name = functions.pop() if functions else given.get("func_name") or self.func_working_on
         before = self._program(name)
+        as_recorded = functools.partial(self._recorded, function=before.func.name)
+        recorded = {key: encoding.map_leaves(value, as_recorded) for key, value in given.items()}
         if "rng" in kinds:
             resolved["rng"] = self._random
         before = before if self._is_checked else replace(before, is_checked=False)
@@ -300,8 +318,12 @@ class ScheduleState:
         self._version = _Version(mod, version.working_on, version, inst, outputs, made)
         return list(outputs) if isinstance(result, list) else outputs[0] if outputs else None
 
-    def _recorded(self, leaf: object) -> object:
+    def _recorded(self, leaf: object, function: str = "") -> object:
         """Convert an argument to the form that the trace stores."""
+        if isinstance(leaf, Expr | IndexMap):
+            for root in leaf.final_indices if isinstance(leaf, IndexMap) else [leaf]:
+                encoding.require_recordable(root)
+            return encoding.map_parameters(leaf, lambda var: self._recorded_symbol(var, function))
         if isinstance(leaf, Handle):
             for version in self._version.history():
                 for position, output in enumerate(version.outputs):
@@ -311,10 +333,27 @@ class ScheduleState:
             for version in self._version.history():
                 if leaf in version.outputs and version.step is not None:
                     return Name(version.step.outputs[version.outputs.index(leaf)])
-            return leaf.value if isinstance(leaf, ExprRV) else self._looked_up_again(leaf)
+            if isinstance(leaf, ExprRV):
+                return self._recorded(leaf.value, function)
+            return self._looked_up_again(leaf)
         if isinstance(leaf, numbers.Real) and not isinstance(leaf, bool):
             return int(leaf) if isinstance(leaf, numbers.Integral) else float(leaf)
         return leaf.name if isinstance(leaf, Buffer) else leaf
+
+    def _recorded_symbol(self, var: Var, function: str) -> Var:
+        """A variable that is named after the handle of a sampled number or of a size."""
+        handle = self._sample(var)
+        if handle is None:
+            if var not in queries.sizes(self._program(function)):
+                raise ScheduleError(
+                    f"{var.name} is neither a size of {function} nor sampled by this schedule"
+                )
+            handle = self._step(queries.get_size, var.name, function)
+            if handle.value is not var:
+                raise ScheduleError(f"{function} has several sizes named {var.name}")
+        name = self._recorded(handle)
+        assert isinstance(name, Name)
+        return Var(name.text, var.dtype)
 
     def _looked_up_again(self, handle: LoopRV | BlockRV) -> object:
         """Record the lookups that produce a handle, so that the trace can be replayed."""
@@ -381,7 +420,7 @@ def _handle(item: object, function: str, is_location: bool, sch: ScheduleState) 
         return LoopRV(item.id, function, item.loop_var.name, weakref.ref(sch))
     if isinstance(item, Block):
         return BlockRV(item.id, function, item.name_hint, weakref.ref(sch))
-    assert isinstance(item, int | float)
-    if is_location:
-        return LoopRV(int(item), function, "root" if item == ROOT else "inline")
+    assert isinstance(item, int | float | Var)
+    if is_location and isinstance(item, int):
+        return LoopRV(item, function, "root" if item == ROOT else "inline")
     return ExprRV(item)

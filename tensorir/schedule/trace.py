@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from tensorir.errors import ScheduleError
 from tensorir.ir.printer import display
 from tensorir.schedule import encoding
-from tensorir.schedule.encoding import Name
 from tensorir.schedule.index_map import IndexMap
 
 if TYPE_CHECKING:
@@ -85,12 +84,12 @@ class Trace:
     def simplified(self, remove_postproc: bool = False) -> Trace:
         """Return a trace without the lookups and samples whose results are unused."""
         kept: list[Instruction] = []
-        used: set[Name] = set()
+        used: set[str] = set()
         for inst in reversed([*self._steps(remove_postproc)]):
-            is_used = any(Name(output) in used for output in inst.outputs)
+            is_used = not used.isdisjoint(inst.outputs)
             if not inst.name.startswith(("get_", "sample_")) or is_used:
                 kept.append(inst)
-                encoding.map_leaves(inst.arguments, lambda x: used.add(x) if type(x) is Name else x)
+                used.update(encoding.names_in(inst.arguments))
         return Trace(tuple(reversed(kept)))
 
     def _steps(self, remove_postproc: bool) -> Iterator[Instruction]:

@@ -11,6 +11,7 @@ from typing import Any
 from tensorir.errors import BuildError, did_you_mean
 
 GLOBAL = "global"  # Every accelerator has it, with no limit.
+defined_scopes: set[str] = set()  # of every `Memory` that has been made
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Memory:
         _require_count(f'the alignment of "{self.scope}"', self.alignment, least=8)
         if self.alignment.bit_count() != 1:
             raise BuildError(f'the alignment of "{self.scope}" must be a power of two')
+        defined_scopes.add(self.scope)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from tensorir.lowering.common.concurrency import verify_concurrency
 from tensorir.lowering.common.flatten import flatten
 from tensorir.lowering.common.open_blocks import open_blocks
 from tensorir.lowering.common.simplify import simplify
+from tensorir.lowering.common.storage_checks import verify_storage
 from tensorir.target.accelerator import Accelerator
 
 
@@ -32,6 +33,7 @@ def lower_for_accelerator(
     model = model_of(module)
     accesses, context = model.accesses(source.name), model.contexts[source.name]
     is_in_bounds = verify_bounds(source, accesses, context)
+    verify_storage(source, accesses)
     func, private = verify_concurrency(source, accesses)
     func = open_blocks(mark_intrinsics(func))
     if check_bounds and not is_in_bounds:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access, by_memory
-from tensorir.analysis.sites import leaves
+from tensorir.analysis.sites import jumps_out
 from tensorir.errors import BuildError
 from tensorir.ir import Body, For, PrimFunc, Stmt, printer
 from tensorir.ir.rewrite import map_stmts, updated
@@ -26,7 +26,7 @@ def verify_concurrency(func: PrimFunc, accesses: Sequence[Access]) -> tuple[Prim
     doubtful = set()
     for loop, made in races.concurrent_loops(accesses).items():
         name = f"{loop.kind} loop {loop.loop_var.name}"
-        if any(map(leaves, loop.body)):
+        if jumps_out(loop.body) - {"continue"}:
             raise BuildError(f"{name} can be left early", place=printer.excerpt(func, [loop]))
         if loop.thread:
             continue

@@ -10,6 +10,7 @@ from tensorir.ir import IRModule, PrimFunc
 from tensorir.lowering.common.allocations import place_allocations, requested_alignments
 from tensorir.lowering.common.bounds_checks import insert_bounds_checks, verify_bounds
 from tensorir.lowering.common.concurrency import verify_concurrency
+from tensorir.lowering.common.continues import structure_continues
 from tensorir.lowering.common.expand_operations import expand_operations
 from tensorir.lowering.common.flatten import flatten
 from tensorir.lowering.common.fuse_multiply_add import fuse_multiply_add
@@ -17,6 +18,7 @@ from tensorir.lowering.common.loop_kinds import settle_loop_kinds
 from tensorir.lowering.common.memory_reuse import reuse_memory
 from tensorir.lowering.common.open_blocks import open_blocks
 from tensorir.lowering.common.simplify import simplify
+from tensorir.lowering.common.storage_checks import verify_storage
 from tensorir.lowering.common.unroll import unroll
 from tensorir.lowering.cpu.prefetch import prefetch_stores
 from tensorir.lowering.cpu.tails import split_tails
@@ -35,10 +37,12 @@ def stages(
     model = model_of(module)
     accesses, context = model.accesses(func.name), model.contexts[func.name]
     is_in_bounds = verify_bounds(func, accesses, context)
+    verify_storage(func, accesses)
     alignments = requested_alignments(func)
     func, private = verify_concurrency(func, accesses)
     yield "verify_concurrency", func
     passes: dict[str, Pass] = {
+        "structure_continues": structure_continues,
         "fuse_multiply_add": partial(fuse_multiply_add, target=target),
         "expand_operations": expand_operations,
         "open_blocks": open_blocks,

@@ -13,12 +13,14 @@ from tensorir.ir.rewrite import map_stmts
 from tensorir.lowering.common.allocations import requested_alignments
 from tensorir.lowering.common.bounds_checks import insert_bounds_checks, verify_bounds
 from tensorir.lowering.common.concurrency import verify_concurrency
+from tensorir.lowering.common.continues import structure_continues
 from tensorir.lowering.common.expand_operations import expand_operations
 from tensorir.lowering.common.flatten import flatten
 from tensorir.lowering.common.fuse_multiply_add import fuse_multiply_add
 from tensorir.lowering.common.open_blocks import open_blocks
 from tensorir.lowering.common.remarks import remark
 from tensorir.lowering.common.simplify import simplify
+from tensorir.lowering.common.storage_checks import verify_storage
 from tensorir.lowering.gpu.barriers import insert_barriers
 from tensorir.lowering.gpu.common import allocated, original_id
 from tensorir.lowering.gpu.compact_buffers import place_on_chip
@@ -47,7 +49,8 @@ def lower_for_gpu(
     accesses, context = model.accesses(source.name), model.contexts[source.name]
     is_in_bounds = verify_bounds(source, accesses, context)
     require_one_order(source)
-    func, _ = verify_concurrency(source, accesses)
+    verify_storage(source, accesses)
+    func = structure_continues(verify_concurrency(source, accesses)[0])
 
     # Stage 1: serial semantics. A bound loop means the same as a serial one.
     func = mark_kernels(func, accesses_of(func) if func is not source else accesses, target)

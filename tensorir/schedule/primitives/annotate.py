@@ -10,7 +10,7 @@ from tensorir.ir import Attribute, Block, For, IntImm, LoopKind
 from tensorir.ir.attributes import as_key
 from tensorir.schedule import preconditions
 from tensorir.schedule.program import Edit, Program, name_of
-from tensorir.schedule.verify.reordered import Concurrent
+from tensorir.schedule.verify.reordered import Concurrent, Independent
 
 MAX_UNROLL = 4096
 _THREADS = (
@@ -20,7 +20,7 @@ _THREADS = (
 
 
 def _with_kind(program: Program, loop: For, kind: LoopKind, thread: str = "") -> Edit:
-    preconditions.require_no_jumps(program, loop)
+    preconditions.require_no_jumps(program, loop, may_continue=True)
     if kind in races.CONCURRENT and not program.is_checked:  # The build skips the check too.
         loop = replace(loop, annotations={**loop.annotations, races.INDEPENDENT: True})
     loop = replace(loop, kind=kind, thread=thread)
@@ -54,7 +54,10 @@ def annotate(
     program: Program, block_or_loop: Block | For, ann_key: str, ann_val: Attribute
 ) -> Edit:
     annotations = {**block_or_loop.annotations, as_key(ann_key): ann_val}
-    return Edit(program.update(block_or_loop, annotations=annotations), may_reorder=False)
+    result = program.update(block_or_loop, annotations=annotations)
+    loop = result.now(block_or_loop)
+    changes = [Independent(loop)] if ann_key == races.INDEPENDENT and isinstance(loop, For) else []
+    return Edit(result, None, changes, may_reorder=False)
 
 
 def unannotate(program: Program, block_or_loop: Block | For, ann_key: str) -> Edit:

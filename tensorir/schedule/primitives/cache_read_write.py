@@ -6,6 +6,7 @@ Lowering shrinks the cache to the region that one iteration of its loop accesses
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.coverage import reads_unwritten
@@ -41,6 +42,7 @@ def cache_read(
     program, scope, accesses = _enter(program, block, buffer)
     reads = [access for access in accesses if not access.is_write]
     writes = [access for access in accesses if access.is_write]
+    cache = _Cache.of(buffer, storage_scope)
 
     def attempt(chosen: list[Access]) -> Edit:
         if not chosen:
@@ -49,7 +51,7 @@ def cache_read(
         position = staging.gather(program, parent, chosen, inmost=False).first
         if not writes:
             position = staging.first_free_position(parent, position)
-        edit = checked(program, _read_through(program, chosen, storage_scope, parent, position))
+        edit = checked(program, _read_through(program, chosen, cache, parent, position))
         return _with_unit_loops(edit, block, block.reads, buffer)
 
     if consumer_blocks:
@@ -77,7 +79,7 @@ def read_at(
     if not reads:
         program.refuse(f"{name_of(block)} does not read {buffer.name}", block)
     position = staging.gather(program, loop, reads, inmost=False).first
-    edit = _read_through(program, reads, storage_scope, loop, position)
+    edit = _read_through(program, reads, _Cache.of(buffer, storage_scope), loop, position)
     return _marked(_with_unit_loops(edit, block, block.reads, buffer))
 
 
@@ -102,7 +104,7 @@ def cache_write(
         position = max(position, staging.gather(program, parent, later[:1], inmost=False).first)
     elif parent is scope:
         position = len(parent.body)
-    edit = _write_through(program, group, storage_scope, parent, position)
+    edit = _write_through(program, group, _Cache.of(buffer, storage_scope), parent, position)
     return _with_unit_loops(edit, block, block.writes, buffer)
 
 
@@ -113,7 +115,7 @@ def write_at(
     program, _, accesses = _enter(program, block, buffer, loop)
     group = _with_its_init(program, block, buffer, [a for a in accesses if loop in a.site.path])
     position = staging.gather(program, loop, group, inmost=False).last + 1
-    edit = _write_through(program, group, storage_scope, loop, position)
+    edit = _write_through(program, group, _Cache.of(buffer, storage_scope), loop, position)
     return _marked(_with_unit_loops(edit, block, block.writes, buffer))
 
 
@@ -128,9 +130,9 @@ def cache_inplace(
     if not any(access.is_write for access in mine):
         cause = f"{name_of(block)} does not write {buffer.name}"
         program.refuse(cause, block, hint="Use cache_read.")
-    mine = staging.redirectable(program, mine)
+    mine = staging.redirectable(program, mine, buffer)
     top = nests.outermost(nests.own_loops(program.loops(block)), block)
-    cache = _new_cache(buffer, storage_scope)
+    cache = _Cache.of(buffer, storage_scope).cache
     copies = [nests.copy_block(cache.name, *ends) for ends in ((buffer, cache), (cache, buffer))]
     before, after = (_covering(copy, mine, program.site(top)) for copy in copies)
     both, result = (
@@ -152,8 +154,14 @@ def _enter(
     return program, scope, staging.accesses_in_scope(program, scope, buffer)
 
 
-def _new_cache(buffer: Buffer, scope: str) -> Buffer:
-    return build.new_buffer(operands.scoped_name(buffer, scope), buffer.dtype, buffer.shape, scope)
+class _Cache(NamedTuple):
+    buffer: Buffer
+    cache: Buffer
+
+    @staticmethod
+    def of(buffer: Buffer, scope: str) -> _Cache:
+        name = operands.scoped_name(buffer, scope)
+        return _Cache(buffer, build.new_buffer(name, buffer.dtype, buffer.shape, scope))
 
 
 def _covering(copy: Block, accesses: Sequence[Access], site: Site) -> Body:
@@ -178,11 +186,10 @@ def _with_its_init(
 
 
 def _read_through(
-    program: Program, reads: list[Access], storage_scope: str, parent: For | Block, position: int
+    program: Program, reads: list[Access], pair: _Cache, parent: For | Block, position: int
 ) -> Edit:
-    buffer = reads[0].memory.owner
-    reads = staging.redirectable(program, reads)
-    cache = _new_cache(buffer, storage_scope)
+    buffer, cache = pair
+    reads = staging.redirectable(program, reads, buffer)
     copy = nests.copy_block(cache.name, buffer, cache)
     copying = _covering(copy, reads, program.inside(parent))
     scope = parent if isinstance(parent, Block) else program.scope(parent)
@@ -194,11 +201,10 @@ def _read_through(
 
 
 def _write_through(
-    program: Program, group: list[Access], storage_scope: str, parent: For | Block, position: int
+    program: Program, group: list[Access], pair: _Cache, parent: For | Block, position: int
 ) -> Edit:
-    buffer = group[0].memory.owner
-    group = staging.redirectable(program, group)
-    cache = _new_cache(buffer, storage_scope)
+    buffer, cache = pair
+    group = staging.redirectable(program, group, buffer)
     copy = nests.copy_block(cache.name, cache, buffer)
     site = program.inside(parent)
     depth = len(site.time)

@@ -37,13 +37,13 @@ from tensorir.schedule.verify.reordered import Permuted
 def split(
     program: Program,
     loop: For,
-    factors: list[int | None],
+    factors: list[int | Expr | None],
     preserve_unit_iters: bool,
     disable_predication: bool,
 ) -> Edit:
     """Replace a loop with a nest that runs the same iterations in the same order."""
     _require_reshapeable(program, loop)
-    factors = [None if factor == -1 else factor for factor in factors]  # sampling returns -1
+    factors = [None if isinstance(x, int) and x == -1 else x for x in factors]  # from sampling
     facts = program.within(program.scope(loop)).site(loop).facts
     extents, is_exact = _split_extents(program, loop, factors, facts)
     if not is_exact and disable_predication and program.is_checked:
@@ -71,31 +71,51 @@ def split(
 
 
 def _split_extents(
-    program: Program, loop: For, factors: Sequence[int | None], facts: Facts
+    program: Program, loop: For, factors: Sequence[int | Expr | None], facts: Facts
 ) -> tuple[list[Expr], bool]:
     """The new loops' extents, and whether their product is the old one."""
-    given = [factor for factor in factors if factor is not None]
-    if not factors or len(factors) - len(given) > 1:
+    numbers = [factor for factor in factors if isinstance(factor, int)]
+    inferred = sum(factor is None for factor in factors)
+    if not factors or inferred > 1:
         program.refuse("there must be at least one factor, and at most one may be None", loop)
-    if any(factor < 1 for factor in given):
-        program.refuse(f"a factor must be positive, but one is {min(given)}", loop)
-    product = math.prod(given)
-    total = arith.index_poly(loop.extent, facts)
-    if product > 2**48 or len(factors) > MAX_NESTING:
+    if any(factor < 1 for factor in numbers):
+        program.refuse(f"a factor must be positive, but one is {min(numbers)}", loop)
+    if math.prod(numbers) > 2**48 or len(factors) > MAX_NESTING:
         program.refuse("the factors are too many or too large", loop)
-    if len(given) == len(factors) and not facts.at_most(total, Poly.of(product)):
-        cause = f"the factors multiply to {product}, which does not cover the extent, {loop.extent}"
+    total = arith.index_poly(loop.extent, facts)
+    is_narrow = loop.extent.is_index and len(numbers) + inferred == len(factors)
+    is_narrow = is_narrow and loop.loop_var.dtype.holds(math.prod(numbers) + (total.value or 0))
+    dtype = loop.loop_var.dtype if is_narrow else INT64
+    given = _given_factors(factors, total, facts)
+    product = math.prod((size for size in given if size is not None), start=Poly.of(1))
+    if not inferred and not facts.at_most(total, product):
+        shown = arith.to_expr(product)
+        cause = f"the factors multiply to {shown}, which does not cover the extent, {loop.extent}"
         program.refuse(cause, loop, hint="Pass None for one factor to have it inferred.")
 
-    rounded = product + (total.value or 0)
-    is_narrow = loop.extent.is_index and loop.loop_var.dtype.holds(rounded)
-    dtype = loop.loop_var.dtype if is_narrow else INT64
-    rest = arith.simplify(build.cast(dtype, loop.extent) + (product - 1)) // IntImm(product, dtype)
-    if total.exact_quotient(Poly.of(product)) is not None:
-        rest = arith.simplify(rest)
-    extents = [rest if factor is None else IntImm(factor, dtype) for factor in factors]
-    covered = arith.index_poly(rest, facts) * product if None in factors else Poly.of(product)
+    quotient = total.exact_quotient(product)
+    if product.terms and quotient is not None and arith.is_expressible(quotient):
+        rest = arith.to_expr(quotient, dtype)
+    else:
+        divisor = arith.to_expr(product, dtype)
+        rest = arith.simplify(build.cast(dtype, loop.extent) + (divisor - 1)) // divisor
+        rest = rest if quotient is None else arith.simplify(rest)
+    extents = [rest if size is None else arith.to_expr(size, dtype) for size in given]
+    covered = arith.index_poly(rest, facts) * product if inferred else product
     return extents, covered == total
+
+
+def _given_factors(
+    factors: Sequence[int | Expr | None], total: Poly, facts: Facts
+) -> list[Poly | None]:
+    """A symbolic factor counts as at least 1, unless it is a size that divides the extent: then the
+    loop is empty when the factor is 0."""
+    sizes = [None if x is None else arith.index_poly(build.as_expr(x), facts) for x in factors]
+    known = [size for size in sizes if size is not None]
+    quotient = total.exact_quotient(math.prod(known, start=Poly.of(1)))
+    if quotient is not None and all(map(facts.nonnegative, known)):
+        return sizes
+    return [None if size is None else arith.maximum(size, Poly.of(1), facts) for size in sizes]
 
 
 def fuse(program: Program, loops: list[For], preserve_unit_iters: bool) -> Edit:
@@ -168,7 +188,7 @@ def reorder(program: Program, ordered_loops: list[For]) -> Edit:
     chain = _require_single_chain(program, ordered_loops)
     moving = iter(ordered_loops)
     order = [next(moving) if loop in ordered_loops else loop for loop in chain]
-    preconditions.require_no_jumps(program, *chain)
+    preconditions.require_no_jumps(program, *chain, may_continue=True)
     # An inner loop that stays in place counts as the body, so that its bounds are checked too.
     while len(chain) > 1 and chain[-1] is order[-1]:
         chain, order = chain[:-1], order[:-1]
@@ -203,7 +223,7 @@ def _require_single_chain(program: Program, loops: Sequence[For]) -> list[For]:
 
 
 def _require_reshapeable(program: Program, *loops: For) -> None:
-    preconditions.require_no_jumps(program, *loops)
+    preconditions.require_no_jumps(program, *loops, may_continue=True)
     for loop in loops:
         if loop.thread:
             program.refuse(f"{name_of(loop)} is bound to {loop.thread}", loop)

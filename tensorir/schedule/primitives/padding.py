@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 from tensorir import arith
@@ -65,7 +65,7 @@ def pad_einsum(program: Program, block: Block, padding: list[int]) -> Edit:
     if all(build.equals(arith.simplify(tail), 0) for tail in tails):
         return Edit(program)
     program, block = with_unit_loops(program, block)
-    loops = _require_einsum(program, block)
+    loops = require_whole_loops(program, block)
     top = nests.outermost(loops.values(), block)
     site = program.site(top)
     sizes = {var: loop.extent for var, loop in loops.items()}
@@ -77,6 +77,12 @@ def pad_einsum(program: Program, block: Block, padding: list[int]) -> Edit:
             padded[it.var] = arith.to_expr(rounded, it.var.dtype)
     if not padded:
         return Edit(program)
+    _require_einsum(program, block, loops, padded.keys())
+
+    def extents(element: Element, sizes: Mapping[Var, Expr]) -> list[Expr]:
+        """A copy has all of each axis that is not indexed by a plain iterator."""
+        axes = zip(element[1], element[0].shape, strict=True)
+        return [sizes.get(i, n) if isinstance(i, Var) else n for i, n in axes]
 
     (store,) = (stmt for stmt in block.body if isinstance(stmt, Store))
     output: Element = store.buffer, store.indices
@@ -92,7 +98,7 @@ def pad_einsum(program: Program, block: Block, padding: list[int]) -> Edit:
     copies: dict[Element, Buffer] = {}
     for buffer, indices in dict.fromkeys([*elements, output]):
         if not padded.keys().isdisjoint(indices):
-            shape = [(sizes | padded)[index] for index in indices if isinstance(index, Var)]
+            shape = extents((buffer, indices), sizes | padded)
             name = f"{buffer.name}_pad"
             copies[buffer, indices] = build.new_buffer(name, buffer.dtype, shape, buffer.scope)
 
@@ -101,7 +107,7 @@ def pad_einsum(program: Program, block: Block, padding: list[int]) -> Edit:
     copiers: dict[Element, tuple[Block | None, Block | None]] = {}
     is_updated = Instances(program, block).leftover() is not None
     for element, copy in copies.items():
-        real = [sizes[index] for index in element[1] if isinstance(index, Var)]
+        real = extents(element, sizes)
         filler = back = None
         if element != output or is_updated:
             filler = _padded_copy(element[0], copy, real, fills.get(element))
@@ -172,23 +178,39 @@ def require_whole_loops(program: Program, block: Block) -> dict[Var, For]:
     return loops
 
 
-def _require_einsum(program: Program, block: Block) -> dict[Var, For]:
-    loops = require_whole_loops(program, block)
+def _require_einsum(
+    program: Program, block: Block, loops: dict[Var, For], padded: Set[Var]
+) -> None:
+    """Require that a padded iterator is used in an index only as the whole of it, so that the extra
+    iterations stay inside the padded copies, and access other buffers as the real ones do."""
     (output,) = (stmt for stmt in block.body if isinstance(stmt, Store))
+    facts, guard = program.site(block).facts, program.inside(block).guard
     for access in program.accesses_in(block):
         if isinstance(node := access.node, Call):
             program.refuse(f"{access.buffer.name} is read through a pointer", node)
-        used = [loops[i] for i in dict.fromkeys(node.indices) if isinstance(i, Var) and i in loops]
-        if len(used) < len(node.indices) or node.predicate is not None:
+        axes = [*zip(node.indices, node.buffer.shape, strict=True)]
+        plain = {i: size for i, size in axes if isinstance(i, Var) and i in loops}
+        others = {index: size for index, size in axes if index not in loops}
+        is_output = access.is_write or node.buffer is output.buffer
+        is_copied = not padded.isdisjoint(plain)
+        is_conditional = access.stmt is not output or len(access.site.guard) > len(guard)
+        is_whole = all(build.equals(size, 1) for size in others.values())
+        if (
+            sum(index in loops for index in node.indices) > len(plain)
+            or node.predicate is not None
+            or not padded.isdisjoint(variables(*others))
+            or (others and (access.lanes or (is_conditional and not is_output)))
+            or (is_output and is_copied and not is_whole)
+        ):
             hint = "Call sch.reindex on this buffer first."
             program.refuse(f"{node.buffer.name} is not indexed by plain iterators", node, hint=hint)
-        is_output = access.is_write or node.buffer is output.buffer
         if is_output and (node.buffer, node.indices) != (output.buffer, output.indices):
             program.refuse(f"{name_of(block)} uses several elements of {output.buffer.name}", node)
-        extents, shape = map(access.site.polys, ((x.extent for x in used), node.buffer.shape))
-        if not all(map(program.site(block).facts.at_most, extents, shape)):
-            program.refuse(f"{node.buffer.name} is smaller than the block's domain", node)
-    return loops
+        if is_copied and others:
+            preconditions.require_known_shape(program, node.buffer)
+        for var, size in plain.items():
+            if not facts.at_most(*access.site.polys((loops[var].extent, size))):
+                program.refuse(f"{node.buffer.name} is smaller than the block's domain", node)
 
 
 def _require_neutral_padding(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.dependences import is_written_before
-from tensorir.errors import ScheduleError, did_you_mean
-from tensorir.ir import Block, Body, For
+from tensorir.errors import ScheduleError, did_you_mean, suggest
+from tensorir.ir import Block, Body, Buffer, For, Var
+from tensorir.ir.traverse import variables
 from tensorir.schedule.program import Edit, Program
 
 
@@ -30,6 +32,20 @@ def find_block(program: Program, name: str) -> Block:
 
 def get_block(program: Program, name: str, func_name: str | None) -> Edit:
     return Edit(program, find_block(program, name))
+
+
+def sizes(program: Program) -> list[Var]:
+    """The symbolic sizes and the integer parameters."""
+    parts = (p.layout if isinstance(p, Buffer) else (p,) for p in program.func.params)
+    return [var for var in variables(*itertools.chain(*parts)) if var.is_index]
+
+
+def get_size(program: Program, size_name: str, func_name: str | None) -> Edit:
+    known = {var.name: var for var in sizes(program)}
+    if size_name not in known:
+        cause = f'{program.func.name} has no symbolic size "{size_name}"'
+        raise ScheduleError(cause, hint=suggest(size_name, known))
+    return Edit(program, known[size_name])
 
 
 def get_loops(program: Program, block: Block) -> Edit:

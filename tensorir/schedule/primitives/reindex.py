@@ -78,6 +78,10 @@ def _stage(
     program = program.within(outer)
     instances = Instances(program, block, outer)
     accesses = staging.accesses_in_scope(program, outer, source)
+    if is_write and accesses[0].memory.owner is not source:
+        cause = f"{source.name} is a view of {accesses[0].memory.owner.name}"
+        program.refuse(cause, block, hint="Give the block a temporary with cache_write first.")
+    layout = layout and layout.with_positive_divisors((), instances.box.facts)
     mine = all_mine = [a for a in accesses if a.under(block) and (is_write or not a.is_write)]
     mapped = layout.map_indices([it.var for it in block.iter_vars]) if layout else ()
     if layout is not None and not is_write:

@@ -18,6 +18,7 @@ from tensorir.ir import (
     FloatImm,
     For,
     If,
+    IntImm,
     IterVar,
     Load,
     Stmt,
@@ -52,7 +53,8 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
     if not -rank - 1 <= factor_axis <= rank:
         program.refuse(f"factor_axis must be from {-rank - 1} to {rank}", loop)
 
-    part = nests.iterator_for(loop)
+    part = nests.iterator_for(replace(loop, min=IntImm(0, loop.min.dtype)))
+    part = replace(part, binding=loop.loop_var - loop.min)
 
     def with_part(items: Sequence[Expr], new: Expr) -> tuple[Expr, ...]:
         position = factor_axis % (len(items) + 1)
@@ -67,8 +69,8 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
 
     spatial = [it for it in block.iter_vars if it not in reducing]
     steps = [nests.iterator_for(other, kind="reduce") for other in others]
-    paired = zip((loop, *others), (part, *steps), strict=True)
-    as_iterators = {x.loop_var: it.var for x, it in paired}
+    as_iterators = {loop.loop_var: part.var + loop.min}
+    as_iterators |= {x.loop_var: it.var for x, it in zip(others, steps, strict=True)}
     values = {it.var: substitute(it.binding, as_iterators) for it in reducing}
     key = reductions[0].nan_key
     term = substitute(reductions[0].terms[key.position], values) if key else None
@@ -201,10 +203,12 @@ def _require_reduction_loops(
             program.refuse(cause, each)
         if each not in chain:
             program.refuse(f"reduction {name_of(each)} contains more than this block", each)
-        starts = each.is_unit or not block.init or pinned.get(each.loop_var) == each.min
-        is_rectangular = not any(other.loop_var in variables(each.extent) for other in chain)
-        if is_reducing and not (starts and build.equals(each.min, 0) and is_rectangular):
-            cause = f"{name_of(each)} must count from 0, where the init runs, to a fixed extent"
+        first = pinned.get(each.loop_var)
+        is_pinned = first is not None and instances.site.poly(first - each.min) == 0
+        starts = each.is_unit or not block.init or is_pinned
+        is_rectangular = not any(x.loop_var in variables(each.min, each.extent) for x in chain)
+        if is_reducing and not (starts and is_rectangular):
+            cause = f"{name_of(each)} must start where the init runs, and have fixed bounds"
             program.refuse(cause, each)
     if any(x.loop_var not in spatial and x not in loops and not x.is_unit for x in chain):
         program.refuse(f"a loop repeats {name_of(block)} without being bound to an iterator", block)

@@ -13,6 +13,7 @@ from tensorir.analysis.allocation import plan_storage
 from tensorir.analysis.escapes import Escape, Escapes
 from tensorir.analysis.layouts import flat_index, layout_mismatch, strides_of
 from tensorir.analysis.sites import Site
+from tensorir.arith import Poly
 from tensorir.errors import ScheduleError
 from tensorir.intrin import TensorIntrin
 from tensorir.ir import (
@@ -144,11 +145,16 @@ def _order_before_tiling(intrin: TensorIntrin, chain: Sequence[For], site: Site)
 
 def _implemented(program: Program, block: Block, intrin: TensorIntrin, match: Match) -> Block:
     values: dict[Var, Expr] = {}
+    sizes = variables(*(size for buffer in intrin.desc.buffers for size in buffer.shape))
+    facts = program.inside(block).facts
     for theirs, own in intrin.correspondence():
         if theirs in match.values:
             values[own] = match.values[theirs]
         elif theirs in match.integers:
-            values[own] = arith.to_expr(match.integers[theirs], own.dtype)
+            value = match.integers[theirs]
+            if theirs in sizes and not facts.nonnegative(value):  # An empty loop has size 0.
+                value = arith.maximum(value, Poly.of(0), facts)
+            values[own] = arith.to_expr(value, own.dtype)
     declared = variables(*(x for b in intrin.impl.buffers for x in (*b.layout, b.data)))
     fresh = {var: replace(var) for var in (*declared, *view_variables(intrin.impl.body))}
     original = Block("", (), intrin.impl.body, alloc_buffers=intrin.impl.buffers)

@@ -63,7 +63,7 @@ def transform_layout(
     block: Block,
     buffer: BufferKey,
     index_map: IndexMap,
-    pad_value: float | None,
+    pad_value: float | IndexMap | None,
     assume_injective_transform: bool,
 ) -> Edit:
     """Give a buffer a new shape, and move its elements according to an injective map.
@@ -77,8 +77,8 @@ def transform_layout(
     preconditions.require_plain(program, accesses, old)
     preconditions.require_known_shape(program, old)
     preconditions.require_scalar(program, accesses)
+    index_map = index_map.with_positive_divisors(old.shape, Site.of(program.func).facts)
     new = replace(old, shape=index_map.map_shape(old.shape))
-    fill = None if pad_value is None else build.const(pad_value, old.dtype)
     blocks = (stmt for stmt in accesses[0].site.path if isinstance(stmt, Block))
     holder = next((x for x in blocks if old in x.alloc_buffers), None)
     scope = holder or program.func.body[0]
@@ -104,12 +104,26 @@ def transform_layout(
 
     program = redirect(program, accesses, new, reindex)
     program = program.with_func(redeclared(program, old, new, reindex))
-    if fill is not None and found is not None:
+    if pad_value is not None and found is None and is_padded:
+        hint = "Pass pad_value=None, which leaves the padding uninitialized."
+        program.refuse(
+            "cannot find which elements are padding, as the map has no known inverse", hint=hint
+        )
+    if pad_value is not None and found is not None:
+        fill = _fill(pad_value, axes, old)
         whole = over_shape(site, axes, new.shape)
         if is_real := unproved(found.guard, whole):
             is_padding = build.any_of(guard_expr(_failing(side, whole)) for side in is_real)
             program = _with_padding(program, program.now(scope), new, axes, is_padding, fill)
     return Edit(program, None, [Redeclared(old)])
+
+
+def _fill(pad_value: float | IndexMap, axes: Sequence[Var], buffer: Buffer) -> Expr:
+    if not isinstance(pad_value, IndexMap):
+        return build.const(pad_value, buffer.dtype)
+    if len(pad_value.final_indices) != 1:
+        raise ScheduleError("pad_value must give one value")
+    return build.cast(buffer.dtype, pad_value.map_indices(axes)[0])
 
 
 def _unit_iterators(accesses: Sequence[Access]) -> dict[Var, Expr]:
@@ -289,6 +303,7 @@ def transform_block_layout(program: Program, block: Block, index_map: IndexMap) 
     if not before.run_once or not before.is_exact:
         program.refuse(f"the loops do not run each instance of {name_of(block)} once", block)
     inside = before.box.assuming(before.condition)
+    index_map = index_map.with_positive_divisors((), inside.facts)
     mapped = index_map.map_indices([it.var for it in block.iter_vars])
     axes = [Var(f"v{n}", index.dtype) for n, index in enumerate(mapped)]
     values = dict(zip(axes, inside.polys(mapped), strict=True))

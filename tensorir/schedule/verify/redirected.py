@@ -45,12 +45,13 @@ class Cached(Redirected):
         """While an element is cached, nothing else may write it. Once the cache has a newer value,
         nothing else may read it."""
         both, depth = self.both, len(self.both.inside(self.parent).time)
-        require_distinct_elements(both, self.accesses)
+        keys = {_key(access) for access in self.accesses}
+        cached = [access for access in both.accesses if _key(access) in keys]
+        require_distinct_elements(both, cached)
         if self.result is not None and self.copy_out is not None:
             _require_copied_exactly(self, self.result, self.copy_out, depth)
-        keys = {_key(access) for access in self.accesses}
         ins, outs = (both.accesses_in(x) if x else [] for x in (self.copy_in, self.copy_out))
-        for memory, moved in by_memory(a for a in both.accesses if _key(a) in keys).items():
+        for memory, moved in by_memory(cached).items():
             copied_in, copied_out = ([a for a in x if a.memory == memory] for x in (ins, outs))
             own = {*moved, *copied_in, *copied_out}
             others = [access for access in both.memories[memory] if access not in own]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NoReturn
 
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access
@@ -142,20 +143,34 @@ class Concurrent(Reordered):
             # Ignore races that this loop already had; report new ones.
             known = {_parties(found) for found in _races(before, old)}
             conflict = next((x for x in _races(after, loop) if _parties(x) not in known), None)
-        if conflict is None:
-            return
-        first, second, cell = conflict
-        name, hint = loop.loop_var.name, ""
-        is_indexed = any(index.varies({loop.loop_var}) for index in first.access.indices or ())
-        if (first.access.reduction or second.access.reduction) and (cell or not is_indexed):
-            hint = (
-                f"Loop {name} carries a reduction; use rfactor({name}, ...) to get partial results."
-            )
-        elif cell is None and first.access.memory is not WORLD:
-            hint = (
-                "If they are known to be independent, apply the step under `with sch.unchecked():`."
-            )
-        after.refuse(races.describe_race(loop, conflict), loop, hint=hint)
+        if conflict is not None:
+            _refuse_race(after, loop, conflict)
+
+
+class Independent(Reordered):
+    """A loop is annotated as free of races, so the build will not check it."""
+
+    loop: For
+
+    def check(self, before: Program, after: Program) -> None:
+        loop = after.now(self.loop)
+        if loop.annotations[races.INDEPENDENT] and (conflict := next(_races(after, loop), None)):
+            _refuse_race(after, loop, conflict)
+
+
+def _refuse_race(program: Program, loop: For, conflict: Conflict) -> NoReturn:
+    first, second, cell = conflict
+    name, hint, indices = loop.loop_var.name, "", first.access.indices or ()
+    is_update = first.access.reduction or second.access.reduction
+    if is_update and (cell or not any(index.varies({loop.loop_var}) for index in indices)):
+        hint = f"Loop {name} carries a reduction; use rfactor({name}, ...) to get partial results."
+    elif is_update and any(index.is_data for index in indices):
+        buffer = first.access.buffer.name
+        hint = f"Iterations that update the same element of {buffer} would lose updates. "
+        hint += f"Give each part of the loop its own copy of {buffer}, and add up the copies."
+    elif cell is None and first.access.memory is not WORLD:
+        hint = "If they are known to be independent, apply the step under `with sch.unchecked():`."
+    program.refuse(races.describe_race(loop, conflict), loop, hint=hint)
 
 
 def _races(program: Program, loop: For) -> Iterator[Conflict]:

@@ -1,0 +1,165 @@
+"""Treating loaded values that do not change as symbolic constants in a dependence test.
+
+`Cache[Used[0] + i]` has a data-dependent index. But if the loop over `i` does not write `Used`, the
+offset is the same in every iteration, and cancels when two indices are compared.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tensorir import arith
+from tensorir.analysis.accesses import Access
+from tensorir.arith import Atom, Facts, Poly, variable
+from tensorir.arith.guards import map_guard
+from tensorir.arith.poly import compound
+from tensorir.ir import INT64, Binary, Bind, Body, Buffer, Cast, Expr, For, Load, Store, Var, calls
+from tensorir.ir.traverse import defined_buffers, defined_variables, own_exprs, substmts
+
+_MAX_NODES = 200  # that one test examines
+
+
+def with_invariants_named(a: Access, b: Access, depth: int, shared: int) -> tuple[Access, Access]:
+    """Both accesses, with a plain variable for each value that is the same in every execution of
+    either. `depth` entries of the time are fixed, and they have `shared` entries in common."""
+    if not all(any(index.is_data for index in x.indices or ()) for x in (a, b)):
+        return a, b
+    loop = next((entry for entry in a.site.time[depth:shared] if isinstance(entry, Var)), None)
+    around = [stmt for stmt in a.site.path if isinstance(stmt, For) and stmt.loop_var is loop]
+    region = _region(around[0].body if around else a.site.scope.memory.func.body)
+    names: dict[object, Var] = {}
+    first, second = (_Namer(access, depth, region, names) for access in (a, b))
+    mine, theirs = first.renamed(), second.renamed()
+    if a.buffer is not b.buffer or a.relative or b.relative:
+        return mine, theirs
+    assert mine.indices is not None and theirs.indices is not None
+    pairs = [
+        _unwrapped(x, y, first, second) for x, y in zip(mine.indices, theirs.indices, strict=True)
+    ]
+    left, right = zip(*pairs, strict=True)
+    return replace(mine, indices=left), replace(theirs, indices=right)
+
+
+class _Region(NamedTuple):
+    """The statements within which values are compared."""
+
+    stored: frozenset[Buffer]
+    has_effects: bool
+    defined: frozenset[Var]
+    declared: frozenset[Buffer]
+    lets: dict[Var, Expr]
+
+
+@functools.lru_cache(maxsize=64)
+def _region(body: Body) -> _Region:
+    stmts = list(substmts(body))
+    return _Region(
+        frozenset(stmt.buffer for stmt in stmts if isinstance(stmt, Store)),
+        calls.has_effects(*(expr for stmt in stmts for expr in own_exprs(stmt))),
+        frozenset(defined_variables(body)),
+        frozenset(buffer for stmt in stmts for buffer in defined_buffers(stmt)),
+        {stmt.var: stmt.value for stmt in stmts if isinstance(stmt, Bind)},
+    )
+
+
+class _Namer:
+    def __init__(
+        self, access: Access, depth: int, region: _Region, names: dict[object, Var]
+    ) -> None:
+        self.access, self.region, self.names = access, region, names
+        self.free = set(access.free(depth))
+        self.budget = _MAX_NODES
+
+    def renamed(self) -> Access:
+        access, old = self.access, self.access.site.facts
+        ranges = {var: (self.poly(low), self.poly(high)) for var, (low, high) in old.ranges.items()}
+        facts = Facts(ranges, tuple(map(self.poly, old.constraints)), old.values)
+        # A conflict that is found still depends on data, so it is not certain.
+        site = access.site._replace(
+            facts=facts, guard=(*map_guard(access.site.guard, self.poly), None)
+        )
+        indices = tuple(map(self.poly, access.indices or ()))
+        return replace(access, indices=indices, site=site)
+
+    def poly(self, poly: Poly) -> Poly:
+        return poly.map_atoms(self._atom) if poly.is_data else poly
+
+    def _atom(self, atom: Atom) -> Poly:
+        if atom.args:
+            return compound(atom.kind, *map(self.poly, atom.args))
+        key = self.key(atom.source) if atom.is_data and atom.source is not None else None
+        return Poly.of(atom) if key is None else self.named(key)
+
+    def named(self, key: object) -> Poly:
+        return variable(self.names.setdefault(key, Var("invariant", INT64)))
+
+    def key(self, node: Expr) -> object:
+        """What identifies the value of an expression, or None if the value may change."""
+        self.budget -= 1
+        if self.budget < 0:
+            return None
+        if node.is_index:
+            poly = self.poly(self.access.site.poly(node))
+            return None if poly.varies(self.free) else (poly, node.dtype)
+        if isinstance(node, Var):
+            if node in self.region.lets:
+                return self.key(self.region.lets[node])
+            return None if node in self.region.defined or node in self.free else node
+        if isinstance(node, Load) and self._is_unchanged(node.buffer):
+            head: object = node.buffer
+        elif isinstance(node, Binary | Cast):
+            head = getattr(node, "op", ""), node.dtype
+        else:
+            return None if node.children or isinstance(node, Load) else node
+        keys = [self.key(child) for child in node.children]
+        return None if any(key is None for key in keys) else (head, *keys)
+
+    def _is_unchanged(self, buffer: Buffer) -> bool:
+        region, site = self.region, self.access.site
+        if region.has_effects or buffer in region.declared:
+            return False
+        memories = {place.memory for place in site.placements(buffer)}
+        return not any(x.memory in memories for out in region.stored for x in site.placements(out))
+
+    def modular(self, node: Expr) -> Poly | None:
+        """A polynomial that equals an expression modulo the size of the expression's type."""
+        if node.is_index:
+            return self.poly(self.access.site.poly(node))
+        if isinstance(node, Binary) and node.op in ("+", "-", "*") and self.budget > 0:
+            self.budget -= 1
+            a, b = self.modular(node.a), self.modular(node.b)
+            if a is None or b is None:
+                return None
+            return a + b if node.op == "+" else a - b if node.op == "-" else a * b
+        if isinstance(node, Var) and node in self.region.lets:
+            return self.modular(self.region.lets[node])
+        poly = self.poly(arith.data_poly(node, self.access.site.facts))
+        return None if poly.is_data else poly
+
+
+def _unwrapped(x: Poly, y: Poly, first: _Namer, second: _Namer) -> tuple[Poly, Poly]:
+    """Compare two indices that may wrap around without wrapping them. That is exact if they have
+    the same invariant part, and the rest is too small to wrap all the way round."""
+    sources = [_source(x), _source(y)]
+    if sources[0] is None or sources[1] is None or sources[0].dtype is not sources[1].dtype:
+        return x, y
+    left, right = first.modular(sources[0]), second.modular(sources[1])
+    if left is None or right is None or left.is_data or right.is_data:
+        return x, y
+    invariants, half = set(first.names.values()), 2 ** (sources[0].dtype.bits - 1)
+    parts = [poly.split(invariants) for poly in (left, right)]
+    if parts[0][0] != parts[1][0] or parts[0][0].varies(first.free | second.free):
+        return x, y
+    namers: Sequence[_Namer] = first, second
+    for (_, rest), namer in zip(parts, namers, strict=True):
+        if not namer.access.site.facts.within(rest + half, Poly.of(2 * half)):
+            return x, y
+    return left, right
+
+
+def _source(index: Poly) -> Expr | None:
+    atom = index.atom
+    return atom.source if atom is not None and atom.is_data else None
