@@ -12,6 +12,7 @@ from tensorir.runtime import opencl
 from tensorir.runtime.call.kernel import Kernel
 from tensorir.runtime.call.outputs import OutputAllocator, host_layout
 from tensorir.runtime.call.timing import Timing, take_samples
+from tensorir.runtime.call.torch_tensors import uncompiled
 from tensorir.runtime.cuda import backend as cuda
 from tensorir.runtime.cuda.backend import CudaBackend
 from tensorir.runtime.cuda.binary import Binary, Resources, disassemble, read_resources
@@ -71,10 +72,12 @@ class GpuKernel(Kernel):
         """The registers, spills and shared memory that each kernel uses, by the kernel's name."""
         return read_resources(self._cuda("resource counts").binary(), self._program.launches)
 
+    @uncompiled
     def benchmark(self, *args: object, repeat: int = 10, min_seconds: float = 0.1) -> Timing:
         """Time the kernels, without the copies to the device and back. CUDA times by events."""
         return self._function().benchmark(args, repeat, min_seconds)
 
+    @uncompiled
     def emulate(self, /, *args: object, **keywords: object) -> Any:
         if not isinstance(self._backend, CudaBackend):
             raise KernelError(
@@ -111,6 +114,7 @@ class _Function:
         self.signature = self._planner.signature
         self._names = [param.name for param in self.signature.params]
 
+    @uncompiled
     def __call__(self, /, *args: object, **keywords: object) -> None:
         # A parameter named "stream" takes the keyword, unless it was passed by position.
         is_parameter = "stream" in self._names[len(args) :]
@@ -119,6 +123,7 @@ class _Function:
         operands, opening = self._backend.prepare(self._planner.buffers, arranged, stream)
         call = self._planner.check(arranged, operands)
         with opening as device, self._execution(device, call) as execution:
+            self.signature.mark_written(arranged)
             execution.run()
 
     def benchmark(self, args: Sequence[object], repeat: int, min_seconds: float) -> Timing:
@@ -135,6 +140,7 @@ class _Function:
         operands, opening = self._backend.prepare(self._planner.buffers, arranged, None)
         call = self._planner.check(arranged, operands)
         with opening as device, self._execution(device, call) as execution:
+            self.signature.mark_written(arranged)
             return take_samples(sample, repeat, min_seconds)
 
     def emulate(self, args: Sequence[object], keywords: Mapping[str, object]) -> Any:
@@ -144,6 +150,7 @@ class _Function:
         names = list(dict.fromkeys(launch.kernel for launch in self._program.launches))
         with self._emulator(self._program.source, names) as device:
             with self._execution(device, call) as execution:
+                self.signature.mark_written(arranged)
                 execution.run()
             return device.report
 

@@ -18,6 +18,7 @@ from tensorir.lowering.accelerator.instructions import unit_name
 from tensorir.runtime import Kernel
 from tensorir.runtime.call.kernel import CompilerHooks
 from tensorir.runtime.call.timing import Timing
+from tensorir.runtime.call.torch_tensors import uncompiled
 from tensorir.target.accelerator import Accelerator
 
 
@@ -60,6 +61,7 @@ class SimulatedKernel(Kernel):
 
         self._metered = metered
 
+    @uncompiled
     def simulate(self, /, *args: object, **keywords: object) -> Simulation:
         """Call the kernel, and return the bytes moved and the modelled cycles."""
         arranged = self._entry_function().signature.arrange(args, keywords)

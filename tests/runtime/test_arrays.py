@@ -2,9 +2,7 @@
 
 import array
 import ctypes
-import importlib
 import mmap
-import os
 import runpy
 from pathlib import Path
 
@@ -59,13 +57,6 @@ def kernel():
     return tensorir.build(tensorir.parse(MODULE))
 
 
-@pytest.fixture
-def torch():
-    if os.environ.get("CI"):
-        return importlib.import_module("torch")
-    return pytest.importorskip("torch", reason="needs PyTorch: pip install torch")
-
-
 class OldDLPack:
     def __init__(self, x):
         self.x = x
@@ -95,6 +86,59 @@ def test_an_array_from_before_dlpack_1_can_be_an_output(kernel):
     b = np.zeros(2, "f")
     kernel(OldDLPack(np.float32([1, 2])), OldDLPack(b), 3)
     assert b.tolist() == [3, 6]
+
+
+class SharesIfAsked(OldDLPack):
+    def __dlpack__(self, *, copy=None, **options):
+        return self.x.__dlpack__(copy=copy is not False, **options)
+
+
+class RefusesToShare(OldDLPack):
+    def __dlpack__(self, *, copy=None, **options):
+        if copy is False:
+            raise BufferError("only a copy")
+        return self.x.copy().__dlpack__(**options)
+
+
+class FlagsItsCopy(OldDLPack):
+    def __dlpack__(self, *, copy=None, **options):
+        return self.x.__dlpack__(copy=True, **options)
+
+
+class OldAndCopies(OldDLPack):
+    def __dlpack__(self, stream=None):
+        return self.x.copy().__dlpack__()
+
+
+class ReadOnly(OldDLPack):
+    def __dlpack__(self, **options):
+        return np.broadcast_to(self.x, self.x.shape).__dlpack__(**options)
+
+
+class Immutable(bytes):
+    """As in JAX, only its buffer says that it is read-only."""
+
+    def __dlpack__(self, stream=None):
+        raise AssertionError("the buffer protocol comes first")
+
+
+def test_dlpack_is_asked_not_to_copy(kernel):
+    b = np.zeros(2, "f")
+    kernel(np.float32([1, 2]), SharesIfAsked(b), 3)
+    assert b.tolist() == [3, 6]
+
+
+@pytest.mark.parametrize("exporter", [RefusesToShare, FlagsItsCopy, OldAndCopies, ReadOnly])
+def test_an_array_that_would_lose_writes_is_only_an_input(kernel, exporter):
+    a = np.float32([1, 2])
+    assert kernel.apply(exporter(a), 3).tolist() == [3, 6]
+    with pytest.raises(ArgumentError, match='"B" expects a writable array'):
+        kernel(np.ones(2, "f"), exporter(a), 3)
+
+
+def test_the_buffer_protocol_is_preferred_to_dlpack(kernel):
+    with pytest.raises(ArgumentError, match="expects dtype float32, but got uint8"):
+        kernel.apply(Immutable(2), 3)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

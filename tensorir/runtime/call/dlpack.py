@@ -1,10 +1,14 @@
-"""Reading DLPack arrays. numpy can do that only for CPU memory, and not for bfloat16."""
+"""Reading DLPack arrays.
+
+`np.from_dlpack` supports neither GPU memory nor bfloat16, does not report that it was given a copy,
+and replaces a null address with uninitialized memory.
+"""
 
 from __future__ import annotations
 
 import ctypes
 from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +20,7 @@ CUDA_DEVICES = 2, 13  # kDLCUDA and kDLCUDAManaged
 _HOST_DEVICES = 1, 3, 11, 13  # kDLCPU, the page-locked memory of CUDA and ROCm, and managed memory
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2  # flags
 
 
 class _Tensor(ctypes.Structure):
@@ -52,55 +56,76 @@ _pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
 )
 
 
-def describe(array: Any, stream: int) -> tuple[int, Layout]:
-    """The address and layout of an array. Its library synchronizes it with `stream`.
+class _Export(NamedTuple):
+    capsule: object  # It is left unconsumed, so that its destructor releases it.
+    start: int
+    layout: Layout
+    device: int
+    is_copy: bool | None  # None before DLPack 1.0, which does not say
 
-    The capsule is left unconsumed, so that its destructor releases it. The memory stays valid,
-    because the array owns it.
-    """
-    return _read(_capsule(array, stream=stream))[:2]
+
+def describe(array: Any, stream: int) -> tuple[int, Layout]:
+    """The address and layout of an array's own memory. Its library synchronizes it with
+    `stream`."""
+    export = _export(array, stream=stream)
+    if export.is_copy:  # It would be freed while the kernel is still queued.
+        raise BufferError("Its library exports it only as a copy.")
+    return export.start, export.layout
 
 
 def host_array(array: Any) -> Array:
-    """A view of an array in the CPU's memory."""
+    """A view of an array in the CPU's memory. If its library exports only a copy, the view is
+    read-only, since writes to it would be lost."""
     try:
-        # numpy is faster, but treats every array from before DLPack 1.0 as read-only.
-        if (view := np.from_dlpack(array)).flags.writeable:
-            return view
-    except (BufferError, RuntimeError):
-        pass
-    capsule = _capsule(array)
-    start, described, device = _read(capsule)
-    if device not in _HOST_DEVICES:
-        hint = ' Build for "cuda", or copy it to the CPU.' * (device in CUDA_DEVICES)
+        export = _export(array)
+    except BufferError:
+        export = _read(_capsule(array))._replace(is_copy=True)
+    if export.device not in _HOST_DEVICES:
+        hint = ' Build for "cuda", or copy it to the CPU.' * (export.device in CUDA_DEVICES)
         raise BufferError(f"It is in device memory.{hint}")
+    described = export.layout
     if not described.size:  # Its address may be null.
         return np.empty(described.shape, described.dtype)
-    return view_at(start, described, capsule).view(described.dtype)
+    view = view_at(export.start, described, export.capsule).view(described.dtype)
+    if export.is_copy:
+        view.flags.writeable = False
+    return view
 
 
-def _capsule(array: Any, **stream: int) -> object:
+def _export(array: Any, **options: int) -> _Export:
+    export = _read(_capsule(array, **options, copy=False))
+    if export.is_copy is None:  # Two live copies cannot have the same address.
+        again = _read(_capsule(array, **options, copy=False))
+        return export._replace(is_copy=export.layout.size > 0 and again.start != export.start)
+    return export
+
+
+def _capsule(array: Any, **options: int) -> object:
     try:
-        return array.__dlpack__(**stream, max_version=(1, 0), copy=False)
-    except TypeError:  # Before version 1.0 there is no other keyword.
-        return array.__dlpack__(**stream)
+        return array.__dlpack__(**options, max_version=(1, 0))
+    except (TypeError, NotImplementedError):  # Before version 1.0, the only keyword is `stream`.
+        options.pop("copy", None)
+        return array.__dlpack__(**options)
 
 
-def _read(capsule: object) -> tuple[int, Layout, int]:
-    """The address, the layout and the kind of device."""
+def _read(capsule: object) -> _Export:
     if (name := _name(capsule)) == b"dltensor_versioned":
         managed = _Versioned.from_address(_pointer(capsule, name))
         if managed.major != 1:
             raise BufferError(f"DLPack {managed.major} is unknown")
         tensor, is_writable = managed.tensor, not managed.flags & _READ_ONLY
+        is_copy = bool(managed.flags & _IS_COPIED)
     else:
-        tensor, is_writable = _Tensor.from_address(_pointer(capsule, b"dltensor")), True
+        tensor = _Tensor.from_address(_pointer(capsule, b"dltensor"))
+        is_writable, is_copy = True, None
     dtype = numpy_type(_dtype(tensor))
     shape, strides = tuple(tensor.shape[: tensor.ndim]), None
     if tensor.strides:
         strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])
     described = layout(dtype, shape, strides, is_writable)
-    return tensor.data + tensor.byte_offset, described, tensor.device[0]
+    if described.size and not tensor.data:
+        raise BufferError("It has elements, but no memory.")
+    return _Export(capsule, tensor.data + tensor.byte_offset, described, tensor.device[0], is_copy)
 
 
 def _dtype(tensor: _Tensor) -> DType:

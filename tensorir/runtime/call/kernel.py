@@ -12,6 +12,7 @@ from tensorir.errors import ArgumentError, KernelError, TensorIRError, did_you_m
 from tensorir.ir import IRModule, StringImm
 from tensorir.runtime.call.outputs import OutputAllocator
 from tensorir.runtime.call.timing import Timing, take_samples
+from tensorir.runtime.call.torch_tensors import uncompiled
 
 _FORMATS = {"": "ll", "ll": "ll", "llvm": "ll", "asm": "asm", "s": "asm"}
 
@@ -81,6 +82,7 @@ class Kernel:
         else:
             self.__call__ = self._functions[entry]
 
+    @uncompiled
     def __getitem__(self, name: str) -> Self:
         known = dict.fromkeys([*self._functions, *self._aliases])
         if name not in known:
@@ -98,6 +100,7 @@ class Kernel:
         other._hooks = hooks
         return other
 
+    @uncompiled
     def apply(self, /, *inputs: object, **keywords: object) -> Any:
         """Call with the inputs alone, and get the outputs: one array, or a tuple of several.
 
@@ -131,6 +134,7 @@ class Kernel:
             needs_program("get_source")
         return self._sources[_FORMATS[fmt]]()
 
+    @uncompiled
     def benchmark(self, *args: object, repeat: int = 10, min_seconds: float = 0.1) -> Timing:
         """Time calls with these arguments: `repeat` samples, or more to fill `min_seconds`."""
 

@@ -6,6 +6,7 @@ import ctypes
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,6 +98,10 @@ class Signature:
             )
         return [*args, *(keywords[name] for name in rest)]
 
+    def mark_written(self, args: Sequence[object]) -> None:
+        """Tell the outputs' libraries that a call may have changed them."""
+        torch_tensors.mark_written([args[position] for position in self.written])
+
     def bind(self, args: Sequence[object]) -> Binding:
         """Check and convert the arguments of a call on the CPU."""
         values = [_value(param, arg) for param, arg in zip(self.params, args, strict=True)]
@@ -173,18 +178,20 @@ def _handle(param: Var, arg: object) -> Array | int:
 
 
 def as_array(param: Buffer | Var, arg: Any) -> Array:
-    """A numpy view of the argument's memory, never a copy."""
+    """A numpy view of the argument's memory. It is writable only if writes reach the argument."""
     if isinstance(arg, np.ndarray):
         return np.asarray(arg)
     try:
+        if torch_tensors.is_tensor(arg):
+            return torch_tensors.host_array(arg)
+        with suppress(BufferError, TypeError, ValueError):  # entry.ll prefers this protocol too.
+            return np.asarray(memoryview(arg))
         if hasattr(arg, "__dlpack__"):
-            return dlpack.host_array(torch_tensors.plain(arg))
-        return np.asarray(memoryview(arg))
-    except (BufferError, RuntimeError, TypeError, ValueError, NotImplementedError) as error:
-        if getattr(arg, "requires_grad", False):
-            raise mismatch(param, "a tensor without a gradient", "one with", str(error)) from None
-        hint = str(error) if hasattr(arg, "__dlpack__") else "Convert it with np.asarray."
-        raise mismatch(param, "an array in CPU memory", type(arg).__name__, hint) from None
+            return dlpack.host_array(arg)
+        hint = "Convert it with np.asarray."
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        hint = str(error)
+    raise mismatch(param, "an array in CPU memory", type(arg).__name__, hint)
 
 
 def _require_type(param: Buffer, array: Layout) -> None:
@@ -200,7 +207,8 @@ def _require_type(param: Buffer, array: Layout) -> None:
 
 def _require_writable(param: Buffer | Var, array: Layout) -> None:
     if not array.is_writable:
-        raise mismatch(param, "a writable array", "a read-only one")
+        hint = "An array that DLPack exports only as a copy is read-only too."
+        raise mismatch(param, "a writable array", "a read-only one", hint)
     axes = rules.overlaps_itself(array.shape, array.strides, array.dtype.itemsize, _select)
     if not array.is_contiguous and any(axes):
         got = f"byte strides {array.strides}"

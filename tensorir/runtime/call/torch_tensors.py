@@ -3,11 +3,26 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
-from tensorir.ir.arrays import Layout
+import numpy as np
+
+from tensorir.ir.arrays import Array, Layout
+from tensorir.runtime.call import dlpack
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 _TORCH_ALIGNMENT = 64  # of what PyTorch allocates
+_NO_MEMORY = (
+    "It has no memory of its own, as with a meta, fake or freed tensor, or one inside vmap or "
+    "functionalize. Pass an ordinary tensor, or make the kernel a custom operator."
+)
+
+_uncompiled_call: Any = None  # `_call`, hidden from torch.compile; made on first use
 
 
 def is_tensor(arg: object) -> bool:
@@ -16,19 +31,89 @@ def is_tensor(arg: object) -> bool:
 
 
 def plain(arg: Any) -> Any:
-    """A tensor in a form that DLPack can export without a copy. Other values are unchanged."""
+    """A tensor in a form that DLPack can export without a copy. Other values are unchanged.
+
+    PyTorch exports some tensors whose memory does not hold their values, so those are refused here.
+    """
     if not is_tensor(arg):
         return arg
-    if arg.is_neg():  # DLPack would give the values without their sign.
+    torch = sys.modules["torch"]
+    if type(arg).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise BufferError(
+            "Its class defines its own operators, so its memory may not hold its values. "
+            "Pass an ordinary tensor, or make the kernel a custom operator."
+        )
+    if arg.layout is not torch.strided or arg.is_nested:
+        raise BufferError("It is sparse, nested or in an opaque layout. Pass a dense tensor.")
+    if arg.is_neg():
         raise BufferError("It is a lazily negated view. Pass x.resolve_neg().")
+    if arg.is_conj():
+        raise BufferError("It is a lazily conjugated view. Pass x.resolve_conj().")
+    _require_memory(arg)
+    if torch.jit.is_tracing():
+        raise BufferError("torch.jit.trace would not record the call. Use torch.compile.")
+    if torch.autograd.forward_ad.unpack_dual(arg).tangent is not None:
+        raise BufferError("It has a forward gradient, which a kernel drops. Pass x.detach().")
     if not arg.requires_grad:
         return arg
-    if sys.modules["torch"].is_grad_enabled():
+    if torch.is_grad_enabled():
         raise BufferError(
             "It requires a gradient, which a kernel does not record. Pass x.detach(), call under "
             "torch.no_grad(), or make the kernel a custom operator."
         )
     return arg.detach()
+
+
+def _require_memory(tensor: Any) -> None:
+    """A storage can be shrunk or freed under its tensors."""
+    if not (count := tensor.numel()):
+        return
+    if not tensor.is_contiguous():
+        count = 1 + sum((n - 1) * x for n, x in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + count) * tensor.element_size()
+    try:
+        storage = tensor.untyped_storage()
+        has_memory = storage.data_ptr() and storage.nbytes() >= needed
+    except RuntimeError:
+        has_memory = False
+    if not has_memory:
+        raise BufferError(_NO_MEMORY)
+
+
+def host_array(tensor: Any) -> Array:
+    tensor = plain(tensor)
+    if type(tensor) is sys.modules["torch"].Tensor:  # PyTorch never copies, and numpy is faster.
+        with suppress(BufferError, RuntimeError):
+            if (view := np.from_dlpack(tensor)).flags.writeable:
+                return view
+    return dlpack.host_array(tensor)
+
+
+def mark_written(outputs: Iterable[object]) -> None:
+    """Increment the tensors' versions, so that autograd refuses values that it saved earlier."""
+    for output in outputs:
+        if is_tensor(output):
+            sys.modules["torch"].autograd.graph.increment_version(output)
+
+
+def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Make torch.compile break its graph at a function, and run it with real tensors."""
+
+    @wraps(function)
+    def wrapper(*args: _P.args, **keywords: _P.kwargs) -> _R:
+        global _uncompiled_call
+        if _uncompiled_call is None:
+            if "torch._dynamo" not in sys.modules:  # torch.compile imports it, which is slow.
+                return function(*args, **keywords)
+            _uncompiled_call = sys.modules["torch"].compiler.disable(_call)
+        result: _R = _uncompiled_call(function, args, keywords)
+        return result
+
+    return wrapper
+
+
+def _call(function: Callable[..., _R], args: Any, keywords: Any) -> _R:
+    return function(*args, **keywords)
 
 
 def zeros(layout: Layout, align: int, device: object) -> Any:

@@ -16,12 +16,14 @@ from functools import cache, partial
 import numpy as np
 
 from tensorir import ir
+from tensorir.errors import ArgumentError
 from tensorir.ir import HANDLE, VOID, Buffer, PrimFunc, Var, calls
 from tensorir.ir.arrays import Array, address, layout_of
 from tensorir.ir.traverse import own_exprs, subexprs
 from tensorir.runtime.call.overlap import place
 from tensorir.runtime.call.rules import OVERFLOWS, array_shape
 from tensorir.runtime.call.signature import Binding, Signature, as_array, data_offset
+from tensorir.runtime.call.torch_tensors import uncompiled
 from tensorir.runtime.cpu.abi import Library, Outcome, PackedFunction
 from tensorir.runtime.cpu.thread_pool import ThreadPool
 
@@ -67,15 +69,18 @@ class CompiledFunction:
         self._keeps_gil = keeps_gil
         self._plans: dict[bytes, bytes] = {}
 
+    @uncompiled
     def call(self, /, *args: object, **keywords: object) -> object:
         signature = self.signature
-        binding = self._bind(signature.arrange(args, keywords))
+        arranged = signature.arrange(args, keywords)
+        binding = self._bind(arranged)
         place(signature, binding, self._may_alias)
         slots = [
             _slot(param, value, binding)
             for param, value in zip(signature.params, binding.values, strict=True)
         ]
         slots += [binding.sizes[size] for size in signature.implicit_sizes]
+        signature.mark_written(arranged)
         outcome = Outcome()
         self._packed(outcome, _words(slots))
         return self._finish(bytes(outcome))
@@ -102,12 +107,21 @@ class CompiledFunction:
 
         return builtin(partial(self._with_views, builtin(self.call)))
 
+    @uncompiled
     def _with_views(
         self, native: Callable[..., object], /, *args: object, **keywords: object
     ) -> object:
         """entry.ll handles neither keywords nor DLPack, so convert those and try it again."""
-        pairs = zip(self.signature.params, self.signature.arrange(args, keywords), strict=True)
-        return native(*[as_array(p, arg) if isinstance(p, Buffer) else arg for p, arg in pairs])
+        arranged = self.signature.arrange(args, keywords)
+        pairs = zip(self.signature.params, arranged, strict=True)
+        try:
+            result = native(*[as_array(p, x) if isinstance(p, Buffer) else x for p, x in pairs])
+        except BaseException as error:
+            if not isinstance(error, ArgumentError):
+                self.signature.mark_written(arranged)
+            raise
+        self.signature.mark_written(arranged)
+        return result
 
     def _bind(self, args: Sequence[object]) -> Binding:
         binding = self.signature.bind(args)
@@ -115,6 +129,7 @@ class CompiledFunction:
             self._pool.configure()
         return binding
 
+    @uncompiled
     def _plan(self, *args: object) -> bytes:
         """The plan that entry.ll caches for this layout: a rule per parameter, then the sizes."""
         signature, binding = self.signature, self._bind(args)

@@ -66,7 +66,7 @@ def cuda_layout(param: Buffer, arg: object) -> Layout:
 def _plain(param: Buffer, arg: object) -> object:
     try:
         return torch_tensors.plain(arg)
-    except BufferError as error:
+    except (BufferError, RuntimeError, ValueError) as error:
         raise _unusable(param, arg, str(error)) from None
 
 
@@ -95,6 +95,8 @@ def _by_interface(param: Buffer, arg: Any) -> tuple[Operand, int | None] | None:
         operand = Operand(int(start or 0), described, None)
     except (KeyError, TypeError, ValueError) as error:
         raise _unusable(param, arg, f"Its interface is malformed: {error!r}") from None
+    if described.size and not operand.address:
+        raise _unusable(param, arg, "It has elements, but no memory.")
     if interface.get("mask") is not None:
         raise mismatch(param, "an array without a mask", "a masked one")
     return operand, interface.get("stream")
