@@ -18,6 +18,7 @@ from tensorir.ir import Buffer, IntImm
 from tensorir.runtime.gpu.device import Arguments, Bytes, Grid, Memory, TimedDevice
 from tensorir.runtime.gpu.host_program import require_shared
 from tensorir.runtime.gpu.operands import Operand, host_operand
+from tensorir.target import system
 
 _ON_A_CPU = 'PoCL runs OpenCL on a CPU, and so does kernel.emulate for a build with target="cuda".'
 
@@ -33,6 +34,7 @@ class _Platform:
                 f"running an OpenCL kernel needs pyopencl: {error}",
                 hint=f'Install tensorir\'s "opencl" extra. {_ON_A_CPU}',
             ) from None
+        system.claim_driver("OpenCL")
         self.cl: Any = pyopencl
         self.device = self._chosen(choice) if choice else self._best()
         self.name: str = self.device.name.strip()
@@ -96,12 +98,14 @@ class _Platform:
 
 
 _platforms = cache(_Platform)
-_lock = threading.Lock()  # guards initialization and builds
+_lock = system.fork_safe_lock()  # guards initialization and builds
 
 
 def _platform() -> _Platform:
     with _lock:
-        return _platforms(os.environ.get("PYOPENCL_CTX", ""))
+        platform = _platforms(os.environ.get("PYOPENCL_CTX", ""))
+    system.claim_driver("OpenCL")
+    return platform
 
 
 def device_name() -> str:

@@ -28,6 +28,7 @@ class Host(NamedTuple):
 
 @cache
 def host() -> Host:
+    system.require_package("llvmlite.binding")
     import llvmlite.binding as llvm  # Loading LLVM is slow, and naming a Target does not need it.
 
     triple = llvm.get_process_triple()

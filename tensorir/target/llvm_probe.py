@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from tensorir.errors import BuildError
+from tensorir.target import system
 
 _SCRIPT = Path(__file__).with_name("_llvm_probe_main.py")
 _TIMEOUT_SECONDS = 120
@@ -56,6 +57,7 @@ def first_failure(machine: LlvmMachine, modules: Sequence[str]) -> tuple[int, st
 
 def _ask(question: str, machine: LlvmMachine, items: Sequence[str]) -> tuple[list[str], str]:
     """The answers that the child printed before it exited, and its standard error."""
+    system.require_posix()
     try:
         child = subprocess.run(
             [sys.executable, "-P", str(_SCRIPT)],

@@ -5,8 +5,10 @@ The system calls that generated code makes depend on the target instead, and are
 """
 
 import ctypes
+import itertools
 import math
 import os
+import platform
 import re
 import signal
 import sys
@@ -17,10 +19,40 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+from tensorir.errors import BuildError, KernelError
+
 IS_LINUX = sys.platform == "linux"
+IS_POSIX = sys.platform != "win32" and hasattr(os, "register_at_fork")
+PLATFORMS = (
+    "tensorir installs without a compiler on Linux (x86-64 or AArch64, glibc 2.27 or later) and on "
+    "macOS 12 or later with Apple silicon."
+)
 CUDA_DRIVER, CUDA_HOME = "libcuda.so.1", "/usr/local/cuda"
 
 _ARCH_PRCTL, _ARCH_GET_XCOMP_SUPP, _TILE_DATA = 158, 0x1021, 1 << 18
+_MFD_CLOEXEC = 1
+
+_loaded_libraries = itertools.count(1)
+
+
+def require_posix() -> None:
+    if not IS_POSIX:
+        raise BuildError(
+            f"kernels need POSIX threads and processes, which this system ({sys.platform}) lacks",
+            hint=f"{PLATFORMS} On Windows, use WSL.",
+        )
+
+
+def require_package(module: str) -> None:
+    """Import a module of llvmlite or islpy, which have wheels for only some platforms."""
+    try:
+        import_module(module)
+    except (ImportError, OSError) as error:
+        name, here = module.partition(".")[0], f"{sys.platform} on {platform.machine()}"
+        raise BuildError(
+            f"the compiler needs {name}, which cannot be loaded here ({here}): {error}",
+            hint=f"{PLATFORMS} On another POSIX system, build {name} from source.",
+        ) from None
 
 
 def usable_cores() -> int:
@@ -92,14 +124,30 @@ def is_private(status: os.stat_result) -> bool:
 def fork_safe_lock() -> AbstractContextManager[object]:
     """A reentrant lock that `fork` waits for, so that a child never inherits it held."""
     lock = threading.RLock()
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
+    if IS_POSIX:
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
     return lock
 
 
 def call_after_fork(function: Callable[[], object]) -> None:
     os.register_at_fork(after_in_child=function)
+
+
+def claim_driver(name: str) -> None:
+    """Call this before each use of a GPU driver. A forked child inherits a started driver's state
+    but not its threads, so it would hang or fail."""
+    if _first_user(name) != os.getpid():
+        raise KernelError(
+            f"{name} cannot be used in a process that was forked after {name} had started",
+            hint='Start processes with multiprocessing.get_context("spawn") or "forkserver".',
+        )
+
+
+@cache
+def _first_user(driver: str) -> int:
+    return os.getpid()
 
 
 def disable_core_dumps() -> None:
@@ -141,12 +189,17 @@ def library_of(name: str) -> str:
 def load_library(data: bytes) -> ctypes.CDLL:
     """Load a shared library from memory. Given a path, dlopen would return an older library that
     it had loaded from that path, or might read other bytes than those that the caller checked."""
-    descriptor = os.memfd_create("tensorir")  # It stays open, so that its path stays unique.
-    path = f"/proc/self/fd/{descriptor}"
+    libc = ctypes.CDLL(None, use_errno=True)  # Some builds of Python lack os.memfd_create.
+    if (descriptor := libc.memfd_create(b"tensorir", _MFD_CLOEXEC)) < 0:
+        raise OSError(f"memfd_create failed: {os.strerror(ctypes.get_errno())}")
+    # A descriptor's number is reused once it is closed. To keep the paths distinct, each contains a
+    # serial number in binary, written with components that have no effect.
+    serial = f"{next(_loaded_libraries):b}".replace("0", "/").replace("1", "./")
+    path = f"/proc/self/fd/{serial}{descriptor}"
     try:
-        with open(descriptor, "wb", closefd=False) as file:
+        with open(descriptor, "wb") as file:
             file.write(data)
-        return ctypes.CDLL(path, os.RTLD_NOW)
+            file.flush()
+            return ctypes.CDLL(path, os.RTLD_NOW)
     except OSError as error:
-        os.close(descriptor)
         raise OSError(str(error).removeprefix(f"{path}: ")) from None

@@ -13,6 +13,7 @@ from tensorir.target import gpu, plugins
 from tensorir.target.accelerator import Accelerator
 from tensorir.target.host import host
 from tensorir.target.llvm_probe import LlvmMachine, enabled_features, known_names
+from tensorir.target.system import PLATFORMS
 
 TargetSpec: TypeAlias = "str | Mapping[str, object] | Accelerator | Target"
 
@@ -180,6 +181,8 @@ def _arch(triple: str) -> str:
     name = triple.partition("-")[0]
     name = _ARCH_ALIASES.get(name, name)
     if name not in _BASELINE_CPU:
+        if triple == host().triple:
+            raise BuildError(f"this machine ({triple}) is not supported", hint=PLATFORMS)
         raise BuildError(
             f'unknown architecture "{name}" in the triple "{triple}"',
             hint=did_you_mean(name, _BASELINE_CPU) or f"Use one of {', '.join(_BASELINE_CPU)}.",

@@ -1,14 +1,16 @@
-"""Run LLVM: optimise IR, compile it to machine code, and load that into this process."""
+"""Run LLVM: optimise IR, compile it to machine code, and load that into this process.
+
+llvmlite's ORC interface is experimental, so pyproject.toml allows only tested releases.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
-
-import llvmlite.binding as llvm
+from functools import cache, lru_cache
 
 from tensorir.codegen.llvm.workarounds import work_around_bugs
 from tensorir.errors import BuildError
@@ -16,10 +18,14 @@ from tensorir.runtime import Library, support_source
 from tensorir.target import Target, system
 from tensorir.target.llvm_probe import LlvmMachine
 
+system.require_package("llvmlite.binding")
+import llvmlite.binding as llvm  # noqa: E402
+
 # A child that is forked while another thread is inside LLVM would inherit LLVM's locks held.
 lock = system.fork_safe_lock()
 
-_serial = itertools.count().__next__
+_USES = 16  # of a pass builder or a JIT session, before it is replaced
+_runs, _serial = itertools.count().__next__, itertools.count().__next__
 
 
 @cache
@@ -61,7 +67,10 @@ def _parsed(text: str, machine: llvm.TargetMachine, *others: str) -> Iterator[ll
 def _optimized(text: str, target: Target) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
     machine = _target_machine(target.machine)
     with _parsed(text, machine) as module:
-        _optimize(module, machine)
+        if "optnone" in text:
+            _optimize(module, _pass_builder(machine))
+        else:
+            _optimize(module, _shared_pass_builder(target.machine, _runs() // _USES))
         yield module, machine
 
 
@@ -79,15 +88,29 @@ def _for_back_end(module: llvm.ModuleRef, target: Target) -> Iterator[llvm.Modul
         yield module
 
 
-def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+def _pass_builder(machine: llvm.TargetMachine) -> llvm.PassBuilder:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.slp_vectorization = True
-    with llvm.create_pass_builder(machine, options) as builder:
-        passes = builder.getModulePassManager()
-        passes.run(module, builder)
-        # llvmlite's `close` resolves to another base class's empty `_dispose`, and so leaks.
-        llvm.NewPassManager._dispose(passes)
-        passes.detach()
+    return llvm.create_pass_builder(machine, options)
+
+
+@lru_cache(maxsize=8)
+def _shared_pass_builder(machine: LlvmMachine, generation: int) -> llvm.PassBuilder:
+    """llvmlite never frees a builder's 1.5 KB of callbacks, so several modules share a builder.
+
+    Each run leaves a callback in it, which slows later runs. That callback reads state from its own
+    run if it meets an `optnone` function, so a module that has one needs a new builder.
+    """
+    return _pass_builder(_target_machine(machine))
+
+
+def _optimize(module: llvm.ModuleRef, builder: llvm.PassBuilder) -> None:
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    # A pipeline can run only once, and llvmlite has no public way to free it: `close` resolves to
+    # another base class's empty `_dispose`.
+    llvm.NewPassManager._dispose(passes)
+    passes.detach()
 
 
 def optimized_ir(text: str, target: Target) -> str:
@@ -126,7 +149,7 @@ def joined_object_code(texts: Sequence[str], target: Target, exports: Mapping[st
                 symbol.name = f"{name}.own"
         for name, exported in exports.items():
             symbols[name].name = exported
-        _optimize(module, machine)
+        _optimize(module, _pass_builder(machine))
         with _for_back_end(module, target) as final:
             return bytes(machine.emit_object(final))
 
@@ -141,8 +164,10 @@ def address_of(name: str) -> int:
     )
 
 
-@cache
-def _session() -> llvm.LLJIT:
+@lru_cache(maxsize=1)
+def _session(generation: int) -> llvm.LLJIT:
+    """A session keeps 9 KB for each library that it has linked, even after that is unloaded, and
+    costs 110 KB itself. So it links only a few, and is freed with the last of them."""
     _initialize()
     # JITLink keeps an object's sections together. RuntimeDyld maps each separately, and a huge
     # array between two of them would put constants out of the code's addressing range.
@@ -159,9 +184,12 @@ def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Lib
         builder.import_symbol(name, address)
     try:
         with lock:
-            tracker = builder.link(_session(), f"tensorir.{_serial()}")
+            serial = _serial()
+            session = _session(serial // _USES)
+            tracker = builder.link(session, f"tensorir.{serial}")
     except RuntimeError as error:
         raise BuildError(f"the kernel could not be linked: {error}") from None
+    tracker.session = session  # keeps it alive
     return Library({name: tracker[name] for name in exports}, tracker)
 
 
@@ -173,5 +201,6 @@ def load_support(part: str) -> Mapping[str, int]:
     text = support_source(part, target.arch)
     with _parsed(text, machine) as module:
         library = link(machine.emit_object(module), re.findall(r"@(tensorir_\w+)", text), {})
-    library.owner.detach()  # Threads may run this code until the process ends.
+    # Threads may run this code until the process ends.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library.owner))
     return library.addresses

@@ -31,6 +31,8 @@ _NO_TIMING = 2  # for an event
 _STALE = "NVIDIA's driver may be older than the compiler. Update it, or use an older CUDA."
 _FAULT = "An earlier kernel may have caused this. CUDA is now unusable in this process. " + EMULATE
 _HINTS = {
+    "CUDA_ERROR_NOT_INITIALIZED": "If this process was forked after CUDA had started, start it "
+    'with multiprocessing.get_context("spawn") instead.',
     "CUDA_ERROR_INVALID_IMAGE": _STALE,
     "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": _STALE,
     "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES": "A block needs more registers than the GPU has.",
@@ -86,14 +88,21 @@ def _integer(function: str, *args: object) -> int:
     return result.value
 
 
-@cache
 def device_count() -> int:
-    """Initializes the driver. Raises if there is no device."""
+    """Initializes the driver. Raises if there is no device that this process can use."""
+    _library()
+    system.claim_driver("CUDA")
+    return _initialize()
+
+
+@cache
+def _initialize() -> int:
     try:
         call("cuInit", 0)
         count = _integer("cuDeviceGetCount")
     except CudaError as error:
-        raise KernelError(f"there is no usable CUDA GPU here: {error}", hint=EMULATE) from None
+        cause = f"there is no usable CUDA GPU here: {error.cause}"
+        raise KernelError(cause, hint=error.hint or EMULATE) from None
     if not count:
         raise KernelError("there is no CUDA GPU here", hint=EMULATE)
     return count
