@@ -1,4 +1,5 @@
 import gc
+import sys
 import weakref
 
 import numpy as np
@@ -95,3 +96,16 @@ def test_explain_is_about_the_function_that_a_call_runs(target):
     assert kernel["clear"].explain() == clear
     assert repr(kernel["clear"].explain()) == clear  # A prompt shows it as text.
     assert kernel.explain() == f"{count}\n\n{clear}"
+
+
+def test_the_native_entry_owns_each_plan_only_while_it_reads_it(kernel):
+    call, a = kernel["count"].__call__, np.int64([0])
+    call(a)
+    (plan,) = call.__self__[1].values()
+    cached = sys.getrefcount(plan)
+    call(a)
+    again = sys.getrefcount(plan)
+    call.__self__[1].clear()
+    unshared = bytes(len(plan))
+    counts = sys.getrefcount(plan), sys.getrefcount(unshared)
+    assert again == cached and counts[0] == counts[1]

@@ -71,7 +71,7 @@ def _identified(command: tuple[str, ...]) -> Compiler:
 def machine(compiler: Compiler) -> Path:
     """The executable that runs kernels. It takes seconds to build, so it is cached."""
     program = _cache_folder() / f"emulator-{_fingerprint(compiler)}"
-    if not program.exists():
+    if not _is_intact(program):
         # One translation unit compiles faster, and lets the checks be inlined into the hooks.
         names = sorted(path.name for path in _FOLDER.glob("machine/*.cpp"))
         text = "".join(f'#include "{name}"\n' for name in names)
@@ -81,8 +81,22 @@ def machine(compiler: Compiler) -> Path:
             if errors := compiler.run(text, flags, built):
                 cause = f"{compiler.command[0]} cannot build the CUDA emulator"
                 raise BuildError(cause, place=errors, hint="It needs C++17, from GCC or Clang.")
+            data = built.read_bytes()
+            built.write_bytes(data + _checksum(program, data))  # The loader ignores the end.
             built.replace(program)  # Atomic, because other processes share the cache.
     return program
+
+
+def _is_intact(program: Path) -> bool:
+    try:
+        data = program.read_bytes()
+    except OSError:
+        return False
+    return data[-32:] == _checksum(program, data[:-32]) and os.access(program, os.X_OK)
+
+
+def _checksum(program: Path, data: bytes) -> bytes:
+    return hashlib.sha256(program.name.encode() + data).digest()
 
 
 @cache

@@ -19,6 +19,7 @@ import tensorir
 from tensorir import ArgumentError, BuildError, KernelError, TensorIRError
 from tensorir.artifact.package import MAGIC
 from tensorir.target.host import host
+from tensorir.target.system import cpu_quota
 
 pytestmark = needs_cxx
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
@@ -304,3 +305,31 @@ def test_the_manuals_c_program(tmp_path, monkeypatch):
     exec(blocks["python"], {})
     Path("main.c").write_text(blocks["c"])
     assert subprocess.check_output(blocks["sh"], shell=True) == b"2 4 6\n"
+
+
+V1_LIMIT = {"cpu.cfs_quota_us": "250000", "cpu.cfs_period_us": "100000"}
+QUOTAS = [
+    ("0::/a/b", {"a": {"cpu.max": "250000 100000"}, "a/b": {"cpu.max": "max 100000"}}, 3),
+    ("0::/", {"": {"cpu.max": "200000 100000"}}, 2),
+    ("3:cpuset:/b\n2:cpu,cpuacct:/docker/a\n0::/", {"cpu": V1_LIMIT}, 3),
+    ("2:cpuacct,cpu:/a", {"cpu/a": V1_LIMIT, "cpu": {**V1_LIMIT, "cpu.cfs_quota_us": "-1"}}, 3),
+    ("3:cpuset:/a,cpu,\n2:cpu:/b", {"cpu/a,cpu,": V1_LIMIT}, 64),
+    ("", {}, 64),
+]
+
+
+def test_the_pool_obeys_the_same_cgroup_quotas_as_python(run_c, tmp_path):
+    mod = tensorir.parse(SET.replace("2", "128").format(1))
+    tensorir.build(mod).export_library(tmp_path / "kernel.o")
+    run = run_c("quota.c", tmp_path / "kernel.o", "-Wl,--wrap=fopen,--wrap=sched_getaffinity")
+    for number, (groups, folders, threads) in enumerate(QUOTAS):
+        root = tmp_path / str(number)
+        files = {
+            f"sys/fs/cgroup/{x}/{name}": text for x in folders for name, text in folders[x].items()
+        }
+        for name, text in {"proc/self/cgroup": groups, **files}.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text + "\n")
+        assert (
+            int(run(ROOT=str(root), TENSORIR_NUM_THREADS="")) == threads == (cpu_quota(root) or 64)
+        )

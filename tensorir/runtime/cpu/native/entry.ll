@@ -20,7 +20,7 @@
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare ptr @PyBytes_AsString(ptr)
 declare ptr @PyBytes_FromStringAndSize(ptr, i64)
-declare ptr @PyDict_GetItem(ptr, ptr)
+declare ptr @PyObject_GetItem(ptr, ptr)
 declare i32 @PyDict_SetItem(ptr, ptr, ptr)
 declare ptr @PyObject_Vectorcall(ptr, ptr, i64, ptr)
 declare ptr @PyObject_Type(ptr)
@@ -64,17 +64,19 @@ read:
   %readable = call i1 @read_arguments(ptr %args, i64 %count, ptr %kinds, ptr %views, ptr %slots, ptr %key)
   br i1 %readable, label %look.up, label %give.up
 look.up:
-  %plan = call ptr @find_plan(ptr %self, ptr %args, i64 %count, ptr %key, i64 %words)
-  %refused = icmp eq ptr %plan, null
+  %plan.object = call ptr @find_plan(ptr %self, ptr %args, i64 %count, ptr %key, i64 %words)
+  %refused = icmp eq ptr %plan.object, null
   br i1 %refused, label %give.up, label %check
 check:
+  %plan = call ptr @PyBytes_AsString(ptr %plan.object)
   %obeyed = call i1 @apply_rules(ptr %plan, i64 %count, ptr %views, ptr %slots)
-  br i1 %obeyed, label %go, label %give.up
-go:
   %sizes.from = getelementptr %Rule, ptr %plan, i64 %count
   %sizes.to = getelementptr i64, ptr %slots, i64 %count
   %size.bytes = mul i64 %sizes, 8
   call ptr @memcpy(ptr %sizes.to, ptr %sizes.from, i64 %size.bytes)
+  call void @Py_DecRef(ptr %plan.object)
+  br i1 %obeyed, label %go, label %give.up
+go:
   %result = call ptr @run(ptr %self, ptr %header, ptr %slots)
   call void @release_views(ptr %views, i64 %count)
   ret ptr %result
@@ -183,7 +185,7 @@ no:
 }
 
 ; The plan for a key, made in Python if the key is new; or null, with an exception set.
-; It is borrowed from the dictionary, and is good until Python code runs again.
+; The caller owns the reference. Without the GIL, another thread could free a borrowed one.
 define internal ptr @find_plan(ptr %self, ptr %args, i64 %count, ptr %words, i64 %word.count) nounwind {
 entry:
   %plans = call ptr @PyTuple_GetItem(ptr %self, i64 1)
@@ -192,24 +194,26 @@ entry:
   %no.memory = icmp eq ptr %key, null
   br i1 %no.memory, label %fail, label %look
 look:
-  %known = call ptr @PyDict_GetItem(ptr %plans, ptr %key)
+  %known = call ptr @PyObject_GetItem(ptr %plans, ptr %key)
   %is.new = icmp eq ptr %known, null
   br i1 %is.new, label %ask, label %found
 ask:
+  call void @PyErr_Clear()
   %planner = call ptr @PyTuple_GetItem(ptr %self, i64 2)
   %made = call ptr @PyObject_Vectorcall(ptr %planner, ptr %args, i64 %count, ptr null)
   %refused = icmp eq ptr %made, null
   br i1 %refused, label %fail, label %remember
 remember:
   %error = call i32 @PyDict_SetItem(ptr %plans, ptr %key, ptr %made)
-  call void @Py_DecRef(ptr %made)
   %stored = icmp eq i32 %error, 0
-  br i1 %stored, label %found, label %fail
+  br i1 %stored, label %found, label %drop
+drop:
+  call void @Py_DecRef(ptr %made)
+  br label %fail
 found:
   %plan = phi ptr [ %known, %look ], [ %made, %remember ]
   call void @Py_DecRef(ptr %key)
-  %rules = call ptr @PyBytes_AsString(ptr %plan)
-  ret ptr %rules
+  ret ptr %plan
 fail:
   call void @Py_DecRef(ptr %key)
   ret ptr null

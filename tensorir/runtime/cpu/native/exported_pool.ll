@@ -11,7 +11,12 @@
 @is.set = internal global i8 0
 @variable = private constant [21 x i8] c"TENSORIR_NUM_THREADS\00"
 @number = private constant [9 x i8] c"%18ld %c\00"
-@quota.path = private constant [23 x i8] c"/sys/fs/cgroup/cpu.max\00"
+@cgroups.path = private constant [18 x i8] c"/proc/self/cgroup\00"
+@v2.path = private constant [25 x i8] c"/sys/fs/cgroup%s/cpu.max\00"
+@v1.time.path = private constant [38 x i8] c"/sys/fs/cgroup/cpu%s/cpu.cfs_quota_us\00"
+@v1.period.path = private constant [39 x i8] c"/sys/fs/cgroup/cpu%s/cpu.cfs_period_us\00"
+@controller = private constant [6 x i8] c",cpu,\00"
+@newline = private constant [2 x i8] c"\0A\00"
 @quota.form = private constant [12 x i8] c"%18ld %18ld\00"
 @reading = private constant [3 x i8] c"re\00"
 
@@ -25,7 +30,13 @@ declare ptr @getenv(ptr)
 declare i32 @sscanf(ptr, ptr, ...)
 declare ptr @fopen(ptr, ptr)
 declare i32 @fscanf(ptr, ptr, ...)
+declare ptr @fgets(ptr, i32, ptr)
 declare i32 @fclose(ptr)
+declare i32 @snprintf(ptr, i64, ptr, ...)
+declare ptr @strchr(ptr, i32)
+declare ptr @strrchr(ptr, i32)
+declare ptr @strstr(ptr, ptr)
+declare i64 @strcspn(ptr, ptr)
 
 define i32 @tensorir_parallel(ptr %task, ptr %closure, i64 %extent) nounwind {
   %parallel = load ptr, ptr @tensorir_chosen_pool
@@ -104,28 +115,106 @@ done:
   ret i64 %some
 }
 
-; The container's CPU quota in cores, rounded up; at most 1024.
+; The CPU time that the process's cgroups (v1 or v2) allow, in cores, rounded up; at most 1024.
+; This is `system.cpu_quota`. Each line of the file is "number:controllers:group".
 define internal i64 @quota() nounwind {
+entry:
+  %line = alloca [4096 x i8]
+  %file = call ptr @fopen(ptr @cgroups.path, ptr @reading)
+  %absent = icmp eq ptr %file, null
+  br i1 %absent, label %unlimited, label %next
+next:
+  %least = phi i64 [ 1024, %entry ], [ %least, %first ], [ %least, %second ], [ %least, %choose ], [ %lower, %use ]
+  %read = call ptr @fgets(ptr %line, i32 4096, ptr %file)
+  %finished = icmp eq ptr %read, null
+  br i1 %finished, label %done, label %first
+first:
+  %length = call i64 @strcspn(ptr %line, ptr @newline)
+  %end = getelementptr i8, ptr %line, i64 %length
+  store i8 0, ptr %end
+  %before = call ptr @strchr(ptr %line, i32 58) ; ":"
+  %no.first = icmp eq ptr %before, null
+  br i1 %no.first, label %next, label %second
+second:
+  %controllers = getelementptr i8, ptr %before, i64 1
+  %after = call ptr @strchr(ptr %controllers, i32 58)
+  %no.second = icmp eq ptr %after, null
+  br i1 %no.second, label %next, label %choose
+choose:
+  store i8 44, ptr %before ; Now each controller is between commas.
+  store i8 44, ptr %after
+  %cpu = call ptr @strstr(ptr %before, ptr @controller)
+  %is.found = icmp ne ptr %cpu, null
+  %is.controller = icmp ult ptr %cpu, %after
+  %is.v1 = and i1 %is.found, %is.controller
+  %is.v2 = icmp eq ptr %controllers, %after
+  %applies = or i1 %is.v1, %is.v2
+  br i1 %applies, label %use, label %next
+use:
+  %group = getelementptr i8, ptr %after, i64 1
+  %cores = call i64 @inherited_quota(ptr %group, i1 %is.v1)
+  %lower = call i64 @llvm.umin(i64 %least, i64 %cores)
+  br label %next
+done:
+  call i32 @fclose(ptr %file)
+  ret i64 %least
+unlimited:
+  ret i64 1024
+}
+
+; The least quota of a group and its ancestors. It overwrites the group's name.
+define internal i64 @inherited_quota(ptr %group, i1 %is.v1) nounwind {
 entry:
   %time.at = alloca i64
   %period.at = alloca i64
-  %file = call ptr @fopen(ptr @quota.path, ptr @reading)
-  %absent = icmp eq ptr %file, null
-  br i1 %absent, label %unlimited, label %read
-read:
-  %fields = call i32 (ptr, ptr, ...) @fscanf(ptr %file, ptr @quota.form, ptr %time.at, ptr %period.at)
-  call i32 @fclose(ptr %file)
-  %limited = icmp eq i32 %fields, 2
-  br i1 %limited, label %divide, label %unlimited
+  %unused = alloca i64
+  br label %loop
+loop:
+  %before = phi i64 [ 1024, %entry ], [ %least, %parent ]
+  store i64 0, ptr %time.at
+  store i64 0, ptr %period.at
+  br i1 %is.v1, label %v1, label %v2
+v1:
+  call void @read_numbers(ptr @v1.time.path, ptr %group, ptr %time.at, ptr %unused)
+  call void @read_numbers(ptr @v1.period.path, ptr %group, ptr %period.at, ptr %unused)
+  br label %divide
+v2:
+  call void @read_numbers(ptr @v2.path, ptr %group, ptr %time.at, ptr %period.at)
+  br label %divide
 divide:
+  ; Without a limit, the time is -1 in v1, and "max" in v2.
   %time = load i64, ptr %time.at
   %stated = load i64, ptr %period.at
+  %smaller = call i64 @llvm.smin(i64 %time, i64 %stated)
+  %is.limited = icmp sgt i64 %smaller, 0
   %period = call i64 @llvm.umax(i64 %stated, i64 1)
   %less = sub i64 %time, 1
   %whole = udiv i64 %less, %period
-  %bounded = call i64 @llvm.umin(i64 %whole, i64 1023)
-  %cores = add i64 %bounded, 1
-  ret i64 %cores
-unlimited:
-  ret i64 1024
+  %rounded = add i64 %whole, 1
+  %cores = select i1 %is.limited, i64 %rounded, i64 1024
+  %least = call i64 @llvm.umin(i64 %before, i64 %cores)
+  %slash = call ptr @strrchr(ptr %group, i32 47) ; "/"
+  %is.root = icmp eq ptr %slash, null
+  br i1 %is.root, label %done, label %parent
+parent:
+  store i8 0, ptr %slash
+  br label %loop
+done:
+  ret i64 %least
+}
+
+; Reads up to two numbers from a group's file, if it exists.
+define internal void @read_numbers(ptr %path.form, ptr %group, ptr %first, ptr %second) nounwind {
+entry:
+  %path = alloca [4200 x i8]
+  call i32 (ptr, i64, ptr, ...) @snprintf(ptr %path, i64 4200, ptr %path.form, ptr %group)
+  %file = call ptr @fopen(ptr %path, ptr @reading)
+  %absent = icmp eq ptr %file, null
+  br i1 %absent, label %done, label %read
+read:
+  call i32 (ptr, ptr, ...) @fscanf(ptr %file, ptr @quota.form, ptr %first, ptr %second)
+  call i32 @fclose(ptr %file)
+  br label %done
+done:
+  ret void
 }
