@@ -41,8 +41,8 @@ class Entry:
         folder = None if is_off() else private_folder("builds")
         self._limit = _limit() if folder else 0
         self._path = None
-        if folder and self._limit and (compiler := _compiler_digest()):
-            self._path = folder / _digest((compiler, *inputs))
+        if folder and self._limit and (key := fingerprint(*inputs)):
+            self._path = folder / key
 
     @property
     def is_enabled(self) -> bool:
@@ -67,6 +67,12 @@ class Entry:
             if len(data) <= self._limit and _is_unedited():
                 write_atomically(self._path, data, 0o600, durable=False)
             _trim(self._path.parent, self._limit)
+
+
+def fingerprint(*inputs: object) -> str:
+    """A hash of the compiler and of a build's inputs, or "" if the compiler's source is unknown."""
+    compiler = _compiler_digest()
+    return compiler and _digest((compiler, *inputs))
 
 
 def is_off() -> bool:

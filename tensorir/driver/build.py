@@ -13,6 +13,7 @@ from tensorir.artifact.device_program import DeviceProgram
 from tensorir.artifact.package import Package
 from tensorir.codegen.c import write_program
 from tensorir.codegen.llvm import CpuProgram, compile_module, load_program
+from tensorir.driver import pickling
 from tensorir.driver.captured_warnings import captured_warnings
 from tensorir.driver.explain import explain as explain_build
 from tensorir.errors import BuildError
@@ -21,12 +22,15 @@ from tensorir.lowering.accelerator import Lowered, lower_for_accelerator
 from tensorir.lowering.cpu import lower_function
 from tensorir.lowering.gpu import lower_for_gpu
 from tensorir.runtime import Kernel
-from tensorir.runtime.call.kernel import CompilerHooks, aliases_of
+from tensorir.runtime.call.kernel import CompilerHooks, Reduced, aliases_of
+from tensorir.runtime.call.torch_tensors import uncompiled
 from tensorir.runtime.gpu_kernel import GpuKernel
 from tensorir.simulate import open_emulator
 from tensorir.simulate.accelerator import SimulatedKernel
-from tensorir.target import Target, TargetSpec
+from tensorir.target import Target, TargetSpec, system
 from tensorir.target.accelerator import Accelerator
+
+Program = CpuProgram | DeviceProgram
 
 
 def lower(
@@ -68,10 +72,52 @@ def build(
 ) -> Kernel:
     """Compile a program, or load it from the cache. With `check_bounds` off, accesses that cannot
     be proved in bounds get no run-time check."""
-    module, machine = as_module(mod, BuildError), Target(target)
-    if machine.accelerator:
-        lowered = _for_accelerator(module, machine.accelerator, check_bounds)
-        return SimulatedKernel(lowered, machine.accelerator, partial(build, check_bounds=False))
+    messages = list[str]()
+    try:
+        return _kernel(as_module(mod, BuildError), target, bool(check_bounds), messages)
+    finally:
+        for message in messages:
+            warnings.warn(message, stacklevel=2)
+
+
+def restore(package: Package) -> Kernel:
+    """The kernel that `_reduce` stored."""
+    contents = package.contents
+    module = import_module("tensorir.script").parse(package.blobs["script"].decode())
+    target, compiled = pickling.target_from_json(contents["target"]), None
+    if (key := contents.get("fingerprint")) and key == cache.fingerprint(_machine_key(target)):
+        compiled = _from_package(Package(contents["program"], package.blobs), target)
+    return _kernel(module, target, contents["check_bounds"], [], compiled)
+
+
+def _reduce(
+    module: IRModule, target: Target, check_bounds: bool, program: Program | None, entry: str | None
+) -> Reduced:
+    contents: dict[str, object] = {"target": pickling.target_to_json(target)}
+    contents["check_bounds"] = check_bounds
+    blobs = {"script": module.script().encode()}
+    if program is not None:
+        package, key = _to_package(program), cache.fingerprint(_machine_key(target))
+        contents |= {"program": package.contents, "fingerprint": key}
+        blobs |= package.blobs
+    return pickling.reduced(Package(contents, blobs), entry)
+
+
+@uncompiled
+def _kernel(
+    module: IRModule,
+    spec: TargetSpec,
+    check_bounds: bool,
+    messages: list[str],
+    compiled: Program | None = None,
+) -> Kernel:
+    system.require_posix()
+    target = Target(spec)
+    reduce = partial(_reduce, module, target, check_bounds)
+    if machine := target.accelerator:
+        lowered = _for_accelerator(module, machine, check_bounds)
+        on_host = partial(build, check_bounds=False)
+        return SimulatedKernel(lowered, machine, on_host, partial(reduce, None))
 
     def export(path: object, name: str | None, entry: str | None) -> None:
         facts = {"entry": entry, "aliases": aliases, "in_place": _in_place(module, program)}
@@ -79,21 +125,17 @@ def build(
         import_module("tensorir.codegen.export").export_library(program, path, name, facts)
 
     may_alias = partial(is_safe_in_place, module)
-    explain = partial(explain_build, module, target=machine, check_bounds=check_bounds)
-    aliases, messages = aliases_of(module), list[str]()
-    try:
-        program = _program(module, machine, check_bounds, messages)
-    finally:
-        for message in messages:
-            warnings.warn(message, stacklevel=3)
+    explain = partial(explain_build, module, target=target, check_bounds=check_bounds)
+    aliases = aliases_of(module)
+    program = compiled or _program(module, target, check_bounds, messages)
     if isinstance(program, DeviceProgram):
         kernel: Kernel = GpuKernel(program, may_alias, open_emulator)
     else:
         kernel = load_program(program, may_alias)
-    return kernel._with(aliases, CompilerHooks(explain, export))
+    return kernel._with(aliases, CompilerHooks(explain, export, partial(reduce, program)))
 
 
-def _in_place(module: IRModule, program: CpuProgram | DeviceProgram) -> list[tuple[str, int, int]]:
+def _in_place(module: IRModule, program: Program) -> list[tuple[str, int, int]]:
     """The (function, input, output) triples for which the same array may be passed as both."""
     if isinstance(program, DeviceProgram):
         outputs = {name: host.written for name, host in program.functions.items()}
@@ -111,17 +153,12 @@ def _in_place(module: IRModule, program: CpuProgram | DeviceProgram) -> list[tup
     ]
 
 
-def _program(
-    module: IRModule, target: Target, check_bounds: bool, messages: list[str]
-) -> CpuProgram | DeviceProgram:
+def _program(module: IRModule, target: Target, check_bounds: bool, messages: list[str]) -> Program:
     """Compile, or read the cache. The build's warnings are appended to `messages`."""
-    machine = target.kind, target.machine, sorted(target.features), target.num_cores, target.gpu
-    entry = cache.Entry(module, machine, bool(check_bounds))
+    entry = cache.Entry(module, _machine_key(target), check_bounds)
     if package := entry.read():
         messages += package.contents["warnings"]
-        if target.gpu:
-            return device_json.from_json(package.contents, target, package.blobs["source"].decode())
-        return CpuProgram.from_package(package, target)
+        return _from_package(package, target)
 
     with captured_warnings(messages):
         lowered = lower(module, target, check_bounds=check_bounds)
@@ -129,10 +166,22 @@ def _program(
         write_program(lowered, target) if target.gpu else compile_module(lowered, target, module)
     )
     if entry.is_enabled:
-        contents, blobs = (
-            (device_json.to_json(program), {"source": program.source.encode()})
-            if isinstance(program, DeviceProgram)
-            else program.to_package()
-        )
+        contents, blobs = _to_package(program)
         entry.write(Package({**contents, "warnings": messages}, blobs))
     return program
+
+
+def _machine_key(target: Target) -> tuple[object, ...]:
+    return target.kind, target.machine, sorted(target.features), target.num_cores, target.gpu
+
+
+def _to_package(program: Program) -> Package:
+    if isinstance(program, DeviceProgram):
+        return Package(device_json.to_json(program), {"source": program.source.encode()})
+    return program.to_package()
+
+
+def _from_package(package: Package, target: Target) -> Program:
+    if target.gpu:
+        return device_json.from_json(package.contents, target, package.blobs["source"].decode())
+    return CpuProgram.from_package(package, target)

@@ -7,13 +7,16 @@ import hashlib
 import os
 import platform
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tensorir.artifact import device_json, elf
 from tensorir.artifact.package import Damaged, Newer, Package
+from tensorir.driver import pickling
 from tensorir.errors import KernelError, TensorIRError
-from tensorir.runtime.call.kernel import Kernel
+from tensorir.runtime.call.kernel import NO_COMPILER, Kernel
+from tensorir.runtime.call.torch_tensors import uncompiled
 from tensorir.runtime.cpu.abi import MESSAGE_BYTES, Library, Status, entry_digest
 from tensorir.runtime.cpu.interface import Interface
 from tensorir.runtime.cpu.thread_pool import ThreadPool
@@ -27,6 +30,7 @@ _libraries: dict[bytes, Library] = {}  # by digest; none is ever unloaded
 _pools: list[Mapping[str, int]] = []  # the symbols of the first library with a thread pool
 
 
+@uncompiled
 def load_module(path: str | os.PathLike[str]) -> Kernel:
     """Load the kernel from a shared library written by `export_library`.
 
@@ -36,6 +40,15 @@ def load_module(path: str | os.PathLike[str]) -> Kernel:
         raise TensorIRError(f"load_module takes a path, but got {path!r}")
     try:
         data = Path(path).read_bytes()
+    except OSError as error:
+        raise TensorIRError(f"cannot load {path}: {error.strerror or error}") from None
+    return load_bytes(data, str(path))
+
+
+def load_bytes(data: bytes, origin: str) -> Kernel:
+    """The kernel in a library's contents. Errors name it as `origin`."""
+    system.require_posix()
+    try:
         package = elf.package_in(data)
         contents = package.contents
         in_place = {tuple(triple) for triple in contents["in_place"]}
@@ -47,14 +60,13 @@ def load_module(path: str | os.PathLike[str]) -> Kernel:
             kernel = _cuda_kernel(package, may_alias)
         else:
             kernel = _cpu_kernel(data, contents, may_alias)
-    except OSError as error:
-        raise TensorIRError(f"cannot load {path}: {error.strerror or error}") from None
     except Damaged as error:
         hint = "Upgrade tensorir, or export it again." * isinstance(error, Newer)
-        raise TensorIRError(f"cannot load {path}: {error}", hint=hint) from None
+        raise TensorIRError(f"cannot load {origin}: {error}", hint=hint) from None
     except KernelError as error:
-        raise KernelError(f"cannot load {path}: {error.cause}", hint=error.hint) from None
-    return kernel._with(contents["aliases"])
+        raise KernelError(f"cannot load {origin}: {error.cause}", hint=error.hint) from None
+    reduce = partial(pickling.reduced, Package({}, {"library": data}))
+    return kernel._with(contents["aliases"], NO_COMPILER._replace(reduce=reduce))
 
 
 def _cuda_kernel(package: Package, may_alias: Callable[[str, int, int], bool]) -> Kernel:

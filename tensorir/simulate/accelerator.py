@@ -16,7 +16,7 @@ from tensorir.lowering.accelerator import Lowered
 from tensorir.lowering.accelerator.cycle_model import Meter
 from tensorir.lowering.accelerator.instructions import unit_name
 from tensorir.runtime import Kernel
-from tensorir.runtime.call.kernel import CompilerHooks
+from tensorir.runtime.call.kernel import CompilerHooks, Reduced
 from tensorir.runtime.call.timing import Timing
 from tensorir.runtime.call.torch_tensors import uncompiled
 from tensorir.target.accelerator import Accelerator
@@ -46,13 +46,15 @@ class SimulatedKernel(Kernel):
         lowered: Mapping[str, Lowered],
         machine: Accelerator,
         build: Callable[[IRModule], Kernel],
+        reduce: Callable[[str | None], Reduced],
     ) -> None:
         """`build` compiles for the host."""
         module = IRModule({name: found.func for name, found in lowered.items()})
         host = build(module)
         super().__init__(host._functions, host._entry, {}, host._allocators)
         self._module, self._machine, self._aliases = module, machine, host._aliases
-        self._hooks = CompilerHooks(partial(_explain, lowered, machine), self._refuse_export)
+        explain = partial(_explain, lowered, machine)
+        self._hooks = CompilerHooks(explain, partial(_refuse_export, machine), reduce)
 
         @cache
         def metered(name: str) -> tuple[Meter, Kernel]:
@@ -90,9 +92,10 @@ class SimulatedKernel(Kernel):
     def emulate(self, /, *args: object, **keywords: object) -> NoReturn:
         raise KernelError("only a CUDA kernel can be emulated", hint="Call kernel.simulate(...).")
 
-    def _refuse_export(self, *args: object) -> NoReturn:
-        cause = f'"{self._machine.name}" is simulated, and has no machine code to export'
-        raise KernelError(cause, hint="get_source gives the lowered program.")
+
+def _refuse_export(machine: Accelerator, *args: object) -> NoReturn:
+    cause = f'"{machine.name}" is simulated, and has no machine code to export'
+    raise KernelError(cause, hint="get_source gives the lowered program.")
 
 
 def _explain(lowered: Mapping[str, Lowered], machine: Accelerator, name: str) -> str:

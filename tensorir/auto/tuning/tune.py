@@ -27,7 +27,7 @@ from tensorir.auto.tuning.workers import WorkerPool
 from tensorir.errors import ScheduleError, TensorIRError, suggest
 from tensorir.ir import IRModule, PrimFunc
 from tensorir.schedule import Schedule, Trace
-from tensorir.target import Target, TargetSpec
+from tensorir.target import Target, TargetSpec, system
 from tensorir.testing.arguments import shape_variables, unknowns, with_defaults
 
 _LONGEST_TIMEOUT = 50_000  # The reference run gets a multiple, which must fit in poll(2).
@@ -56,6 +56,7 @@ def tune(
     scalar parameters the values to measure at. With a Dask `client`, its workers do the work.
     `timeout` limits the seconds for scheduling, building or running one candidate.
     """
+    system.require_posix()
     sch = Schedule(mod_or_func, seed=0)
     options = make_space(Target(target), rules, intrinsics, space)
     if options.machine.target.accelerator:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Callable, Mapping
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeAlias
 
 from tensorir.errors import ArgumentError, KernelError, TensorIRError, did_you_mean
 from tensorir.ir import IRModule, StringImm
@@ -15,6 +14,8 @@ from tensorir.runtime.call.timing import Timing, take_samples
 from tensorir.runtime.call.torch_tensors import uncompiled
 
 _FORMATS = {"": "ll", "ll": "ll", "llvm": "ll", "asm": "asm", "s": "asm"}
+
+Reduced: TypeAlias = tuple[Callable[[bytes], "Kernel"], tuple[bytes]]
 
 
 class _NoSuchFunction(ArgumentError, KeyError):
@@ -32,6 +33,7 @@ class CompilerHooks(NamedTuple):
 
     explain: Callable[[str], str]  # given a function's name
     export: Callable[[object, str | None, str | None], None]  # given a path, a name and the entry
+    reduce: Callable[[str | None], Reduced]  # for pickle, given the entry
 
 
 def needs_program(what: str) -> NoReturn:
@@ -41,8 +43,10 @@ def needs_program(what: str) -> NoReturn:
     )
 
 
-_LOADED = CompilerHooks(
-    lambda name: needs_program("explain"), lambda *args: needs_program("export_library")
+NO_COMPILER = CompilerHooks(
+    lambda name: needs_program("explain"),
+    lambda *args: needs_program("export_library"),
+    lambda entry: needs_program("pickle"),
 )
 
 
@@ -70,7 +74,7 @@ class Kernel:
         self._sources = sources
         self._allocators = allocators
         self._aliases: Mapping[str, str] = {}
-        self._hooks = _LOADED
+        self._hooks = NO_COMPILER
         self._set_entry(entry)
 
     def _set_entry(self, entry: str | None) -> None:
@@ -90,15 +94,29 @@ class Kernel:
                 f'the kernel has no function "{name}"; it has {", ".join(known)}',
                 hint=did_you_mean(str(name), known),
             )
-        other = copy.copy(self)
+        other = self.__copy__()
         other._set_entry(name if name in self._functions else self._aliases[name])
         return other
 
-    def _with(self, aliases: Mapping[str, str], hooks: CompilerHooks = _LOADED) -> Self:
-        other = copy.copy(self)
+    def _with(self, aliases: Mapping[str, str], hooks: CompilerHooks) -> Self:
+        other = self.__copy__()
         other._aliases = {x: name for x, name in aliases.items() if name in self._functions}
         other._hooks = hooks
         return other
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        for kind in type(self).__mro__:
+            for name in set(vars(kind).get("__slots__", ())) - {"__weakref__"}:
+                setattr(other, name, getattr(self, name))
+        return other
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A kernel is immutable, so its copies share the machine code."""
+        return self.__copy__()
+
+    def __reduce__(self) -> Reduced:
+        return self._hooks.reduce(self._entry)
 
     @uncompiled
     def apply(self, /, *inputs: object, **keywords: object) -> Any:

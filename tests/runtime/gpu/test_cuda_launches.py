@@ -1,6 +1,7 @@
 """What a kernel's call asks of libcuda, as a recording stand-in sees it."""
 
 import gc
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from support.gpu import needs_cxx
 from support.libcuda import DeviceArray, memory, on_stand_in
 
 from tensorir import ArgumentError, KernelError
+from tensorir.runtime.call import torch_tensors
 from tensorir.runtime.gpu_kernel import device_name
 
 pytestmark = needs_cxx
@@ -164,8 +166,8 @@ def test_the_streams_that_arrays_name_are_honoured(cuda):
 def test_pytorchs_current_stream_is_used_for_its_tensors(cuda):
     class Tensor(DeviceArray):
         is_cuda, device = True, "cuda:0"
-        requires_grad, is_neg = False, staticmethod(lambda: False)
 
+    torch_tensors.plain = torch_tensors.mark_written = lambda x: x  # These need real tensors.
     current = {"cuda:0": SimpleNamespace(cuda_stream=STREAM)}
     sys.modules["torch"] = SimpleNamespace(
         Tensor=Tensor, cuda=SimpleNamespace(current_stream=current.get)
@@ -378,3 +380,19 @@ def test_threads_share_a_kernel(cuda):
     assert rows.tolist() == [[32, 64], [96, 128], [160, 192]]
     assert len(cuda.calls_of("cuModuleLoadData")) == 1
     assert len(cuda.calls_of("cuDevicePrimaryCtxRetain")) == 1
+
+
+@on_stand_in
+def test_a_child_that_was_forked_after_cuda_started_is_refused(cuda):
+    kernel, a, b = kernel_on(cuda), cuda.array([1]), cuda.array([0])
+    kernel(a, b, 2)
+    if not os.fork():
+        try:
+            kernel(a, b, 2)
+        except KernelError as error:
+            os._exit("forked after CUDA had started" not in str(error))
+        finally:
+            os._exit(2)
+    assert os.wait()[1] == 0
+    kernel(a, b, 3)
+    assert b.host[0] == 3
