@@ -1,20 +1,23 @@
 """Tuning records in a SQLite file. docs/tuning.md describes the format.
 
 Each trial is its own transaction, so finished trials survive a killed process, and several
-processes can share the file.
+processes can share the file. SQLite's own locks may not reach other hosts on NFS, so a transaction
+also holds a `file_lock`. It reopens the file too, which makes NFS drop the pages that it cached.
 """
 
 from __future__ import annotations
 
 import json
+import math
 import os
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from tensorir.artifact.file_lock import locked
 from tensorir.errors import KernelError, TensorIRError
 from tensorir.runtime import num_threads
 from tensorir.runtime.gpu_kernel import device_name
@@ -42,6 +45,13 @@ _TABLES = (
     seconds REAL NOT NULL, model_seconds REAL, among INTEGER NOT NULL)""",
 )
 _KEY = "hash = ? AND target = ? AND cpu = ? AND threads = ?"
+
+# The types of each table's columns. SQLite enforces none, and checks none when it reads a file.
+_TYPES = {
+    "tasks": {"text": "hash target cpu sizes space function script", "integer": "threads"},
+    "trials": {"text": "program trace decisions features error", "integer": "task"},
+    "winners": {"integer": "trial among", "real": "seconds"},
+}
 
 
 @dataclass(frozen=True)
@@ -106,54 +116,48 @@ class Database:
     """A tuning database. With no path, it is in memory and lasts as long as this object."""
 
     def __init__(self, path: str | os.PathLike[str] | None, *, create: bool) -> None:
-        self._path = None if path is None else as_path(path)
-        place = ":memory:"
-        if self._path is not None:
-            place = f"{self._path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
-            # SQLite would treat a one-byte file as empty, and overwrite it.
-            if self._path.is_file() and 0 < self._path.stat().st_size < _SMALLEST_FILE:
-                raise self._damaged("it is too short")
-        with self._translating_errors():
-            self._sql = sqlite3.connect(place, _LOCK_SECONDS, isolation_level=None, uri=True)
-        try:
-            with self._transaction("DEFERRED"):
-                self._is_blank = self._inspect()
-            if create:
-                self._prepare()
-        except BaseException:
-            self._sql.close()
-            raise
+        self._path = None if path is None else as_path(path).absolute()
+        self._mode = "rwc" if create else "rw"
+        self._memory = sqlite3.connect(":memory:", isolation_level=None) if path is None else None
+        with self._transaction("IMMEDIATE" if create else "DEFERRED") as sql:
+            self._is_blank = self._inspect(sql)
+            if self._is_blank and create:
+                for statement in _TABLES:
+                    sql.execute(statement)
+                sql.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                sql.execute(f"PRAGMA user_version = {VERSION}")
+                self._is_blank = False
+        self._mode = "rw"
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._sql.close()
+        if self._memory is not None:
+            self._memory.close()
 
     def task(
         self, digest: str, platform: Platform, sizes: Sequence[float], space: str, new: Source
     ) -> tuple[int, Source]:
         """Find or create a tuning task. Returns its id, and its source as first recorded."""
         key = (digest, *astuple(platform), json.dumps(sizes), space)
-        with self._transaction("IMMEDIATE"):
-            self._sql.execute(
+        query = f"SELECT id, function, script FROM tasks WHERE {_KEY} AND sizes = ? AND space = ?"
+        with self._transaction("IMMEDIATE") as sql:
+            sql.execute(
                 "INSERT OR IGNORE INTO tasks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", (*key, *new)
             )
-            query = (
-                f"SELECT id, function, script FROM tasks WHERE {_KEY} AND sizes = ? AND space = ?"
-            )
-            task, *source = self._sql.execute(query, key).fetchone()
+            task, *source = sql.execute(query, key).fetchone()
         return task, Source(*source)
 
     def add(self, task: int, record: Record) -> Record:
         """Commit a record to disk, and return it with its id."""
         texts = record.program, record.trace, *map(json.dumps, (record.decisions, record.features))
-        with self._transaction("IMMEDIATE"):
-            cursor = self._sql.execute(
+        with self._transaction("IMMEDIATE") as sql:
+            number = sql.execute(
                 "INSERT INTO trials VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
                 (task, *texts, record.seconds, record.error),
-            )
-        return replace(record, id=cursor.lastrowid or 0)
+            ).lastrowid
+        return replace(record, id=number or 0)
 
     def records(self, task: int) -> list[Record]:
         columns = "id, program, trace, decisions, features, seconds, error"
@@ -163,20 +167,25 @@ class Database:
             try:
                 decisions = tuple(_decision(*item) for item in json.loads(decisions))
                 features = {name: float(value) for name, value in json.loads(features).items()}
-                if seconds is not None and not seconds > 0:
-                    raise ValueError(f"it took {seconds} seconds")
+                _require_times(seconds)
             except (ValueError, TypeError, AttributeError) as reason:
-                raise self._damaged(f"trial {number} cannot be read: {reason}") from None
+                raise self.damaged(f"trial {number} cannot be read: {reason}") from None
             records.append(Record(program, trace, decisions, features, seconds, error, number))
         return records
 
     def set_winner(self, task: int, winner: Winner) -> None:
-        with self._transaction("IMMEDIATE"):
-            self._sql.execute("REPLACE INTO winners VALUES (?, ?, ?, ?, ?)", (task, *winner))
+        with self._transaction("IMMEDIATE") as sql:
+            sql.execute("REPLACE INTO winners VALUES (?, ?, ?, ?, ?)", (task, *winner))
 
     def winner(self, task: int) -> Winner | None:
         query = "SELECT trial, seconds, model_seconds, among FROM winners WHERE task = ?"
-        return next((Winner(*row) for row in self._select(query, task)), None)
+        for winner in map(Winner._make, self._select(query, task)):
+            try:
+                _require_times(winner.seconds, winner.model_seconds)
+            except (ValueError, TypeError) as reason:
+                raise self.damaged(f"the winner of task {task} cannot be read: {reason}") from None
+            return winner
+        return None
 
     def best(self, digest: str, platform: Platform) -> list[tuple[Source, str]]:
         """The traces that ran correctly, best first.
@@ -197,10 +206,17 @@ class Database:
         rows = self._select(query, digest, *astuple(platform))
         return [(Source(function, script), trace) for function, script, trace in rows]
 
-    def _inspect(self) -> bool:
+    def damaged(self, reason: str) -> TensorIRError:
+        return TensorIRError(
+            f"{self._path} is damaged, or is not a tuning database: {reason}",
+            hint="The file is unchanged. Restore it from a copy, or give another path.",
+        )
+
+    def _inspect(self, sql: sqlite3.Connection) -> bool:
         """Whether the file is empty. Raises unless it is that, or a valid tuning database."""
-        owner, version = self._pragma("application_id"), self._pragma("user_version")
-        if not (owner or version or self._sql.execute("SELECT 1 FROM sqlite_master").fetchall()):
+        owner, version = (_pragma(sql, name) for name in ("application_id", "user_version"))
+        schema = [str(text).split() for (text,) in sql.execute("SELECT sql FROM sqlite_master")]
+        if not (owner or version or schema):
             return True
         if owner != _APPLICATION_ID:
             raise TensorIRError(
@@ -212,51 +228,57 @@ class Database:
                 f"the database {self._path} has format version {version}, not {VERSION}",
                 hint="The file is unchanged. Upgrade tensorir, or give another path.",
             )
-        tables = {name for (name,) in self._sql.execute("SELECT name FROM sqlite_master")}
-        if missing := {"tasks", "trials", "winners"} - tables:
-            raise self._damaged(f"it has no table {min(missing)}")
-        if (finding := self._pragma("quick_check(1)")) != "ok":
-            raise self._damaged(" ".join(str(finding).split()))
+        for words in map(str.split, _TABLES):
+            if words not in schema:
+                raise self.damaged(f"the {words[1].lower()} {words[2]} is missing or altered")
+        if (finding := _pragma(sql, "integrity_check(1)")) != "ok":
+            raise self.damaged(" ".join(str(finding).split()))
+        for table, types in _TYPES.items():
+            wrong = (f"typeof({x}) != '{kind}'" for kind in types for x in types[kind].split())
+            if sql.execute(f"SELECT 1 FROM {table} WHERE {' OR '.join(wrong)}").fetchone():
+                raise self.damaged(f"a value in the table {table} has the wrong type")
         return False
 
-    def _prepare(self) -> None:
-        with self._transaction("IMMEDIATE"):
-            if self._is_blank and self._inspect():  # Another process may have done this.
-                for statement in _TABLES:
-                    self._sql.execute(statement)
-                self._sql.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                self._sql.execute(f"PRAGMA user_version = {VERSION}")
-        self._is_blank = False
-
     def _select(self, query: str, *values: object) -> list[Any]:
-        with self._translating_errors():
-            return self._sql.execute(query, values).fetchall()
-
-    def _pragma(self, name: str) -> object:
-        return self._sql.execute(f"PRAGMA {name}").fetchone()[0]
+        with self._transaction("DEFERRED") as sql:
+            return sql.execute(query, values).fetchall()
 
     @contextmanager
-    def _transaction(self, kind: str) -> Iterator[None]:
-        with self._translating_errors(), self._sql:
-            self._sql.execute(f"BEGIN {kind}")
-            yield
-
-    @contextmanager
-    def _translating_errors(self) -> Iterator[None]:
+    def _transaction(self, kind: str) -> Iterator[sqlite3.Connection]:
         try:
-            yield
+            with ExitStack() as stack, self._memory or self._connect(stack) as sql:
+                sql.execute(f"BEGIN {kind}")
+                yield sql
         except sqlite3.DatabaseError as error:
             # The statements are fixed, so a plain SQLITE_ERROR means a missing table or column.
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
-                raise self._damaged(str(error)) from None
+                raise self.damaged(str(error)[:200]) from None
+            raise TensorIRError(f"cannot use the database {self._path}: {error}") from None
+        except UnicodeDecodeError:  # SQLite's message quotes the damaged bytes.
+            raise self.damaged("it contains text that is not UTF-8") from None
+        except OSError as error:
             raise TensorIRError(f"cannot use the database {self._path}: {error}") from None
 
-    def _damaged(self, reason: str) -> TensorIRError:
-        return TensorIRError(
-            f"{self._path} is damaged, or is not a tuning database: {reason}",
-            hint="The file is unchanged. Restore it from a copy, or give another path.",
-        )
+    def _connect(self, stack: ExitStack) -> sqlite3.Connection:
+        assert self._path is not None
+        stack.enter_context(locked(self._path))
+        # SQLite would treat a one-byte file as empty, and overwrite it.
+        if self._path.is_file() and 0 < self._path.stat().st_size < _SMALLEST_FILE:
+            raise self.damaged("it is too short")
+        place = f"{self._path.as_uri()}?mode={self._mode}"
+        sql = sqlite3.connect(place, _LOCK_SECONDS, isolation_level=None, uri=True)
+        return stack.enter_context(closing(sql))
+
+
+def _pragma(sql: sqlite3.Connection, name: str) -> object:
+    return sql.execute(f"PRAGMA {name}").fetchone()[0]
+
+
+def _require_times(*times: float | None) -> None:
+    for seconds in times:
+        if seconds is not None and not 1e-12 < seconds < 1e9:
+            raise ValueError(f"it took {seconds} seconds")
 
 
 def as_path(path: object) -> Path:
@@ -266,6 +288,6 @@ def as_path(path: object) -> Path:
 
 
 def _decision(name: str, option: str, costs: Mapping[str, float]) -> Decision:
-    if option not in costs or not all(cost > 0 for cost in costs.values()):
+    if option not in costs or not all(0 < cost < math.inf for cost in costs.values()):
         raise ValueError(f"the decision {name} does not fit its options")
     return Decision(str(name), option, costs)

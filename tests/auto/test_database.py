@@ -114,6 +114,54 @@ def test_a_bad_file_is_refused_and_left_alone(path, use, harm, message):
     assert list(path.parent.iterdir()) == [path]
 
 
+def read_everything(path):
+    with Database(path, create=True) as database:
+        rows = [*database.records(1), database.winner(1)]
+    return width(path), rows
+
+
+@pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.slow)])
+def test_any_damaged_byte_is_refused_or_harmless(path, stride):
+    intact = path.read_bytes()
+    used = [i for i in range(len(intact)) if i < 100 or any(intact[max(i - 3, 0) : i + 4])]
+    for count, position in enumerate(used[::stride]):
+        data = bytearray(intact)
+        data[position] ^= (0x80, 0x01, 0xFF, 0x10, 0x02)[count % 5]
+        path.write_bytes(data)
+        try:
+            read_everything(path)
+        except TensorIRError as error:
+            assert str(path) in str(error) and path.read_bytes() == data
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b"CREATE TABLE", b"CREA\xc8E TABLE"),
+        (b"among INTEGER", b"amonk INTEGER"),
+        (b"cpu TEXT", b"cpu REAL"),
+    ],
+)
+def test_a_damaged_schema_is_refused(path, old, new):
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(TensorIRError, match="is damaged"):
+        width(path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "tasks SET script = CAST(script AS BLOB)",
+        "winners SET among = 'x'",
+        "winners SET seconds = 0",
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_refused(path, change):
+    query(path, f"UPDATE {change}")
+    with pytest.raises(TensorIRError, match="is damaged"):
+        read_everything(path)
+
+
 def test_a_garbled_trial_is_reported(path):
     query(path, "UPDATE trials SET decisions = '[[1]]' WHERE id = 2")
     with Database(path, create=False) as database, pytest.raises(TensorIRError, match="trial 2"):
@@ -121,8 +169,11 @@ def test_a_garbled_trial_is_reported(path):
 
 
 WRITER = """
-import sys
+import sqlite3, sys
 from tensorir.auto.database import Database, Platform, Record, Source
+if sys.argv[3] == "nfs":  # There, each host's locks may be invisible to the others.
+    connect = sqlite3.connect
+    sqlite3.connect = lambda place, *args, **keywords: connect(f"{place}&nolock=1", *args, **keywords)
 print(flush=True)
 input()
 with Database(sys.argv[1], create=True) as database:
@@ -132,9 +183,12 @@ with Database(sys.argv[1], create=True) as database:
 """
 
 
-def test_two_processes_make_and_share_a_file(tmp_path):
+@pytest.mark.parametrize("disk", ["local", "nfs"])
+def test_two_processes_make_and_share_a_file(tmp_path, disk):
     path, pipes = tmp_path / "shared.db", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    writers = [subprocess.Popen([sys.executable, "-c", WRITER, path, n], **pipes) for n in "ab"]
+    writers = [
+        subprocess.Popen([sys.executable, "-c", WRITER, path, n, disk], **pipes) for n in "ab"
+    ]
     for writer in writers:
         writer.stdout.readline()
     for writer in writers:
