@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 
 from tensorir.auto.database import Source
@@ -48,11 +49,14 @@ def turn_to(sch: Schedule, name: str | None) -> None:
         sch.work_on(name)
 
 
-def replay(trace: Trace, source: Source, sch: Schedule) -> Schedule:
+def replay(trace: Trace, source: Source, sch: Schedule, *, is_trusted: bool = False) -> Schedule:
     """A copy of `sch`, with a trace recorded on `source` applied to its current function.
 
     A step may name a block or a buffer that an earlier step created. So if the names differ, both
     functions take each step, and a name is translated by its position.
+
+    Steps that were recorded under `unchecked` are checked, unless the trace `is_trusted`: the
+    caller's own rules have just produced it.
     """
     sch, twin = sch.copy(), open_schedule(source)
     if not structural_equal(_current(twin), _current(sch)):
@@ -66,10 +70,14 @@ def replay(trace: Trace, source: Source, sch: Schedule) -> Schedule:
         arguments = dict(inst.arguments)
         if arguments.get("func_name"):
             arguments["func_name"] = sch.func_working_on
-        if is_renamed:
-            arguments = _translated(arguments, _current(twin), _current(sch))
-            inst.apply(twin, theirs)
-        replace(inst, arguments=arguments).apply(sch, ours)
+        with ExitStack() as stack:
+            if is_trusted and not inst.is_checked:
+                stack.enter_context(twin.unchecked())
+                stack.enter_context(sch.unchecked())
+            if is_renamed:
+                arguments = _translated(arguments, _current(twin), _current(sch))
+                inst.apply(twin, theirs)
+            replace(inst, arguments=arguments).apply(sch, ours)
     return sch
 
 

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 from tensorir.auto.database import Record
 from tensorir.auto.tuning.evaluator import Candidate
-from tensorir.auto.tuning.worker_process import Reply
-from tensorir.auto.tuning.workers import Job, Worker, WorkerPool
+from tensorir.auto.tuning.workers import WorkerPool
 from tensorir.errors import TensorIRError
 
 _FINALISTS = 4
@@ -30,29 +29,23 @@ def time_interleaved(
     pool: WorkerPool, candidates: Sequence[Candidate], timeout: float
 ) -> tuple[list[Record], list[list[float]]]:
     """Time the candidates that still build and give correct results, all in one process."""
-
-    def do(worker: Worker, method: str, args: Sequence[object], limit: float) -> Reply:
-        replies: list[Reply] = []
-        jobs = {worker: Job(method, args, limit, replies.append)}
-        pool.run(lambda idle: jobs.pop(idle, None))
-        return replies[0]
-
     for _ in range(_ATTEMPTS):
         pool.refresh()
         programs = {candidate.record.program for candidate in candidates}
         worker = max(pool.workers, key=lambda worker: len(worker.built & programs))
         built = []
         for candidate in candidates:
-            reply = do(worker, "build", [candidate], timeout)
+            reply = pool.ask(worker, "build", [candidate], timeout)
             if not reply.error:  # A record from an earlier run has not been checked in this one.
-                reply = do(worker, "check", [candidate.record.program], timeout)
+                reply = pool.ask(worker, "check", [candidate.record.program], timeout)
             if reply.is_fatal:
                 break
             built += [candidate.record] * (not reply.error)
         if built and not reply.is_fatal:
             turn = 2 * sum(record.seconds or 0 for record in built)
             args = [record.program for record in built], timeout
-            if not (reply := do(worker, "time_interleaved", args, 2 * (timeout + turn))).error:
+            reply = pool.ask(worker, "time_interleaved", args, 2 * (timeout + turn))
+            if not reply.error:
                 return built, reply.value
     raise TensorIRError(f"the best candidates could not be timed again: {reply.error}")
 

@@ -45,7 +45,7 @@ class TuningHistory:
     def plot(self, ax: Any = None) -> Any:
         """Plot each trial's time and the best so far. Returns the matplotlib axes."""
         if ax is None:
-            _, ax = extras.load("matplotlib.pyplot").subplots()
+            _, ax = extras.load("matplotlib.pyplot").subplots(layout="constrained")
         for function in dict.fromkeys(trial.function for trial in self.trials):
             times = [1e3 * (t.seconds or math.inf) for t in self.trials if t.function == function]
             numbers = range(1, len(times) + 1)

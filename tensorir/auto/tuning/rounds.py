@@ -22,7 +22,8 @@ from tensorir.auto.tuning.requests import Request
 from tensorir.auto.tuning.search import Search
 from tensorir.auto.tuning.worker_process import Reply
 from tensorir.auto.tuning.workers import Job, Worker, WorkerPool
-from tensorir.errors import TensorIRError
+from tensorir.errors import ScheduleError, TensorIRError
+from tensorir.schedule import Trace
 
 _BATCH = 8
 _RANKING_SHARE = 0.1  # the share of a round for candidates that are scheduled only to be ranked
@@ -50,7 +51,8 @@ class TuningRun:
         self._search, self._settings = search, settings
         self.records: list[Record] = []  # the trials
         self._aliases: list[Record] = []  # other decisions that led to a program already seen
-        self._scripts: dict[str, str] = {}  # of every program seen; "" for those of an earlier run
+        self._seen: set[str] = set()  # programs, including those of earlier runs
+        self._scripts: dict[str, str] = {}  # by trace, for those that the space gave in this run
         self._requests = [Request()]
         self._pending: list[Record] = []  # scheduled, and not yet chosen
         self._built: dict[Worker, list[Record]] = {}
@@ -62,8 +64,8 @@ class TuningRun:
         self._duplicates = 0
         self._has_reference = False
         for record in database.records(task):
-            if not record.program or record.program not in self._scripts:
-                self._scripts[record.program] = ""
+            if not record.program or record.program not in self._seen:
+                self._seen.add(record.program)
                 self.records.append(record)
             if record.program:
                 search.observe(record)
@@ -74,6 +76,18 @@ class TuningRun:
         if winner is not None and winner.among >= max(self._settings.trials, len(self.records)):
             yield from ((record, winner) for record in self.records if record.id == winner.trial)
         yield self._complete()
+
+    def is_own(self, record: Record) -> bool:
+        """Whether the caller's space is known to give a record's trace. Only then may its unchecked
+        steps stay unchecked, so a stored record that has any is scheduled again to find out."""
+        if record.trace not in self._scripts and _has_unchecked_steps(record):
+            request = Request({decision.name: decision.option for decision in record.decisions})
+            self._workers.refresh()
+            worker = self._workers.workers[0]
+            reply = self._workers.ask(worker, "schedule", [request], self._settings.timeout)
+            if not reply.error:
+                self._scripts[reply.value.record.trace] = reply.value.script
+        return record.trace in self._scripts
 
     def _complete(self) -> tuple[Record, Winner]:
         """Run the remaining trials, and then the final round."""
@@ -139,7 +153,7 @@ class TuningRun:
                     return job("schedule", [request], partial(self._scheduled, request))
             if room > 0 and self._pending:
                 record = self._take_best(model)
-                candidate = Candidate(record, self._scripts[record.program])
+                candidate = Candidate(record, self._scripts[record.trace])
                 return job("build", [candidate], partial(self._was_built, worker, record))
             return None
 
@@ -198,13 +212,14 @@ class TuningRun:
         record, script = reply.value
         self._first = self._first or record
         self._search.observe(record)
-        if record.program and record.program not in self._scripts:
+        if record.program and record.program not in self._seen:
             self._pending.append(record)
             self._duplicates = 0
         else:
             self._aliases += [record] * bool(record.program)
             self._duplicates += 1
-        self._scripts[record.program] = script
+        self._seen.add(record.program)
+        self._scripts[record.trace] = script
 
     def _was_built(self, worker: Worker, record: Record, reply: Reply) -> None:
         if self._should_retry(record.program, reply):
@@ -244,7 +259,9 @@ class TuningRun:
         if not finalists:
             first = next(filter(None, [*self.records, self._first]))
             raise TensorIRError(f"no candidate ran correctly. For the first, {first.error}")
-        candidates = [Candidate(record, self._scripts[record.program]) for record in finalists]
+        candidates = [
+            Candidate(x, self._scripts[x.trace] if self.is_own(x) else "") for x in finalists
+        ]
         timeout = self._settings.timeout
         records, times = final_round.time_interleaved(self._workers, candidates, timeout)
         has_model = records[0] is model
@@ -254,3 +271,10 @@ class TuningRun:
         winner = Winner(records[position].id, medians[position], baseline, len(self.records))
         self._database.set_winner(self._task, winner)
         return records[position], winner
+
+
+def _has_unchecked_steps(record: Record) -> bool:
+    try:
+        return not all(inst.is_checked for inst in Trace.from_json(record.trace).insts)
+    except ScheduleError:
+        return False

@@ -9,11 +9,12 @@ import random
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tensorir.auto.auto_schedule import make_space
 from tensorir.auto.choices import Choices
-from tensorir.auto.database import Database, Record, Source
+from tensorir.auto.database import Database, Record
 from tensorir.auto.decisions import apply_space, schedulable
 from tensorir.auto.replay import digest, extract, names_in, reachable, replay, turn_to
 from tensorir.auto.space import Rule, Space
@@ -31,6 +32,8 @@ from tensorir.target import Target, TargetSpec, system
 from tensorir.testing.arguments import shape_variables, unknowns, with_defaults
 
 _LONGEST_TIMEOUT = 50_000  # The reference run gets a multiple, which must fit in poll(2).
+
+Replay = Callable[[Schedule], Schedule]
 
 
 def tune(
@@ -98,20 +101,20 @@ class Tuner:
         # A function is measured with the scheduled versions of those that it calls.
         names = sorted(schedulable(original), key=lambda name: len(reachable(original, name)))
         packed = PackedSpace.pack(self.space, original)
-        tuned: dict[object, tuple[str, Source, Trace]] = {}
+        tuned: dict[object, tuple[str, Replay]] = {}
         with Database(path, create=True) as database, WorkerPool(packed, cluster) as pool:
             for name in names:
                 turn_to(sch, name)
                 sizes = with_defaults(original[name], self.sizes)
                 key = digest(original, name), tuple(sizes.values())
                 if key in tuned:
-                    twin, source, trace = tuned[key]
+                    twin, apply_winner = tuned[key]
                     self.history.outcomes[name] = self.history.outcomes[twin]
-                    sch = replay(trace, source, sch)
+                    sch = apply_winner(sch)
                     continue
                 try:
-                    source, trace, sch = self._tune_function(sch, name, *key, database, pool)
-                    tuned[key] = name, source, trace
+                    apply_winner, sch = self._tune_function(sch, name, *key, database, pool)
+                    tuned[key] = name, apply_winner
                 except Unmeasurable as error:
                     cause = f'"{name}" cannot be measured, so it is only auto-scheduled: {error}'
                     warnings.warn(cause, stacklevel=3)
@@ -127,9 +130,13 @@ class Tuner:
         values: tuple[float, ...],
         database: Database,
         pool: WorkerPool,
-    ) -> tuple[Source, Trace, Schedule]:
+    ) -> tuple[Replay, Schedule]:
         space = label(self.space, names_in(sch.mod[name]))
         task, source = database.task(key, pool.platform(), values, space, extract(sch.mod, name))
+        try:
+            replay(Trace(), source, sch)
+        except TensorIRError as error:
+            raise database.damaged(f"the script of task {task} is wrong: {error.cause}") from None
         pool.open(source, values)
 
         def note(record: Record, predicted: float | None) -> None:
@@ -151,9 +158,10 @@ class Tuner:
         total, is_hidden = max(self.trials, done), not self.shows_progress
         with tqdm(desc=name, total=total, initial=done, unit="trial", disable=is_hidden) as bar:
             for best, winner in run.winners():
-                trace = Trace.from_json(best.trace)
                 try:
-                    sch = replay(trace, source, sch)
+                    trace = Trace.from_json(best.trace)
+                    apply_winner = partial(replay, trace, source, is_trusted=run.is_own(best))
+                    sch = apply_winner(sch)
                 except ScheduleError as error:  # An earlier run's winner may no longer apply.
                     failure = error
                     continue
@@ -161,7 +169,7 @@ class Tuner:
                 outcome = TuningResult(count, count < self.trials, *times)
                 self.history.outcomes[name], bar.total = outcome, count
                 bar.set_postfix_str(str(outcome), refresh=False)
-                return source, trace, sch
+                return apply_winner, sch
             raise failure
 
 

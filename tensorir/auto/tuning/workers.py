@@ -120,6 +120,13 @@ class WorkerPool:
                     present.remove(worker)
                 job.done(reply)
 
+    def ask(self, worker: Worker, method: str, args: Sequence[object], timeout: float) -> Reply:
+        """Run a single job, and wait for it."""
+        replies: list[Reply] = []
+        jobs = {worker: Job(method, args, timeout, replies.append)}
+        self.run(lambda idle: jobs.pop(idle, None))
+        return replies[0]
+
     def _do(self, worker: Worker, job: Job) -> Reply:
         return self._set_up(worker) or worker.process.ask(job.method, job.args, job.timeout)
 

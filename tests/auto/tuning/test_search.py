@@ -118,3 +118,14 @@ def test_a_history_is_plotted():
     trials = [Trial("main", {}, seconds, "", None) for seconds in (0.003, None, 0.001, 0.002)]
     best, _ = tensorir.TuningHistory(trials).plot(Figure().subplots()).lines
     assert list(best.get_ydata()) == [3, 3, 1, 1]
+
+
+@kit.needs("matplotlib")
+def test_the_labels_of_a_plot_are_inside_its_figure():
+    from matplotlib import pyplot
+
+    trials = [Trial("main", {}, seconds, "", None) for seconds in (1.234e-5, 1.237e-5, 1.231e-5)]
+    ax = tensorir.TuningHistory(trials).plot()
+    ax.figure.canvas.draw()
+    pyplot.close(ax.figure)
+    assert ax.yaxis.label.get_window_extent().x0 >= 0
