@@ -92,8 +92,17 @@ def _temporaries(lowered: PrimFunc) -> Iterator[str]:
 def _checks(lowered: PrimFunc) -> Iterator[str]:
     for node in (*body_exprs(lowered.body), *substmts(lowered.body)):
         match node:
-            case Call(calls.CHECK_BOUNDS, (_, _, StringImm(message))) | Assert(_, message):
-                yield f'fails with "{message}"'
+            case Call(calls.CHECK_BOUNDS, (_, _, StringImm(message))):
+                yield _describe_check(message, "an index is in bounds")
+            case Assert(condition, message):
+                yield _describe_check(message, f"{condition}")
+
+
+def _describe_check(message: str, condition: str) -> str:
+    """What a check makes sure of. Its message alone would read as if it had failed."""
+    if " is out of bounds" in message:
+        return f"checks that {message.replace(' is out of bounds', ' is in bounds')}"
+    return f"checks that {condition}" + f' (its message is "{message}")' * bool(message)
 
 
 def _number(size: Expr) -> str:

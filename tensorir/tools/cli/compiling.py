@@ -1,4 +1,4 @@
-"""The `check`, `lower` and `build` commands."""
+"""The `check`, `lower`, `explain`, `source` and `build` commands."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from tensorir.driver import build as driver
 from tensorir.errors import TensorIRError, did_you_mean
 from tensorir.ir import IRModule, PrimFunc
 from tensorir.lowering.cpu.passes import stages
+from tensorir.runtime import Kernel
 from tensorir.target import Target
 from tensorir.tools.check import check as check_program
 from tensorir.tools.cli.output import Output
@@ -56,17 +57,43 @@ def _after(wanted: str, func: PrimFunc, mod: IRModule, target: Target) -> PrimFu
     raise TensorIRError(f'there is no pass "{wanted}"', hint=hint.strip())
 
 
+def explain(options: Namespace, output: Output) -> None:
+    script = Script(options.file)
+    names = [name for name, func in script.mod.functions.items() if not func.private]
+    if options.function is not None:
+        names = [script.function(options.function).name]
+    kernel = _built(script, options)
+    texts = output.data["explanations"] = {name: kernel[name].explain() for name in names}
+    output.lines.append("\n\n".join(texts.values()))
+
+
+def source(options: Namespace, output: Output) -> None:
+    script = Script(options.file)
+    check_output(script, options.output)
+    text = _built(script, options).get_source(options.format).rstrip("\n")
+    output.data["source"] = f"{text}\n"
+    if options.output is None:
+        output.lines.append(text)
+    else:
+        save(options.output, f"{text}\n".encode())
+
+
 def build(options: Namespace, output: Output) -> None:
-    target, script = Target(options.target), Script(options.file)
-    library = destination(options.output)
-    with script.locating():
-        kernel = driver.build(scheduled(script, target, options), target)
-    kernel.export_library(library)
+    script, library = Script(options.file), destination(options.output)
+    _built(script, options).export_library(library)
     output.data |= {"library": str(library), "header": str(library.with_suffix(".h"))}
 
 
+def _built(script: Script, options: Namespace) -> Kernel:
+    target = Target(options.target)
+    with script.locating():
+        return driver.build(scheduled(script, target, options), target)
+
+
 def scheduled(script: Script, target: Target, options: Namespace) -> IRModule:
-    return auto_schedule(script.mod, target).mod if options.auto else script.mod
+    if options.auto or options.database is not None:
+        return auto_schedule(script.mod, target, database=options.database).mod
+    return script.mod
 
 
 def deliver(mod: IRModule, options: Namespace, output: Output) -> None:

@@ -1,5 +1,7 @@
 """The `fmt` command: reprints each kernel of a script, and leaves the other text unchanged.
 
+A kernel whose printed form would lose text, such as a constant's name, is only respaced.
+
 The IR and the script parser drop comments, so Python's own parser and tokenizer are used to locate
 them. Neither executes anything.
 """
@@ -20,13 +22,12 @@ from tensorir.ir.printer import underlined
 from tensorir.ir.printer.functions import FunctionPrinter
 from tensorir.script import parse
 from tensorir.script.source import imports_tirx
-from tensorir.tools.cli import comments
-from tensorir.tools.cli.lost_text import first_lost_text
+from tensorir.tools.cli import comments, dialects
+from tensorir.tools.cli.lost_text import loses_text
 from tensorir.tools.cli.options import STDIN
 from tensorir.tools.cli.output import Output
 from tensorir.tools.cli.scripts import Script
-
-_IMPORT_OF_T = re.compile(r"^([# \t]*from [\w.]+ import .*\b)tirx?( as T\b)", re.MULTILINE)
+from tensorir.tools.cli.spacing import respaced
 
 
 def fmt(options: Namespace, output: Output) -> None:
@@ -70,11 +71,10 @@ class _Formatter:
         self.text = re.sub(r"\r\n?", "\n", script.text.removeprefix("\ufeff"))
         self.lines = self.text.split("\n")
 
-    def error(self, cause: str, line: int, span: range = range(1), hint: str = "") -> ScriptError:
+    def error(self, cause: str, line: int) -> ScriptError:
         line = min(line, len(self.lines))
-        place = underlined([(line, self.lines[line - 1], set(span))])
-        where = {"line": line, "column": span.start + 1}
-        return ScriptError(cause, place=place, hint=hint, filename=self.script.name, **where)
+        place = underlined([(line, self.lines[line - 1], {0})])
+        return ScriptError(cause, place=place, filename=self.script.name, line=line, column=1)
 
     def formatted(self) -> str:
         try:
@@ -94,24 +94,34 @@ class _Formatter:
             for node in ast.walk(owner)
         }
         calls = {name: owners.get(node, "") + node.name for name, node in kernels.items()}
+        defs = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+        macros = [node for node in defs if not any(node in ast.walk(x) for x in kernels.values())]
+        constants = {node.name for node in macros} | _assigned_outside_defs(tree)
         found, lines = comments.comments_of(self.text), list(self.lines)
-        for name, node in sorted(kernels.items(), key=lambda item: -item[1].lineno):
+        reprinted: dict[ast.FunctionDef, list[str]] = {}
+        for name, node in kernels.items():
             printed = self._printed(name, node, calls)
             try:
                 new = ast.parse("\n".join(printed)).body[0]
             except SyntaxError as error:
                 raise self.error(f"cannot format {node.name}: {error.msg}", node.lineno) from None
             assert isinstance(new, ast.FunctionDef)
-            if not self.may_expand and (loss := first_lost_text(node, new)):
-                hint = "Nothing has been changed. Add --expand to format it anyway."
-                raise self.error(loss[1], loss[0].lineno, self._span(loss[0]), hint)
-            merged = comments.carried_over(node, self.lines, found, new, printed)
-            lines[comments.first_line(node) - 1 : node.end_lineno] = merged
+            if self.may_expand or not loses_text(node, new, self.script.mod[name], constants):
+                reprinted[node] = comments.carried_over(node, self.lines, found, new, printed)
+        if self.dialect and (kept := set(kernels.values()) - set(reprinted)):
+            outer = (x for x in macros if not any(x is not y and x in ast.walk(y) for y in macros))
+            for node in *kept, *outer:
+                if self._dialect_of(node) != self.dialect:
+                    dialects.rename(node, lines, self.dialect)
+        for node in sorted(kernels.values(), key=lambda node: -node.lineno):
+            rows = slice(comments.first_line(node) - 1, node.end_lineno)
+            margin = lines[node.lineno - 1][: node.col_offset]
+            lines[rows] = reprinted.get(node) or respaced(lines[rows], margin)
         text = "\n".join(lines).removesuffix("\n") + "\n"
-        if self.dialect is not None:  # A kernel without blocks takes its dialect from the import.
-            name = "tirx" if self.dialect == "s_tir" else "tir"
-            text = _IMPORT_OF_T.sub(rf"\1{name}\2", text)
-        return text
+        return dialects.with_import(text, self.dialect) if self.dialect else text
+
+    def _dialect_of(self, node: ast.FunctionDef) -> str:
+        return "s_tir" if imports_tirx(self.text) or dialects.says_s_tir(node) else "classic"
 
     def _tree(self) -> ast.AST:
         code = (line for line in self.lines if line.strip() and not line.lstrip().startswith("#"))
@@ -131,18 +141,11 @@ class _Formatter:
 
     def _printed(self, name: str, node: ast.FunctionDef, calls: dict[str, str]) -> list[str]:
         mod = self.script.mod
-        own = "s_tir" if imports_tirx(self.text) or _says_s_tir(node) else "classic"
-        printer = FunctionPrinter((self.dialect or own) == "s_tir")
+        printer = FunctionPrinter((self.dialect or self._dialect_of(node)) == "s_tir")
         printer.siblings = {other: (calls[other], mod[other].ret_type) for other in mod}
         printer.function(mod[name], node.name)
         kept = [f"@{x}" for x in map(ast.unparse, node.decorator_list) if "prim_func" not in x]
         return [*kept, *(line for line in printer.lines if not line.lstrip().startswith("#"))]
-
-    def _span(self, node: ast.expr | ast.stmt) -> range:
-        """The node's columns on its first line. Python's offsets count bytes."""
-        line = self.lines[node.lineno - 1].encode()
-        end = node.end_col_offset if node.end_lineno == node.lineno else None
-        return range(len(line[: node.col_offset].decode()), len(line[:end].decode()))
 
     def _verified(self, text: str) -> str:
         """A final check that the new text parses to the same program."""
@@ -156,12 +159,13 @@ class _Formatter:
             reason = "it would change the program"
         cause = f"the printed form does not fit in this file: {reason}"
         hint = "Nothing has been changed. A name in the file may shadow one that kernels use."
+        if self.dialect and not self.may_expand:
+            hint = "Nothing has been changed. Convert it by hand, or add --expand to reprint it."
         raise ScriptError(cause, hint=hint, filename=self.script.name)
 
 
-def _says_s_tir(node: ast.FunctionDef) -> bool:
-    return any(
-        (isinstance(part, ast.Attribute) and part.attr.startswith("sblock"))
-        or (isinstance(part, ast.keyword) and ast.unparse(part) == "s_tir=True")
-        for part in ast.walk(node)
-    )
+def _assigned_outside_defs(node: ast.AST) -> set[str]:
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        return {node.id}
+    inner = (x for x in ast.iter_child_nodes(node) if not isinstance(x, ast.FunctionDef))
+    return set().union(*map(_assigned_outside_defs, inner))

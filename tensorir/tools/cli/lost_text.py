@@ -1,13 +1,13 @@
-"""Finding what `fmt` would lose: the constants, macros and branches that the parser evaluates."""
+"""Whether reprinting a kernel would lose the constants, macros or branches of its source."""
 
 from __future__ import annotations
 
 import ast
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection
 
-Loss = tuple[ast.expr | ast.stmt, str]
+from tensorir.ir import IntImm, PrimFunc
 
 _RESPELT = frozenset({"T", "_", "range", "min", "max", "abs", "pow", "float", "int", "bool"})
 # Strings that the printer omits as defaults, or spells differently: types, iterator kinds, access
@@ -16,25 +16,17 @@ _IMPLIED = re.compile(
     r"(bool|u?int\d+|b?float\d+)(x\d+)?|handle|void|[SR]+|r?w?|[-+]?(inf|nan)"
     r"|global|default|root|global_symbol|thread_extent|virtual_thread|ThreadIndex|\w+Error"
 )
-_EVALUATED: dict[type, str] = {
-    ast.If: "a branch that is evaluated at parse time",
-    ast.Assert: "an assertion that is evaluated at parse time",
-    ast.FunctionDef: "a macro",
-    ast.Lambda: "a lambda",
-    ast.ListComp: "a comprehension",
-    ast.GeneratorExp: "a comprehension",
-    ast.JoinedStr: "an f-string",
-    ast.Import: "an import",
-    ast.ImportFrom: "an import",
-}
+_EVALUATED = (
+    *(ast.If, ast.Assert, ast.FunctionDef, ast.Lambda, ast.ListComp, ast.GeneratorExp),
+    *(ast.JoinedStr, ast.Import, ast.ImportFrom),
+)
 
 
-def first_lost_text(old: ast.FunctionDef, new: ast.FunctionDef) -> Loss | None:
-    return min(_losses(old, new), key=lambda x: (x[0].lineno, x[0].col_offset), default=None)
-
-
-def _losses(old: ast.FunctionDef, new: ast.FunctionDef) -> Iterator[Loss]:
-    before, after = [*ast.walk(old)], [*ast.walk(new)]
+def loses_text(
+    old: ast.FunctionDef, new: ast.FunctionDef, func: PrimFunc, constants: Collection[str]
+) -> bool:
+    """`new` is `func` as printed. `constants` are the names that the file defines around `old`."""
+    before, after = [*ast.walk(old)][1:], [*ast.walk(new)][1:]
     kept = {node.id for node in after if isinstance(node, ast.Name)}
     kept |= {node.arg for node in after if isinstance(node, ast.arg)}
     kept |= _RESPELT | {parameter.arg for parameter in old.args.args}  # A handle is renamed.
@@ -43,20 +35,26 @@ def _losses(old: ast.FunctionDef, new: ast.FunctionDef) -> Iterator[Loss]:
     tests = {ast.dump(node.test) for node in after if isinstance(node, ast.If | ast.Assert)}
     words = kept | {old.name} | {word for node in after for word in _words(node)}
     docstrings = {node.value for node in before if isinstance(node, ast.Expr)}
-    for node in before:
-        if not isinstance(node, ast.expr | ast.stmt) or node is old:
-            continue
-        if isinstance(node, ast.Name) and node.id not in kept:
-            yield node, f'formatting would replace "{node.id}" with its value'
-        elif node not in docstrings and not words.issuperset(_words(node)):
-            yield node, "formatting would remove this string"
-        elif _is_sum_of_numbers(node) and ast.dump(node) not in sums:
-            yield node, "formatting would replace this expression with its value"
-        elif type(node) in _EVALUATED and type(node) in fewer:
-            if not (isinstance(node, ast.If | ast.Assert) and ast.dump(node.test) in tests):
-                yield node, f"formatting would remove {_EVALUATED[type(node)]}"
-        elif isinstance(node, ast.IfExp) and _is_number(node.test):
-            yield node, f"formatting would remove {_EVALUATED[ast.If]}"
+    # A symbolic size is printed by its name, which says as much as `A.shape[0]` does.
+    named = {x.name for x in func.buffers if not any(isinstance(n, IntImm) for n in x.shape)}
+
+    def is_lost(node: ast.AST) -> bool:
+        match node:
+            case ast.Name(name):
+                return name not in kept or name in constants
+            case ast.Attribute(ast.Name(name), "shape" | "dtype" as attribute):
+                return attribute == "dtype" or name not in named
+            case ast.IfExp(test):
+                return _is_number(test)
+            case ast.If(test) | ast.Assert(test) if ast.dump(test) in tests:
+                return False
+        return (
+            (node not in docstrings and not words.issuperset(_words(node)))
+            or (_is_sum_of_numbers(node) and ast.dump(node) not in sums)
+            or (isinstance(node, _EVALUATED) and type(node) in fewer)
+        )
+
+    return any(map(is_lost, before))
 
 
 def _words(node: ast.AST) -> list[str]:

@@ -70,6 +70,8 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     fmt = command("formatting.fmt", "format kernels in the standard style", many=True)
     check = command("compiling.check", "find errors without running a kernel", many=True)
     lower = command("compiling.lower", "print the lowered program")
+    explain = command("compiling.explain", "summarize what the compiler does with the kernels")
+    source = command("compiling.source", "print the generated CUDA, OpenCL or LLVM source")
     build = command("compiling.build", "write a library and its C header")
     given = "NAME=VALUE sets a buffer to a .npy file, or a scalar or symbolic size to a number."
     run = command("running.run", "run a kernel on .npy files", values=given)
@@ -82,10 +84,14 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     targets = 'such as "llvm -mcpu=znver3", "cuda -arch=sm_80" or "opencl"'
     check.add_argument("--target", help=f"also lower for this target, {targets}")
-    for parser in lower, build, run, bench, tune:
+    for parser in lower, explain, source, build, run, bench, tune:
         parser.add_argument("--target", default="llvm", help=f"{targets} (default: this CPU)")
-    for parser in lower, build, run, bench:
+    for parser in lower, explain, source, build, run, bench:
         parser.add_argument("--auto", action="store_true", help="schedule automatically first")
+        parser.add_argument(
+            "--database", metavar="PATH", help="like --auto, with the results that `tune` stored"
+        )
+    explain.add_argument("--function", metavar="NAME", help="default: every public function")
     for parser in run, bench:
         parser.add_argument("--function", metavar="NAME", help="default: main, or the only one")
 
@@ -98,6 +104,10 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     modes.add_argument("--check", action="store_true", help="fail if a file would change")
 
     lower.add_argument("--to", metavar="PASS", help="stop after this pass (CPU targets)")
+    source.add_argument(
+        "--format", default="", help="instead: ptx or sass for CUDA, or asm for a CPU"
+    )
+    source.add_argument("-o", "--output", metavar="PATH", help="write the source to this file")
     for parser in lower, tune:
         parser.add_argument("-o", "--output", metavar="PATH", help="write the script to this file")
     build.add_argument("-o", "--output", metavar="PATH", required=True, help="a .so or a .o")

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from auto.tuning import kit
 from support.tools import needs_packages
 
 from tensorir import (
@@ -224,3 +226,42 @@ def test_as_a_process_whose_reader_has_gone():
     done = subprocess.run(command, input=SCALE.encode(), stdout=writing, stderr=subprocess.PIPE)
     os.close(writing)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_explain_describes_each_public_function(tensorir):
+    texts = tensorir("explain several.py --json").json["explanations"]
+    assert list(texts) == ["gather", "count"]
+    assert "checks that an index into A is in bounds" in texts["gather"]
+    assert tensorir("explain several.py --function count") == (0, texts["count"] + "\n", "")
+    assert "kernel 1: blockIdx" in tensorir("explain scale.py --auto --target cuda").out
+    assert tensorir("explain faulty.py").err.startswith("faulty.py:13:13: error: ")
+
+
+@pytest.mark.parametrize(
+    ("options", "word"),
+    [
+        ("--target cuda", "__global__"),
+        ("--target opencl", "__kernel"),
+        ("", "define"),
+        ("--format asm", ".text"),
+    ],
+)
+def test_source_prints_or_writes_the_generated_code(tensorir, options, word):
+    done = tensorir(f"source scale.py --auto {options}")
+    assert done.status == 0 and word in done.out
+    assert tensorir(f"source scale.py --auto {options} -o out --json").json["source"] == done.out
+    assert Path("out").read_text() == done.out
+    assert "unknown source format" in tensorir(f"source scale.py --auto {options} --format x").err
+
+
+@needs_packages("cloudpickle", "lightgbm", "tqdm")
+def test_a_database_schedules_for_the_other_commands(tensorir):
+    assert tensorir("tune scale.py --trials 1 --database tuned.db").status == 0
+    sch = Schedule(parse(SCALE))
+    sch.split(sch.get_loops("B")[0], [None, 37])
+    kit.query("tuned.db", f"UPDATE trials SET trace = '{json.dumps(sch.trace.as_json())}'")
+    assert_structural_equal(
+        parse(tensorir("lower scale.py --database tuned.db").out), lower(sch.mod)
+    )
+    assert tensorir("bench scale.py --database tuned.db --repeat 1")[::2] == (0, "")
+    assert "not a tuning database" in tensorir("bench scale.py --database a.npy").err

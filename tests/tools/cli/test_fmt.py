@@ -85,10 +85,11 @@ def test_between_dialects_and_back(tensorir):
 
 
 @pytest.mark.parametrize("name", ["classic.tir", "s_tir.tir", "classic.printed", "s_tir.printed"])
-def test_no_comment_is_lost_wherever_it_stands(tensorir, name):
+@pytest.mark.parametrize("fmt", ["fmt", "fmt --expand"])
+def test_no_comment_is_lost_wherever_it_stands(tensorir, name, fmt):
     lines = (ROOT / "tests/script/samples" / name).read_text().splitlines()
     text = "".join(f"# <a{n}>\n{line}  # <b{n}>\n" for n, line in enumerate(lines))
-    done = tensorir("fmt --expand", text)
+    done = tensorir(fmt, text)
     assert sorted(re.findall(r"<[ab]\d+>", done.out)) == sorted(re.findall(r"<[ab]\d+>", text)), (
         done.err
     )
@@ -114,26 +115,90 @@ def test_a_class_keeps_its_name_and_a_selection_its_margin(tensorir):
 
 
 @pytest.mark.parametrize(
-    ("line", "column", "cause"),
+    "line",
     [
-        ("A[0] = N", 12, 'replace "N" with its value'),
-        ("clear(A)", 5, 'replace "clear" with its value'),
-        ("A[0] = A[2 * 3]", 14, "this expression with its value"),
-        ("if False: A[0] = 1", 5, "a branch that is evaluated"),
-        ("assert True, 'sure'", 5, "an assertion that is evaluated"),
-        ("B = T.alloc_buffer(8, annotations={'why': 1})", 40, "this string"),
-        ("for x in [1, 2]: A[x] = 0", 9, 'replace "x" with its value'),
+        "A[0] = N",
+        "clear(A)",
+        "A[0] = A[2 * 3]",
+        "A[0] = A.shape[0]",
+        "if False: A[0] = 1",
+        "assert True, 'sure'",
+        "B = T.alloc_buffer(8, annotations={'why': 1})",
+        "for x in [1, 2]: A[x] = 0",
+        "for N in range(N): A[N] = 0",
     ],
 )
-def test_text_that_would_be_lost_needs_consent(tensorir, line, column, cause):
+def test_text_that_the_parser_evaluates_is_kept_unless_it_is_expanded(tensorir, line):
     text = f"N = 8\ndef clear(X): X[0] = 0\n@T.prim_func\ndef f(A: T.Buffer((8,))):\n    {line}\n"
-    (path := Path("k.py")).write_text(text)
-    done = tensorir("fmt --write k.py")
-    assert done.status == 1 and done.err.startswith(f"k.py:5:{column}: error: ")
-    assert cause in done.err and "--expand" in done.err and path.read_text() == text
-    assert tensorir("fmt k.py")[:2] == (1, "")
-    assert tensorir("fmt --write --expand k.py").status == 0
-    assert line not in path.read_text() and path.read_text().startswith("N = 8\ndef clear")
+    assert tensorir("fmt", text) == (0, text, "")
+    expanded = tensorir("fmt --expand", text).out
+    assert line not in expanded and expanded.startswith("N = 8\ndef clear")
+
+
+WITH_CONSTANTS = """\
+import math
+from tensorir.script import tir as T
+N = 256   # rows
+
+@T.macro
+def clear(X, i):
+    with T.block("clear"):
+        X[i] = 0.0
+
+{}
+
+@T.prim_func
+def plain(A: T.Buffer((8,), "float32")):
+    A[0] = {}
+"""
+LOOSE = '''\
+@T.prim_func
+def f( A : T.Buffer( (N,N) , dtype = "float32" ) ,
+       S:T.Buffer((N,))): # sums
+  """Of rows.
+
+     Twice."""
+  B=T.alloc_buffer((N*2,))  \x20
+  for i in range(N) :
+          # first
+          clear(S,i)
+          for k in range(0x10) :
+            with T.block(f"S{N:>3}"):
+              T.reads(A[i ,0 : N],S[i])
+              S[i]+=- A[i,k]*1e-3-(S[i]   # inside
+                                   *-2)
+            # after
+  # last
+  B[0] = S[0] if not(N>1) else T . abs(S[N-1])'''
+SPACED = '''\
+@T.prim_func
+def f(A: T.Buffer((N, N), dtype="float32"),
+      S: T.Buffer((N,))):  # sums
+    """Of rows.
+
+     Twice."""
+    B = T.alloc_buffer((N * 2,))
+    for i in range(N):
+        # first
+        clear(S, i)
+        for k in range(0x10):
+            with T.block(f"S{N:>3}"):
+                T.reads(A[i, 0:N], S[i])
+                S[i] += -A[i, k] * 1e-3 - (S[i]  # inside
+                                           * -2)
+            # after
+    # last
+    B[0] = S[0] if not (N > 1) else T.abs(S[N - 1])'''
+
+
+def test_a_kernel_that_uses_constants_and_macros_is_respaced(tensorir):
+    tidy = WITH_CONSTANTS.format(SPACED, "T.float32(1.0)")
+    assert tensorir("fmt", WITH_CONSTANTS.format(LOOSE, 1)) == (0, tidy, "")
+    assert tensorir("fmt --check", tidy).status == 0
+    new = tensorir("fmt --dialect s_tir", tidy).out
+    assert "T.block" not in new and "T.sblock_alloc_buffer((N * 2,))" in new
+    assert new.count("@T.prim_func(s_tir=True)") == 2
+    assert tensorir("fmt --dialect classic", new) == (0, tidy, "")
 
 
 def test_a_file_that_would_mean_something_else_is_left_alone(tensorir):
