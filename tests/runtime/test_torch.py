@@ -1,5 +1,7 @@
 """Kernels inside PyTorch: unusual tensors, autograd's version counter, and torch.compile."""
 
+from importlib import import_module
+
 import numpy as np
 import pytest
 from support.gpu import needs_cxx, needs_opencl
@@ -76,8 +78,23 @@ def test_transforms_that_cannot_see_into_a_kernel_are_refused(torch):
         torch.func.vmap(lambda row: apply(row))(torch.ones(2, 4))
     with pytest.raises(ArgumentError, match="would not record"):
         torch.jit.trace(lambda x: apply(x), x)
+    with pytest.raises(ArgumentError, match="would not record"):
+        import_module("torch.fx.experimental.proxy_tensor").make_fx(lambda x: apply(x))(x)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(ArgumentError, match="forward"):
         apply(torch.autograd.forward_ad.make_dual(x, x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_kernel_inside_an_autograd_function_can_be_traced(torch):
+    kernel = affine()
+
+    class Affine(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return kernel.apply(x)
+
+    traced = torch.jit.trace(lambda x: Affine.apply(x), torch.ones(4))
+    assert traced(torch.full((4,), 2.0)).tolist() == [5] * 4
 
 
 def test_ordinary_subclasses_and_lazy_copies_are_accepted(torch):

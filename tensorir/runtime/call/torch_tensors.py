@@ -50,8 +50,11 @@ def plain(arg: Any) -> Any:
     if arg.is_conj():
         raise BufferError("It is a lazily conjugated view. Pass x.resolve_conj().")
     _require_memory(arg)
-    if torch.jit.is_tracing():
-        raise BufferError("torch.jit.trace would not record the call. Use torch.compile.")
+    if _is_traced():
+        raise BufferError(
+            "It is being traced, and the trace would not record this call. Use torch.compile, or "
+            "make the kernel a custom operator."
+        )
     if torch.autograd.forward_ad.unpack_dual(arg).tangent is not None:
         raise BufferError("It has a forward gradient, which a kernel drops. Pass x.detach().")
     if not arg.requires_grad:
@@ -62,6 +65,16 @@ def plain(arg: Any) -> Any:
             "torch.no_grad(), or make the kernel a custom operator."
         )
     return arg.detach()
+
+
+def _is_traced() -> bool:
+    """Whether torch.jit.trace or make_fx is recording operators on real tensors."""
+    torch, fx = sys.modules["torch"], sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if torch.jit.is_tracing():
+        # It does record an autograd.Function as a whole. Forward gradients are off inside one.
+        return bool(torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    proxy_mode = getattr(fx, "get_proxy_mode", None)
+    return bool(proxy_mode and proxy_mode())
 
 
 def _require_memory(tensor: Any) -> None:
