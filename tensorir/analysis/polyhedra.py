@@ -11,6 +11,7 @@ from tensorir.arith import Atom, Either, Guard, Poly
 from tensorir.arith.guards import guard_polys
 from tensorir.arith.poly import Monomial
 from tensorir.ir import Var
+from tensorir.target import system
 
 if TYPE_CHECKING:
     import islpy
@@ -62,6 +63,7 @@ _per_thread = threading.local()
 
 @functools.lru_cache(maxsize=4096)
 def _solve(space: str, rank: int, wanted: str, excluded: tuple[str, ...]) -> list[int] | None:
+    system.require_package("islpy")
     import islpy  # It is slow to import, and most schedules do not need it.
 
     if not hasattr(_per_thread, "context"):

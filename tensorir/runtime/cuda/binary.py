@@ -15,7 +15,10 @@ from tensorir.ir import IntImm
 from tensorir.runtime.cuda import toolkit
 
 # For nvcc and NVRTC alike. Floats stay IEEE, except that a product and a sum may be fused.
-OPTIONS = "--std=c++17", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "--ptxas-options=-v"
+OPTIONS = (
+    *("--std=c++17", "--ptxas-options=-v"),
+    *("--ftz=false", "--prec-div=true", "--prec-sqrt=true", "--fmad=false"),  # IEEE, as written
+)
 
 _DISASSEMBLERS = {"nvdisasm": "--print-code", "cuobjdump": "-sass"}
 
