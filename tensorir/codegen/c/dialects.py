@@ -101,7 +101,7 @@ OPENCL = Dialect(
     },
     to_float={"float16": "tir_from_float16", "bfloat16": "tir_from_bfloat16"},
     from_float={"float16": "tir_float16", "bfloat16": "tir_bfloat16"},
-    from_double={"float16": "tir_float16_of_double", "bfloat16": "tir_bfloat16_of_double"},
+    from_double={},
     to_bits={
         **{"float16": "(ushort)({})", "bfloat16": "(ushort)({})"},
         **{"float32": "as_uint({})", "float64": "as_ulong({})"},

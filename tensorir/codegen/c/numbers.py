@@ -73,11 +73,7 @@ class Numbers:
             return infix("!=", value, Code("0", source), BOOL)
         if dtype.is_float and dtype.bits == 16:
             self.prelude.need(dtype)
-            is_exact = source is not FLOAT64 and max(-value.low, value.high) <= 2**24
-            is_enough = is_exact or (dtype == "float16" and source.is_integer)
-            names = self.dialect.from_float if is_enough else self.dialect.from_double
-            wide = self.cast(value, FLOAT32 if is_enough else FLOAT64)
-            return call(self.prelude.conversion(names[dtype]), dtype, wide)
+            return self._narrowed(value, dtype)
         if source.is_float and not dtype.is_float:
             least, greatest = (self.integer(limit, dtype).text for limit in dtype.limits)
             return call(self.prelude.saturation(source, dtype, least, greatest), dtype, value)
@@ -87,6 +83,19 @@ class Numbers:
         if is_unsigned or (value.is_long and dtype is not INT64):
             return self.converted(value, dtype)._replace(low=value.low, high=value.high)
         return value._replace(dtype=dtype)
+
+    def _narrowed(self, value: Code, dtype: DType) -> Code:
+        """Convert to a narrow float through float32, without rounding twice."""
+        source = value.dtype
+        if source is FLOAT64 and dtype in self.dialect.from_double:
+            return call(self.dialect.from_double[dtype], dtype, value)
+        # Only bfloat16 has the range for the integers that float32 would round.
+        is_large = dtype == "bfloat16" and max(-value.low, value.high) > 2**24
+        if source is FLOAT64 or is_large:
+            wide = call(self.prelude.rounding_to_odd(source), FLOAT32, value)
+        else:
+            wide = self.cast(value, FLOAT32)
+        return call(self.prelude.conversion(self.dialect.from_float[dtype]), dtype, wide)
 
     def reinterpret(self, value: Code, dtype: DType) -> Code:
         bits = DType(f"uint{dtype.bytes * 8}")

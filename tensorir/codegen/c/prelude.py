@@ -49,8 +49,6 @@ _CONVERSIONS = {
         "uint y = as_uint(x);\nreturn x != x ? y >> 16 | 64 : (y + 0x7fff + (y >> 16 & 1)) >> 16;",
     ),
 }
-# Rounding to odd first avoids a double-rounding error in the conversion to 16 bits.
-_TO_ODD = "float y = convert_float_rtz(x);\nreturn {}(as_float(as_uint(y) | (y != x)));"
 
 
 class Prelude:
@@ -105,12 +103,25 @@ class Prelude:
     def conversion(self, name: str) -> str:
         """The name of a 16-bit float conversion, which is defined here if it is not built in."""
         stem = name.removeprefix(HELPER_PREFIX)
-        if self.dialect is not OPENCL:
-            return name
-        if stem in _CONVERSIONS:
-            return self.define(stem, *_CONVERSIONS[stem])
-        body = _TO_ODD.format(self.conversion(name.removesuffix("_of_double")))
-        return self.define(stem, "ushort", f"{self.type('float64')} x", body)
+        return self.define(stem, *_CONVERSIONS[stem]) if self.dialect is OPENCL else name
+
+    def rounding_to_odd(self, source: DType) -> str:
+        """Define a conversion to float32, after which rounding again is still correct."""
+        if source.is_float:
+            bits = self.dialect.to_bits["float32"].format("y")
+            odd = self.dialect.from_bits["float32"].format("bits | (y != x)")
+            body = f"float y = (float)x;\nunsigned bits = {bits} - (fabs((double)y) > fabs(x));\n"
+            body += f"return {odd};"
+        else:
+            word, clz = self.type("uint64"), self.dialect.clz[64]
+            body = (
+                f"{word} size = x < 0 ? 0 - ({word})x : ({word})x;\n"
+                f"int extra = size >> 24 ? 40 - (int){clz}(size) : 0;\n"
+                f"{word} kept = size >> extra;\n"
+                "float y = (float)((kept | (kept << extra != size)) << extra);\n"
+                "return x < 0 ? -y : y;"
+            )
+        return self.define(f"odd_float32_of_{source}", "float", f"{self.type(source)} x", body)
 
     def failure(self) -> str:
         """Define the function that records a failed check, and return its name."""
