@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import groupby
 
 from tensorir.ir import (
+    BOOL,
+    TRUE,
+    Allocate,
     Assert,
+    Bind,
     Body,
     Call,
+    DeclBuffer,
     Expr,
     If,
+    IntImm,
     Load,
     PrimFunc,
     Select,
     Stmt,
     Store,
+    Var,
     build,
     calls,
 )
-from tensorir.ir.rewrite import Rewriter
-from tensorir.ir.traverse import fold_expr
+from tensorir.ir.rewrite import Rewriter, rebuilt
+from tensorir.ir.traverse import fold_expr, subexprs
+from tensorir.lowering.common.open_blocks import as_let, under_lets
 from tensorir.lowering.gpu.kernels import map_kernels
 
 
@@ -32,36 +41,92 @@ class _Skipper(Rewriter):
 
     def node(self, node: Expr) -> Expr:
         if isinstance(node, Load):
-            index, tests = _unchecked(node.indices[0])
+            index, tests, lets = _unchecked(node.indices[0])
             if tests:
                 load = replace(node, indices=(index,))
-                return Select(build.all_of(tests), load, build.const(0, node.dtype))
+                return under_lets(
+                    lets, Select(build.all_of(tests), load, build.const(0, node.dtype))
+                )
         return node
 
     def stmt(self, stmt: Stmt) -> Body:
         new = self.parts(stmt)
         if isinstance(new, Store):
-            index, tests = _unchecked(new.indices[0])
-            return (If(build.all_of(tests), (replace(new, indices=(index,)),)) if tests else new,)
+            index, tests, lets = _unchecked(new.indices[0])
+            if tests:
+                return *lets, If(build.all_of(tests), (replace(new, indices=(index,)),))
         return (new,)
 
     def body(self, body: Body) -> Body:
-        rest: Body = ()
-        for stmt in reversed(super().body(body)):
-            rest = (stmt, If(stmt.condition, rest)) if isinstance(stmt, Assert) else (stmt, *rest)
-        return rest
+        """Only the last assert nests what follows it, so that many asserts do not nest deeply."""
+        body = super().body(body)
+        result: list[Stmt] = []
+        active: Expr = TRUE  # whether every assert so far has held
+        start = 0
+        for position, stmt in enumerate(body):
+            if not isinstance(stmt, Assert):
+                continue
+            if not isinstance(active, Var | IntImm):
+                flag = Var("holds", BOOL, is_data=True)
+                result.append(Bind(flag, active))
+                active = flag
+            *before, check = _evaluated_once(stmt)
+            assert isinstance(check, Assert)
+            result += _guarded((*body[start:position], *before, check), active)
+            active, start = build.all_of([active, check.condition]), position + 1
+        rest = body[start:]
+        return (*result, If(active, rest)) if start and rest else (*result, *rest)
 
 
-def _unchecked(index: Expr) -> tuple[Expr, list[Expr]]:
+def _evaluated_once(check: Assert) -> Body:
+    if not any(map(_has_effect, subexprs(check.condition))):
+        return (check,)
+    value = Var("condition", BOOL, is_data=True)
+    return Bind(value, check.condition), replace(check, condition=value)
+
+
+def _has_effect(node: Expr) -> bool:
+    return isinstance(node, Call) and calls.is_effectful(node)
+
+
+def _guarded(body: Body, active: Expr) -> Body:
+    """Run the statements only if `active` holds. What they define stays in scope after them."""
+    if active is TRUE:
+        return body
+
+    def guard(node: Expr) -> Expr | None:
+        if isinstance(node, Load | Call) and node.dtype.kind not in ("handle", "void"):
+            return Select(active, node, build.const(0, node.dtype))
+        return None
+
+    result: list[Stmt] = []
+    for defines, group in groupby(body, lambda s: isinstance(s, Bind | Allocate | DeclBuffer)):
+        if not defines:
+            result.append(If(active, tuple(group)))
+            continue
+        for stmt in group:
+            if isinstance(stmt, Bind):
+                result.append(Bind(stmt.var, fold_expr(stmt.value, rebuilt, guard)))
+            else:
+                result.append(stmt)
+    return tuple(result)
+
+
+def _unchecked(index: Expr) -> tuple[Expr, list[Expr], list[Bind]]:
+    """The index without its checks, the tests that they pass, and the lets that both use."""
     tests: list[Expr] = []
+    lets: list[Bind] = []
 
     def whole(node: Expr) -> Expr | None:
         match node:
-            case Call(calls.CHECK_BOUNDS, (value, *_)):
-                tests.append(node >= 0)
+            case Call(calls.CHECK_BOUNDS, (value, *others)):
+                # The value appears twice, which would double the code at each level of A[A[A[i]]].
+                if any(isinstance(x, Call) and x.op == calls.CHECK_BOUNDS for x in subexprs(value)):
+                    value = as_let(value, "index", lets)
+                tests.append(node.with_children([value, *others]) >= 0)
                 return value
             case Select(_, Call(calls.CHECK_BOUNDS) as check):  # The access has that condition too.
                 return whole(check)
         return node if isinstance(node, Load | Select) or node.is_index else None
 
-    return fold_expr(index, lambda node, operands: node.with_children(operands), whole), tests
+    return fold_expr(index, rebuilt, whole), tests, lets
