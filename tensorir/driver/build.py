@@ -46,7 +46,8 @@ def lower(
     lowered = {
         name: passes(func, module, machine, check_bounds)
         for name, func in module.functions.items()
-        if not (machine.gpu and func.private)  # Neither a kernel nor Python can call it.
+        # Neither a GPU kernel nor Python can call any other private function.
+        if func is module.entry or not (machine.gpu and func.private)
     }
     return IRModule(lowered, module.attrs)
 

@@ -226,7 +226,10 @@ class KernelWriter:
         self.exprs.pointers[var] = pointer._replace(text=name, element=element, is_name=True)
 
     def _allocate(self, buffer: Buffer) -> None:
-        dialect, name, (size,) = self.dialect, self.names.fresh(buffer.name), buffer.shape
+        dialect, (size,) = self.dialect, buffer.shape
+        # An extern name is global, so it must differ from CUDA's own and always have one type.
+        is_extern = dialect is CUDA and buffer.scope == "shared.dyn"
+        name = self.names.fresh(buffer.name, f"_dyn_{buffer.dtype.scalar}" * is_extern)
         if buffer.scope.startswith("wmma."):
             if dialect is not CUDA:
                 raise BuildError(f'{buffer.name} is in scope "{buffer.scope}", which only CUDA has')

@@ -17,18 +17,17 @@ from tensorir.target import Target
 
 
 def write_program(lowered: IRModule, target: Target) -> DeviceProgram:
-    functions = {name: func for name, func in lowered.functions.items() if not func.private}
     everything = tuple(stmt for func in lowered.functions.values() for stmt in func.body)
     prelude, names = Prelude(target), Names(callees(everything, "call_extern", "call_pure_extern"))
     checks: list[Check] = []
     texts, hosts = [], {}
-    for name, func in functions.items():
+    for name, func in lowered.functions.items():
         writes = [access for access in accesses_of(func) if access.is_write]
         outside = _outside(func, {access.memory.owner.data for access in writes})
         launches: dict[int, Launch] = {}
         alignments: dict[Var, int] = {}
         for nest in threads.kernels(func.body):
-            kernel = names.fresh(f"{name}_kernel")
+            kernel = names.fresh(name, "_kernel")
             own = {a.memory.owner.data for a in writes if nest in a.site.path}
             with names.scope():
                 writer = KernelWriter(nest, prelude, names, checks)
@@ -41,7 +40,7 @@ def write_program(lowered: IRModule, target: Target) -> DeviceProgram:
         hosts[name] = HostFunction(func, launches, written, alignments)
     hidden = "\n".join(f"#undef {name}" for name in sorted(names.like_macros))
     source = "\n\n".join(filter(None, [prelude.text(), hidden, *texts])) + "\n"
-    entry = lowered.entry.name if lowered.entry and lowered.entry.name in hosts else None
+    entry = lowered.entry.name if lowered.entry else None
     return DeviceProgram(target, source, hosts, entry, tuple(checks))
 
 

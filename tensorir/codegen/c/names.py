@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from tensorir.ir import calls
 
 HELPER_PREFIX = "tir_"
+_LONGEST_HINT = 64  # PoCL names files after kernels.
 
 _WORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept
@@ -20,6 +21,7 @@ _WORDS = """
     typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
     global local constant generic kernel pipe read_only write_only read_write uniform vec_step
     complex imaginary quad barrier get_group_id get_local_id atomic_cmpxchg atomicCAS
+    enqueue_kernel
     blockIdx threadIdx blockDim gridDim warpSize dim3 nvcuda wmma std nv_bfloat16 main
     min max rint signbit popcount clz isnan isinf isfinite NAN INFINITY NULL defined
     linux unix assert errno stdin stdout stderr offsetof math_errhandling
@@ -41,9 +43,9 @@ class Names:
         self._scopes: list[list[str]] = [[]]
         self.like_macros: set[str] = set()  # names that a header may define as macros
 
-    def fresh(self, hint: str) -> str:
+    def fresh(self, hint: str, suffix: str = "") -> str:
         """An unused name based on `hint`, reserved until the current scope closes."""
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", hint[:_LONGEST_HINT] + suffix).strip("_")
         stem = stem if stem[:1].isalpha() and not _RESERVED_FORMS.fullmatch(stem) else f"v{stem}_"
         name, count = stem, 0
         while name in self._taken:

@@ -12,6 +12,7 @@ from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.coverage import reads_unwritten
 from tensorir.analysis.divergence import Variation
 from tensorir.analysis.memory import WORLD
+from tensorir.analysis.sites import jumps_out
 from tensorir.errors import BuildError, did_you_mean
 from tensorir.ir import (
     HANDLE,
@@ -25,18 +26,21 @@ from tensorir.ir import (
     Expr,
     For,
     IntImm,
+    IRModule,
     Jump,
     Load,
     PrimFunc,
     Stmt,
     Store,
+    StringImm,
     Var,
     While,
     build,
     calls,
 )
-from tensorir.ir.rewrite import map_bodies, updated
+from tensorir.ir.rewrite import map_bodies, map_stmts, updated
 from tensorir.ir.traverse import (
+    body_exprs,
     defined_buffers,
     defined_variables,
     own_exprs,
@@ -44,7 +48,7 @@ from tensorir.ir.traverse import (
     substmts,
     variables,
 )
-from tensorir.lowering.gpu.common import refuse
+from tensorir.lowering.gpu.common import number, refuse
 from tensorir.target import Target
 
 # Until its threads are unified, a kernel is the body of an attribute, since it may have several
@@ -92,6 +96,29 @@ def thread_variation(kernel: For, accesses: Sequence[Access]) -> Variation:
     """What may differ between the threads of a block, in a unified kernel."""
     body, lanes = threads.launch_nest(kernel)[1], thread_variables(kernel)
     return Variation(body, lanes, accesses, lambda memory: threads.level_of(memory) == "local")
+
+
+def refuse_calls(func: PrimFunc, module: IRModule) -> None:
+    for node in body_exprs(func.body):
+        match node:
+            case Call("call_func" | "call_extern" | "call_pure_extern", (StringImm(name), *_)):
+                if node.op == "call_func" or name in module.functions:
+                    cause = f'{func.name} calls the function "{name}", which a GPU cannot do'
+                    hint = "Make it a @T.macro, or call both functions from Python."
+                    refuse(func, cause, node, hint=hint)
+
+
+def enclose_continues(func: PrimFunc) -> PrimFunc:
+    """A thread has no loop to continue, so give one of one iteration to a body that needs it."""
+
+    def visit(stmt: Stmt) -> Body:
+        if threads.is_bound(stmt) and jumps_out(stmt.body) == {"continue"}:
+            return (
+                stmt.with_bodies([(For(Var("once", INT64), number(0), number(1), stmt.body),)]),
+            )
+        return (stmt,)
+
+    return updated(func, body=map_stmts(func.body, visit))
 
 
 def mark_kernels(func: PrimFunc, accesses: Sequence[Access], target: Target) -> PrimFunc:

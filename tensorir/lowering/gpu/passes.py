@@ -27,7 +27,7 @@ from tensorir.lowering.gpu.compact_buffers import place_on_chip
 from tensorir.lowering.gpu.failed_checks import skip_failed_accesses
 from tensorir.lowering.gpu.fragments import require_one_order, spread_fragments, verify_fragments
 from tensorir.lowering.gpu.hoist_barriers import hoist_barriers
-from tensorir.lowering.gpu.kernels import mark_kernels
+from tensorir.lowering.gpu.kernels import enclose_continues, mark_kernels, refuse_calls
 from tensorir.lowering.gpu.reductions import split_reductions
 from tensorir.lowering.gpu.registers import unroll_for_registers
 from tensorir.lowering.gpu.scalarize import scalarize
@@ -45,12 +45,13 @@ def lower_for_gpu(
     source: PrimFunc, module: IRModule, target: Target, check_bounds: bool
 ) -> PrimFunc:
     """Lower each kernel to one nest of `launch_thread` loops, with flat buffers and barriers."""
+    refuse_calls(source, module)
     model = model_of(module)
     accesses, context = model.accesses(source.name), model.contexts[source.name]
     is_in_bounds = verify_bounds(source, accesses, context)
     require_one_order(source)
     verify_storage(source, accesses)
-    func = structure_continues(verify_concurrency(source, accesses)[0])
+    func = enclose_continues(structure_continues(verify_concurrency(source, accesses)[0]))
 
     # Stage 1: serial semantics. A bound loop means the same as a serial one.
     func = mark_kernels(func, accesses_of(func) if func is not source else accesses, target)
