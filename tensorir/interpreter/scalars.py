@@ -15,28 +15,22 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorir.ir import BOOL, INT32, INT64, DType
+from tensorir.ir import BOOL, FLOAT32, INT32, INT64, DType
 
 Value: TypeAlias = Any  # an int, a numpy float, a Pointer or Poison
 Function: TypeAlias = Callable[..., Value]
 
-# The number of fraction bits, and the exponent of the smallest normal number.
-_FORMATS = {
-    "float16": (10, -14),
-    "bfloat16": (7, -126),
-    "float32": (23, -126),
-    "float64": (52, -1022),
-}
+_IN_NUMPY = frozenset({"float16", "float32", "float64"})
 
 
 @cache
 def numpy_type(dtype: DType) -> np.dtype[Any]:
     """The type of one lane."""
-    if dtype.scalar == "bfloat16":
+    if dtype.is_float and dtype.scalar not in _IN_NUMPY:
         import ml_dtypes  # It takes most of a second to load.
 
-        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
+        extension: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype.scalar))
+        return extension
     return np.dtype(str(dtype.scalar))
 
 
@@ -53,16 +47,16 @@ def constant(value: float | Fraction, dtype: DType) -> Value:
     make = numpy_type(dtype).type
     if isinstance(value, int) and abs(value) < 2**53:
         value = float(value)
-    if isinstance(value, float) and (dtype != "bfloat16" or not value or not math.isfinite(value)):
-        return make(value)
-    # numpy would convert through another float type, and so round twice.
+    form = dtype.float_format
+    # numpy and ml_dtypes would convert through another float type, and so round twice.
+    if isinstance(value, float):
+        return make(value if dtype in _IN_NUMPY else form.rounded(value))
     exact = Fraction(value)
-    digits, least = _FORMATS[dtype.scalar]
     exponent = exact.numerator.bit_length() - exact.denominator.bit_length()
     exponent -= abs(exact) < Fraction(2) ** exponent
-    spacing = Fraction(2) ** (max(exponent, least) - digits)
+    spacing = Fraction(2) ** (max(exponent, 1 - form.bias) - form.fraction_bits)
     size = round(abs(exact) / spacing) * spacing
-    return make((math.inf if size >= 2 ** (2 - least) else float(size)) * (-1 if exact < 0 else 1))
+    return make((math.inf if size > form.greatest else float(size)) * (-1 if exact < 0 else 1))
 
 
 def cast(source: DType, target: DType) -> Function:
@@ -191,10 +185,10 @@ def lanewise(name: str, dtype: DType) -> Function:
     if name in _FLOAT_MATH:
         function = _FLOAT_MATH[name]
         return lambda *args: constant(float(function(*map(float, args))), dtype)
-    mask = (1 << dtype.bits) - 1
+    mask, wide = (1 << dtype.bits) - 1, FLOAT32 if dtype.is_narrow_float else dtype
     others: dict[str, Function] = {
-        "fma": lambda *args: _fma(dtype, *args),
-        "nextafter": np.nextafter,
+        "fma": lambda *args: constant(float(_fma(wide, *args)), dtype),
+        "nextafter": lambda a, b: b if a == b else np.nextafter(a, b),  # C's choice of zero
         "isnan": math.isnan,
         "isinf": math.isinf,
         "isfinite": math.isfinite,

@@ -6,6 +6,7 @@ import re
 from typing import ClassVar
 
 from tensorir.errors import ScriptError, did_you_mean
+from tensorir.ir.floats import FORMATS, FloatFormat
 
 MAX_LANES = 1024
 
@@ -13,8 +14,7 @@ _SCALARS = {
     "bool": ("bool", 1),
     **{f"int{bits}": ("int", bits) for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": ("uint", bits) for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": ("float", bits) for bits in (16, 32, 64)},
-    "bfloat16": ("float", 16),
+    **{name: ("float", form.bits) for name, form in FORMATS.items()},
     "handle": ("handle", 64),
     "void": ("void", 0),
 }
@@ -59,6 +59,15 @@ class DType(str):
     @property
     def is_float(self) -> bool:
         return self.kind == "float"
+
+    @property
+    def is_narrow_float(self) -> bool:
+        """Whether it has 8 or 16 bits, so that each operation is done in float32 and rounded."""
+        return self.kind == "float" and self.bits < 32
+
+    @property
+    def float_format(self) -> FloatFormat:
+        return FORMATS[self.scalar]
 
     @property
     def is_integer(self) -> bool:

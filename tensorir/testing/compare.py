@@ -50,7 +50,8 @@ class Expectation:
         if dtype.is_float:
             size = np.where(np.isfinite(self._want), np.abs(self._want), 0)
             scale = float(size.max(initial=0))
-            tolerance = (_NORMWISE if normwise else _ELEMENTWISE)[dtype.scalar]
+            two_steps = 2.0 ** (1 - dtype.float_format.fraction_bits)  # for an 8-bit float
+            tolerance = (_NORMWISE if normwise else _ELEMENTWISE).get(dtype.scalar, two_steps)
             self._tolerance = tolerance * (scale if normwise else size + min(scale, 1))
 
     def difference(self, got: Array) -> str:

@@ -47,9 +47,7 @@ def compare(target, dtype, outputs, a, b, tolerance=0):
         if kind in FLOATS:
             got, wanted = got.astype("float64"), wanted.astype("float64")
             np.testing.assert_allclose(got, wanted, tolerance, 0, err_msg=text)
-            assert (np.signbit(got) == np.signbit(wanted))[wanted == 0].all() or "next" in text, (
-                text
-            )
+            assert (np.signbit(got) == np.signbit(wanted))[wanted == 0].all(), text
         else:
             np.testing.assert_array_equal(got, wanted, text)
     return program
@@ -64,7 +62,6 @@ def pairs(dtype):
 @pytest.mark.parametrize("dtype", INTEGERS + FLOATS)
 def test_operators_and_casts(target, dtype):
     texts = ON_ALL + (ON_FLOATS if dtype in FLOATS else ON_INTEGERS)
-    texts = [text for text in texts if dtype in INTEGERS or text != "a % b"]  # It may be fused.
     outputs = [(text.format(T=f"T.{dtype}"), dtype) for text in texts]
     for other in (*INTEGERS, *FLOATS, "bool"):
         outputs.append((f'T.Cast("{other}", a)', other))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tensorir.codegen.c import float8
 from tensorir.codegen.c.code import ATOM, CHOICE, LOGIC, UNARY, Code, call, infix, unknown
 from tensorir.codegen.c.prelude import Prelude
 from tensorir.interpreter import scalars
@@ -20,7 +21,7 @@ _ROUNDINGS = {"round": "rint", "nearbyint": "rint"}
 
 
 class Numbers:
-    """A 16-bit float is computed in float32, and rounded after each operation."""
+    """A narrow float is computed in float32, and rounded after each operation."""
 
     def __init__(self, prelude: Prelude) -> None:
         self.prelude, self.dialect = prelude, prelude.dialect
@@ -35,7 +36,7 @@ class Numbers:
 
     def real(self, value: float, dtype: DType) -> Code:
         rounded = scalars.constant(value, dtype)
-        if dtype.bits == 16:
+        if dtype.is_narrow_float:
             return self.cast(self.real(float(rounded), FLOAT32), dtype)
         if math.isfinite(rounded):
             self.prelude.need(dtype)
@@ -57,8 +58,10 @@ class Numbers:
         return value
 
     def widened(self, value: Code) -> Code:
-        if not (value.dtype.is_float and value.dtype.bits == 16):
+        if not value.dtype.is_narrow_float:
             return value
+        if value.dtype.bits == 8:
+            return call(float8.widening(self.prelude, value.dtype), FLOAT32, value)
         self.prelude.need(value.dtype)
         return call(self.prelude.conversion(self.dialect.to_float[value.dtype]), FLOAT32, value)
 
@@ -71,7 +74,7 @@ class Numbers:
             return value
         if dtype is BOOL:
             return infix("!=", value, Code("0", source), BOOL)
-        if dtype.is_float and dtype.bits == 16:
+        if dtype.is_narrow_float:
             self.prelude.need(dtype)
             return self._narrowed(value, dtype)
         if source.is_float and not dtype.is_float:
@@ -95,15 +98,21 @@ class Numbers:
             wide = call(self.prelude.rounding_to_odd(source), FLOAT32, value)
         else:
             wide = self.cast(value, FLOAT32)
+        if dtype.bits == 8:
+            return call(float8.narrowing(self.prelude, dtype), dtype, wide)
         return call(self.prelude.conversion(self.dialect.from_float[dtype]), dtype, wide)
 
     def reinterpret(self, value: Code, dtype: DType) -> Code:
         bits = DType(f"uint{dtype.bytes * 8}")
-        if value.dtype.is_float:
+        if value.dtype.is_float and value.dtype.bits == 8:
+            value = self.converted(value, bits)
+        elif value.dtype.is_float:
             self.prelude.need(value.dtype)
             value = unknown(self.dialect.to_bits[value.dtype].format(value.text), bits, UNARY)
         if not dtype.is_float:
             return self.cast(value, dtype)
+        if dtype.bits == 8:
+            return self.converted(value, dtype)
         self.prelude.need(dtype)
         return Code(self.dialect.from_bits[dtype].format(self.cast(value, bits).text), dtype, UNARY)
 
@@ -170,7 +179,7 @@ class Numbers:
             return args[0]
         if not dtype.is_float:
             return self._on_bits(name, args[0])
-        if name == "nextafter" and dtype.bits == 16:
+        if name == "nextafter" and dtype.is_narrow_float:
             return self._next_after(*args)
         x, *others = map(self.widened, args)
         suffix = self.dialect.float_suffix * (x.dtype is FLOAT32)
@@ -201,14 +210,19 @@ class Numbers:
 
     def _next_after(self, start: Code, goal: Code) -> Code:
         dtype = start.dtype
-        kind, bits = self.prelude.type(dtype), DType("uint16")
+        kind, bits, form = self.prelude.type(dtype), DType(f"uint{dtype.bits}"), dtype.float_format
         x, y = (self.widened(Code(name, dtype)).text for name in "ab")
-        step = f"(x == 0 ? (y > 0 ? 1 : 0x8001) : {self.reinterpret(Code('a', dtype), bits).text}"
-        step += " + ((x < y) == (x > 0) ? 1 : -1))"
-        body = (
-            f"float x = {x}, y = {y};\nif (x != x) return a;\nif (y != y || x == y) return b;\n"
-            f"return {self.reinterpret(unknown(step, bits), dtype).text};"
-        )
+        lines = [
+            f"float x = {x}, y = {y};",
+            "if (x != x) return a;",
+            "if (y != y || x == y) return b;",
+            f"int next = {self.reinterpret(Code('a', dtype), bits).text};",
+            "next += (x < y) == (x > 0) ? 1 : -1;",
+            f"if (x == 0) next = y > 0 ? 1 : {form.sign_bit + 1:#x};",
+            *[f"if (next == {form.sign_bit:#x}) next = 0;"] * (not form.has_negative_zero),
+            f"return {self.reinterpret(unknown('next', bits), dtype).text};",
+        ]
+        body = "\n".join(lines)
         name = self.prelude.define(f"nextafter_{dtype}", kind, f"{kind} a, {kind} b", body)
         return call(name, dtype, start, goal)
 

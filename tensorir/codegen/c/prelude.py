@@ -68,7 +68,7 @@ class Prelude:
     def type(self, dtype: str) -> str:
         scalar = DType(dtype).scalar
         self.need(scalar)
-        return self.dialect.types[scalar]
+        return self.dialect.types["uint8" if scalar.is_float and scalar.bits == 8 else scalar]
 
     def define(self, stem: str, result: str, parameters: str, body: str) -> str:
         """Add a helper function to the source, once, and return its name."""

@@ -16,7 +16,7 @@ from tensorir.ir import BOOL, HANDLE, INT32, INT64, Buffer, Expr, Var
 from tensorir.ir.traverse import fold_expr
 from tensorir.runtime import Signature
 from tensorir.runtime.call import rules
-from tensorir.runtime.call.rules import OVERFLOWS, array_shape
+from tensorir.runtime.call.rules import array_shape
 from tensorir.runtime.call.signature import show_sizes
 from tensorir.runtime.cpu.abi import Status, wide
 
@@ -81,7 +81,9 @@ class Arguments:
                 self.refuse(param, _outside(value, param), form + "%lld", value)
         elif dtype.bits < 64:
             size = value.intrinsic("fabs")
-            overflows = (size >= OVERFLOWS[dtype]) & size.compare("<=", sys.float_info.max)
+            overflows = size >= dtype.float_format.overflow
+            if dtype.float_format.has_infinity:
+                overflows &= size.compare("<=", sys.float_info.max)
             self.refuse(param, overflows, form + "%g", value)
         return arithmetic.cast(dtype, value)
 

@@ -17,6 +17,8 @@ from tensorir.target.system import is_in_libc
 DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "bfloat16", "float32", "float64"),
+    *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz"),
+    *("float8_e5m2", "float8_e5m2fnuz"),
 )
 
 _FIRST_WORDS = "/* Written by tensorir"
@@ -61,7 +63,9 @@ def write_header(library: str, functions: Mapping[str, Signature], target: str, 
         f"  TENSORIR_{status.name} = {status.value},{f' /* {note} */' * bool(note)}"
         for status, note in _STATUSES.items()
     )
-    dtypes = "\n".join(f"  TENSORIR_{x.upper()} = {code}," for code, x in enumerate(DTYPES, 1))
+    codes = [f"  TENSORIR_{x.upper()} = {code}," for code, x in enumerate(DTYPES, 1)]
+    first = DTYPES.index("float8_e3m4")
+    dtypes, float8 = "\n".join(codes[:first]), "\n".join(codes[first:])
     prototypes = "\n\n".join(_prototype(x, functions[x], gpu) for x in functions)
     return f"""\
 {_FIRST_WORDS} for the target {_comment(target)}. Link with -lm -lpthread{" -ldl" * gpu}.
@@ -98,6 +102,14 @@ typedef struct TensorIRError {{
 
 #elif TENSORIR_ABI_VERSION != {C_VERSION}
 #error "This header and an earlier one are for different versions of tensorir's ABI."
+#endif
+
+/* More values of TensorIRDType, which an earlier header of the same ABI may lack. */
+#ifndef TENSORIR_HAS_FLOAT8
+#define TENSORIR_HAS_FLOAT8
+enum {{
+{float8}
+}};
 #endif
 
 #ifdef __cplusplus

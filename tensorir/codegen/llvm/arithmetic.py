@@ -1,7 +1,7 @@
 """Emit operators and casts. None of them traps or produces LLVM poison, for any operands."""
 
-from tensorir.codegen.llvm.halves import narrow, round_to_odd, widen
-from tensorir.codegen.llvm.writer import Value, is_half, llvm_type
+from tensorir.codegen.llvm.narrow_floats import narrow, round_to_odd, widen
+from tensorir.codegen.llvm.writer import Value, llvm_type
 from tensorir.errors import BuildError
 from tensorir.ir import BOOL, COMPARISONS, FLOAT32, HANDLE, DType
 
@@ -88,8 +88,8 @@ def cast(dtype: DType, x: Value) -> Value:
     x = widen(x)
     if dtype.kind == "bool":
         return x.compare("!=", 0)
-    if is_half(dtype):
-        return narrow(_toward_half(x, dtype), dtype)
+    if dtype.is_narrow_float:
+        return narrow(_toward_narrow(x, dtype), dtype)
     grows = dtype.bits > x.dtype.bits
     signed = x.dtype.kind == "int"
     if x.dtype.is_float:
@@ -101,17 +101,17 @@ def cast(dtype: DType, x: Value) -> Value:
     return x.convert(("sext" if signed else "zext") if grows else "trunc", dtype.scalar)
 
 
-def _toward_half(x: Value, half: DType) -> Value:
-    """Convert `x` to float32 so that the later conversion to `half` is not a double rounding."""
+def _toward_narrow(x: Value, goal: DType) -> Value:
+    """Convert `x` to float32 so that the later conversion to `goal` is not a double rounding."""
     if x.dtype.scalar == "float64":
         return round_to_odd(x)
-    if not x.dtype.is_integer or x.dtype.bits < 32 or half.scalar == "float16":
-        return cast(FLOAT32.with_lanes(half.lanes), x)  # exact, or overflows float16 anyway
+    if not x.dtype.is_integer or x.dtype.bits < 32 or goal.scalar != "bfloat16":
+        return cast(FLOAT32.with_lanes(goal.lanes), x)  # exact, or overflows `goal` anyway
     if x.dtype.bits == 64:
         # A float64 cannot hold the low 11 bits of a large integer, so OR them into a sticky bit.
         is_large = (x >> 53).view("uint64") + 1 > 1
         x = is_large.select((x | (x & 0x7FF) + 0x7FF) & ~0x7FF, x)
-    return round_to_odd(cast(DType("float64").with_lanes(half.lanes), x))
+    return round_to_odd(cast(DType("float64").with_lanes(goal.lanes), x))
 
 
 def _saturate(scalar: DType, x: Value) -> Value:

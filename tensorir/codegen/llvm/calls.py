@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tensorir.analysis.effects import callee_of
 from tensorir.codegen.llvm import arithmetic, mathlib, memory, tiles
 from tensorir.codegen.llvm.frame import Frame
-from tensorir.codegen.llvm.writer import Function, Value, is_half, llvm_type, vector_of
+from tensorir.codegen.llvm.writer import Function, Value, llvm_type, vector_of
 from tensorir.errors import BuildError, did_you_mean
 from tensorir.ir import (
     HANDLE,
@@ -21,6 +21,8 @@ from tensorir.ir import (
     calls,
 )
 from tensorir.runtime.cpu.abi import Failure, implicit_sizes
+
+_HALVES = {"float16": "half", "bfloat16": "bfloat"}  # LLVM has no type for an 8-bit float.
 
 
 def emit_call(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
@@ -135,8 +137,8 @@ def _call_extern(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
 
 
 def _extension(dtype: DType) -> str:
-    """The parameter attribute for a narrow integer, which the C ABI extends."""
-    if dtype.lanes > 1 or dtype.is_float or dtype.bits >= 32:
+    """The parameter attribute for a narrow integer or an 8-bit float, which the C ABI extends."""
+    if dtype.lanes > 1 or dtype in _HALVES or dtype.bits >= 32:
         return ""
     return "signext " if dtype.kind == "int" else "zeroext "
 
@@ -168,20 +170,20 @@ def _probe(name: str, result: DType, args: Sequence[Value]) -> str:
 
 
 def _foreign_type(dtype: DType) -> str:
-    if is_half(dtype):
-        return vector_of("half" if dtype.scalar == "float16" else "bfloat", dtype.lanes)
+    if dtype.scalar in _HALVES:
+        return vector_of(_HALVES[dtype.scalar], dtype.lanes)
     return llvm_type(dtype)
 
 
 def _foreign(x: Value, attribute: str = "") -> str:
     """Convert an operand to the LLVM type that external code expects."""
     type_ = _foreign_type(x.dtype)
-    text = x.code.raw(f"bitcast {x} to {type_}") if is_half(x.dtype) else x.text
+    text = x.code.raw(f"bitcast {x} to {type_}") if x.dtype.scalar in _HALVES else x.text
     return f"{type_} {attribute}{text}"
 
 
 def _foreign_call(code: Function, dtype: DType, symbol: str, operands: Sequence[str]) -> Value:
-    if not is_half(dtype):
+    if dtype.scalar not in _HALVES:
         return code.call(dtype, symbol, operands)
     type_ = _foreign_type(dtype)
     result = code.raw(f"call {type_} {symbol}({', '.join(operands)})")

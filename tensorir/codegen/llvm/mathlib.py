@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tensorir.codegen.llvm import coefficients
-from tensorir.codegen.llvm.halves import narrow, widen
+from tensorir.codegen.llvm.narrow_floats import narrow, widen
 from tensorir.codegen.llvm.writer import Operand, Value
 from tensorir.ir import FLOAT32
 from tensorir.lowering.common.fuse_multiply_add import has_fma
@@ -85,6 +85,8 @@ def _nextafter(x: Value, toward: Value) -> Value:
     a, b = widen(x), widen(toward)
     shrinks = (a < b) ^ (a > 0)
     result = shrinks.select(bits - 1, bits + 1)
+    if not x.dtype.float_format.has_negative_zero:
+        result = result.compare("==", x.dtype.float_format.sign_bit).select(0, result)
     result = a.compare("==", 0).select(goal & (1 << x.dtype.bits - 1) | 1, result)
     result = (a.compare("==", b) | b.compare("!=", b)).select(goal, result)
     return a.compare("!=", a).select(bits, result).view(x.dtype.scalar)

@@ -1,13 +1,12 @@
 """A builder that emits LLVM IR as text.
 
-In a register, a bool is an i1, and a float16 or a bfloat16 is its bits in an i16: LLVM's own half
+In a register, a bool is an i1, and a narrow float is its bits in an i8 or an i16: LLVM's own half
 types need runtime library functions that a host may not have.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
 import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -35,10 +34,6 @@ def llvm_type(dtype: DType) -> str:
     return vector_of(_TYPES.get(dtype.scalar, f"i{dtype.bits}"), dtype.lanes)
 
 
-def is_half(dtype: DType) -> bool:
-    return dtype.is_float and dtype.bits == 16
-
-
 def escape(text: str) -> str:
     """Escape `text` for use between double quotes."""
     return _escaped(text.replace("\0", "\\0").encode(errors="backslashreplace"))
@@ -54,15 +49,10 @@ def identifier(name: str) -> str:
 
 
 def _float_literal(value: float, dtype: DType) -> str:
-    with np.errstate(all="ignore"):
-        if dtype == "float16":
-            return str(np.float16(value).view(np.int16))
-        if dtype == "bfloat16":
-            if math.isfinite(value):  # Keep 8 significant bits, and none below 2**-133.
-                step = max(math.frexp(value)[1] - 8, -133)
-                value = float(np.ldexp(np.rint(math.ldexp(value, -step)), step))
-            return str(np.float32(value).view(np.int32) >> 16)
-        if dtype == "float32":
+    if dtype.is_narrow_float:
+        return str(DType(f"int{dtype.bits}").wrap(dtype.float_format.encode(value)))
+    if dtype == "float32":
+        with np.errstate(all="ignore"):
             value = float(np.float32(value))
     return f"0x{struct.pack('>d', value).hex().upper()}"
 

@@ -1,7 +1,7 @@
 """Reading DLPack arrays.
 
-`np.from_dlpack` supports neither GPU memory nor bfloat16, does not report that it was given a copy,
-and replaces a null address with uninitialized memory.
+`np.from_dlpack` supports neither GPU memory nor ml_dtypes' floats, does not report that it was
+given a copy, and replaces a null address with uninitialized memory.
 """
 
 from __future__ import annotations
@@ -20,6 +20,10 @@ CUDA_DEVICES = 2, 13  # kDLCUDA and kDLCUDAManaged
 _HOST_DEVICES = 1, 3, 11, 13  # kDLCPU, the page-locked memory of CUDA and ROCm, and managed memory
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_FLOAT8 = {
+    7: "float8_e3m4", 8: "float8_e4m3", 9: "float8_e4m3b11fnuz", 10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz", 14: "float8_e8m0fnu",
+}  # fmt: skip
 _READ_ONLY, _IS_COPIED = 1, 2  # flags
 
 
@@ -131,6 +135,8 @@ def _read(capsule: object) -> _Export:
 def _dtype(tensor: _Tensor) -> DType:
     kind = _KINDS.get(tensor.code, f"DLPack type {tensor.code} of width ")
     name = "bool" if (kind, tensor.bits) == ("bool", 8) else f"{kind}{tensor.bits}"
+    if tensor.code in _FLOAT8 and tensor.bits == 8:
+        name = _FLOAT8[tensor.code]
     name += f"x{tensor.lanes}" * (tensor.lanes != 1)
     if name not in SCALAR_NAMES:
         raise BufferError(f"Kernels do not support {name}.")

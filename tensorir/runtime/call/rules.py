@@ -17,14 +17,6 @@ from tensorir.ir import Buffer, Expr, IntImm, Var
 
 Number: TypeAlias = Any  # an int or a bool, or an LLVM value
 
-# The least magnitude that rounds to infinity. A finite scalar argument must be below it.
-OVERFLOWS = {
-    "float16": 2**16 - 2**4,
-    "bfloat16": 2**128 - 2**119,
-    "float32": 2**128 - 2**103,
-    "float64": 2**1024 - 2**970,
-}
-
 
 def array_shape(buffer: Buffer) -> tuple[Expr, ...]:
     """The lanes of a vector type are the array's last axis."""

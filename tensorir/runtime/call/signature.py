@@ -16,10 +16,11 @@ from tensorir import ir
 from tensorir.errors import ArgumentError, BuildError, did_you_mean
 from tensorir.ir import HANDLE, Buffer, Expr, PrimFunc, Var
 from tensorir.ir.arrays import Array, Layout, layout_of
+from tensorir.ir.floats import FORMATS, FloatFormat
 from tensorir.ir.integers import evaluate
 from tensorir.ir.traverse import subexprs, variables
 from tensorir.runtime.call import dlpack, rules, torch_tensors
-from tensorir.runtime.call.rules import OVERFLOWS, array_shape
+from tensorir.runtime.call.rules import array_shape
 from tensorir.runtime.cpu.abi import implicit_sizes
 
 
@@ -154,17 +155,21 @@ def _value(param: Buffer | Var, arg: object) -> Array | int | float:
 
 def as_scalar(param: Var, arg: Any) -> int | float:
     dtype = param.dtype
-    is_bfloat16 = isinstance(arg, np.generic) and arg.dtype.name == "bfloat16"
+    is_float = isinstance(arg, np.generic) and arg.dtype.name in FORMATS
     if isinstance(arg, numbers.Integral | np.bool_):
         arg = int(arg)
-    elif dtype.is_float and (is_bfloat16 or isinstance(arg, numbers.Real)):
+    elif dtype.is_float and (is_float or isinstance(arg, numbers.Real)):
         arg = float(arg)
     else:
         raise mismatch(param, f"a scalar of type {dtype}", type(arg).__name__)
-    if OVERFLOWS[dtype] <= abs(arg) < math.inf if dtype.is_float else not dtype.holds(arg):
+    if _overflows(arg, dtype.float_format) if dtype.is_float else not dtype.holds(arg):
         shown = "a larger number" if isinstance(arg, int) and arg.bit_length() > 256 else arg
         raise mismatch(param, f"a value that fits in {dtype}", shown)
     return float(arg) if dtype.is_float else int(arg)
+
+
+def _overflows(value: float, form: FloatFormat) -> bool:
+    return abs(value) >= form.overflow and not (form.has_infinity and abs(value) == math.inf)
 
 
 def _handle(param: Var, arg: object) -> Array | int:

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from tensorir.errors import ArgumentError
 from tensorir.ir.arrays import Array, Layout
 from tensorir.runtime.call import dlpack
 
@@ -131,7 +132,9 @@ def _call(function: Callable[..., _R], args: Any, keywords: Any) -> _R:
 
 def zeros(layout: Layout, align: int, device: object) -> Any:
     torch, size = sys.modules["torch"], layout.dtype.itemsize
-    dtype = getattr(torch, layout.dtype.name)
+    if (dtype := getattr(torch, layout.dtype.name, None)) is None:
+        cause = f"an output has the type {layout.dtype.name}, which PyTorch lacks"
+        raise ArgumentError(cause, hint="Pass numpy arrays, or allocate the output yourself.")
     if layout.is_contiguous and _TORCH_ALIGNMENT % align == 0:
         return torch.zeros(layout.shape, dtype=dtype, device=device)
     memory = torch.zeros((layout.span[1] + align) // size + 1, dtype=dtype, device=device)

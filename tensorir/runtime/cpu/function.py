@@ -21,7 +21,7 @@ from tensorir.ir import HANDLE, VOID, Buffer, PrimFunc, Var, calls
 from tensorir.ir.arrays import Array, address, layout_of
 from tensorir.ir.traverse import own_exprs, subexprs
 from tensorir.runtime.call.overlap import place
-from tensorir.runtime.call.rules import OVERFLOWS, array_shape
+from tensorir.runtime.call.rules import array_shape
 from tensorir.runtime.call.signature import Binding, Signature, as_array, data_offset
 from tensorir.runtime.call.torch_tensors import uncompiled
 from tensorir.runtime.cpu.abi import Library, Outcome, PackedFunction
@@ -140,7 +140,7 @@ class CompiledFunction:
                 words += [*layout_of(array).span, data_offset(param, binding.sizes)]
                 words += [max(param.align, 1), position in signature.written]
             elif param.dtype.is_float:  # The bit patterns of non-negative floats are ordered.
-                limit = min(OVERFLOWS[param.dtype], sys.float_info.max)
+                limit = min(param.dtype.float_format.overflow, sys.float_info.max)
                 words += [0, _bits(limit) - 1, 2**63 - 1, 0, 0]
             elif param in signature.layout_variables:
                 words += [binding.sizes[param], binding.sizes[param], -1, 0, 0]

@@ -52,7 +52,7 @@ def packed(value: scalars.Value, dtype: DType) -> np.generic:
         integer: np.generic = make(value)
         return integer
     number: np.generic = scalars.constant(float(value), dtype)
-    return number.view(np.uint16) if dtype.bits == 16 else number
+    return number.view(f"uint{dtype.bits}") if dtype.is_narrow_float else number
 
 
 def _no_callee(name: str) -> NoReturn:

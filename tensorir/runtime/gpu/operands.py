@@ -86,9 +86,11 @@ def _by_interface(param: Buffer, arg: Any) -> tuple[Operand, int | None] | None:
     except (RuntimeError, TypeError, ValueError) as error:
         raise _unusable(param, arg, str(error)) from None
     try:
-        dtype, (start, is_read_only) = np.dtype(interface["typestr"]), interface["data"]
-        if dtype.kind == "V" and hasattr(arg, "__dlpack__"):  # It has no name for bfloat16.
+        typestr, (start, is_read_only) = interface["typestr"], interface["data"]
+        # It has no names for bfloat16 and the 8-bit floats, which appear as these.
+        if typestr[1:] in ("V1", "V2", "f1") and hasattr(arg, "__dlpack__"):
             return None
+        dtype = np.dtype(typestr)
         strides = interface.get("strides")
         strides = None if strides is None else tuple(strides)
         described = layout(dtype, tuple(interface["shape"]), strides, not is_read_only)
