@@ -102,7 +102,7 @@ def common_type(a: DType, b: DType) -> DType:
     lanes = max(a.lanes, b.lanes)
     if min(a.lanes, b.lanes) not in (1, lanes) or {a.kind, b.kind} & {"handle", "void"}:
         raise ScriptError(f"cannot combine {a} with {b}")
-    if {a.scalar, b.scalar} == {"float16", "bfloat16"}:
+    if a.is_float and b.is_float and a.bits == b.bits and a.scalar is not b.scalar:
         return FLOAT32.with_lanes(lanes)
     return max(a, b, key=lambda t: (t.is_float, t.bits, t.kind == "uint")).with_lanes(lanes)
 

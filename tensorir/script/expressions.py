@@ -41,12 +41,6 @@ from tensorir.script.values import argument, data_type, expression, operand
 
 Function = Callable[..., object]
 
-_GREATEST = {
-    "float16": 65504.0,
-    "bfloat16": float.fromhex("0x1.fep127"),
-    "float32": float.fromhex("0x1.fffffep127"),
-    "float64": float.fromhex("0x1.fffffffffffffp1023"),
-}
 _OPERATORS: dict[str, Operator] = {
     "floordiv": "//", "floormod": "%", "indexdiv": "//", "indexmod": "%", "truncdiv": "/",
     "truncmod": "truncmod", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^",
@@ -183,14 +177,17 @@ def _extreme(sign: int) -> Function:
     def function(dtype: object) -> Expr:
         target = data_type(dtype)
         if target.is_float:
-            return build.const(sign * _GREATEST[target.scalar], target)
+            return build.const(sign * target.float_format.greatest, target)
         return build.const(target.limits[sign > 0], target)
 
     return function
 
 
 def _infinity(dtype: object) -> Expr:
-    return build.const(math.inf, data_type(dtype))
+    target = data_type(dtype)
+    if target.is_float and not target.float_format.has_infinity:
+        raise ScriptError(f"{target.scalar} has no infinity", hint="Use T.max_value.")
+    return build.const(math.inf, target)
 
 
 def _const(value: object, dtype: object = None) -> Expr:
