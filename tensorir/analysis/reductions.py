@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -68,7 +67,7 @@ class Reduction:
         """The identity element of an accumulation."""
         dtype = self.cells[0].buffer.dtype
         if self.op in ("min", "max"):
-            limits = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+            limits = dtype.float_format.extremes if dtype.is_float else dtype.limits
             return build.const(limits[self.op == "min"], dtype)
         value = dtype.wrap(-1) if self.op in ("&", "and") else int(self.op == "*")
         return build.const(value, dtype)

@@ -41,8 +41,8 @@ _Combiner = Callable[[_Point, _Point], _Point]
 class NanKey(NamedTuple):
     """How to regroup a selection whose result, given a NaN term, depends on the order.
 
-    Each NaN in the term at `position` is replaced by `winner`, the infinity that beats every
-    number. A result that is then `winner` is computed again in the original order.
+    Each NaN in the term at `position` is replaced by `winner`, the value that no number
+    beats. A result that is then `winner` is computed again in the original order.
     """
 
     position: int
@@ -148,8 +148,8 @@ def _handles_nan(combine: _Combiner, block: Block, terms: Sequence[Expr], commut
 def _may_be_nan(value: Expr) -> bool:
     match value:
         case FloatImm(number):
-            return math.isnan(number)
-        case Cast(_, operand):
+            return math.isnan(value.dtype.float_format.rounded(number))
+        case Cast(dtype, operand) if not dtype.is_float or dtype.float_format.has_infinity:
             return _may_be_nan(operand)
         case Select(Call("isnan", (tested,)), instead, other) if structural_equal(tested, other):
             return _may_be_nan(instead)
@@ -166,7 +166,7 @@ def _nan_key(combine: _Combiner, terms: Sequence[Expr]) -> NanKey | None:
             others = _points([n != position and n in unsure for n in range(len(terms))])
             commutes = all(combine(a, b) == combine(b, a) for a, b in pairs)
             if _regroups(combine, others, others, commutes):
-                return NanKey(position, winner)
+                return NanKey(position, terms[position].dtype.float_format.extremes[winner > 0])
     return None
 
 

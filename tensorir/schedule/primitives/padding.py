@@ -243,7 +243,9 @@ def _is_zero(term: Expr, var: Var) -> bool:
                 return "zero"
             case Binary("*") if "zero" in operands and "any" not in operands:
                 return "zero"
-        is_small = isinstance(node, FloatImm) and abs(node.value) <= 65504
+        is_small = (
+            isinstance(node, FloatImm) and abs(node.value) <= node.dtype.float_format.greatest
+        )
         return "finite" if is_small or not node.dtype.is_float else "any"
 
     return fold_expr(term, kind) == "zero"

@@ -128,7 +128,7 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
 
 
 def _is_nan(value: Expr) -> bool:
-    return isinstance(value, FloatImm) and math.isnan(value.value)
+    return isinstance(value, FloatImm) and math.isnan(value.dtype.float_format.rounded(value.value))
 
 
 def _serial_rerun(
