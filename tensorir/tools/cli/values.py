@@ -66,12 +66,15 @@ def _load(path: str, buffer: Buffer) -> Array:
     except (OSError, ValueError, EOFError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ArgumentError(f'cannot read {path} for "{buffer.name}": {reason}') from None
-    if buffer.dtype.scalar == "bfloat16" and array.dtype == "V2":  # .npy has no name for bfloat16.
+    # .npy has no names for bfloat16 and the 8-bit floats.
+    is_unnamed = buffer.dtype.is_narrow_float and buffer.dtype.scalar != "float16"
+    if is_unnamed and array.dtype == f"V{buffer.dtype.scalar.bytes}":
         return array.view(numpy_type(buffer.dtype))
     return array
 
 
 def as_npy(array: Array) -> bytes:
     data = io.BytesIO()
-    np.save(data, array, allow_pickle=False)
+    # numpy would save float8_e5m2 under a name that it cannot load.
+    np.save(data, array.view("V1") if array.dtype.str[1:] == "f1" else array, allow_pickle=False)
     return data.getvalue()
