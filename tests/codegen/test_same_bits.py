@@ -1,5 +1,7 @@
 """Every target gives the interpreter's bits, apart from the sign and payload of a NaN."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from lowering.gpu.programs import threaded
@@ -23,8 +25,9 @@ each_target = pytest.mark.parametrize(
 )
 
 
-def assert_same_bits(target, inputs, outputs):
-    """`inputs` are arrays by name. `outputs` are pairs of an expression in `i`, and its type."""
+def run_each(target, inputs, outputs):
+    """`inputs` are arrays by name. `outputs` are pairs of an expression in `i`, and its type.
+    Returns the outputs' values."""
     (n,) = {len(array) for array in inputs.values()}
     loop = {"llvm": "range(n)", "vectorized": "T.vectorized(8)"}.get(target, "bx(n)")
     header = f"for i in {loop}:"
@@ -36,9 +39,15 @@ def assert_same_bits(target, inputs, outputs):
     buffers |= {f"Y{k}": f"n: {dtype}" for k, (_, dtype) in enumerate(outputs)}
     program = threaded(header + stores, n=n, **buffers)
     arguments = [*inputs.values(), *(np.zeros(n, numpy_type(DType(x))) for _, x in outputs)]
-    expected = results(lambda *args: tensorir.interpret(program, *args), arguments)[len(inputs) :]
-    run = runner(program, "llvm" if target == "vectorized" else target)
-    actual = results(run, arguments)[len(inputs) :]
+    if target == "interpreter":
+        run = partial(tensorir.interpret, program)
+    else:
+        run = runner(program, "llvm" if target == "vectorized" else target)
+    return results(run, arguments)[len(inputs) :]
+
+
+def assert_same_bits(target, inputs, outputs):
+    actual, expected = (run_each(x, inputs, outputs) for x in (target, "interpreter"))
     for (text, _), got, want in zip(outputs, actual, expected, strict=True):
         bits = f"u{got.itemsize}"
         with np.errstate(invalid="ignore"):
@@ -64,4 +73,30 @@ def edges(dtype):
 def test_casts_of_every_pair_of_types(target):
     inputs = {f"X_{dtype}": edges(dtype) for dtype in TYPES}
     outputs = [(f'T.Cast("{to}", {name}[i])', to) for name in inputs for to in TYPES]
+    assert_same_bits(target, inputs, outputs)
+
+
+@each_target
+def test_float_operators(target):
+    texts = ["{} + {}", "{} * {}", "{} / {}", "{} // {}", "{} % {}", "T.min({}, {})"]
+    texts += ["T.max({}, {})", "T.nextafter({}, {})", "-{}", "T.fma({0}, {0}, {1})"]
+    values = [0.0, -0.0, 1.0, -2.5, 0.3, 7.0, 192.0, 4e9, 2.0**-16, np.inf, -np.inf, np.nan]
+    inputs, outputs = {}, []
+    for dtype in FLOATS:
+        with np.errstate(all="ignore"):
+            operands = np.array([*values, *[-dtype.float_format.spacing] * 4]).astype(
+                numpy_type(dtype)
+            )
+        inputs |= {f"A_{dtype}": np.repeat(operands, 16), f"B_{dtype}": np.tile(operands, 16)}
+        outputs += [(text.format(f"A_{dtype}[i]", f"B_{dtype}[i]"), dtype) for text in texts]
+    assert_same_bits(target, inputs, outputs)
+
+
+@each_target
+def test_a_product_is_rounded_before_it_is_added(target):
+    """The sums are 0, and fusing would leave the product's rounding error instead."""
+    a = np.random.default_rng(0).uniform(1, 2, 16)
+    inputs = {"A": a.astype("float32"), "B": -np.square(a.astype("float32")), "C": a, "D": -a * a}
+    outputs = [("A[i] * A[i] + B[i]", "float32"), ("C[i] * C[i] + D[i]", "float64")]
+    outputs += [("T.fma(A[i], A[i], B[i])", "float32"), ("T.fma(C[i], C[i], D[i])", "float64")]
     assert_same_bits(target, inputs, outputs)
