@@ -57,6 +57,7 @@ def main() -> None:
     request = json.load(sys.stdin)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     machine = llvm.Target.from_triple(request["triple"]).create_target_machine(
         cpu=request["cpu"],  # The CPU "help" prints the known CPUs and features.
         features=request["attributes"],
@@ -66,6 +67,8 @@ def main() -> None:
     )
     if request["question"] == "features":
         _answer(" ".join(_features(machine, request["attributes"], request["items"])))
+    elif request["question"] == "disassemble":
+        _answer(json.dumps(str(llvm.parse_bitcode(bytes.fromhex(request["items"][0])))))
     elif request["question"] == "compile":
         for text in request["items"]:
             module = _parse(text, machine)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from tensorir.errors import BuildError
@@ -53,6 +53,15 @@ def first_failure(machine: LlvmMachine, modules: Sequence[str]) -> tuple[int, st
     """The position of the first module that LLVM cannot compile, and LLVM's reason."""
     answers, errors = _ask("compile", machine, modules)
     return None if len(answers) == len(modules) else (len(answers), _reason(errors))
+
+
+@lru_cache(16)
+def disassembled(bitcode: bytes, machine: LlvmMachine, path: str) -> str:
+    """The text of a bitcode file."""
+    answers, errors = _ask("disassemble", machine, [bitcode.hex()])
+    if not answers:
+        raise BuildError(f"{path} is not valid LLVM bitcode: {_reason(errors)}")
+    return str(json.loads(answers[0]))
 
 
 def _ask(question: str, machine: LlvmMachine, items: Sequence[str]) -> tuple[list[str], str]:
