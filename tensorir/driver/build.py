@@ -14,6 +14,7 @@ from tensorir.artifact.package import Package
 from tensorir.codegen.c import write_program
 from tensorir.codegen.llvm import CpuProgram, compile_module, load_program
 from tensorir.driver import pickling
+from tensorir.driver.annotations import imports_of, verify_annotations, with_files_read
 from tensorir.driver.captured_warnings import captured_warnings
 from tensorir.driver.explain import explain as explain_build
 from tensorir.errors import BuildError
@@ -38,6 +39,7 @@ def lower(
 ) -> IRModule:
     """Lower a program to the code generator's input: flat buffers, vector statements, no blocks."""
     module, machine = as_module(mod, BuildError), Target(target)
+    verify_annotations(module, machine)
     if machine.accelerator:
         found = _for_accelerator(module, machine.accelerator, check_bounds)
         return IRModule({name: lowered.func for name, lowered in found.items()}, module.attrs)
@@ -114,6 +116,8 @@ def _kernel(
 ) -> Kernel:
     system.require_posix()
     target = Target(spec)
+    verify_annotations(module, target)
+    module = with_files_read(module)
     reduce = partial(_reduce, module, target, check_bounds)
     if machine := target.accelerator:
         lowered = _for_accelerator(module, machine, check_bounds)
@@ -163,9 +167,12 @@ def _program(module: IRModule, target: Target, check_bounds: bool, messages: lis
 
     with captured_warnings(messages):
         lowered = lower(module, target, check_bounds=check_bounds)
-    program = (
-        write_program(lowered, target) if target.gpu else compile_module(lowered, target, module)
-    )
+    imported = imports_of(module, target)
+    program: Program
+    if target.gpu:
+        program = write_program(lowered, target, imported)
+    else:
+        program = compile_module(lowered, target, module, imported)
     if entry.is_enabled:
         contents, blobs = _to_package(program)
         entry.write(Package({**contents, "warnings": messages}, blobs))

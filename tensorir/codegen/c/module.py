@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 
 from tensorir.analysis import threads
 from tensorir.analysis.accesses import accesses_of
@@ -16,9 +17,12 @@ from tensorir.runtime.cpu.abi import implicit_sizes
 from tensorir.target import Target
 
 
-def write_program(lowered: IRModule, target: Target) -> DeviceProgram:
+def write_program(lowered: IRModule, target: Target, imported: Sequence[str] = ()) -> DeviceProgram:
+    """`imported` are texts in the target's C, which go before the kernels."""
     everything = tuple(stmt for func in lowered.functions.values() for stmt in func.body)
-    prelude, names = Prelude(target), Names(callees(everything, "call_extern", "call_pure_extern"))
+    macros = re.findall(r"#\s*define\s+(\w+)", "\n".join(imported))
+    prelude = Prelude(target)
+    names = Names([*callees(everything, "call_extern", "call_pure_extern"), *macros])
     checks: list[Check] = []
     texts, hosts = [], {}
     for name, func in lowered.functions.items():
@@ -39,7 +43,7 @@ def write_program(lowered: IRModule, target: Target) -> DeviceProgram:
         written = frozenset(i for i, param in params if param.data in outside.written)
         hosts[name] = HostFunction(func, launches, written, alignments)
     hidden = "\n".join(f"#undef {name}" for name in sorted(names.like_macros))
-    source = "\n\n".join(filter(None, [prelude.text(), hidden, *texts])) + "\n"
+    source = "\n\n".join(filter(None, [prelude.text(), *imported, hidden, *texts])) + "\n"
     entry = lowered.entry.name if lowered.entry else None
     return DeviceProgram(target, source, hosts, entry, tuple(checks))
 

@@ -16,10 +16,12 @@ from tensorir.ir import (
     Buffer,
     Call,
     DType,
+    Evaluate,
     PrimFunc,
     StringImm,
     calls,
 )
+from tensorir.ir.traverse import substmts
 from tensorir.runtime.cpu.abi import Failure, implicit_sizes
 
 _HALVES = {"float16": "half", "bfloat16": "bfloat"}  # LLVM has no type for an 8-bit float.
@@ -43,6 +45,8 @@ def emit_call(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
     if op == "call_func" and callee is not None:
         hint = did_you_mean(callee, functions)
         raise BuildError(f'the module has no function "{callee}" to call', hint=hint)
+    if op in ("call_extern", "call_pure_extern") and _text(call, 0) in frame.code.module.imported:
+        return _call_imported(frame, call, args[1:])
     if callee in calls.C_MATH and any(arg.dtype == "float32" for arg in args):
         raise BuildError(f"the C function {callee} takes float64", hint=f"Call {callee}f instead.")
     if op not in _OTHERS:
@@ -134,6 +138,34 @@ def _call_extern(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
         # On x86-64 a variadic call works for any C function, and printf requires one.
         symbol = f"({''.join(f'{_foreign_type(arg.dtype)}, ' for arg in args[1:])}...) {symbol}"
     return _foreign_call(frame.code, call.dtype, symbol, operands)
+
+
+def _call_imported(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
+    code, name = frame.code, _text(call, 0)
+    callee, given = code.module.imported[name], tuple(_foreign_type(arg.dtype) for arg in args)
+    listed, wanted = ", ".join(callee.parameters), callee.parameters
+    if wanted[-1:] == ("...",):
+        wanted = (*wanted[:-1], *given[len(wanted) - 1 :])
+    is_used = _foreign_type(call.dtype) == callee.result
+    if given != wanted or not (is_used or _is_discarded(call, frame.func)):
+        raise BuildError(
+            f'the imported function "{name}" has the type {callee.result} ({listed}), but '
+            f'"{frame.func.name}" calls it as {_foreign_type(call.dtype)} ({", ".join(given)})'
+        )
+    symbol = code.module.declare(callee.name, callee.result, listed)
+    operands = ", ".join(map(_foreign, args))
+    instruction = f"call {callee.convention}{callee.result} ({listed}) {symbol}({operands})"
+    if call.dtype is VOID or not is_used:
+        (code.emit if callee.result == "void" else code.raw)(instruction)
+        return Value(code, call.dtype, "zeroinitializer")
+    result = code.raw(instruction)
+    return code.value(call.dtype, f"bitcast {callee.result} {result} to {llvm_type(call.dtype)}")
+
+
+def _is_discarded(call: Call, func: PrimFunc) -> bool:
+    """TVM's scripts write "int32" for a call whose result they ignore."""
+    statements = (stmt for stmt in substmts(func.body) if isinstance(stmt, Evaluate))
+    return call.dtype is VOID or any(stmt.value is call for stmt in statements)
 
 
 def _extension(dtype: DType) -> str:

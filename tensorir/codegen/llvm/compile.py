@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -11,6 +11,7 @@ from tensorir.analysis.summaries import model_of
 from tensorir.artifact.package import Package
 from tensorir.codegen.llvm import jit
 from tensorir.codegen.llvm.functions import write_module
+from tensorir.codegen.llvm.imports import linked, read_imports
 from tensorir.codegen.llvm.writer import Module
 from tensorir.errors import BuildError, KernelError
 from tensorir.intrin import TensorIntrin
@@ -46,9 +47,17 @@ class CpuProgram:
         return CpuProgram(target, interface, blobs["text"].decode(), blobs["code"], *needs)
 
 
-def compile_module(lowered: IRModule, target: Target, source: IRModule) -> CpuProgram:
-    """`source` is the module before lowering; errors use it to name a tensor intrinsic."""
-    program, packed = write_module(lowered, target, source)
+def compile_module(
+    lowered: IRModule, target: Target, source: IRModule, imported: Sequence[str] = ()
+) -> CpuProgram:
+    """`source` is the module before lowering; errors use it to name a tensor intrinsic.
+    `imported` are LLVM modules to link with it."""
+    output = Module(target)
+    imports = read_imports(imported, target, lowered.functions) if imported else None
+    if imports:
+        output.imported |= imports.functions
+        output.externs |= imports.externs
+    _, packed = write_module(lowered, output, source)
     functions, obstacles = {}, {}
     for name, func in lowered.functions.items():
         if name in packed:
@@ -57,9 +66,8 @@ def compile_module(lowered: IRModule, target: Target, source: IRModule) -> CpuPr
         else:
             obstacles[name] = "is private" if func.private else "takes or returns a vector"
     interface = Interface(functions, obstacles, lowered.entry.name if lowered.entry else None)
-    output = program.output
     _require_intrinsics(output, source)
-    text = output.text()
+    text = linked(output.text(), imports, target) if imports else output.text()
     needs = tuple(sorted(output.externs)), tuple(sorted(output.support))
     return CpuProgram(target, interface, text, jit.object_code(text, target), *needs)
 

@@ -8,14 +8,13 @@ from tensorir.codegen.llvm.writer import Function, Module, llvm_type
 from tensorir.errors import BuildError
 from tensorir.ir import HANDLE, INT32, INT64, VOID, Buffer, IRModule, PrimFunc, Var
 from tensorir.runtime.cpu.abi import Outcome, implicit_sizes, wide
-from tensorir.target import Target
 
 
 def write_module(
-    lowered: IRModule, target: Target, source: IRModule
+    lowered: IRModule, output: Module, source: IRModule
 ) -> tuple[Program, dict[str, str]]:
     """The LLVM module, and the packed symbol of each function that Python may call."""
-    program = Program(lowered, Module(target), analyze_pointers(lowered, source))
+    program = Program(lowered, output, analyze_pointers(lowered, source))
     packed = {}
     for name, func in lowered.functions.items():
         is_public = not func.private or func is lowered.entry

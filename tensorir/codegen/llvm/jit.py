@@ -9,7 +9,7 @@ import ctypes
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache
 
 from tensorir.codegen.llvm.workarounds import work_around_bugs
@@ -32,6 +32,7 @@ _runs, _serial = itertools.count().__next__, itertools.count().__next__
 def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()  # for inline assembly, such as CPUID
 
 
 @cache
@@ -61,6 +62,11 @@ def _parsed(text: str, machine: llvm.TargetMachine, *others: str) -> Iterator[ll
             module.link_in(llvm.parse_assembly(header + other, context))
         module.verify()
         yield module
+
+
+def parsed(text: str, target: Target, *others: str) -> AbstractContextManager[llvm.ModuleRef]:
+    """A module, with the others linked into it."""
+    return _parsed(text, _target_machine(target.machine), *others)
 
 
 @contextmanager
@@ -132,7 +138,6 @@ def joined_object_code(texts: Sequence[str], target: Target, exports: Mapping[st
     """Link several modules into one object file. Its only visible symbols are the shared thread
     pool and the keys of `exports`, each renamed to its value."""
     machine, names = _target_machine(target.machine), set(exports.values())
-    llvm.initialize_native_asmparser()  # for CPUID
     with _parsed(texts[0], machine, *texts[1:]) as module:
         symbols = {x.name: x for x in (*module.functions, *module.global_variables)}
         for name, symbol in symbols.items():

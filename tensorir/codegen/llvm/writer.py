@@ -12,7 +12,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -311,6 +311,15 @@ def zero_unless(condition: Value, compute: Callable[[], Value]) -> Value:
     return code.value(value.dtype, f"phi {llvm_type(value.dtype)} {incoming}")
 
 
+class Definition(NamedTuple):
+    """A function of an imported module, with its types as LLVM writes them."""
+
+    name: str
+    convention: str  # such as "fastcc ", or "" for C's
+    result: str
+    parameters: tuple[str, ...]  # ends in "..." if it is variadic
+
+
 class Module:
     """An LLVM module under construction, and its external dependencies."""
 
@@ -318,6 +327,7 @@ class Module:
         self.target = target
         self.definitions: list[str] = []
         self.externs: set[str] = set()  # the C functions that the program calls
+        self.imported: dict[str, Definition] = {}  # by the name that the program calls
         self.support: set[str] = set()  # the parts of the native runtime that it calls
         self.intrinsics: dict[str, str] = {}  # a probe module for a call -> the call's description
         self._declarations: dict[str, str] = {}

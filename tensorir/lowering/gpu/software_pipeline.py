@@ -44,7 +44,7 @@ from tensorir.target import Target
 
 STAGE, ORDER, ASYNC_STAGES = (f"software_pipeline_{x}" for x in ("stage", "order", "async_stages"))
 _KEYS = STAGE, ORDER, ASYNC_STAGES
-ASYNC = "async_scope"  # around a copy that may be incomplete until the next wait
+ASYNC = "pipeline_copy"  # around a copy that may be incomplete until the next wait
 _PART = "pipeline_part"
 _MOST_STAGES = 32
 

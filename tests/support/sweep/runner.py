@@ -17,6 +17,7 @@ import tensorir
 from support.sweep import values
 from tensorir.codegen.llvm import jit
 from tensorir.codegen.llvm.functions import write_module
+from tensorir.codegen.llvm.writer import Module
 
 _X86 = "llvm -mtriple=x86_64-linux-gnu -mcpu=x86-64"
 _ARM = "llvm -mtriple=aarch64-linux-gnu"
@@ -77,7 +78,7 @@ class Sweep:
     def _llvm_ir(self, source, destination, kernels):
         functions = (kernel.lowered(source, destination, self.target) for kernel in kernels)
         module = tensorir.IRModule({f"cast{i}": func for i, func in enumerate(functions)})
-        return write_module(module, self.target, module)[0].output.text()
+        return write_module(module, Module(self.target), module)[0].output.text()
 
     def _compile(self, source, destination, kernels):
         """Each kernel's position in the driver's table, or None if it makes LLVM crash."""
