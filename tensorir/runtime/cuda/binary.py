@@ -14,10 +14,10 @@ from tensorir.errors import BuildError
 from tensorir.ir import IntImm
 from tensorir.runtime.cuda import toolkit
 
-# For nvcc and NVRTC alike. Floats stay IEEE, except that a product and a sum may be fused.
+# For nvcc and NVRTC alike. Floats stay IEEE, and only an explicit fma is fused.
 OPTIONS = (
     *("--std=c++17", "--ptxas-options=-v"),
-    *("--ftz=false", "--prec-div=true", "--prec-sqrt=true", "--fmad=false"),  # IEEE, as written
+    *("--ftz=false", "--prec-div=true", "--prec-sqrt=true", "--fmad=false"),
 )
 
 _DISASSEMBLERS = {"nvdisasm": "--print-code", "cuobjdump": "-sass"}

@@ -1,13 +1,16 @@
 """What NVRTC, and pycuda with nvcc, give without a device."""
 
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from lowering.gpu.programs import threaded
 from support.device_programs import gpu_kernel
 from support.gpu import has_device, needs_nvrtc
 
+import tensorir
 from tensorir import ArgumentError, BuildError, KernelError
 from tensorir.runtime.cuda import toolkit
 
@@ -110,6 +113,7 @@ def test_no_gpu_package_is_needed_until_it_is_used(monkeypatch):
 import sys
 import numpy as np
 import tensorir
+from lowering.gpu.programs import threaded
 from support.device_programs import gpu_kernel
 
 on_cuda, on_opencl = gpu_kernel("cuda"), gpu_kernel("opencl")
@@ -128,3 +132,26 @@ for use in (on_cuda.get_binary, lambda: on_opencl(np.float32([1]), np.float32([0
     said = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert "CUDA needs NVRTC or pycuda, and neither can be used" in said
     assert '"nvrtc" extra' in said and '"opencl" extra' in said
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("exported", [False, True])
+def test_only_an_accumulation_is_fused(cuda_driver, dtype, exported, tmp_path):
+    if exported and not shutil.which("cc"):
+        pytest.skip("needs a linker: apt-get install gcc")
+    text = """
+        for i in tx(8):
+            C[i, 0] = A[i, 0] * B[i, 0] + D[i, 0]
+        for i in tx(8):
+            for j, k in T.grid(8, 8):
+                C[i, j] += A[i, k] * B[k, j]
+    """
+    kernel = tensorir.build(threaded(text, **dict.fromkeys("ABCD", f"8, 8: {dtype}")), "cuda")
+    if exported:
+        kernel.export_library(tmp_path / "kernel.so")
+        kernel = tensorir.load_module(tmp_path / "kernel.so")
+    entries = kernel.get_source("ptx").split(".entry ")[1:]
+    plain, matmul = sorted(entries, key=lambda entry: entry.startswith("main_kernel_1("))
+    # ptxas may fuse a multiply and an add unless they name their rounding.
+    assert "fma." not in plain and "mul.rn." in plain and "add.rn." in plain
+    assert "fma.rn." in matmul
