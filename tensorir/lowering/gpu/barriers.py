@@ -33,7 +33,7 @@ class _Exposure(NamedTuple):
 
 
 def insert_barriers(func: PrimFunc, sharing: Sharing) -> PrimFunc:
-    func = _with_reads_first(func, sharing.simt) if sharing.simt else func
+    func = _with_reads_first(func, sharing.simt - sharing.exclusive) if sharing.simt else func
     accesses = by_kernel(accesses_of(func))
 
     def visit(kernel: For, body: Body) -> Body:
@@ -54,7 +54,7 @@ def _with_reads_first(func: PrimFunc, simt: Container[Var]) -> PrimFunc:
     unsafe = set()
     for kernel, accesses in by_kernel(accesses_of(func)).items():
         assert isinstance(kernel, For)
-        shared = [a for a in accesses if threads.level_of(a.memory) == "shared"]
+        shared = [a for a in accesses if threads.level_of(a.memory) in ("global", "shared")]
         shared = [threads.reborn(a, 0) for a in shared if a.memory.owner.data in simt]
         if lanes := thread_variables(kernel):
             inserter = _Inserter(shared, lanes)

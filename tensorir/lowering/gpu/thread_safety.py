@@ -27,11 +27,11 @@ from tensorir.analysis.divergence import Variation
 from tensorir.analysis.memory import Memory
 from tensorir.analysis.sites import Site, site_of
 from tensorir.analysis.threads import Level
-from tensorir.arith import Guard, Poly, index_poly
-from tensorir.arith.guards import any_nonzero
+from tensorir.arith import Guard, Poly, index_poly, variable
+from tensorir.arith.guards import all_zero, any_nonzero
 from tensorir.errors import BuildError
-from tensorir.ir import Call, Evaluate, For, PrimFunc, Stmt, Store, Var, build
-from tensorir.ir.traverse import substmts
+from tensorir.ir import Call, Evaluate, For, Load, PrimFunc, Stmt, Store, Var, build
+from tensorir.ir.traverse import subexprs, substmts
 from tensorir.lowering.gpu.allreduce import is_collective
 from tensorir.lowering.gpu.common import PER_THREAD, refuse
 from tensorir.lowering.gpu.kernels import by_kernel, is_launched, is_simt
@@ -116,8 +116,11 @@ class _Checker:
                 self._check_shared(uses)
         if level in ("global", "shared"):
             self._note_unowned(uses)
-        is_apart = self._is_in_one_nest(uses) and not self.is_simt
-        return level != "global" or not (self.is_launched or is_apart)
+            if self.is_simt:
+                self._require_no_lost_update(uses)
+        if level == "global" and self.is_launched:
+            return any(self._proved_crossings(uses, threads.THREAD_TAGS))
+        return level != "global" or self.is_simt or not self._is_in_one_nest(uses)
 
     def check_loops(self) -> None:
         """An inner loop or warp instruction that reuses a loop's threads must not vary in it."""
@@ -201,6 +204,8 @@ class _Checker:
         for loop in (loop for loop in self.loops if not _is_trusted(loop)):
             if loop.thread in threads.BLOCK_TAGS or not self.is_simt:
                 self._require_no_race(loop, list(_conflicts(loop, uses)))
+        if self.is_launched:
+            self._require_blocks_apart(uses)
         if self.is_launched or self._is_in_one_nest(uses):
             return
         for tag in (tag for tag in threads.BLOCK_TAGS if tag in self.tags):
@@ -212,6 +217,52 @@ class _Checker:
                         owner or next(loop for loop in self.loops if loop.thread == tag),
                         f"Blocks cannot wait for each other. {races.describe(conflict)}",
                     )
+
+    def _proved_crossings(
+        self, uses: Sequence[Access], tags: Sequence[str]
+    ) -> Iterator[tuple[For, Conflict]]:
+        """The elements that threads along `tags` provably share. A call may be atomic, and all the
+        threads may store one result, so neither counts."""
+        plain = [access for access in uses if not isinstance(access.node, Call)]
+        for tag in (tag for tag in tags if tag in self.tags):
+            for a, b in conflicting_pairs(plain, plain):
+                loop = _owner(a, tag)
+                if not (loop and _owner(b, tag)) or (a is b and tag in threads.THREAD_TAGS):
+                    continue
+                if (conflict := _crossing(a, b, tag, self.depth)) and conflict.cell:
+                    yield loop, conflict
+
+    def _require_blocks_apart(self, uses: Sequence[Access]) -> None:
+        """Blocks may share an element only if each first stores the same value in it."""
+        first, *others = uses
+        is_store = first.is_write and not any(access.is_write for access in others)
+        for loop, conflict in self._proved_crossings(uses, threads.BLOCK_TAGS):
+            is_common = not others or not self._varies(first.stmt, loop)
+            if not (is_store and is_common) or self._value_varies(first, loop):
+                hint = "Blocks cannot wait for each other. Use two kernels, or an atomic call."
+                refuse(self.shown, races.describe_race(loop, conflict), loop, hint=hint)
+
+    def _require_no_lost_update(self, uses: Sequence[Access]) -> None:
+        """An update that did not become a reduction across threads would keep one thread's term."""
+        loads = {(a.stmt, a.indices) for a in uses if isinstance(a.node, Load)}
+        for write in (a for a in uses if a.is_write and (a.stmt, a.indices) in loads):
+            for loop in filter(None, (_owner(write, tag) for tag in threads.THREAD_TAGS)):
+                conflict = _at_once(write, loop, self.depth)
+                if conflict and conflict.cell and self._value_varies(write, loop):
+                    hint = "Give each thread its own element, and combine them afterwards."
+                    refuse(self.shown, races.describe_race(loop, conflict), loop, hint=hint)
+
+    def _value_varies(self, write: Access, loop: For) -> bool:
+        if not isinstance(write.stmt, Store):
+            return False
+
+        def is_copied(memory: Memory) -> bool:
+            return loop.thread in threads.PRIVATE_ALONG.get(threads.level_of(memory), ())
+
+        variation = Variation(loop.body, [loop.loop_var], self.accesses, is_copied)
+        varying = variation.variables | {memory.owner.data for memory in variation.memories}
+        nodes = subexprs(write.stmt.value)
+        return any((x.buffer.data if isinstance(x, Load) else x) in varying for x in nodes)
 
     def _check_shared(self, uses: Sequence[Access]) -> None:
         memory, lasting = uses[0].memory, [threads.reborn(a, self.depth) for a in uses]
@@ -295,6 +346,19 @@ def _conflicts(loop: For, uses: Sequence[Access]) -> Iterator[Conflict]:
     for a, b in conflicting_pairs(inside, inside):
         if conflict := carried_by(a, b, loop.loop_var):
             yield conflict
+
+
+def _at_once(write: Access, loop: For, depth: int) -> Conflict | None:
+    """Two iterations of `loop` that write one element in the same iteration of all other loops."""
+    if loop.loop_var not in write.site.time[depth:]:
+        return None
+
+    def differ(later: Callable[[Poly], Poly]) -> Guard:
+        counters = (entry for entry in write.site.time[depth:] if isinstance(entry, Var))
+        gaps = {var: later(variable(var)) - variable(var) for var in counters}
+        return any_nonzero(gaps.pop(loop.loop_var)), *all_zero(gaps.values())
+
+    return search(write, write, depth, differ)
 
 
 def _crossing(a: Access, b: Access, tag: str, depth: int) -> Conflict | None:
