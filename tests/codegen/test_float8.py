@@ -14,6 +14,7 @@ from support.tools import needs_packages, needs_programs
 import tensorir
 from tensorir.analysis.threads import unbound
 from tensorir.ir.floats import FORMATS
+from tensorir.tools.cli import values
 
 NAMES = [name for name in FORMATS if name.startswith("float8")]
 GPUS = pytest.param("cuda", marks=needs_cxx), pytest.param("opencl", marks=needs_opencl)
@@ -59,9 +60,9 @@ def test_rounding_at_every_boundary(target, wide):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_table(name):
-    form, values = FORMATS[name], boundaries(name, "float32")
+    form, numbers = FORMATS[name], boundaries(name, "float32")
     assert form.greatest == float(ml_dtypes.finfo(name).max)
-    assert [*map(form.encode, values.tolist())] == values.astype(name).view("uint8").tolist()
+    assert [*map(form.encode, numbers.tolist())] == numbers.astype(name).view("uint8").tolist()
 
 
 @each_target
@@ -185,3 +186,20 @@ def test_automatic_matmul(target):
     c = np.zeros_like(a)
     automatic(program, target)(a.astype("float8_e4m3fn"), b.astype("float8_e5m2"), c)
     np.testing.assert_array_equal(c, a @ b)
+
+
+@pytest.mark.parametrize("target", ["llvm", *GPUS])
+def test_an_automatic_sum_accumulates_in_float32(target):
+    body = block("S", "S[vi] += A[vi, vk]", "S[vi] = 0.0", i=2, k=256)
+    program = kernel(body, A="2, 256: float8_e4m3fn", S="2: float8_e4m3fn")
+    a = np.resize([256, -256], (2, 256)).astype(ml_dtypes.float8_e4m3fn)
+    automatic(program, target)(a, s := np.ones(2, a.dtype))
+    assert s.astype("float32").tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+def test_the_command_line_reads_the_files_that_it_writes(name, tmp_path):
+    (path := tmp_path / "a.npy").write_bytes(values.as_npy(every_value(name)))
+    loaded = values._load(str(path), kernel("A[0] = 0.0", A=f"256: {name}").params[0])
+    assert loaded.dtype.name == name
+    assert_bits(loaded, every_value(name))

@@ -247,8 +247,11 @@ class _Checker:
         loads = {(a.stmt, a.indices) for a in uses if isinstance(a.node, Load)}
         for write in (a for a in uses if a.is_write and (a.stmt, a.indices) in loads):
             for loop in filter(None, (_owner(write, tag) for tag in threads.THREAD_TAGS)):
-                conflict = _at_once(write, loop, self.depth)
-                if conflict and conflict.cell and self._value_varies(write, loop):
+                if not (conflict := _at_once(write, loop, self.depth)):
+                    continue
+                is_direct = not any(index.is_data for index in write.indices or ())
+                accumulates = write.reduction is not None and is_direct
+                if accumulates or (conflict.cell and self._value_varies(write, loop)):
                     hint = "Give each thread its own element, and combine them afterwards."
                     refuse(self.shown, races.describe_race(loop, conflict), loop, hint=hint)
 

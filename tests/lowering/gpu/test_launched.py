@@ -41,7 +41,7 @@ def test_threads_pass_values_through_global_memory(target, body, expected):
     ],
 )
 def test_a_provable_race_is_refused(body):
-    assert_refused(launched(body, 2), r"share [AB]\[")
+    assert_refused(launched(body, 2), r"share [AB]")
 
 
 @pytest.mark.parametrize(
