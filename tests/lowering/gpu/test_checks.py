@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from lowering.gpu.programs import assert_right, source, threaded
-from support.gpu import each_dialect, runner
+from support.gpu import each_dialect, needs_cxx, runner
 
 import tensorir
 
@@ -57,3 +57,13 @@ def test_nested_gathers_grow_linearly(target):
 def test_many_continues(target):
     skips = "".join(f"\n if A[i, {k}] > 18.0:\n  continue" for k in range(40))
     assert_right(threaded(f"for i in tx(8):{skips}\n B[i] = 1.0", A="8, 40", B="8"), target)
+
+
+@needs_cxx
+def test_a_call_in_an_assert_runs_once():
+    count = 'T.call_extern("int32", "atomicAdd", T.address_of(A[0]), 1)'
+    program = threaded(
+        f'for i in tx(1):\n assert {count} >= 0, "no"\n B[0] = 1', A="1: int32", B="1"
+    )
+    runner(program)(a := np.zeros(1, "int32"), np.zeros(1, "float32"))
+    assert a[0] == 1
