@@ -47,7 +47,7 @@ def uncovered(
         reach = max(depth, target.memory.born) if ordered else depth
         own = [cover for cover in covers if cover.memory == target.memory]
         gap = _gap(target, [*filter(is_certain, own)], reach, ordered)
-        if gap and not (ordered and _is_covered_under_conditions(target, own, reach)):
+        if gap and not (ordered and _is_covered_nearby(target, own, reach, gap)):
             return gap
     return None
 
@@ -58,9 +58,9 @@ def _gap(target: Access, covers: Sequence[Access], depth: int, ordered: bool) ->
     return _search(target, covers, depth, ordered)
 
 
-def _is_covered_under_conditions(target: Access, covers: Sequence[Access], depth: int) -> bool:
-    """Whether covers that depend on data suffice, because the target runs only after they did: it
-    is under the same conditions, in the same iteration of the loops around those."""
+def _is_covered_nearby(target: Access, covers: Sequence[Access], depth: int, gap: Gap) -> bool:
+    """Whether covers with conditions beyond analysis suffice, because the target runs only after
+    they did: it is under the same conditions, in the same iteration of the loops around those."""
     usable = []
     for cover in covers:
         site = cover.site
@@ -69,8 +69,11 @@ def _is_covered_under_conditions(target: Access, covers: Sequence[Access], depth
             known = tuple(clause for clause in site.guard if is_exact((clause,)))
             usable.append(replace(cover, site=site._replace(guard=known)))
     usable = [*filter(is_certain, usable)]
-    reach = max((cover.site.uncertain_depth for cover in usable), default=0)
-    return reach > 0 and _gap(target, usable, max(reach, depth), ordered=True) is None
+    least = max((cover.site.uncertain_depth for cover in usable), default=0)
+    depths = {max(least, depth)} if least else set()
+    if usable and gap.cell is None:
+        depths.add(max(least, depth, dependences.common_depth([target, *usable])))
+    return any(_gap(target, usable, x, ordered=True) is None for x in depths if least or x > depth)
 
 
 def reads_unwritten(accesses: Sequence[Access], depth: int) -> Gap | None:

@@ -16,7 +16,7 @@ from tensorir.ir.traverse import fold_expr
 # Beyond these limits a term is opaque. They bound the work and the recursion on hostile input.
 _MAX_PRODUCT_TERMS = 64
 _MAX_ATOM_DEPTH = 12
-_MAX_XOR_BITS = 10
+_MAX_XOR_BITS = 6
 
 
 def index_poly(expr: Expr, facts: Facts) -> Poly:
@@ -105,7 +105,7 @@ def _apply(node: Expr, operands: Sequence[Poly], facts: Facts) -> Poly | None:
     elif op in ("/", "truncmod") and facts.nonnegative(a) and facts.nonnegative(b):
         op = "//" if op == "/" else "%"
     if op == "^":
-        return _exclusive_or(a, b, facts)
+        return _exclusive_or(a, b, facts) or _within_bits(node, a, b, facts)
     if op == "*":
         return a * b if len(a.terms) * len(b.terms) <= _MAX_PRODUCT_TERMS else None
     if op in algebra.OPERATIONS and all(t.depth < _MAX_ATOM_DEPTH for t in a.atoms + b.atoms):
@@ -127,6 +127,14 @@ def _exclusive_or(a: Poly, b: Poly, facts: Facts) -> Poly | None:
     ]
     low_bits = (algebra.floormod(shifted[n], two, facts) * (1 << n) for n in range(bits))
     return sum(low_bits, start=shifted[bits] * (1 << bits))
+
+
+def _within_bits(node: Expr, a: Poly, b: Poly, facts: Facts) -> Poly | None:
+    """An unknown value with no more bits than the operands."""
+    (a_low, a_high), (b_low, b_high) = map(facts.interval, (a, b))
+    if min(a_low, b_low) < 0 or not math.isfinite(high := max(a_high, b_high)):
+        return None
+    return opaque(node, (0, (1 << int(high).bit_length()) - 1))
 
 
 def is_expressible(poly: Poly) -> bool:

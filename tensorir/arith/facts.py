@@ -57,7 +57,8 @@ class Facts:
         if len(positive) == 1 and constraint.const < 0:
             others = Poly({m: c for m, c in terms.items() if c < 0})
             factors = positive[0]
-            if self.interval(others)[1] <= 0 and all(self._atom(a)[0] >= 0 for a in factors):
+            are_positive = len(factors) == 1 or all(self._atom(a)[0] >= 0 for a in factors)
+            if self.interval(others)[1] <= 0 and are_positive:
                 for atom in factors:
                     yield Poly.of(atom) - 1
                     if atom.kind == "//" and (atom.args[1].value or 0) > 0:

@@ -11,6 +11,7 @@ from tensorir.auto.choices import Choices, log
 from tensorir.auto.cost.machine import Machine
 from tensorir.auto.database import Database, Platform, Source, as_path
 from tensorir.auto.decisions import apply_space, schedulable
+from tensorir.auto.omissions import omissions
 from tensorir.auto.replay import digest, replay, turn_to
 from tensorir.auto.space import Rule, Space
 from tensorir.errors import TensorIRError
@@ -40,11 +41,15 @@ def auto_schedule(
     options = make_space(Target(target), rules, intrinsics, space)
     first, names = sch.func_working_on, schedulable(sch.mod)
     records = {} if database is None else _look_up(database, sch.mod, names, options)
+    source, by_rules = sch.mod, []
     for name in names:
         turn_to(sch, name)
         recorded = _first_that_replays(records.get(name, []), sch, options)
         sch = recorded or apply_space(options, sch, Choices())
+        by_rules += [name] if recorded is None and space is None else []
     turn_to(sch, first)
+    for omission in omissions(source, sch, by_rules, options):
+        warnings.warn(omission, stacklevel=2)
     return sch
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -140,6 +141,22 @@ class IndexMap:
         sides = self.final_indices, other_map.map_indices(self.initial_indices)
         mine, theirs = ([arith.index_poly(index, Facts()) for index in side] for side in sides)
         return mine == theirs
+
+    def unswizzled(self, axes: Sequence[Var], facts: Facts) -> tuple[IndexMap, dict[Var, Expr]]:
+        """Remove each `^ key` whose key follows from the other results; that keeps the map as
+        injective as it was. Also returns the new map's results in terms of the old ones, `axes`."""
+        cell, results, undone = set(self.initial_indices), list(self.final_indices), {}
+        pairs = [*zip(self.final_indices, axes, strict=True)]
+        plain = [(arith.index_poly(x, facts), variable(axis)) for x, axis in pairs if x.is_index]
+        known = arith.solve(plain, cell, facts) if len(plain) < len(pairs) else {}
+        for position, (index, axis) in enumerate(pairs):
+            is_xor = isinstance(index, Binary) and index.op == "^"
+            for value, key in itertools.permutations(index.children if is_xor else (), 2):
+                poly = arith.substitute(arith.index_poly(key, facts), known, Facts())
+                if not poly.varies(cell):
+                    results[position], undone[axis] = value, axis ^ arith.to_expr(poly, axis.dtype)
+                    break
+        return IndexMap(self.initial_indices, tuple(results)), undone
 
     def with_positive_divisors(self, shape: Sequence[Expr], facts: Facts) -> IndexMap:
         """Use 1 for a symbolic divisor that is 0 or less, unless the shape is then empty."""

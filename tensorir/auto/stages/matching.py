@@ -138,7 +138,7 @@ class Contraction:
     def kernels(self, intrinsics: Intrinsics) -> Iterator[tuple[MicroKernel, Contraction]]:
         """Each intrinsic that matches, with this block's inputs put in the intrinsic's order."""
         for name, intrin in intrinsics.items():
-            kernel = _micro_kernel(name, intrin)
+            kernel = micro_kernel(name, intrin)
             if kernel is None or (theirs := kernel.description) is None:
                 continue
             for ours in self, self.swapped():
@@ -237,7 +237,7 @@ def _is_same(theirs: Expr, ours: Expr, operands: Mapping[Buffer, Operand]) -> bo
 
 
 @functools.lru_cache(maxsize=256)
-def _micro_kernel(name: str, intrin: TensorIntrin) -> MicroKernel | None:
+def micro_kernel(name: str, intrin: TensorIntrin) -> MicroKernel | None:
     """An intrinsic as a contraction, if it is one. B is the input along C's contiguous axis."""
     desc = with_root(intrin.desc, intrin.desc.body)
     blocks = [stmt for stmt in substmts(desc.body) if isinstance(stmt, Block)]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from tensorir import arith
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access, by_memory
+from tensorir.analysis.coverage import is_certain
 from tensorir.analysis.domains import cells_of, unproved
 from tensorir.analysis.memory import WORLD
 from tensorir.analysis.regions import Span, enclosing, touched
@@ -98,16 +99,26 @@ def reverse_compute_at(
         change = Regenerated(both, original, instances, outer)
         return checked(program, Edit(both.replace(original), None, [change]))
 
-    if placed := _along_producer(instances, produced[-1], here):
+    def following() -> Edit | None:
         with suppress(ScheduleError):
-            return attempt(placed)
+            return attempt(placed) if (placed := _along_producer(instances, write, here)) else None
+        return None
+
+    write = produced[-1]
+    if _starts_mid_row(write, here) and (edit := following()):
+        return edit
     try:
         return attempt(_over_box(instances, spans, (), here, preserve_unit_loops))
-    except ScheduleError:
-        if not holes:
-            raise
-        # Not all of the box is produced, as when a tile is split unevenly.
-        return attempt(_over_box(instances, spans, holes, here, preserve_unit_loops))
+    except ScheduleError as error:
+        refusal = error
+    if holes:  # Not all of the box is produced, as when a tile is split unevenly.
+        try:
+            return attempt(_over_box(instances, spans, holes, here, preserve_unit_loops))
+        except ScheduleError as error:
+            refusal = error
+    if edit := following():
+        return edit
+    raise refusal
 
 
 def _over_box(
@@ -117,16 +128,19 @@ def _over_box(
     return nests.place(instances.block, spans, here, condition, keep_unit_loops)
 
 
+def _starts_mid_row(write: Access, here: Site) -> bool:
+    """Whether one iteration writes part of a loop that was fused over symbolic sizes."""
+    free = set(write.free(len(here.time)))
+    atoms = [x for index in write.indices or () for x in index.atoms if x.kind in ("//", "%")]
+    return any(x.args[1].terms and x.varies(free) and x.varies({*here.loops}) for x in atoms)
+
+
 def _along_producer(instances: Instances, write: Access, here: Site) -> Body:
-    """Put a consumer in a copy of its producer's loops, if they cover part of a loop that was fused
-    over symbolic sizes. Such a tile starts and ends mid-row, so it is not a box."""
+    """Put a consumer in a copy of its producer's loops, for a tile that is not a box."""
     block, free = instances.block, write.free(len(here.time))
     cell = write.indices or ()
-    atoms = [atom for index in cell for atom in index.atoms if atom.kind in ("//", "%")]
-    if not any(a.args[1].terms and a.varies({*free}) and a.varies({*here.loops}) for a in atoms):
-        return ()
     reads = [a for a in instances.accesses if not a.is_write and a.buffer is write.buffer]
-    if not reads or reads[0].indices is None:
+    if not reads or reads[0].indices is None or not is_certain(write):
         return ()
     equations = zip(reads[0].indices, cell, strict=True)
     solved = arith.solve(equations, set(instances.spans), reads[0].site.facts)

@@ -83,7 +83,7 @@ def _split_extents(
     if math.prod(numbers) > 2**48 or len(factors) > MAX_NESTING:
         program.refuse("the factors are too many or too large", loop)
     total = arith.index_poly(loop.extent, facts)
-    is_narrow = loop.extent.is_index and len(numbers) + inferred == len(factors)
+    is_narrow = loop.extent.is_index and not any(getattr(x, "dtype", "") == INT64 for x in factors)
     is_narrow = is_narrow and loop.loop_var.dtype.holds(math.prod(numbers) + (total.value or 0))
     dtype = loop.loop_var.dtype if is_narrow else INT64
     given = _given_factors(factors, total, facts)

@@ -85,7 +85,10 @@ def transform_layout(
     assert isinstance(scope, Block)
     site = program.within(scope).inside(scope)
     axes = [Var(f"v_axis{n}", size.dtype) for n, size in enumerate(new.shape)]
-    found = _require_injective(program, index_map, old, axes, site, assume_injective_transform)
+    plain, undone = index_map.unswizzled(
+        axes, over_shape(site, index_map.initial_indices, old.shape).facts
+    )
+    found = _require_injective(program, plain, old, axes, site, assume_injective_transform)
 
     is_padded = _cell_count(new) != _cell_count(old)
     units = _unit_iterators(accesses)
@@ -112,7 +115,10 @@ def transform_layout(
     if pad_value is not None and found is not None:
         fill = _fill(pad_value, axes, old)
         whole = over_shape(site, axes, new.shape)
-        if is_real := unproved(found.guard, whole):
+        if undone and is_padded:
+            is_padding = build.logical_not(substitute(guard_expr(found.guard), undone))
+            program = _with_padding(program, program.now(scope), new, axes, is_padding, fill)
+        elif not undone and (is_real := unproved(found.guard, whole)):
             is_padding = build.any_of(guard_expr(_failing(side, whole)) for side in is_real)
             program = _with_padding(program, program.now(scope), new, axes, is_padding, fill)
     return Edit(program, None, [Redeclared(old)])
