@@ -6,7 +6,7 @@ A choice is a generator of steps, which is dropped at the first step that is ref
 from dataclasses import replace
 
 import tensorir
-from support.fuzz.steps import function_of_indices, step
+from support.fuzz.steps import Code, function_of_indices, step
 from support.fuzz.survey import constant, survey
 from support.fuzz.tiles import TILE, tile_for
 from tensorir import ir
@@ -125,6 +125,7 @@ class Chooser:
         forms += [lambda i: [i[0] // 2, *i[1:]]]
         if len(order) > 1:
             forms += [lambda i: [i[0] * sizes[1] + i[1], *i[2:]]] * 3
+            forms += [lambda i: [i[0], i[1] ^ i[0] % 4, *i[2:]]]
             forms += [lambda i: [i[0] + i[1], *i[1:]], lambda i: [i[0] * factor + i[1], *i[2:]]]
         form = self.rng.choice(forms)
         return function_of_indices(rank, lambda indices: form([indices[k] for k in order]))
@@ -152,6 +153,19 @@ class Chooser:
             ]
         )
         yield step("split", loop, factors=factors)
+
+    @weight(1.5)
+    def computed_split(self):
+        """By a symbolic size, or by arithmetic on a sampled number."""
+        sizes = variables(*(size for buffer in self.func.buffers for size in buffer.shape))
+        base = step("sample_categorical", [1, 2, 3], [0.25, 0.25, 0.5])
+        if sizes and self.chance(0.8):
+            base = step("get_size", self.rng.choice(sizes).name)
+        form = self.rng.choice(["{}", "{} * 2", "{} // 2", "{} - 1", "({} + 3) // 4"])
+        factor = Code(
+            form.format(base), lambda sch: eval(form.format("x"), {"x": base.evaluate(sch)})
+        )
+        yield step("split", self.loop().code, factors=self.rng.sample([None, factor], 2))
 
     @weight(4)
     def fuse(self):
@@ -307,6 +321,8 @@ class Chooser:
             raise NoCandidate  # The function would need other arguments.
         mapping = self.index_map(len(buffer.shape), [*map(constant, buffer.shape)])
         value = self.rng.choice([0, 0, 3]) * (1.0 if buffer.dtype.is_float else 1)
+        if self.chance(0.2):
+            value = Code("lambda *i: i[0] + 1", lambda sch: lambda *i: i[0] + 1)
         options = {"pad_value": value} if self.chance(0.6) else {}
         yield step("transform_layout", block.code, (side, position), mapping, **options)
 

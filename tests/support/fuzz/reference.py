@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 
 import tensorir
+from support.fuzz import rounding
 from support.fuzz.programs import LONGEST
 from support.fuzz.survey import work
 from support.guarded import guarded
@@ -251,6 +252,27 @@ class Reference:
                 if lockstep := _with_loops(lowered, "parallel", _in_lockstep):
                     self.compare_interpreted(lockstep)
         return lowered
+
+    def check_bits(self, sch, gpu_kernel=None):
+        """Compare the bits of the results on floats that round. Returns whether that applies."""
+        own = rounding.target_that_does_not_fuse(self.mod)
+        has_floats = any(param.dtype.is_float for param in self.params)
+        if not (has_floats and own and (gpu_kernel is None or own == "llvm")):
+            return False
+        if not rounding.keeps_order(self.mod, sch):
+            return False
+        case = [guarded(x, "end") if isinstance(x, np.ndarray) else x for x in self.cases[0]]
+        rng = np.random.default_rng(self.seed)
+        for array in (x for x in case if isinstance(x, np.ndarray)):
+            rounding.inexact(rng, array)
+        with checking("bits"):
+            if self.is_interpreted:
+                expected = self._run(partial(tensorir.interpret, self.mod), case)
+            else:
+                expected = self._run_native(build(self.mod, own), case, "end")
+            actual = self._run_native(gpu_kernel or build(_for_cpu(sch.mod), own), case, "end")
+            self._assert_expected(map(rounding.bits, actual), map(rounding.bits, expected))
+        return True
 
     def check(self, mod):
         """Raises `Failed` unless `mod` gives the results, interpreted, compiled and lowered."""

@@ -26,6 +26,7 @@ CLASSIC_EVERY = 5  # Of "all" programs, one in so many is classic.
 THOROUGH_EVERY = 4  # One seed in so many also checks printing, the trace and the lowered program.
 AUTO_EVERY = 3  # One seed in so many is also given to auto_schedule.
 SCHEDULES = 14  # of a memory program. The first is compiled, and the others are only interpreted.
+BITS = "compared bit for bit"  # on floats that round
 
 AUTO = Step("sch = tensorir.auto_schedule(mod)", None, ("auto_schedule",))
 
@@ -132,6 +133,8 @@ class _Trial:
         if depth > 0 or not reference.interprets(mod):
             reference.check_compiled(mod)
             self.checks["compiled"] += 1
+        if depth > 0 and not self.unchecked:
+            self.checks[BITS] += reference.check_bits(self.sch)
         if depth > 1:
             self._check_other_forms(mod)
             self.checks["printed, replayed and lowered"] += 1
@@ -149,6 +152,7 @@ class _Trial:
         with checking("compiled result"):
             run = kernel.emulate if self.target == "cuda" else kernel
             self.reference.compare_native(run, ["start" if self.seed % 2 else "end"])
+        self.checks[BITS] += self.reference.check_bits(self.sch, run)
         with checking("lowered round trip"):
             if lowered is not None:
                 assert_round_trips(lowered)
@@ -230,7 +234,7 @@ class _Trial:
             lines += [f"kernel = tensorir.build(all_in_kernels(sch.mod), {self.target!r})"]
             lines += [f"reference.compare_native(kernel{'.emulate' * (self.target == 'cuda')})"]
         else:
-            lines += ["reference.check(sch.mod)"]
+            lines += ["reference.check(sch.mod)", "reference.check_bits(sch)"]
         return Failure(self.seed, cause, "\n".join(lines))
 
 
@@ -276,8 +280,7 @@ def fuzz(
         programs = "memory" if seed % CLASSIC_EVERY else "classic"
     register_tiles()
     text, is_classic = GENERATORS[programs](seed), programs == "classic"
-    # The values of a reduction that selects are taken to hold no NaN.
-    has_specials = not is_classic and seed % 2 == 1 and "pos: T.int32" not in text
+    has_specials = seed % 2 == 1 and (not is_classic or "pos: T.int32" in text)
     outcome, steps, depth = Outcome(), [], 0
     trial = _Trial(seed, text, has_specials, unchecked, target, every_step, outcome.checks)
     log(text)

@@ -218,6 +218,23 @@ class Variation:
             else:
                 self.replace(access, access.array[indices])
 
+    def offset(self):
+        """Shift an index by a value from memory, as when appending to a cache."""
+
+        def room(access):
+            axis = next((a for a in self.nest.axes if a.var == access.indices[-1]), None)
+            is_known = axis and isinstance(axis.extent, int) and access.array.is_fixed
+            return access.array.shape[-1] - axis.extent if is_known else -1
+
+        def fits(access):
+            is_free = self.may_skip if self.is_store(access) else access.array.is_ready
+            return is_free and access.indices and room(access) >= 0
+
+        if access := self.access(fits):
+            shift = f"{self.w.control(self.nest.axes[:-1], self.near)} % {room(access) + 1}"
+            indices = [*access.indices[:-1], f"{shift} + {access.indices[-1]}"]
+            self.replace(access, access.array[indices])
+
     def operand(self):
         if access := self.access(lambda access: not self.is_store(access)):
             term = f'T.Cast("{access.array.dtype}", {self.control(self.nest.axes)} % 3)'
@@ -255,7 +272,7 @@ class Variation:
                 bounds = "T.min({}, {} + 1)"
             lines[level] = f"{margin}for {var} in range({bounds.format(extent, limit)}):"
         else:
-            jump = self.rng.choice(["break", "break", "continue"])
+            jump = self.rng.choice(["break", "continue"])
             check = [f"{margin}    if {self.control(axes)} % 4 == 0:", f"{margin}        {jump}"]
             position = self.rng.choice([level + 1, len(lines)])
             lines[position:position] = check
@@ -268,7 +285,7 @@ FIRST = {
 }  # fmt: skip
 LAST = {
     Variation.index: 3, Variation.operand: 3, Variation.predicate: 2, Variation.branch: 2,
-    Variation.statement_effect: 1,
+    Variation.statement_effect: 1, Variation.offset: 3,
 }  # fmt: skip
 
 
