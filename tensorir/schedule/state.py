@@ -198,14 +198,16 @@ class ScheduleState:
         """An expression or an index map, with the values of the sampled numbers that it uses."""
 
         def value(var: Var) -> Expr:
-            sample = self._sample(var)
-            return var if sample is None else build.as_expr(sample.value)
+            handle = self._handle_of(var)
+            return var if handle is None else build.as_expr(handle.value)
 
         return encoding.map_parameters(leaf, value)
 
-    def _sample(self, symbol: Var) -> ExprRV | None:
+    def _handle_of(self, var: Var) -> ExprRV | None:
+        """The handle of a size, or the sampled number that a symbol stands for."""
         handles = (handle for version in self._version.history() for handle in version.outputs)
-        return next((h for h in handles if isinstance(h, ExprRV) and h.symbol is symbol), None)
+        found = (handle for handle in handles if isinstance(handle, ExprRV))
+        return next((x for x in found if x.symbol is var or x.value is var), None)
 
     def _program(self, name: str | None) -> Program:
         if name is None:
@@ -342,12 +344,12 @@ class ScheduleState:
 
     def _recorded_symbol(self, var: Var, function: str) -> Var:
         """A variable that is named after the handle of a sampled number or of a size."""
-        handle = self._sample(var)
+        handle = self._handle_of(var)
+        is_sample = handle is not None and handle.symbol is var
+        if not is_sample and var not in queries.sizes(self._program(function)):
+            cause = f"{var.name} is neither a size of {function} nor sampled by this schedule"
+            raise ScheduleError(cause)
         if handle is None:
-            if var not in queries.sizes(self._program(function)):
-                raise ScheduleError(
-                    f"{var.name} is neither a size of {function} nor sampled by this schedule"
-                )
             handle = self._step(queries.get_size, var.name, function)
             if handle.value is not var:
                 raise ScheduleError(f"{function} has several sizes named {var.name}")

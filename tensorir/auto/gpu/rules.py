@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from tensorir.analysis import threads
 from tensorir.auto.gpu import binding, maps, matmul, reductions
 from tensorir.auto.sketch import AnchorStage, Sketch
-from tensorir.auto.stages import grouping, inlining
+from tensorir.auto.stages import accumulators, grouping, inlining
 from tensorir.auto.stages.matching import is_product
 from tensorir.auto.stages.nest import Nest, covering
 from tensorir.errors import ScheduleError
@@ -92,7 +92,7 @@ def _bind_the_rest(sketch: Sketch) -> None:
     """Put each remaining block in a kernel: bind its parallel loops, or else use one thread."""
     for position, block in enumerate(sketch.blocks()):
         is_free = not _is_launched(sketch, block) and sketch.is_open(block)
-        if is_free and sketch.nest(block).is_whole:
+        if is_free and sketch.nest(block).is_whole and not accumulators.narrow_sums(sketch, block):
             _alone(sketch, AnchorStage(block, f"rest/{position}"))
         if not _is_launched(sketch, block):
             loops = sketch.sch.get_loops(block)

@@ -17,19 +17,19 @@ from tensorir.schedule.handles import BlockRV
 
 
 def widen(sketch: Sketch, names: Mapping[BlockRV, str]) -> dict[BlockRV, str]:
-    """Returns the blocks for the other rules, with the copies that round the results. A sum that
+    """Returns the blocks for the other rules, with the copies to and from float32. A sum that
     cannot be widened is left out, so that it keeps its order."""
     result: dict[BlockRV, str] = {}
     for block, name in names.items():
-        narrow = _narrow_sums(sketch, block)
-        copies = sketch.attempt(_widen, sketch, block, narrow) if narrow else []
-        if copies is not None:
-            result[block] = name
-            result |= {copy: f"{name}/rounded{n}" for n, copy in enumerate(reversed(copies))}
+        narrow = narrow_sums(sketch, block)
+        blocks = sketch.attempt(_widen, sketch, block, narrow) if narrow else [block]
+        for position, new in enumerate(blocks or ()):
+            result[new] = name if new is block else f"{name}/float32/{position}"
     return result
 
 
-def _narrow_sums(sketch: Sketch, handle: BlockRV) -> list[Buffer]:
+def narrow_sums(sketch: Sketch, handle: BlockRV) -> list[Buffer]:
+    """The outputs that must be widened before the rules see the block."""
     block = sketch.sch.get(handle)
     stores = (x for x in block.body if isinstance(x, Store) and x.buffer.dtype.is_float)
     narrow = [
@@ -54,9 +54,15 @@ def _keeps_order(sketch: Sketch, nest: Nest) -> bool:
 
 
 def _widen(sketch: Sketch, block: BlockRV, buffers: list[Buffer]) -> list[BlockRV]:
-    sch, copies = sketch.sch, []
+    """Returns the block and its new copies, in order."""
+    sch, blocks = sketch.sch, [block]
     for buffer in buffers:
         index = [region.buffer for region in sch.get(block).writes].index(buffer)
-        copies.append(sch.cache_write(block, index, "global"))
+        if copy := sketch.attempt(sch.cache_write, block, index, "global"):
+            blocks.insert(blocks.index(block) + 1, copy)
+        else:  # It adds to the old values.
+            position = blocks.index(block)
+            before, after = sch.cache_inplace(block, buffer.name, "global")
+            blocks[position : position + 1] = before, block, after
         sch.widen_accumulator(block, index)
-    return copies
+    return blocks
