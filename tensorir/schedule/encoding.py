@@ -217,7 +217,7 @@ def _expr(tree: Any, indices: Sequence[Var]) -> Expr:
             return Call(name, tuple(operands(args)), DType(dtype))
         case [op, a, b] if op in get_args(Operator):
             return build.binary(op, *operands((a, b)))
-    raise ValueError(f"{tree!r:.40} is not an expression")
+    raise ValueError(f"{tree!r:.40} is not an operator or a value of an expression")
 
 
 def _constant(content: Any) -> Expr:

@@ -93,7 +93,7 @@ class ExprRV(Foreign):
 
     def _refuse(self, *_: object) -> NoReturn:
         raise ScheduleError(
-            f"cannot compute that with {self}: a trace records only + - * // % << >> on integers",
+            f"cannot compute with {self} in this way: a trace records + - * // % << >> on integers",
             hint="Sample the final values, or use sch.get(handle), which is fixed on replay.",
         )
 

@@ -398,15 +398,19 @@ class ScheduleState:
             inspect.signature(method).bind(*spread, **given)
         except TypeError as error:
             raise ScheduleError(f'the trace has wrong arguments for "{step}": {error}') from None
-        try:
+        if is_checked or not self._is_checked:
             return method(*spread, **given)
+        try:
+            with self._atomically(keep=False):
+                method(*spread, **given)
         except ScheduleError as error:
-            if self._is_checked and not is_checked:
-                error.hint = (
-                    "The trace recorded this step under sch.unchecked(). If it is right for this "
-                    "program too, replay the trace under `with sch.unchecked():`."
-                )
+            error.hint = (
+                "The trace recorded this step under sch.unchecked(). If it is right for this "
+                "program too, replay the trace under `with sch.unchecked():`."
+            )
             raise
+        with self.unchecked():  # It is proved now, and this gives the program that was recorded.
+            return method(*spread, **given)
 
 
 _NOT_STEPS = set(vars(ScheduleState)) - {"work_on", "enter_postproc"}

@@ -1,7 +1,8 @@
 """Rewrites that hold for real numbers or small integers, but not for the machine's."""
 
 import numpy as np
-from support import assert_matches_numpy
+from schedule.programs import alloc, block, kernel
+from support import assert_matches_numpy, assert_same_results
 
 from tensorir import Schedule
 from tensorir.script import tir as T
@@ -224,3 +225,14 @@ def test_narrowing_casts_survive_inline():
     sch.compute_inline(sch.get_block("to_byte"))
     sch.compute_inline(sch.get_block("to_half"))
     assert_matches_numpy(sch.mod, reference)
+
+
+def test_copies_of_a_let_expression_have_their_own_values():
+    stages = (
+        block("P", "P[vi] = T.Let(x * x, where={x: A[vi] - 0.5})", i=8),
+        block("B", "B[vi] = P[vi] * P[7 - vi] - P[vi]", i=8),
+    )
+    func = kernel("x = T.float32()", alloc("P", 8), *stages, A=8, B=8)
+    sch = Schedule(func)
+    sch.compute_inline("P")
+    assert_same_results(func, sch)

@@ -107,10 +107,8 @@ def test_a_wrong_index_map_names_its_step(step, arguments):
         getattr(sch, step)("C", *arguments, lambda i: (i,))
 
 
-@pytest.mark.parametrize(
-    "compute", [lambda v: v * 2, lambda v: 16 // v, lambda v: -v, lambda v: v < 3]
-)
-def test_arithmetic_on_a_sampled_number_says_what_to_do(compute):
+@pytest.mark.parametrize("compute", [lambda v: v / 2, lambda v: v * 0.5, lambda v: v < 3])
+def test_arithmetic_that_a_trace_cannot_record_says_what_to_do(compute):
     sch = Schedule(matmul())
     sampled = sch.sample_categorical([2, 4], [0.5, 0.5])
     with refused(sch, "cannot compute with <sampled", hint="sch.get"):

@@ -114,8 +114,8 @@ def test_a_stored_unchecked_step_needs_proof_or_consent():
     with first.unchecked():
         first.reorder(*reversed(first.get_loops("A")))
     trace = Trace.from_json(first.trace.as_json())
-    trace.apply_to_schedule(same := Schedule(shifting("A[vi, vj]")))
-    assert all(step.is_checked for step in same.trace.insts)
+    trace.apply_to_schedule(provable := Schedule(shifting("A[vi, vj]")))
+    assert loops(provable, "A") == "j:7 i:7"
     other = Schedule(shifting("A[vi, vj + 1]"))
     with refused(other, "before it is written", hint="replay the trace under"):
         trace.apply_to_schedule(other)
@@ -136,6 +136,6 @@ def test_a_stored_expression_is_validated(tree):
     steps = [{"step": "get_loops", "arguments": {"block": "B"}, "outputs": ["l0", "l1"]}]
     arguments = {"loop": {"handle": "l0"}, "factors": [None, {"expression": tree}]}
     steps.append({"step": "split", "arguments": arguments, "outputs": ["l2", "l3"]})
-    with pytest.raises(ScheduleError, match=r"not an expression|not a number"):
+    with pytest.raises(ScheduleError, match=r"not an operator|not a number"):
         data = {"format": "tensorir-trace", "version": 1, "steps": steps}
         Trace.from_json(data).apply_to_schedule(Schedule(double()))

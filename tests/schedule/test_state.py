@@ -125,7 +125,9 @@ def test_unchecked_runs_what_cannot_be_proved():
     arguments = random_arguments(scatter)
     arguments[1][:] = [3, 1, 4, 0, 5, 7, 2, 6]
     assert_same_results(scatter, sch, arguments)
-    assert_replays(scatter, sch)
+    with (again := Schedule(scatter)).unchecked():
+        sch.trace.apply_to_schedule(again)
+    tensorir.assert_structural_equal(again.mod, sch.mod)
 
 
 def test_unchecked_ends_with_its_statement():

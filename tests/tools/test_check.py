@@ -119,3 +119,22 @@ def main(A: T.Buffer((8,), "float32")):
     tensorir.assert_equivalent(original, tensorir.parse(text.format(bound, 1.0)))
     with pytest.raises(AssertionError, match="differs"):
         tensorir.assert_equivalent(original, tensorir.parse(text.format(bound, 2.0)))
+
+
+def test_an_init_may_read_what_the_block_around_it_only_lists_as_written():
+    inner = nest("sum", "S[vi] += A[v, vk]", "S[vi] = S[vi] * 0.5", i=2, k=4).replace(
+        "\n", "\n        "
+    )
+    outer = f'for t in range(3):\n    with T.block("step"):\n        v = T.axis.opaque(3, t)\n        {inner}'
+    assert tensorir.check(kernel(outer, A="3, 4", S=2)) == []
+
+
+def test_a_tensor_core_update_is_not_called_a_false_reduction():
+    update = 'C[vi, vj] += T.Cast("float32", A[vi, vk]) * T.Cast("float32", B[vk, vj])'
+    half = "64, 64: float16"
+    func = kernel(
+        nest("C", update, "C[vi, vj] = 0.0", i=64, j=64, k=64), A=half, B=half, C="64, 64"
+    )
+    sch = tensorir.auto_schedule(func, "cuda")
+    assert "tensorize" in [step.name for step in sch.trace.insts]
+    assert tensorir.check(sch.mod) == []

@@ -215,3 +215,32 @@ def test_reindex_cache_read_takes_the_one_read_that_its_map_names():
     assert "A[vi, vk] * A_local[vk, vj]" in sch.mod.script()
     assert tensorir.check(sch.mod) == []
     tensorir.assert_equivalent(func, sch.mod)
+
+
+def viewing(statement):
+    inner = block("inner", statement, j=8).replace("\n", "\n        ")
+    return kernel(
+        f"""for i in range(4):
+    with T.block("row"):
+        vi = T.axis.spatial(4, i)
+        Row = T.match_buffer(A[vi, 0:8], (8,))
+        Out = T.match_buffer(B[vi, 0:8], (8,))
+        Same = T.match_buffer(A[vi, 0:8], (8,))
+        {inner}""",
+        A="4, 8",
+        B="4, 8",
+    )
+
+
+def test_a_view_is_cached_in_its_own_shape():
+    with accepted(viewing("Out[vj] = Row[vj] + Row[7 - vj]")) as sch:
+        sch.cache_read("inner", 0, "local")
+        sch.cache_write("inner", 0, "local")
+        sch.parallel(*sch.get_loops("row"))
+    assert temporaries(sch) == {"Row_local": (8,), "Out_local": (8,)}
+
+
+def test_a_view_is_not_cached_while_another_name_writes_it():
+    sch = Schedule(viewing("Same[vj] = Row[7 - vj] + 1.0"))
+    with refused(sch, "while it is in the cache"):
+        sch.cache_read("inner", 0, "local")

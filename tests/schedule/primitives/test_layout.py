@@ -267,3 +267,20 @@ def test_annotate_buffer_access_refuses():
         sch.annotate_buffer_access("B", 0, "both", lambda i, j: (i, j))
     with refused(sch, "B needs 2 ranges"):
         sch.annotate_buffer_access("B", 0, "write", lambda i, j: [i])
+
+
+@pytest.mark.parametrize("weight", ["W[vk // 2, vj]", "W[0, vj]", "W[vk % 3, 4 - vj]"])
+def test_pad_einsum_beside_an_operand_that_it_does_not_pad(weight):
+    product = block("C", f"C[vi, vj] += A[vi, vk] * {weight}", "C[vi, vj] = 0.0", i=7, j=5, k=6)
+    with accepted(kernel(product, A="7, 6", W="3, 5", C="7, 5")) as sch:
+        if weight != "W[0, vj]":
+            with refused(sch, "W is not indexed by plain iterators"):
+                sch.pad_einsum("C", [1, 1, 4])
+        sch.pad_einsum("C", [4, 1 if "4 - vj" in weight else 2, 1])
+    assert temporaries(sch)["A_pad"] == (8, 6)
+
+
+def test_pad_einsum_does_not_copy_back_rows_that_the_block_skips():
+    sch = Schedule(kernel(block("C", "C[1, vi] = A[vi]", i=7), A=7, C="2, 7"))
+    with refused(sch, "C is not indexed by plain iterators"):
+        sch.pad_einsum("C", [4])

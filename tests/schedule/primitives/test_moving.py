@@ -334,3 +334,13 @@ def test_a_unit_iterator_that_would_repeat_the_init_is_not_padded():
     sch = Schedule(program)
     with refused(sch, "init would run again"):
         sch.pad_einsum("C", [1, 2, 1])
+
+
+@pytest.mark.parametrize("size", [1, 9])
+def test_a_consumer_follows_a_producer_with_a_symbolic_stride(size):
+    stages = block("P", "P[vi] = A[vi] * 2.0", i="n"), block("B", "B[vi] = P[vi] + 1.0", i="n")
+    with accepted(kernel(alloc("P", "n"), *stages, n=SYMBOLIC, A="n", B="n"), n=size) as sch:
+        part, within = sch.split(*sch.get_loops("P"), [3, None])
+        sch.reorder(within, part)
+        sch.reverse_compute_at("B", within)
+        sch.parallel(within)

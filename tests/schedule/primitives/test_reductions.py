@@ -237,3 +237,21 @@ def test_rfactor_of_a_reduction_that_also_runs_outside_its_scope():
     )
     with accepted(program) as sch:
         sch.rfactor(sch.get_loops("Sum")[0], 0)
+
+
+@pytest.mark.parametrize("start", ["3", "n // 2"])
+@pytest.mark.parametrize("position", [1, 2])
+def test_rfactor_of_loops_that_do_not_start_at_zero(start, position):
+    nest = f"""for i in range(2):
+    for k in range({start}, {start} + 3):
+        for p in range(-1, 2):
+            with T.block("S"):
+                vi = T.axis.spatial(2, i)
+                vk = T.axis.reduce(({start}, {start} + 3), k)
+                vp = T.axis.reduce((-1, 2), p)
+                with T.init():
+                    S[vi] = 1.0
+                S[vi] += A[vk + vp + 1]"""
+    with accepted(kernel(nest, n=SYMBOLIC, A="n + 8", S=2, Size="n")) as sch:
+        sch.rfactor(sch.get_loops("S")[position], 0)
+    assert temporaries(sch) == {"S_rf": (3, 2)}

@@ -377,3 +377,18 @@ def test_the_manuals_intrinsic_with_strides_and_pointers():
     sch = Schedule(program)
     sch.tensorize(tile(sch, "B", 4, 8)[2], "copy4x8")
     tensorir.assert_equivalent(program, sch.mod)
+
+
+@pytest.mark.parametrize("size", [0, 1, 9])
+def test_an_empty_loop_gives_an_intrinsic_the_size_zero(size):
+    def copying(*statements):
+        return kernel(*statements, n=SYMBOLIC, X="n", Y="n")
+
+    pairs = "for j in range(n // 2):\n    Y[j * 2 : j * 2 + 2] = X[j * 2 : j * 2 + 2]"
+    tail = "for j in range(n // 2 * 2, n):\n    Y[j] = X[j]"
+    TensorIntrin.register(
+        "test.copy", copying(block("Y", "Y[vj] = X[vj]", j="n")), copying(pairs, tail)
+    )
+    shifted = block("B", "B[vj + 4] = A[vj + 4]", j="n - 3")
+    with accepted(kernel(shifted, n=SYMBOLIC, A="n + 8", B="n + 8", Size="n"), n=size) as sch:
+        sch.tensorize(*sch.get_loops("B"), "test.copy")
