@@ -9,6 +9,7 @@ from typing import Any
 from tensorir import arith
 from tensorir.analysis.allocation import ALIGNMENT
 from tensorir.analysis.reductions import reduction_of, widened
+from tensorir.interpreter import scalars
 from tensorir.ir import (
     FLOAT32,
     Attribute,
@@ -19,6 +20,7 @@ from tensorir.ir import (
     Cast,
     DType,
     Expr,
+    FloatImm,
     Load,
     Range,
     Stmt,
@@ -103,6 +105,9 @@ def _retyped(program: Program, old: Buffer, dtype: DType, running: Set[Expr] = f
             if store.buffer is not new:
                 return store
             stored = new.dtype.scalar.with_lanes(store.value.dtype.lanes)
+            if running and isinstance(store.value, FloatImm):  # An init that stays a constant.
+                exact = float(scalars.constant(store.value.value, old.dtype))
+                return replace(store, value=FloatImm(exact, stored))
             return replace(store, value=build.cast(stored, store.value))
 
     result = program.with_func(Convert({old: new}).function(program.func))
