@@ -19,6 +19,7 @@ from tensorir.script.buffers import Array, Region, Span
 from tensorir.script.namespaces import Namespace, Vendor
 from tensorir.script.python import bounded, is_dynamic
 from tensorir.script.reader import read
+from tensorir.script.scalars import Variable
 from tensorir.script.scope import Closure, Scope, Session, adopted
 from tensorir.script.source import Source
 from tensorir.script.values import Value, describe
@@ -209,13 +210,29 @@ class Evaluator:
                     raise self.scope.source.error(argument, f'"{key}" is given twice')
                 keywords[key] = item
         if isinstance(function, Closure):
-            return self.apply(function, arguments, keywords)
+            return self.apply(function, arguments, keywords, self._variables(node))
         return self._call_python(node, function, arguments, keywords)
 
+    def _variables(self, call: s.Call) -> dict[int | str, Variable | None]:
+        """The variables that a call passes by name, which a macro may update."""
+        found: dict[int | str, Variable | None] = {}
+        is_counted = True
+        for position, argument in enumerate(call.arguments):
+            is_counted &= not isinstance(argument, s.Starred)
+            if isinstance(argument, s.Name) and is_counted:
+                found[position] = self.scope.variable(argument.name)
+            elif isinstance(argument, s.Keyword) and isinstance(argument.value, s.Name):
+                found[argument.name.name] = self.scope.variable(argument.value.name)
+        return found
+
     def apply(
-        self, closure: Closure, arguments: Sequence[object], keywords: Mapping[str, object]
+        self,
+        closure: Closure,
+        arguments: Sequence[object],
+        keywords: Mapping[str, object],
+        variables: Mapping[int | str, Variable | None],
     ) -> object:
-        node, scope = closure.node, closure.entered(self.scope, arguments, keywords)
+        node, scope = closure.node, closure.entered(self.scope, arguments, keywords, variables)
         with self.session.nested(2):  # A call takes about twice the stack that a loop does.
             if isinstance(node, s.Lambda):
                 self.session.repeat(node.end - node.start)
@@ -245,7 +262,7 @@ class Evaluator:
     def _exported(self, value: object, to_ours: bool) -> object:
         """Convert a script value for passing to a Python function."""
         if isinstance(value, Closure):
-            return lambda *arguments, **keywords: self.apply(value, arguments, keywords)
+            return lambda *arguments, **keywords: self.apply(value, arguments, keywords, {})
         return value.as_expr() if isinstance(value, Region) and not to_ours else values.plain(value)
 
     def _check_signature(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -34,7 +33,6 @@ from tensorir.ir import (
     Var,
     build,
 )
-from tensorir.ir.traverse import body_exprs
 from tensorir.script import forms, values
 from tensorir.script import syntax as s
 from tensorir.script.blocks import Header
@@ -42,18 +40,18 @@ from tensorir.script.buffers import Array, BufferSpec, Region, Span
 from tensorir.script.declarations import initial_stores, make_buffer, make_view
 from tensorir.script.evaluate import Evaluator
 from tensorir.script.expressions import pointer
+from tensorir.script.scalars import Variable
 from tensorir.script.scope import Scope, Session
 from tensorir.script.source import Source
 
 Place = tuple[Source, s.Node]
-
-IMMUTABLE = "Use a one-element buffer, or @T.prim_func(s_tir=True), in which scalars are mutable."
 
 
 class Cell(Region):
     """A mutable scalar, represented as the only element of a local buffer."""
 
     noun = "a scalar variable"
+    inferred: Variable | None = None  # None if its type is declared
 
 
 class Frame:
@@ -64,7 +62,6 @@ class Frame:
         self.stmts: list[Stmt] = []
         # A T.attr or T.launch_thread written without `with` wraps the rest of the body.
         self.wrappers: list[tuple[int, Callable[[Body], Stmt], Place]] = []
-        self.hiding: dict[str, Bind] = {}  # the last let of each name that shadows an outer one
 
 
 class Frames:
@@ -105,25 +102,13 @@ class Frames:
         outer = self.frame, self.scope, self.block, self.can_break, self.statement
         owners = len(self.owners)
         self.frame, self.scope, self.block = Frame(header), self.scope.child(), header or self.block
-        with self.session.nested(levels):
-            yield self.frame.stmts
-        self._warn_of_lost_updates()
-        self.wrap_up()
-        self.frame, self.scope, self.block, self.can_break, self.statement = outer
-        del self.owners[owners:]
-
-    def _warn_of_lost_updates(self) -> None:
-        """A let that shadows another and is never read was probably meant as an update."""
-        used = set(body_exprs(tuple(self.frame.stmts))) if self.frame.hiding else ()
-        for name, let in self.frame.hiding.items():
-            if let.var not in used:
-                source, node = self.places[let]
-                cause = (
-                    f"this defines a new {name}, which is never read; the outer one is unchanged"
-                )
-                error = source.error(node, cause)
-                message = f"{cause}. {IMMUTABLE}"
-                warnings.warn_explicit(message, UserWarning, error.filename, error.line)
+        try:
+            with self.session.nested(levels):
+                yield self.frame.stmts
+            self.wrap_up()
+        finally:
+            self.frame, self.scope, self.block, self.can_break, self.statement = outer
+            del self.owners[owners:]
 
     def wrap_up(self) -> None:
         stmts = self.frame.stmts

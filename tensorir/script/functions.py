@@ -14,6 +14,8 @@ from tensorir.script.declarations import make_buffer
 from tensorir.script.definitions import with_checked_definitions
 from tensorir.script.evaluate import Evaluator
 from tensorir.script.foreign import Sibling
+from tensorir.script.limits import LimitError
+from tensorir.script.scalars import Scalars
 from tensorir.script.scope import Scope, Session
 from tensorir.script.statements import StatementBuilder
 
@@ -33,13 +35,18 @@ def build_function(
 ) -> PrimFunc:
     """`annotations` holds the parameter annotations that Python has already evaluated, if any."""
     session.s_tir = options.get("s_tir", False) or _is_s_tir(node.body, options.get("tirx", False))
-    builder = _FunctionBuilder(session, outside.child(), node)
-    session.expand = builder.expand
-    with outside.source.at(node), session.nested(0):
-        builder.signature(node, annotations or {})
-        builder.run(node.body)
+    scalars = Scalars()
+    with outside.source.at(node):
+        while True:
+            builder = _FunctionBuilder(session, outside.child(), node, scalars)
+            builder.evaluate(node, annotations or {})
+            if not scalars.needs_another_pass():
+                break
+            scalars.begin_pass()
+            session.repeat(s.end_of(node.body) - node.start)
+        if builder.error is not None:
+            raise builder.error
         body = builder.finished_body(node)
-    session.expand = None
     attrs = builder.attrs
     if attrs.get("global_symbol") == builder.name:
         del attrs["global_symbol"]
@@ -100,7 +107,20 @@ def _declared_sizes(body: Sequence[s.Node]) -> dict[str, DType]:
 
 
 class _FunctionBuilder(StatementBuilder):
-    def signature(self, node: s.Def, annotations: Mapping[str, object]) -> None:
+    def evaluate(self, node: s.Def, annotations: Mapping[str, object]) -> None:
+        """Make one pass over the function. An error in its body is kept in `error`."""
+        self.session.expand = self.expand
+        with self.session.nested(0):
+            self._signature(node, annotations)
+            try:
+                self.run(node.body)
+            except LimitError:
+                raise
+            except ScriptError:
+                assert self.error is not None
+        self.session.expand = None
+
+    def _signature(self, node: s.Def, annotations: Mapping[str, object]) -> None:
         source = self.scope.source
         self.ret_type = _result_type(node, Evaluator(self.session, self.scope))
         self.declared = _declared_sizes(node.body)

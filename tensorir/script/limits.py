@@ -1,5 +1,6 @@
 """Limits on a script. They are far above real use, and only stop runaway time or memory use."""
 
+from tensorir.errors import ScriptError
 from tensorir.ir import stmt
 
 MAX_SOURCE = 1 << 24  # characters
@@ -10,3 +11,7 @@ MAX_ITEMS = 1 << 16  # in a tuple, list or dictionary, at any depth, or in a com
 MAX_ITEM_NESTING = 16
 MAX_INTEGER_BITS = 2048
 MAX_RANK = 64
+
+
+class LimitError(ScriptError):
+    """A script exceeds a limit, so parsing stops at once."""

@@ -14,7 +14,8 @@ from tensorir.script import namespaces, python, values
 from tensorir.script import syntax as s
 from tensorir.script.buffers import Array
 from tensorir.script.foreign import Sibling
-from tensorir.script.limits import MAX_EXPANSION, MAX_NESTING
+from tensorir.script.limits import MAX_EXPANSION, MAX_NESTING, LimitError
+from tensorir.script.scalars import Variable
 from tensorir.script.source import Source
 from tensorir.script.syntax import record
 
@@ -50,12 +51,28 @@ class Scope:
         self.trusted = trusted
         self.names: dict[str, object] = {}
         self.levels = [self.names]  # these names, and then those of each enclosing scope
+        self.parent: Scope | None = None
+        self.variables: dict[str, Variable | None] = {}  # what an update of a name would change
+        self.borrowed: set[str] = set()  # a macro's parameters, and lets that shadow others
         self.undefined: Callable[[str], object] | None = None  # defines a missing name on demand
 
     def child(self, source: Source | None = None) -> Scope:
         inner = Scope(source or self.source, self.outside, self.trusted)
         inner.levels += self.levels
+        inner.parent = self
         return inner
+
+    def bind(
+        self, name: str, value: object, variable: Variable | None = None, borrowed: bool = False
+    ) -> None:
+        self.names[name], self.variables[name] = value, variable
+        (self.borrowed.add if borrowed else self.borrowed.discard)(name)
+
+    def variable(self, name: str) -> Variable | None:
+        scope = self
+        while name not in scope.names and scope.parent is not None:
+            scope = scope.parent
+        return scope.variables.get(name)
 
     def own(self, name: str) -> object:
         """Look up `name` among the function's own names and outer symbolic sizes, or give None."""
@@ -102,20 +119,26 @@ class Closure(values.Value):
         raise ScriptError("a macro can only be called from inside a kernel")
 
     def entered(
-        self, caller: Scope, arguments: Sequence[object], keywords: Mapping[str, object]
+        self,
+        caller: Scope,
+        arguments: Sequence[object],
+        keywords: Mapping[str, object],
+        variables: Mapping[int | str, Variable | None],
     ) -> Scope:
-        """The scope for the body, with the arguments bound to the parameters."""
+        """The scope for the body, with the arguments bound to the parameters. `variables` has the
+        arguments that are the caller's variables, by position or keyword."""
         scope = (self.scope if self.hygienic else caller).child(self.scope.source)
         title = self.node.name if isinstance(self.node, s.Def) else "the lambda"
         rest, named = list(arguments), dict(keywords)
-        for parameter in self.node.parameters:
+        for position, parameter in enumerate(self.node.parameters):
             name = parameter.name
             if parameter.stars == "*":
                 scope.names[name], rest = python.bounded(tuple(rest)), []
             elif parameter.stars == "**":
                 scope.names[name], named = python.bounded(named), {}
             elif rest or name in named:
-                scope.names[name] = rest.pop(0) if rest else named.pop(name)
+                variable = variables.get(position if rest else name)
+                scope.bind(name, rest.pop(0) if rest else named.pop(name), variable, borrowed=True)
             elif name in self.defaults:
                 scope.names[name] = self.defaults[name]
             else:
@@ -151,10 +174,10 @@ class Session:
         self.depth += levels
         if self.depth > MAX_NESTING:
             what = "loops, blocks, branches and macro calls"
-            raise ScriptError(f"{what} are nested deeper than the limit of {MAX_NESTING}")
+            raise LimitError(f"{what} are nested deeper than the limit of {MAX_NESTING}")
 
     def repeat(self, characters: int) -> None:
         self.expanded += characters
         if self.expanded > MAX_EXPANSION:
             what = "macros and comprehensions"
-            raise ScriptError(f"{what} expand past the limit of {MAX_EXPANSION} characters")
+            raise LimitError(f"{what} expand past the limit of {MAX_EXPANSION} characters")

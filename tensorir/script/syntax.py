@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar, dataclass_transform
@@ -234,6 +235,24 @@ def statements(body: Sequence[Node]) -> Iterator[Node]:
             pending += reversed(node.otherwise)
         if isinstance(node, Compound):
             pending += reversed(node.body)
+
+
+def mentions(body: Sequence[Node]) -> Iterator[tuple[int, str]]:
+    """Each use of a name in a body, with its offset, in no particular order."""
+    pending: list[object] = list(body)
+    while pending:
+        match node := pending.pop():
+            case Name():
+                yield node.start, node.name
+            case Template():
+                fields = " ".join(part[0] for part in node.parts if isinstance(part, tuple))
+                yield from ((node.start, name) for name in re.findall(r"\w+", fields))
+            case Attribute() | Keyword():
+                pending.append(node.value)
+            case Node():
+                pending += vars(node).values()
+            case list() | tuple():
+                pending += node
 
 
 def end_of(body: Sequence[Node]) -> int:

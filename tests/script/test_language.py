@@ -90,12 +90,12 @@ def test_an_assignment_reads_every_value_before_it_writes():
     assert result("pair = (N[0], N[1])\nN[0] = 9\nN[1] = pair[0]")[:2] == [9, 0]
 
 
-COUNTING = "x = N[1]\nfor i in range(3):\n  x = x + 1\n  N[i + 2] = x\nN[0] = x"
+SHADOWING = "x = N[1]\nif N[1] > 0:\n  x = x + 1\n  N[2] = x * 2\nN[0] = x"
 
 
 def test_a_name_is_a_let_in_classic_and_a_scalar_in_s_tir():
-    assert result(COUNTING)[:5] == [1, 1, 2, 2, 2]
-    assert result(COUNTING, "s_tir=True")[:5] == [4, 1, 2, 3, 4]
+    assert result(SHADOWING)[:3] == [1, 1, 4]
+    assert result(SHADOWING, "s_tir=True")[:3] == [2, 1, 4]
 
 
 def test_a_scalar_that_never_changes_is_a_let():
@@ -165,27 +165,9 @@ def test_tvm_builtins_are_opaque_calls():
     tensorir.assert_structural_equal(func, tensorir.parse(func.script())["f"])
 
 
-@pytest.mark.parametrize(("imports", "first"), [("tirx as T", 4), ("tir as T, tirx", 1)])
+@pytest.mark.parametrize(("imports", "first"), [("tirx as T", 2), ("tir as T, tirx", 1)])
 def test_without_blocks_the_import_line_tells_the_dialect(imports, first):
     head = f"from tvm.script import {imports}\n@T.prim_func\ndef f(N: T.Buffer(8, 'int32')):\n"
     array = np.arange(8, dtype="int32")
-    tensorir.interpret(tensorir.parse(head + textwrap.indent(COUNTING, "  ")), array)
+    tensorir.interpret(tensorir.parse(head + textwrap.indent(SHADOWING, "  ")), array)
     assert array[0] == first
-
-
-def summing(*lines):
-    head = "@T.prim_func\ndef f(A: T.Buffer((4,))):\n    s = T.float32(0)\n    for i in range(4):\n"
-    return head + "".join(f"        {line}\n" for line in lines)
-
-
-@pytest.mark.parametrize("count", [1, 2])
-def test_a_let_that_hides_another_and_is_never_read_gives_a_warning(count):
-    with pytest.warns(UserWarning, match="a new s, which is never read.*s_tir=True") as caught:
-        tensorir.parse(summing(*["s = s + A[i]"] * count))
-    assert [warning.lineno for warning in caught] == [4 + count]
-
-
-@pytest.mark.filterwarnings("error")
-def test_other_lets_give_no_warning():
-    tensorir.parse(summing("s = s + A[i]", "if i > 0:", "    A[i] = s"))
-    tensorir.parse(summing("unused = s + A[i]"))
