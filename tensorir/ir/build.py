@@ -77,6 +77,12 @@ def as_expr(value: Operand) -> Expr:
     raise ScriptError(f"expected a number or an expression, but got {type(value).__name__}")
 
 
+def as_dtype(dtype: object) -> DType:
+    """Convert a type given as a name, as `T.float32`, or as a numpy type."""
+    own = getattr(dtype, "dtype", None)
+    return own if isinstance(own, DType) else DType(str(getattr(dtype, "__name__", dtype)))
+
+
 def cast(dtype: DType, value: Expr) -> Expr:
     """`value` as `dtype`; a scalar is broadcast if `dtype` is a vector."""
     if value.dtype is dtype:
@@ -183,6 +189,40 @@ def negate(value: Expr) -> Expr:
     if value.dtype.kind == "bool":
         return binary("*", value, -1)
     return binary("*", value, const(-1, value.dtype))
+
+
+def require_float_division(quotient: Expr) -> None:
+    """A user's "/" could mean to round either way on integers, or not at all."""
+    if not quotient.dtype.is_float:
+        hint = 'Use "//" to round down, T.truncdiv to round toward zero, or cast to a float.'
+        raise ScriptError('"/" does not apply to integers; did you mean "//"?', hint=hint)
+
+
+def power(a: Operand, b: Operand) -> Expr:
+    base, exponent = unify(a, b)
+    if not base.dtype.is_float:
+        raise ScriptError(f'"**" needs floats, but got {base.dtype}')
+    return Call("pow", (base, exponent), base.dtype)
+
+
+def absolute(value: Expr) -> Expr:
+    if value.dtype.is_float:
+        return Call("fabs", (value,), value.dtype)
+    if not value.dtype.is_integer:
+        raise ScriptError(f"abs does not apply to {value.dtype}")
+    if value.dtype.kind == "uint":
+        return value
+    zero = const(0, value.dtype)
+    return once(value, lambda x: select(x >= zero, x, zero - x))
+
+
+def invert(value: Expr) -> Expr:
+    """`~value`, which for a condition is its negation."""
+    if value.dtype.kind == "bool":
+        return logical_not(value)
+    if not value.dtype.is_integer:
+        raise ScriptError(f'"~" does not apply to {value.dtype}')
+    return Call("bitwise_not", (value,), value.dtype)
 
 
 def logical_not(value: Expr) -> Expr:

@@ -7,13 +7,16 @@ constructors do no checking. Those in `tensorir.ir.build` check and promote thei
 from __future__ import annotations
 
 import itertools
+import numbers
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from tensorir import ir
 from tensorir.errors import ScriptError
 from tensorir.ir.dtype import BOOL, HANDLE, INT32, INT64, DType
+from tensorir.ir.tracing import is_called_by_user, is_tracing
 
 # On integers "/" and "truncmod" round toward zero; "//" and "%" round down.
 # "and" and "or" evaluate their right side only if it decides the result.
@@ -40,13 +43,31 @@ def _operator(op: Operator, reflected: bool = False) -> Callable[[Expr, Operand]
     def apply(self: Expr, other: Operand) -> Expr:
         if isinstance(other, Foreign):
             return NotImplemented  # type: ignore[no-any-return]
-        return ir.build.binary(op, other, self) if reflected else ir.build.binary(op, self, other)
+        node = ir.build.binary(op, other, self) if reflected else ir.build.binary(op, self, other)
+        if op == "/" and is_called_by_user():
+            ir.build.require_float_division(node)
+        return node
 
     return apply
 
 
+def _comparison(op: Operator, a: Expr, b: object) -> Any:
+    """`a == b` or `a != b`, as a user wrote it."""
+    if isinstance(b, Expr | numbers.Real):
+        operand: Any = b
+        if is_tracing():
+            return ir.build.binary(op, a, operand)
+        with suppress(ScriptError):  # Nodes that cannot be compared are merely different.
+            return ir.build.binary(op, a, operand)
+    return NotImplemented
+
+
 class Expr:
-    """An expression. Python's operators build new expressions, except for `==` and `!=`."""
+    """An expression. Python's operators build new expressions.
+
+    Inside the compiler, `==` and `!=` compare nodes by identity. In a user's code they build a
+    comparison, whose truth value is that identity unless the code is being traced.
+    """
 
     __slots__ = ()
     dtype: DType
@@ -85,8 +106,44 @@ class Expr:
     def __neg__(self) -> Expr:
         return ir.build.negate(self)
 
+    def __pos__(self) -> Expr:
+        return self
+
+    def __invert__(self) -> Expr:
+        return ir.build.invert(self)
+
+    def __abs__(self) -> Expr:
+        return ir.build.absolute(self)
+
+    def __pow__(self, other: Operand) -> Expr:
+        return ir.build.power(self, other)
+
+    def __rpow__(self, other: Operand) -> Expr:
+        return ir.build.power(other, self)
+
+    if not TYPE_CHECKING:  # A checker sees the compiler's meaning, and so can narrow on `in`.
+
+        def __eq__(self, other: object) -> object:
+            return _comparison("==", self, other) if is_called_by_user() else self is other
+
+        def __ne__(self, other: object) -> object:
+            return _comparison("!=", self, other) if is_called_by_user() else self is not other
+
+        __hash__ = object.__hash__
+
+    def astype(self, dtype: object) -> Expr:
+        return ir.build.cast(ir.build.as_dtype(dtype), self)
+
     def __bool__(self) -> bool:
-        raise ScriptError(f"{self} has no truth value until the program runs")
+        if type(self) is Binary and self.op in ("==", "!="):
+            is_same = self.a is self.b
+            if not is_tracing() or (is_same and self.a.is_index):
+                return is_same == (self.op == "==")
+        raise ScriptError(
+            f"{self} has no truth value until the program runs",
+            hint='Use T.if_then_else or T.If for "if", T.all for "and", T.any for "or", '
+            '"~" for "not", and T.min and T.max for min and max.',
+        )
 
     def __repr__(self) -> str:
         return ir.printer.to_script(self)
@@ -119,8 +176,19 @@ class IntImm(Expr):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, IntImm):
-            return self.value == other.value and self.dtype is other.dtype
-        return self.value == other if isinstance(other, int) else NotImplemented
+            is_alike = self.dtype is other.dtype or (is_tracing() and is_called_by_user())
+            return self.value == other.value and is_alike
+        if isinstance(other, int | float):
+            return self.value == other
+        return _comparison("==", self, other) if is_called_by_user() else False
+
+    def __ne__(self, other: object) -> bool:
+        if isinstance(other, IntImm):
+            is_alike = self.dtype is other.dtype or (is_tracing() and is_called_by_user())
+            return self.value != other.value or not is_alike
+        if isinstance(other, int | float):
+            return self.value != other
+        return _comparison("!=", self, other) if is_called_by_user() else True
 
     def __hash__(self) -> int:
         return hash(self.value)

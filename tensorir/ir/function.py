@@ -59,9 +59,9 @@ class PrimFunc(_Printable):
     def buffers(self) -> tuple[Buffer, ...]:
         return tuple(param for param in self.params if isinstance(param, Buffer))
 
-    def with_attr(self, key: str, value: object) -> PrimFunc:
-        entry = {ir.attributes.as_key(str(key)): ir.attributes.as_attribute(value)}
-        return replace(self, attrs={**self.attrs, **entry})
+    def with_attr(self, key: str | Mapping[str, object], value: object = None) -> PrimFunc:
+        """A copy with one more attribute, or with all those of a dictionary."""
+        return replace(self, attrs=_with_attributes(self.attrs, key, value))
 
     def specialize(self, values: Mapping[Key, object]) -> PrimFunc:
         """Substitute constants for sizes and scalar parameters; see `tensorir.ir.specialize`."""
@@ -97,6 +97,9 @@ class IRModule(_Printable):
     def with_function(self, name: str, func: PrimFunc) -> IRModule:
         return IRModule({**self.functions, name: func}, self.attrs)
 
+    def with_attr(self, key: str | Mapping[str, object], value: object = None) -> IRModule:
+        return IRModule(self.functions, _with_attributes(self.attrs, key, value))
+
     def __getitem__(self, name: str) -> PrimFunc:
         if name not in self.functions:
             raise _NoSuchFunction(
@@ -114,6 +117,14 @@ class IRModule(_Printable):
         public = [func for func in self.functions.values() if not func.private]
         candidates = public or list(self.functions.values())
         return self.functions.get("main", candidates[0] if len(candidates) == 1 else None)
+
+
+def _with_attributes(old: Attributes, key: str | Mapping[str, object], value: object) -> Attributes:
+    if isinstance(key, Mapping) != (value is None):
+        raise TensorIRError("with_attr takes a name and a value, or only a dictionary")
+    given = key if isinstance(key, Mapping) else {key: value}
+    new = {ir.attributes.as_key(str(k)): ir.attributes.as_attribute(v) for k, v in given.items()}
+    return {**old, **new}
 
 
 class _NoSuchFunction(TensorIRError, KeyError):

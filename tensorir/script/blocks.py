@@ -23,7 +23,7 @@ class Header:
         self.views: list[MatchBuffer] = []
         self.stated: dict[str, Any] = {}  # the fields of the Block that a script may set only once
 
-    def add_iterator(self, name: str, axis: forms.Axis, loops: Mapping[Expr, Range]) -> Var:
+    def add_iterator(self, name: str, axis: forms.Axis, loops: Mapping[Expr, Range]) -> IterVar:
         dom = axis.dom or loops.get(axis.binding)
         if dom is None:
             hint = "Give it a domain, as in T.axis.spatial(extent, value)."
@@ -36,7 +36,7 @@ class Header:
             raise ScriptError(f"a block has more iterators than the limit of {MAX_RANK}")
         var = Var(name, dom.extent.dtype)
         self.iterators.append(IterVar(var, dom, axis.kind, self._outside(axis.binding)))
-        return var
+        return self.iterators[-1]
 
     def _outside(self, expr: Expr) -> Expr:
         """Replace iterators with their bindings: a binding or predicate is evaluated first."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from tensorir.errors import ScriptError
 from tensorir.ir import (
@@ -29,7 +29,8 @@ from tensorir.ir import (
     calls,
 )
 from tensorir.ir.dtype import MAX_LANES
-from tensorir.script import values
+from tensorir.ir.expr import Foreign
+from tensorir.script import helpers, values
 from tensorir.script.syntax import record
 from tensorir.script.values import Value, counted
 
@@ -61,7 +62,7 @@ class Span:
 
 
 @record
-class Region(Value):
+class Region(Value, Foreign):
     """A subscript with slices: a region of a buffer, or a vector load if it is used as a value."""
 
     buffer: Buffer
@@ -80,6 +81,32 @@ class Region(Value):
 
     def as_expr(self) -> Load:
         return Load(self.buffer, self.indices())
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("dtype", "astype"):
+            raise AttributeError(name)
+        return getattr(self.as_expr(), name)
+
+
+def _forwarded(name: str) -> Callable[..., object]:
+    def apply(self: Region, *others: object) -> object:
+        load, operands = self.as_expr(), [*map(values.operand, others)]
+        if name in ("eq", "ne"):
+            return build.binary("==" if name == "eq" else "!=", load, *operands)
+        result = getattr(load, f"__{name}__")(*operands)
+        if name.endswith("truediv"):
+            build.require_float_division(result)
+        return result
+
+    return apply
+
+
+# In a Python helper, a slice has the operators of the vector that it loads.
+for _name in "add sub mul truediv floordiv mod and or xor lshift rshift pow".split():  # noqa: SIM905
+    setattr(Region, f"__{_name}__", _forwarded(_name))
+    setattr(Region, f"__r{_name}__", _forwarded(f"r{_name}"))
+for _name in "eq", "ne", "lt", "le", "gt", "ge", "neg", "invert", "abs", "bool":
+    setattr(Region, f"__{_name}__", _forwarded(_name))
 
 
 def region(value: object) -> BufferRegion:
@@ -145,6 +172,9 @@ class Array(Value):
         last = (values.integer(key, "an index", vector=True) for key in keys[-1:])
         return Load(buffer, (*leading, *last))
 
+    def __setitem__(self, key: object, value: object) -> None:
+        helpers.performed(store(self.element(key), value))
+
     name = property(lambda self: self.buffer.name)
     shape = property(lambda self: self.buffer.shape)
     dtype = property(lambda self: self.buffer.dtype)
@@ -161,15 +191,16 @@ class Array(Value):
 
     def _access(self, begin: object, dtype: DType | None, predicate: object) -> Load:
         """An access to one value of `dtype`, which may be a vector, starting at `begin`."""
-        load = self.element(begin)
+        load, is_widened = self.element(begin), False
         if dtype and load.indices and load.dtype is self.dtype and dtype.lanes > load.dtype.lanes:
             *leading, last = load.indices
-            if (lanes := dtype.lanes // load.dtype.lanes) > 1:
+            if is_widened := (lanes := dtype.lanes // load.dtype.lanes) > 1:
                 load = Load(self.buffer, (*leading, Ramp(last, IntImm(1, last.dtype), lanes)))
-        if predicate is None:
-            return load
-        mask = values.truth(predicate, vector=True)
-        return replace(load, predicate=build.cast(BOOL.with_lanes(load.dtype.lanes), mask))
+        if predicate is not None:
+            mask = values.truth(predicate, vector=True)
+            load = replace(load, predicate=build.cast(BOOL.with_lanes(load.dtype.lanes), mask))
+        builder = helpers.current_builder()
+        return builder.across_rows(load) if builder and is_widened else load
 
     def vload(self, begin: object, dtype: object = None, predicate: object = None) -> Load:
         wanted = None if dtype is None else values.data_type(dtype)
@@ -179,7 +210,8 @@ class Array(Value):
         return load
 
     def vstore(self, begin: object, value: object, predicate: object = None) -> Store:
-        return store(self._access(begin, values.expression(value).dtype, predicate), value)
+        place = self._access(begin, values.expression(value).dtype, predicate)
+        return helpers.performed(store(place, value))
 
     def access_ptr(
         self,

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from tensorir.errors import ScriptError, did_you_mean
 from tensorir.ir import Expr, FloatImm, IntImm, Range, Var, build, calls
+from tensorir.ir.tracing import tracing
 from tensorir.script import expressions, python, values
 from tensorir.script import syntax as s
 from tensorir.script.buffers import Array, Region, Span
@@ -249,21 +250,28 @@ class Evaluator:
             raise self.scope.source.error(node.function, f"{describe(function)} cannot be called")
         is_ours = str(getattr(function, "__module__", "")).startswith("tensorir.script.")
         arguments = [self._exported(argument, is_ours) for argument in arguments]
+        keywords = {name: self._exported(value, is_ours) for name, value in keywords.items()}
         try:
-            result = function(*arguments, **keywords)
+            if is_ours:
+                return function(*arguments, **keywords)
+            with tracing():
+                return adopted(function(*arguments, **keywords))
         except ScriptError:
             raise
         except Exception as error:  # The user's own helpers may raise anything.
             self._check_signature(node, function, arguments, keywords)
             title = self.scope.source[node.function][:80]
             raise ScriptError(f"{title} failed: {type(error).__name__}: {error}") from error
-        return result if is_ours else adopted(result)
 
     def _exported(self, value: object, to_ours: bool) -> object:
         """Convert a script value for passing to a Python function."""
         if isinstance(value, Closure):
-            return lambda *arguments, **keywords: self.apply(value, arguments, keywords, {})
+            return partial(self._called_back, value)
         return value.as_expr() if isinstance(value, Region) and not to_ours else values.plain(value)
+
+    def _called_back(self, closure: Closure, /, *arguments: object, **keywords: object) -> object:
+        with tracing(False):
+            return values.plain(self.apply(closure, arguments, keywords, {}))
 
     def _check_signature(
         self, node: s.Call, function: Any, arguments: Sequence[object], keywords: dict[str, Any]

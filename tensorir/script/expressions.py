@@ -36,7 +36,7 @@ from tensorir.ir import (
 from tensorir.ir.dtype import MAX_LANES
 from tensorir.ir.printer.spelling import CONSTRUCTORS
 from tensorir.script import values
-from tensorir.script.buffers import Array, address
+from tensorir.script.buffers import Array, Region, address
 from tensorir.script.values import argument, data_type, expression, operand
 
 Function = Callable[..., object]
@@ -104,8 +104,8 @@ def _float_test(name: str) -> Function:
 def integer_math(name: str) -> Callable[..., Expr]:
     def function(x: object, *, dtype: object = None) -> Expr:
         value = expression(x)
-        if name == "bitwise_not" and value.dtype.kind == "bool":
-            return build.logical_not(value)
+        if name == "bitwise_not":
+            return build.invert(value)
         return Call(name, (_of_kind(value, name, "int", "uint"),), value.dtype)
 
     return function
@@ -118,13 +118,7 @@ def _of_kind(value: Expr, name: str, *kinds: str) -> Expr:
 
 
 def absolute(x: object, *, dtype: object = None) -> Expr:
-    value = _of_kind(expression(x), "abs", "float", "int", "uint")
-    if value.dtype.is_float:
-        return Call("fabs", (value,), value.dtype)
-    if value.dtype.kind == "uint":
-        return value
-    zero = build.const(0, value.dtype)
-    return build.once(value, lambda x: build.select(x >= zero, x, zero - x))
+    return build.absolute(expression(x))
 
 
 def _ceildiv(lhs: object, rhs: object) -> Expr:
@@ -171,8 +165,13 @@ def _cast_node(dtype: object, value: object) -> Expr:
     return Cast(target, source)
 
 
-def _reinterpret(dtype: object = None, value: object = None) -> Expr:
-    target, source = data_type(dtype), expression(value)
+def _reinterpret(*operands: object, dtype: object = None, value: object = None) -> Expr:
+    """The type and the value may come in either order, or by keyword."""
+    given = [x for x in (*operands, dtype, value) if x is not None]
+    types = [x for x in given if not isinstance(x, Expr | Region | int | float)]
+    if len(given) != 2 or len(types) != 1:
+        raise ScriptError('T.reinterpret takes a type and a value, as in T.reinterpret("int32", x)')
+    target, source = data_type(types[0]), expression(given[given[0] is types[0]])
     is_null = target is HANDLE and build.equals(source, 0)
     if not is_null and (target.bytes != source.dtype.bytes or not target.bytes):
         raise ScriptError(f"cannot reinterpret {source.dtype} as {target}: their sizes differ")

@@ -1,7 +1,7 @@
 """The functions of `T` that stand for statements.
 
 Each validates its arguments and returns a *form*: a plain value from which the enclosing statement
-builds IR. There is no global builder state, so calling one from Python has no side effects.
+builds IR. `helpers` passes on the forms that a Python helper makes.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ from tensorir.ir.attributes import as_attribute, as_key
 from tensorir.script import expressions, values
 from tensorir.script.buffers import Array, BufferSpec, region
 from tensorir.script.expressions import Function
+from tensorir.script.helpers import Branching
 from tensorir.script.syntax import record
 from tensorir.script.values import Value
 
@@ -441,6 +442,9 @@ FORMS: dict[str, object] = {
     "let": LetType(),
     "meta_var": lambda value: values.Meta(values.plain(value)),
     "evaluate": _evaluate,
+    "If": lambda condition: Branching(values.truth(condition)),
+    "Then": lambda: Branching("Then"),
+    "Else": lambda: Branching("Else"),
     "Assert": _assert,
     "ret": lambda val: Jump("return", values.expression(val)),
     "break_loop": lambda: Jump("break"),

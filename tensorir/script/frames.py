@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,15 +27,19 @@ from tensorir.ir import (
     Evaluate,
     Expr,
     For,
+    If,
     IntImm,
     Jump,
     Let,
+    Load,
+    MatchBuffer,
+    Ramp,
     Range,
     Stmt,
     Var,
     build,
 )
-from tensorir.script import forms, values
+from tensorir.script import forms, rows, values
 from tensorir.script import syntax as s
 from tensorir.script.blocks import Header
 from tensorir.script.buffers import Array, BufferSpec, Region, Span
@@ -62,6 +68,7 @@ class Frame:
         self.stmts: list[Stmt] = []
         # A T.attr or T.launch_thread written without `with` wraps the rest of the body.
         self.wrappers: list[tuple[int, Callable[[Body], Stmt], Place]] = []
+        self.arms: dict[str, Body] | None = None  # set if this is the body of a T.If
 
 
 class Frames:
@@ -79,6 +86,9 @@ class Frames:
         self.owners: list[Buffer] = []  # the buffers in scope that own their memory
         self.memories: dict[Var, str] = {}  # the storage scope of each pointer
         self.loops: dict[Expr, Range] = {}
+        self.domains: dict[Expr, Range] = {}  # of block iterators
+        self.views: dict[Buffer, MatchBuffer] = {}
+        self.performed: dict[int, object] = {}  # by id: what helpers have added, and may return
         self.threads: dict[Var, str] = {}
         self.can_break = False
         self.declared: dict[str, DType] = {}  # sizes that the body declares, for the signature
@@ -110,6 +120,25 @@ class Frames:
             self.frame, self.scope, self.block, self.can_break, self.statement = outer
             del self.owners[owners:]
 
+    @contextmanager
+    def branch(self, condition: Expr) -> Iterator[None]:
+        arms: dict[str, Body] = {}
+        with self.opened() as stmts:
+            self.frame.arms = arms
+            yield
+        if stmts or "Then" not in arms:
+            raise ScriptError("T.If must contain a T.Then, perhaps a T.Else, and nothing more")
+        self.emit(If(condition, arms["Then"], arms.get("Else", ())))
+
+    @contextmanager
+    def arm(self, word: str) -> Iterator[None]:
+        arms = self.frame.arms
+        if arms is None or word in arms:
+            raise ScriptError(f'T.{word} belongs directly inside a "with T.If(...)", once')
+        with self.opened(levels=0) as stmts:
+            yield
+        arms[word] = tuple(stmts)
+
     def wrap_up(self) -> None:
         stmts = self.frame.stmts
         for position, wrap, place in reversed(self.frame.wrappers):
@@ -128,8 +157,16 @@ class Frames:
 
     # Forms
 
+    def perform_for_helper(self, value: object) -> None:
+        is_statement = isinstance(value, Stmt | forms.Claim | forms.Where | forms.Annotations)
+        if is_statement and id(value) not in self.performed:
+            self.perform(value)
+            self.performed[id(value)] = value
+
     def perform(self, value: object) -> None:
         """Handle an expression statement."""
+        if self.performed.pop(id(value), None) is not None:
+            return
         match value:
             case None | str():
                 pass
@@ -164,7 +201,9 @@ class Frames:
             case BufferSpec():
                 return self._buffer(value, name or "buffer")
             case forms.Axis():
-                return self.header("T.axis").add_iterator(name, value, self.loops)
+                iterator = self.header("T.axis").add_iterator(name, value, self.loops)
+                self.domains[iterator.var] = iterator.dom
+                return iterator.var
             case forms.Thread():
                 return forms.Thread(value.tag, name)
             case forms.Launch():
@@ -233,6 +272,23 @@ class Frames:
         self.memories[buffer.data] = buffer.scope
         return Array(buffer)
 
+    def across_rows(self, access: Load) -> Load:
+        """A vector access that leaves its row becomes one of a flat alias."""
+        buffer, (*leading, last) = access.buffer, access.indices
+        if not leading or not rows.leaves_row(access, ChainMap(self.loops, self.domains)):
+            return access
+        if not rows.is_contiguous(buffer, self.views):
+            return access
+        assert isinstance(last, Ramp)
+        size, position = math.prod(buffer.shape, start=ONE), leading[0]
+        for index, extent in zip((*leading[1:], last.base), buffer.shape[1:], strict=True):
+            position = position * extent + index
+        flat = replace(buffer, name=f"{buffer.name}_flat", shape=(size,), strides=())
+        self.emit(DeclBuffer(flat))
+        return Load(
+            flat, (Ramp(position, IntImm(1, position.dtype), last.lanes),), access.predicate
+        )
+
     def _buffer(self, spec: BufferSpec, name: str) -> object:
         if spec.role == "match":
             return self._matched(spec, name)
@@ -263,8 +319,9 @@ class Frames:
         if not isinstance(source, Var):
             if header is None:
                 raise ScriptError("T.match_buffer belongs directly inside a block or the function")
-            header.views.append(make_view(spec, name, self.symbols))
-            return self.own(header.views[-1].buffer)
+            header.views.append(view := make_view(spec, name, self.symbols))
+            self.views[view.buffer] = view
+            return self.own(view.buffer)
         if header is not self.root:
             raise ScriptError(
                 f"the parameter {source.name} must be matched at the top of the function"

@@ -14,6 +14,7 @@ from tensorir.script.declarations import make_buffer
 from tensorir.script.definitions import with_checked_definitions
 from tensorir.script.evaluate import Evaluator
 from tensorir.script.foreign import Sibling
+from tensorir.script.helpers import building
 from tensorir.script.limits import LimitError
 from tensorir.script.scalars import Scalars
 from tensorir.script.scope import Scope, Session
@@ -110,7 +111,7 @@ class _FunctionBuilder(StatementBuilder):
     def evaluate(self, node: s.Def, annotations: Mapping[str, object]) -> None:
         """Make one pass over the function. An error in its body is kept in `error`."""
         self.session.expand = self.expand
-        with self.session.nested(0):
+        with self.session.nested(0), building(self):
             self._signature(node, annotations)
             try:
                 self.run(node.body)

@@ -6,14 +6,16 @@ Untrusted scripts can run these, so each one limits the size of its result.
 from __future__ import annotations
 
 import functools
+import numbers
 import operator
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from tensorir.errors import ScriptError
-from tensorir.ir import INT64, Expr, IntImm, Operator, Var, build
+from tensorir.ir import COMPARISONS, INT64, Expr, IntImm, Operator, Var, build
 from tensorir.script import expressions, forms, values
+from tensorir.script.buffers import Region
 from tensorir.script.limits import MAX_INTEGER_BITS, MAX_ITEM_NESTING, MAX_ITEMS
 from tensorir.script.values import Value, describe, operand
 
@@ -35,19 +37,48 @@ def is_dynamic(value: object) -> bool:
 
 
 def binary(op: str, a: object, b: object) -> object:
-    if op in ("is", "is not") or not (is_dynamic(a) or is_dynamic(b)):
+    if op in ("is", "is not"):
+        return _OPERATORS[op](a, b)
+    if op in ("in", "not in") and (_holds_dynamic(a) or _holds_dynamic(b)):
+        options = values.items(b, 'the operand of "in"')
+        found = _connective("or")([_equal(a, option) for option in options])
+        found = bool(found) if isinstance(found, IntImm) else found
+        return found if op == "in" else unary("not", found)
+    if not (is_dynamic(a) or is_dynamic(b)):
+        if op in COMPARISONS and (_holds_dynamic(a) or _holds_dynamic(b)):
+            return _compare_lists(op, a, b)
         return _on_python_values(op, a, b)
-    if op in ("in", "not in"):
-        options = (binary("==", a, option) for option in values.items(b, 'the operand of "in"'))
-        found = expressions.reduction("or")(False, *options)
-        return found if op == "in" else build.logical_not(found)
     if op == "**":
-        return expressions.float_math("pow")(a, b)
+        return build.power(operand(a), operand(b))
     result = build.binary(cast(Operator, op), operand(a), operand(b))
-    if op == "/" and not result.dtype.is_float:
-        hint = 'Use "//" to round down, T.truncdiv to round toward zero, or cast to a float.'
-        raise ScriptError('"/" does not apply to integers; did you mean "//"?', hint=hint)
+    if op == "/":
+        build.require_float_division(result)
     return result
+
+
+def _holds_dynamic(value: object) -> bool:
+    return any(map(_holds_dynamic, value)) if isinstance(value, tuple | list) else is_dynamic(value)
+
+
+def _equal(a: object, b: object) -> object:
+    """Compare items of lists, which need not be numbers."""
+    if a is b and isinstance(a, Expr) and a.is_index:
+        return True
+    if is_dynamic(a) or is_dynamic(b):
+        if not all(isinstance(x, Expr | Region | numbers.Real) for x in (a, b)):
+            return a is b
+    return binary("==", a, b)
+
+
+def _compare_lists(op: str, a: object, b: object) -> object:
+    """Python would compare the expressions in them by identity."""
+    if op not in ("==", "!="):
+        raise ScriptError(f'"{op}" does not apply to lists of expressions')
+    if not (isinstance(a, tuple | list) and isinstance(b, tuple | list) and len(a) == len(b)):
+        return op == "!="
+    equal = _connective("and")([*map(_equal, a, b)])
+    equal = bool(equal) if isinstance(equal, IntImm) else equal
+    return equal if op == "==" else unary("not", equal)
 
 
 def _on_python_values(op: str, a: object, b: object) -> object:
@@ -83,7 +114,7 @@ def unary(op: str, value: Any) -> object:
     if op == "not":
         return build.logical_not(values.truth(value, vector=True))
     if op == "~":
-        return expressions.integer_math("bitwise_not")(value)
+        return build.invert(values.expression(value))
     return build.negate(values.expression(value)) if op == "-" else values.expression(value)
 
 
@@ -152,12 +183,15 @@ def subscript(container: Any, key: object) -> object:
         raise ScriptError(f"{describe(container)} has no item at {describe(key)}") from None
 
 
-def _range(start: object, stop: object = None, step: object = None) -> object:
+def _range(
+    start: object, stop: object = None, step: object = None, *, annotations: object = None
+) -> object:
     """Constant bounds give a Python range, which a loop or a comprehension can then iterate."""
     given = [x for x in (start, stop, step) if x is not None]
-    if all(type(x) is int for x in given) and step != 0 and (stop is not None or step is None):
+    is_plain = annotations is None and all(type(x) is int for x in given)
+    if is_plain and step != 0 and (stop is not None or step is None):
         return range(*cast(list[int], given)) if given else forms.loop("serial", start)
-    return forms.loop("serial", start, stop, step)
+    return forms.loop("serial", start, stop, step, annotations=annotations)
 
 
 def sequence(value: object, what: str = "this argument") -> tuple[object, ...]:
@@ -176,7 +210,9 @@ def sequence(value: object, what: str = "this argument") -> tuple[object, ...]:
 def _reversed(seq: object) -> object:
     if isinstance(seq, forms.Loops) and len(seq.ranges) == 1 and seq.stepping is None:
         span = seq.ranges[0]
-        return forms.loop(seq.kind, span.min + span.extent - 1, span.min - 1, -1, seq.thread)
+        return forms.loop(
+            seq.kind, span.min + span.extent - 1, span.min - 1, -1, seq.thread, seq.annotations
+        )
     return (seq if isinstance(seq, range) else sequence(seq))[::-1]
 
 

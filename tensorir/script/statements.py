@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorir.errors import ScriptError
-from tensorir.ir import Assert, Block, Body, Expr, For, If, Jump, Range, Var, While
+from tensorir.ir import Assert, Block, Body, DeclBuffer, Expr, For, If, Jump, Range, Var, While
 from tensorir.script import forms, python, values
 from tensorir.script import syntax as s
 from tensorir.script.assignments import Assignments, Occurrences
@@ -16,6 +16,7 @@ from tensorir.script.buffers import BufferSpec
 from tensorir.script.decorations import decoration
 from tensorir.script.evaluate import Evaluator, name_of, unpacked
 from tensorir.script.frames import Frame
+from tensorir.script.helpers import Branching
 from tensorir.script.limits import LimitError
 from tensorir.script.namespaces import imported
 from tensorir.script.scalars import Scalars
@@ -119,7 +120,7 @@ class StatementBuilder(Assignments):
     def _while(self, node: s.While) -> None:
         before = len(self.frame.stmts)
         condition = self._condition(node.condition, self.value(node.condition))
-        if len(self.frame.stmts) > before:
+        if not all(isinstance(stmt, DeclBuffer) for stmt in self.frame.stmts[before:]):
             raise ScriptError("the condition of a while cannot use a macro that has statements")
         outer = self.tested
         self.tested = outer + re.findall(r"\w+", self.scope.source[node.condition])
@@ -182,6 +183,9 @@ class StatementBuilder(Assignments):
         value = values.plain(self.value(node.value))
         if isinstance(value, forms.BlockStart):
             self._block(Header(value.name), node.body)
+        elif isinstance(value, Branching):
+            with value:
+                self._run_scope(node.body)
         elif isinstance(value, forms.Init):
             self.header("T.init").state("init", self._suite(node.body))
         elif isinstance(value, forms.Launch | forms.Hints | forms.Binding | BufferSpec | Assert):

@@ -3,15 +3,16 @@
 Those that return expressions, such as `T.max` and `T.float32`, also work in ordinary Python.
 """
 
+import functools
 import inspect
 import linecache
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorir.errors import ScriptError
-from tensorir.script import expressions, forms, namespaces
+from tensorir.script import forms, helpers, namespaces
 from tensorir.script.buffers import BufferSpec
 from tensorir.script.decorators import macro, prim_func
 from tensorir.script.source import Source
@@ -30,9 +31,21 @@ def __getattr__(name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(name)
     try:
-        return namespaces.T.get(name)
+        found = namespaces.T.get(name)
     except ScriptError as error:
         raise _at_caller(_NoSuchName(error.cause, hint=error.hint)) from None
+    return (
+        _for_python(found) if name in namespaces.T.entries and inspect.isfunction(found) else found
+    )
+
+
+@functools.cache
+def _for_python(function: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(function)
+    def call(*arguments: object, **keywords: object) -> object:
+        return helpers.performed(function(*arguments, **keywords))
+
+    return call
 
 
 def __dir__() -> list[str]:
@@ -61,23 +74,6 @@ class _BufferAnnotation(forms.BufferMaker):
 
 Buffer: Any = _BufferAnnotation("Buffer")
 inline = macro
-
-
-def if_then_else(cond: object, t: object, f: object, *, dtype: object = None) -> Any:
-    return expressions.if_then_else(_built(cond), t, f)
-
-
-def Select(condition: object, true_value: object, false_value: object) -> Any:
-    return expressions.select(_built(condition), true_value, false_value)
-
-
-def _built(condition: object) -> object:
-    """Reject a Python bool: outside a script, `x == 0` gives one and would silently pick a side."""
-    if isinstance(condition, bool):
-        cause = f"the condition is Python's {condition}, not an expression"
-        hint = 'In a Python function, "==" and "!=" give a bool. Use T.EQ(a, b) and T.NE(a, b).'
-        raise ScriptError(cause, hint=hint)
-    return condition
 
 
 # For editors and type checkers; at run time these names come from `__getattr__`. A kernel's values
@@ -123,6 +119,14 @@ if TYPE_CHECKING:
 
     def init() -> _Scope:
         """The initialization of a reduction block, which runs before its first update."""
+
+    def If(condition: Any) -> _Scope:
+        """A branch on a run-time value, for a Python helper. It holds a T.Then and a T.Else."""
+
+    def Then() -> _Scope:
+        """The statements that run if the condition of the enclosing T.If holds."""
+
+    Else = Then
 
     class axis:
         """The iterators of a block. A domain is an extent, or a pair (start, stop)."""
@@ -189,6 +193,7 @@ if TYPE_CHECKING:
     abs = floordiv = floormod = indexdiv = indexmod = truncdiv = truncmod = ceildiv = _function
     clz = popcount = bitwise_and = bitwise_or = bitwise_xor = bitwise_not = shift_left = _function
     shift_right = all = any = likely = _function
+    Select = if_then_else = _function
     # Constants, variables and casts
     const = min_value = max_value = infinity = var = meta_var = bind = Bind = LetStmt = _function
     local_scalar = alloc_scalar = reinterpret = _function

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorir.errors import TensorIRError
+from tensorir.ir.tracing import tracing
 from tensorir.te import functions
 from tensorir.te.tensors import Axis, Fold, Reduced
 from tensorir.te.values import Value, as_value
@@ -51,7 +52,8 @@ class Reducer:
             terms = tuple(_select(where, x, unit) for x, unit in zip(terms, units, strict=True))
 
         def combine(old: Sequence[Value], new: Sequence[Value]) -> Sequence[Value]:
-            result = self._combine(old, new) if is_tuple else self._combine(old[0], new[0])
+            with tracing():
+                result = self._combine(old, new) if is_tuple else self._combine(old[0], new[0])
             return self._typed(result, terms, "combiner")
 
         fold = Fold(tuple(reducing), terms, starts, combine)

@@ -12,6 +12,7 @@ from tensorir.errors import TensorIRError
 from tensorir.ir import Buffer, DType, Expr, IntImm, Load, build
 from tensorir.ir.attributes import as_attribute
 from tensorir.ir.stmt import Attributes
+from tensorir.ir.tracing import tracing
 from tensorir.te.values import (
     Value,
     Variable,
@@ -20,7 +21,6 @@ from tensorir.te.values import (
     as_size,
     as_value,
     data_type,
-    defined_by,
     index_type,
     require_name,
     shown,
@@ -58,7 +58,11 @@ class Reduced:
         raise TensorIRError("a reduction cannot be part of a larger expression", hint=self._misuse)
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = astype = _refuse
-    __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __lt__ = __gt__ = _refuse
+    __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __lt__ = __gt__ = __le__ = __ge__ = (
+        _refuse
+    )
+    __eq__ = __ne__ = __bool__ = _refuse
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return "a reduction"
@@ -184,7 +188,8 @@ def compute(
     """
     sizes = as_shape(shape, require_name(name))
     axes = axes_over(sizes, _axis_names(fcompute, len(sizes), name, varargs_names))
-    result = defined_by(fcompute, *axes)
+    with tracing():
+        result = fcompute(*axes)
     results = list(result) if isinstance(result, tuple | list) else [result]
     fold = results[0].fold if results and isinstance(results[0], Reduced) else None
     if fold is None:

@@ -1,35 +1,22 @@
 """The values that a user's compute function operates on.
 
-They wrap `Expr`, for two reasons: `i == j` must build a comparison, whereas an `Expr` compares by
-identity; and a value must record the tensors that it reads.
+They wrap `Expr`, because a value must record the tensors that it reads.
 """
 
 from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, NoReturn
 
 from tensorir import te
 from tensorir.errors import TensorIRError
 from tensorir.ir import INT32, INT64, DType, Expr, IntImm, Operator, Var, build
 from tensorir.ir.expr import Foreign, Operand
+from tensorir.ir.tracing import is_tracing
 
 if TYPE_CHECKING:
     from tensorir.te.tensors import Tensor
-
-
-_is_defining = ContextVar("is_defining", default=False)
-
-
-def defined_by(function: Callable[..., object], *args: object) -> object:
-    """Call a user's function, which must return an expression."""
-    token = _is_defining.set(True)
-    try:
-        return function(*args)
-    finally:
-        _is_defining.reset(token)
 
 
 def _operator(op: Operator, reflected: bool = False) -> Callable[[Value, object], Value]:
@@ -113,7 +100,7 @@ class Value(Foreign):
         if not isinstance(other, Value | Expr | numbers.Real):
             return NotImplemented  # type: ignore[no-any-return]
         result = _operator(op)(self, other)
-        if isinstance(self, Variable) and isinstance(other, Variable) and not _is_defining.get():
+        if isinstance(self, Variable) and isinstance(other, Variable) and not is_tracing():
             result._truth = (self is other) == (op == "==")
         return result
 
@@ -198,7 +185,7 @@ def index_type(*sizes: Expr) -> DType:
 
 def data_type(dtype: object) -> DType:
     """Convert a type name or a numpy dtype."""
-    found = DType(str(getattr(dtype, "__name__", dtype)))
+    found = build.as_dtype(dtype)
     if found.kind in ("handle", "void") or found.lanes > 1:
         raise TensorIRError(f'a tensor expression must have a scalar type, not "{found}"')
     return found

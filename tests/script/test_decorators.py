@@ -91,11 +91,6 @@ def test_python_helpers_build_expressions():
     assert out.tolist() == [5, 0]
 
 
-def test_equality_in_a_python_helper_is_not_taken_for_a_condition():
-    with pytest.raises(ScriptError, match=r"T\.EQ"):
-        T.if_then_else(T.int32() == 0, 1, 2)
-
-
 def test_a_failing_helper_is_reported_at_its_call():
     def helper(x):
         raise KeyError("oops")

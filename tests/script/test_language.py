@@ -60,6 +60,11 @@ def result(body, options=""):
             "with T.launch_thread('x', 8) as t: N[t] = 0",
         ),
         ("T.func_attr({'tirx.noalias': T.bool(True)})", "T.func_attr({'tir.noalias': True})"),
+        (
+            "for i in range(1, 4, annotations={'a': 1}): pass",
+            "for i in T.serial(1, 4, annotations={'a': 1}): pass",
+        ),
+        ("N[0] = T.reinterpret(A[0], dtype='int32')", "N[0] = T.reinterpret('int32', A[0])"),
         ("T.ptx_legacy.mma('float32', n)", "T.ptx_mma('float32', n)"),
         (
             "for i in range(8):\n  with T.block():\n    v = T.axis.S(8, i)\n    T.where(v < 3)\n    A[v] = N[v]",
