@@ -50,6 +50,10 @@ class ScriptError(TensorIRError):
         return where + super().__str__()
 
 
+class LimitError(ScriptError):
+    """A program exceeds a limit on its size, or on the work of evaluating it."""
+
+
 class ScheduleError(TensorIRError):
     """A schedule step was refused. The schedule is unchanged."""
 

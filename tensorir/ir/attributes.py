@@ -5,10 +5,11 @@ from collections.abc import Mapping
 
 from tensorir.errors import ScriptError
 from tensorir.ir.dtype import BOOL, INT32
-from tensorir.ir.expr import Expr, IntImm, StringImm
+from tensorir.ir.expr import Expr, IntImm, StringImm, within_limit
 from tensorir.ir.stmt import Attribute
 
 MAX_DEPTH = 16
+MAX_BITS = 2048  # Python refuses to print much longer integers.
 
 
 def as_key(key: str) -> str:
@@ -24,11 +25,15 @@ def as_attribute(value: object, depth: int = 0) -> Attribute:
         return bool(value) if value.dtype is BOOL else value.value
     if isinstance(value, StringImm):
         return value.value
-    if isinstance(value, bool | Expr):
+    if isinstance(value, Expr):
+        return within_limit(value)
+    if isinstance(value, bool):
         return value
     if isinstance(value, str):
         return str(value)
     if isinstance(value, numbers.Integral):
+        if int(value).bit_length() > MAX_BITS:
+            raise ScriptError(f"an attribute has more bits than the limit of {MAX_BITS}")
         return int(value)
     if isinstance(value, numbers.Real):
         return float(value)

@@ -11,10 +11,10 @@ import numbers
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from tensorir import ir
-from tensorir.errors import ScriptError
+from tensorir.errors import LimitError, ScriptError
 from tensorir.ir.dtype import BOOL, HANDLE, INT32, INT64, DType
 from tensorir.ir.tracing import is_called_by_user, is_tracing
 
@@ -29,6 +29,9 @@ COMPARISONS = frozenset({"==", "!=", "<", "<=", ">", ">="})
 INDEX_OPERATORS = frozenset({"+", "-", "*", "//", "%", "min", "max"})
 
 Operand: TypeAlias = "Expr | int | float"
+E = TypeVar("E", bound="Expr")
+
+MAX_TREE_SIZE = 1 << 17
 
 next_serial = itertools.count(1).__next__
 
@@ -39,12 +42,32 @@ class Foreign:
     __slots__ = ()
 
 
+def within_limit(expr: E) -> E:
+    """Check an expression that a user has built. Reusing a value doubles its size as a tree, and
+    printing, comparing and interpreting all take time in proportion to that size."""
+    if expr.tree_size > MAX_TREE_SIZE:
+        raise LimitError(
+            f"written out, this expression has more nodes than the limit of {MAX_TREE_SIZE}",
+            hint="Compute a value that is used several times once: assign it to a name in the "
+            "kernel, or give it a te.compute of its own.",
+        )
+    return expr
+
+
+def _size_over(children: Sequence[Expr]) -> int:
+    size = 1
+    for child in children:
+        size += child.tree_size
+    return size
+
+
 def _operator(op: Operator, reflected: bool = False) -> Callable[[Expr, Operand], Expr]:
     def apply(self: Expr, other: Operand) -> Expr:
         if isinstance(other, Foreign):
             return NotImplemented  # type: ignore[no-any-return]
         node = ir.build.binary(op, other, self) if reflected else ir.build.binary(op, self, other)
-        if op == "/" and is_called_by_user():
+        if (op == "/" or node.tree_size > MAX_TREE_SIZE) and is_called_by_user():
+            within_limit(node)
             ir.build.require_float_division(node)
         return node
 
@@ -56,9 +79,9 @@ def _comparison(op: Operator, a: Expr, b: object) -> Any:
     if isinstance(b, Expr | numbers.Real):
         operand: Any = b
         if is_tracing():
-            return ir.build.binary(op, a, operand)
+            return within_limit(ir.build.binary(op, a, operand))
         with suppress(ScriptError):  # Nodes that cannot be compared are merely different.
-            return ir.build.binary(op, a, operand)
+            return within_limit(ir.build.binary(op, a, operand))
     return NotImplemented
 
 
@@ -71,6 +94,7 @@ class Expr:
 
     __slots__ = ()
     dtype: DType
+    tree_size: int = 1  # the nodes in it, where a shared node counts each time it appears
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -113,13 +137,13 @@ class Expr:
         return ir.build.invert(self)
 
     def __abs__(self) -> Expr:
-        return ir.build.absolute(self)
+        return within_limit(ir.build.absolute(self))
 
     def __pow__(self, other: Operand) -> Expr:
-        return ir.build.power(self, other)
+        return within_limit(ir.build.power(self, other))
 
     def __rpow__(self, other: Operand) -> Expr:
-        return ir.build.power(other, self)
+        return within_limit(ir.build.power(other, self))
 
     if not TYPE_CHECKING:  # A checker sees the compiler's meaning, and so can narrow on `in`.
 
@@ -212,6 +236,10 @@ class FloatImm(Expr):
 class StringImm(Expr):
     value: str
     dtype: DType = HANDLE
+    tree_size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tree_size", 1 + len(self.value) // 16)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -219,10 +247,12 @@ class Cast(Expr):
     dtype: DType
     value: Expr
     is_index: bool = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         widens = self.dtype is INT64 and self.value.dtype is INT32
         object.__setattr__(self, "is_index", widens and self.value.is_index)
+        object.__setattr__(self, "tree_size", 1 + self.value.tree_size)
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -241,6 +271,7 @@ class Binary(Expr):
     b: Expr
     dtype: DType = field(init=False)
     is_index: bool = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         op, a = self.op, self.a
@@ -248,6 +279,7 @@ class Binary(Expr):
         is_index = op in INDEX_OPERATORS and a.is_index and self.b.is_index
         object.__setattr__(self, "dtype", dtype)
         object.__setattr__(self, "is_index", is_index)
+        object.__setattr__(self, "tree_size", 1 + a.tree_size + self.b.tree_size)
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -261,9 +293,11 @@ class Binary(Expr):
 class Not(Expr):
     value: Expr
     dtype: DType = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.value.dtype)
+        object.__setattr__(self, "tree_size", 1 + self.value.tree_size)
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -282,9 +316,11 @@ class Select(Expr):
     false_value: Expr
     spelling: Literal["Select", "if_then_else"] = "Select"
     dtype: DType = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.true_value.dtype)
+        object.__setattr__(self, "tree_size", _size_over(self.children))
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -305,12 +341,14 @@ class Load(Expr):
     indices: tuple[Expr, ...]
     predicate: Expr | None = None
     dtype: DType = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         dtype = self.buffer.dtype
         if self.indices and (lanes := self.indices[-1].dtype.lanes) > 1:
             dtype = dtype.with_lanes(dtype.lanes * lanes)
         object.__setattr__(self, "dtype", dtype)
+        object.__setattr__(self, "tree_size", _size_over(self.children))
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -330,9 +368,11 @@ class Ramp(Expr):
     stride: Expr
     lanes: int
     dtype: DType = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.base.dtype.with_lanes(self.lanes))
+        object.__setattr__(self, "tree_size", _size_over(self.children))
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -349,9 +389,11 @@ class Broadcast(Expr):
     value: Expr
     lanes: int
     dtype: DType = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.value.dtype.with_lanes(self.lanes))
+        object.__setattr__(self, "tree_size", 1 + self.value.tree_size)
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -368,9 +410,11 @@ class Shuffle(Expr):
     vectors: tuple[Expr, ...]
     indices: tuple[int, ...]
     dtype: DType = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.vectors[0].dtype.with_lanes(len(self.indices)))
+        object.__setattr__(self, "tree_size", _size_over(self.vectors) + len(self.indices))
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -386,9 +430,11 @@ class Let(Expr):
     value: Expr
     body: Expr
     dtype: DType = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.body.dtype)
+        object.__setattr__(self, "tree_size", _size_over(self.children))
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -405,6 +451,10 @@ class Address(Expr):
     buffer: Buffer
     indices: tuple[Expr, ...]
     dtype: DType = HANDLE
+    tree_size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tree_size", _size_over(self.indices))
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -421,6 +471,10 @@ class Call(Expr):
     op: str
     args: tuple[Expr, ...]
     dtype: DType
+    tree_size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tree_size", _size_over(self.args))
 
     @property
     def children(self) -> tuple[Expr, ...]:

@@ -9,9 +9,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from tensorir.errors import ScriptError
-from tensorir.ir import HANDLE, Call, DType, Expr, FloatImm, IntImm, Load, Var, calls
+from tensorir.ir import HANDLE, Call, DType, Expr, FloatImm, IntImm, Load, Var
 from tensorir.ir.traverse import subexprs
-from tensorir.script import forms, python, values
+from tensorir.script import budget, forms, python, values
 from tensorir.script import syntax as s
 from tensorir.script.buffers import Region, store
 from tensorir.script.evaluate import name_of, unpacked
@@ -91,7 +91,7 @@ class Assignments(Frames):
         old = values.plain(self.value(node.target))
         is_slice = isinstance(old, Region) and isinstance(node.target, s.Subscript)
         place = values.expression(old) if is_slice else old
-        if isinstance(place, Load) and calls.has_effects(*place.indices):  # Evaluate them once.
+        if isinstance(place, Load) and values.has_effects(*place.indices):  # Evaluate them once.
             place = replace(place, indices=tuple(self.let("index", x) for x in place.indices))
             change = values.plain(self.value(node.value))
             self.emit(store(place, python.binary(node.op, place, change)))
@@ -117,12 +117,17 @@ class Assignments(Frames):
 
     def evaluated(self, value: object, name: str) -> object:
         """Evaluate `value` now, into a let, if it reads memory or has an effect."""
+        budget.spend_on_values([value])
+        return self._evaluated(value, name)
+
+    def _evaluated(self, value: object, name: str) -> object:
         if type(value) is tuple:
-            return tuple(self.evaluated(item, name) for item in value)
+            return tuple(self._evaluated(item, name) for item in value)
         if type(value) is dict:
-            return {key: self.evaluated(item, name) for key, item in value.items()}
+            return {key: self._evaluated(item, name) for key, item in value.items()}
         value = value.as_expr() if isinstance(value, Region) else value
-        if isinstance(value, Expr) and any(isinstance(n, Load | Call) for n in subexprs(value)):
+        nodes = subexprs(values.walked(value)) if isinstance(value, Expr) else ()
+        if isinstance(value, Expr) and any(isinstance(node, Load | Call) for node in nodes):
             return self.let(name, value)
         return value
 

@@ -9,8 +9,10 @@ from typing import Any
 from tensorir.arith.block_regions import infer_regions
 from tensorir.errors import ScriptError
 from tensorir.ir import Attribute, Block, Body, Buffer, Expr, IterVar, MatchBuffer, Range, Var
+from tensorir.ir.expr import within_limit
 from tensorir.ir.rewrite import map_expr
-from tensorir.script import forms
+from tensorir.ir.traverse import own_exprs, substmts
+from tensorir.script import budget, forms, values
 from tensorir.script.limits import MAX_RANK
 
 
@@ -41,7 +43,7 @@ class Header:
     def _outside(self, expr: Expr) -> Expr:
         """Replace iterators with their bindings: a binding or predicate is evaluated first."""
         bindings: dict[Expr, Expr] = {it.var: it.binding for it in self.iterators}
-        return map_expr(expr, lambda node: bindings.get(node, node))
+        return within_limit(map_expr(values.walked(expr), lambda node: bindings.get(node, node)))
 
     def state(self, word: str, value: Any) -> None:
         """Record a T.where, T.reads, T.writes or T.init."""
@@ -65,5 +67,9 @@ class Header:
         """Return `block` with its omitted read and write regions inferred."""
         if "reads" in self.stated and "writes" in self.stated:
             return block
+        exprs = (x for stmt in substmts((*block.init, *block.body)) for x in own_exprs(stmt))
+        budget.spend(budget.ANALYSIS * sum(x.tree_size for x in exprs) + len(outer) // 16)
         reads, writes = infer_regions(block, outer)
+        for region in *reads, *writes:
+            budget.spend_on_exprs(*(x for span in region.region for x in (span.min, span.extent)))
         return replace(replace(block, reads=reads, writes=writes), **self.stated)

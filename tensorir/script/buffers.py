@@ -29,8 +29,8 @@ from tensorir.ir import (
     calls,
 )
 from tensorir.ir.dtype import MAX_LANES
-from tensorir.ir.expr import Foreign
-from tensorir.script import helpers, values
+from tensorir.ir.expr import Foreign, within_limit
+from tensorir.script import budget, helpers, values
 from tensorir.script.syntax import record
 from tensorir.script.values import Value, counted
 
@@ -111,6 +111,12 @@ for _name in "eq", "ne", "lt", "le", "gt", "ge", "neg", "invert", "abs", "bool":
 
 def region(value: object) -> BufferRegion:
     """Convert an argument of T.reads, T.writes or T.match_buffer to a buffer region."""
+    found = _region(value)
+    budget.spend_on_exprs(*[x for span in found.region for x in (span.min, span.extent)])
+    return found
+
+
+def _region(value: object) -> BufferRegion:
     value = values.plain(value)
     if isinstance(value, Array):
         value = value[(slice(None),) * len(value.shape)]
@@ -170,7 +176,7 @@ class Array(Value):
             return Region(buffer, [*map(_span, keys, buffer.shape)])
         leading = (values.integer(key, "an index before the last") for key in keys[:-1])
         last = (values.integer(key, "an index", vector=True) for key in keys[-1:])
-        return Load(buffer, (*leading, *last))
+        return within_limit(Load(buffer, (*leading, *last)))
 
     def __setitem__(self, key: object, value: object) -> None:
         helpers.performed(store(self.element(key), value))

@@ -36,7 +36,8 @@ def make_buffer(
     """Create the buffer. For a view, omitted properties are inherited from `source`."""
 
     def size(value: object, what: str) -> Expr:
-        return values.bounds(what, symbols(value) if isinstance(value, str) else value)[0]
+        given = symbols(value) if isinstance(value, str) else value
+        return values.walked(values.bounds(what, given)[0])
 
     def sizes(given: object, what: str) -> tuple[Expr, ...]:
         return tuple(size(value, what) for value in values.one_or_more(given))

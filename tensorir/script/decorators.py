@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from tensorir.errors import ScriptError, did_you_mean
 from tensorir.ir import IRModule, PrimFunc
-from tensorir.script import forms
+from tensorir.script import budget, forms
 from tensorir.script import syntax as s
 from tensorir.script.decorations import checked_options
 from tensorir.script.evaluate import Evaluator
@@ -55,7 +55,8 @@ def prim_func(
         function = _plain_function(kernel, "T.prim_func")
         node, scope, lines = _read_def(function)
         options = {**checked, "tirx": imports_tirx("".join(lines))}
-        return build_function(node, scope, options, Session(), function.__annotations__)
+        with budget.limited(len(scope.source.text)):
+            return build_function(node, scope, options, Session(), function.__annotations__)
 
     return decorate if func is None else decorate(func)
 

@@ -11,14 +11,15 @@ from collections.abc import Callable, Collection, Generator, Iterator, Mapping, 
 from functools import partial
 from typing import Any, TypeAlias
 
-from tensorir.errors import ScriptError, did_you_mean
-from tensorir.ir import Expr, FloatImm, IntImm, Range, Var, build, calls
+from tensorir.errors import LimitError, ScriptError, did_you_mean
+from tensorir.ir import Expr, FloatImm, IntImm, Range, Var, build
 from tensorir.ir.tracing import tracing
-from tensorir.script import expressions, python, values
+from tensorir.script import budget, expressions, python, values
 from tensorir.script import syntax as s
 from tensorir.script.buffers import Array, Region, Span
+from tensorir.script.limits import MAX_NESTING
 from tensorir.script.namespaces import Namespace, Vendor
-from tensorir.script.python import bounded, is_dynamic
+from tensorir.script.python import is_dynamic
 from tensorir.script.reader import read
 from tensorir.script.scalars import Variable
 from tensorir.script.scope import Closure, Scope, Session, adopted
@@ -66,7 +67,7 @@ class Evaluator:
         scope = self.scope.child(Source(text.strip(), "<string>"))
         if sizes is not None:
             scope.outside, scope.undefined = {}, sizes
-        self.session.repeat(len(text))
+        budget.spend(budget.READING * (len(text) + 4))
         try:
             with self.session.nested():
                 match read(scope.source):
@@ -74,19 +75,20 @@ class Evaluator:
                         return values.plain(self.within(scope)(expression))
                 raise ScriptError("it is not an expression")
         except ScriptError as error:
-            raise ScriptError(f"in {describe(text)}: {error.cause}", hint=error.hint) from None
+            kind = LimitError if isinstance(error, LimitError) else ScriptError
+            raise kind(f"in {describe(text)}: {error.cause}", hint=error.hint) from None
 
     def closure(self, node: s.Lambda | s.Def, hygienic: bool = True) -> Closure:
         defaults = {p.name: self(p.default) for p in node.parameters if p.default is not None}
         return Closure(node, self.scope, defaults, hygienic)
 
     def _template(self, node: s.Template) -> str:
-        text = ""
-        for part in node.parts:
-            if not isinstance(part, str):
-                part = python.formatted(self.embedded(part[0]), *part[1:])
-            text = bounded(text + part)
-        return text
+        parts = [
+            part if isinstance(part, str) else python.formatted(self.embedded(part[0]), *part[1:])
+            for part in node.parts
+        ]
+        budget.spend_on_values(parts)
+        return "".join(parts)
 
     def _comprehension(self, node: s.Comprehension) -> tuple[object, ...]:
         inner = self.within(self.scope.child())
@@ -97,7 +99,7 @@ class Evaluator:
                 return
             target, source, conditions = node.clauses[clause]
             sequence = python.sequence(inner(source), "a comprehension's iterable")
-            self.session.repeat(len(sequence) * (node.end - node.start))
+            budget.spend(len(sequence) * (node.end - node.start))
             for item in sequence:
                 for name, value in unpacked(target, item, self.scope.source):
                     inner.scope.names[name_of(name, self.scope.source)] = value
@@ -105,33 +107,35 @@ class Evaluator:
                     yield from results(clause + 1)
 
         with self.session.nested(len(node.clauses)):
-            return bounded(tuple(results(0)))
+            return tuple(results(0))
 
     def _items(self, nodes: Sequence[s.Node]) -> Steps:
         found: list[object] = []
         for node in nodes:
             if isinstance(node, s.Starred) and node.stars == "*":
                 found += python.sequence((yield node.value), 'the operand of "*"')
-                self.session.repeat(len(found))
             else:
                 found.append((yield node))
         return tuple(found)
 
     def _display(self, node: s.Display) -> Steps:
-        return bounded((yield from self._items(node.items)))
+        return (yield from self._items(node.items))
 
     def _dictionary(self, node: s.Dictionary) -> Steps:
         found: dict[object, object] = {}
         for entry in node.entries:
             if isinstance(entry, s.Starred):
                 spread = yield entry.value
-                found |= values.expect(spread, dict, 'the operand of "**"', "a dictionary")
+                more = values.expect(spread, dict, 'the operand of "**"', "a dictionary")
+                budget.spend_on_values([more])
+                found |= more
                 continue
             key = yield entry[0]
             if not isinstance(key, str | int | Var):
                 raise ScriptError(f"a key must be a string or an integer, but got {describe(key)}")
+            budget.spend_on_values([key])
             found[key] = yield entry[1]
-        return bounded(found)
+        return found
 
     def _attribute(self, node: s.Attribute) -> Steps:
         owner = values.plain((yield node.value))
@@ -144,7 +148,8 @@ class Evaluator:
         if isinstance(owner, Namespace):
             return owner.get(name, self.session.s_tir)
         if isinstance(owner, Vendor):
-            return Vendor(bounded(f"{owner.path}.{name}"))
+            budget.spend(len(owner.path))
+            return Vendor(f"{owner.path}.{name}")
         known: Collection[str] = ()
         if isinstance(owner, Expr | Region):
             known = members = _members_of(values.expression(owner))
@@ -206,6 +211,7 @@ class Evaluator:
         for argument in named:
             value = yield argument.value
             more = {argument.name.name: value} if isinstance(argument, s.Keyword) else value
+            budget.spend(len(more) if isinstance(more, dict) else 0)
             for key, item in values.expect(more, dict, 'a "**" argument', "a dictionary").items():
                 if values.text(key, "an argument's name") in keywords:
                     raise self.scope.source.error(argument, f'"{key}" is given twice')
@@ -236,11 +242,11 @@ class Evaluator:
         node, scope = closure.node, closure.entered(self.scope, arguments, keywords, variables)
         with self.session.nested(2):  # A call takes about twice the stack that a loop does.
             if isinstance(node, s.Lambda):
-                self.session.repeat(node.end - node.start)
+                budget.spend(node.end - node.start)
                 return self.within(scope)(node.body)
             if self.session.expand is None:
                 raise ScriptError(f"the macro {node.name} can only be used inside a function")
-            self.session.repeat(s.end_of(node.body) - node.start)
+            budget.spend(budget.MACRO_CALL + s.end_of(node.body) - node.start)
             return self.session.expand(node, scope)
 
     def _call_python(
@@ -251,6 +257,9 @@ class Evaluator:
         is_ours = str(getattr(function, "__module__", "")).startswith("tensorir.script.")
         arguments = [self._exported(argument, is_ours) for argument in arguments]
         keywords = {name: self._exported(value, is_ours) for name, value in keywords.items()}
+        if is_ours and function is not python.length:
+            budget.spend(budget.TERM * len(arguments))
+            budget.spend_on_values([*arguments, *keywords.values()], budget.TERM)
         try:
             if is_ours:
                 return function(*arguments, **keywords)
@@ -313,7 +322,7 @@ class Evaluator:
         left = values.plain((yield node.operands[0]))
         for position, op in enumerate(node.ops, 1):
             right = values.plain((yield node.operands[position]))
-            if position < len(node.ops) and isinstance(right, Expr) and calls.has_effects(right):
+            if position < len(node.ops) and isinstance(right, Expr) and values.has_effects(right):
                 operands = [left, right]
                 for operand in node.operands[position + 1 :]:
                     operands.append(values.plain((yield operand)))
@@ -338,7 +347,10 @@ def _chained(ops: Sequence[str], operands: Sequence[object]) -> Expr:
         rest = _chained(ops[1:], [right, *operands[2:]]) if ops[1:] else True
         return values.expression(_connected("and", python.binary(ops[0], left, right), rest))
 
+    if len(ops) > MAX_NESTING:
+        raise LimitError(f"more comparisons are chained than the limit of {MAX_NESTING}")
     first, second = map(values.expression, operands[:2])
+    budget.spend_on_exprs(first, second)
     return build.once(first, lambda left: build.once(second, partial(compare, left)))
 
 
@@ -347,7 +359,7 @@ def _connected(op: str, left: object, right: object) -> object:
     if not is_dynamic(left):
         return right
     a, b = values.truth(left, vector=True), values.truth(right, vector=True)
-    return build.binary("and" if op == "and" else "or", a, b)
+    return expressions.folded("and" if op == "and" else "or", a, b)
 
 
 def _span(start: object, extent: object) -> Span:
@@ -381,6 +393,7 @@ def unpacked(target: s.Node, value: object, source: Source) -> list[tuple[s.Node
             found.append((target, value))
             continue
         parts = list(values.one_or_more(value))
+        budget.spend(len(parts))
         if isinstance(value, values.Meta):
             parts = [values.Meta(part) for part in parts]
         targets = list(target.items)

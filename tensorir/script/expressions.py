@@ -34,8 +34,9 @@ from tensorir.ir import (
     calls,
 )
 from tensorir.ir.dtype import MAX_LANES
+from tensorir.ir.expr import Operand
 from tensorir.ir.printer.spelling import CONSTRUCTORS
-from tensorir.script import values
+from tensorir.script import budget, values
 from tensorir.script.buffers import Array, Region, address
 from tensorir.script.values import argument, data_type, expression, operand
 
@@ -61,12 +62,18 @@ def _operator(op: Operator, make: Callable[..., Expr]) -> Function:
     return function
 
 
+def folded(op: Operator, a: Operand, b: Operand) -> Expr:
+    if op in ("and", "or") and isinstance(a, Expr) and isinstance(b, int | IntImm):
+        budget.spend_on_exprs(a)  # Folding looks for effects in it.
+    return build.binary(op, a, b)
+
+
 def reduction(op: Operator) -> Callable[..., Expr]:
     def function(a: object, *others: object, dtype: object = None) -> Expr:
         if not others and op in ("min", "max"):
             raise ScriptError(f"T.{op} needs two values")
         rest = map(operand, others)
-        return expression(functools.reduce(functools.partial(build.binary, op), rest, operand(a)))
+        return expression(functools.reduce(functools.partial(folded, op), rest, operand(a)))
 
     return function
 
@@ -118,12 +125,15 @@ def _of_kind(value: Expr, name: str, *kinds: str) -> Expr:
 
 
 def absolute(x: object, *, dtype: object = None) -> Expr:
-    return build.absolute(expression(x))
+    value = expression(x)
+    return build.absolute(value if value.dtype.is_float else values.walked(value))
 
 
 def _ceildiv(lhs: object, rhs: object) -> Expr:
     a, b = (values.integer(x, "an operand of T.ceildiv", vector=True) for x in (lhs, rhs))
-    return build.once(a, lambda x: build.once(b, lambda y: (x + y - 1) // y))
+    return build.once(
+        values.walked(a), lambda x: build.once(values.walked(b), lambda y: (x + y - 1) // y)
+    )
 
 
 def _ldexp(x1: object, x2: object, *, dtype: object = None) -> Expr:
@@ -305,11 +315,11 @@ def _access_ptr(
 
 def _prefetch(address: object) -> Expr:
     target = _address_of(address) if isinstance(address, Load) else pointer(address)
-    return build.once(target, lambda x: Call("prefetch", (x,), VOID))
+    return build.once(values.walked(target), lambda x: Call("prefetch", (x,), VOID))
 
 
 def _assume(cond: object) -> Expr:
-    return build.once(values.truth(cond), lambda x: Call("assume", (x,), BOOL))
+    return build.once(values.walked(values.truth(cond)), lambda x: Call("assume", (x,), BOOL))
 
 
 def _check_bounds(index: object, extent: object, message: object) -> Expr:

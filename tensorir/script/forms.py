@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from tensorir.errors import ScriptError, did_you_mean
+from tensorir.errors import LimitError, ScriptError, did_you_mean
 from tensorir.ir import (
     Assert,
     Attribute,
@@ -28,10 +28,11 @@ from tensorir.ir import (
     build,
 )
 from tensorir.ir.attributes import as_attribute, as_key
-from tensorir.script import expressions, values
+from tensorir.script import budget, expressions, values
 from tensorir.script.buffers import Array, BufferSpec, region
 from tensorir.script.expressions import Function
 from tensorir.script.helpers import Branching
+from tensorir.script.limits import MAX_NESTING
 from tensorir.script.syntax import record
 from tensorir.script.values import Value
 
@@ -156,7 +157,14 @@ def attributes(attrs: object) -> Attributes:
 
 def _attribute(value: object) -> Attribute:
     value = values.plain(value)
-    return as_attribute(value.data if isinstance(value, Array) else value)
+    attribute = as_attribute(value.data if isinstance(value, Array) else value)
+    pending = [attribute]
+    for part in pending:
+        if isinstance(part, Expr):
+            budget.spend_on_exprs(part)
+        elif isinstance(part, tuple | Mapping):
+            pending += part.values() if isinstance(part, Mapping) else part
+    return attribute
 
 
 # Loops
@@ -216,6 +224,8 @@ def _grid(*extents: object, dtype: object = None) -> Loops:
         extents = values.one_or_more(extents[0])
     if not extents:
         raise ScriptError("T.grid needs at least one extent")
+    if len(extents) > MAX_NESTING:
+        raise LimitError(f"T.grid has more loops than the limit of {MAX_NESTING}")
     ranges = [loop("serial", extent, dtype=dtype).ranges[0] for extent in extents]
     return Loops(ranges, "serial", "", {})
 

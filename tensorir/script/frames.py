@@ -39,7 +39,8 @@ from tensorir.ir import (
     Var,
     build,
 )
-from tensorir.script import forms, rows, values
+from tensorir.ir.traverse import own_exprs
+from tensorir.script import budget, forms, rows, values
 from tensorir.script import syntax as s
 from tensorir.script.blocks import Header
 from tensorir.script.buffers import Array, BufferSpec, Region, Span
@@ -103,6 +104,8 @@ class Frames:
                 raise ScriptError(f'"{stmt.kind}" is not directly inside a loop of the program')
             if stmt.kind == "return" and self.ret_type is not VOID:
                 stmt = Jump("return", values.converted(stmt.value, self.ret_type))
+        budget.spend(budget.STATEMENT)
+        budget.spend_on_exprs(*own_exprs(stmt))
         self.places.setdefault(stmt, (self.scope.source, self.statement))
         self.frame.stmts.append(stmt)
 
@@ -243,6 +246,7 @@ class Frames:
                 raise ScriptError(f"{thread.name} is not a thread", hint="Use T.env_thread.")
             thread = forms.Thread(self.threads[thread], thread.name)
         var = Var(thread.name or name or thread.tag.replace(".", "_"), extent.dtype)
+        budget.spend_on_exprs(extent)
         self.threads[var] = thread.tag
         self.can_break = False
         if thread.name:
@@ -285,9 +289,8 @@ class Frames:
             position = position * extent + index
         flat = replace(buffer, name=f"{buffer.name}_flat", shape=(size,), strides=())
         self.emit(DeclBuffer(flat))
-        return Load(
-            flat, (Ramp(position, IntImm(1, position.dtype), last.lanes),), access.predicate
-        )
+        lanes = Ramp(position, IntImm(1, position.dtype), last.lanes)
+        return Load(flat, (lanes,), access.predicate)
 
     def _buffer(self, spec: BufferSpec, name: str) -> object:
         if spec.role == "match":

@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tensorir.errors import ScriptError
+from tensorir.errors import LimitError, ScriptError
 from tensorir.ir import VOID, Block, Body, DType, PrimFunc, Var
+from tensorir.script import budget, values
 from tensorir.script import syntax as s
-from tensorir.script import values
 from tensorir.script.buffers import BufferSpec
 from tensorir.script.declarations import make_buffer
 from tensorir.script.definitions import with_checked_definitions
 from tensorir.script.evaluate import Evaluator
 from tensorir.script.foreign import Sibling
 from tensorir.script.helpers import building
-from tensorir.script.limits import LimitError
 from tensorir.script.scalars import Scalars
 from tensorir.script.scope import Scope, Session
 from tensorir.script.statements import StatementBuilder
@@ -44,7 +43,7 @@ def build_function(
             if not scalars.needs_another_pass():
                 break
             scalars.begin_pass()
-            session.repeat(s.end_of(node.body) - node.start)
+            budget.spend(s.end_of(node.body) - node.start)
         if builder.error is not None:
             raise builder.error
         body = builder.finished_body(node)

@@ -1,17 +1,11 @@
 """Limits on a script. They are far above real use, and only stop runaway time or memory use."""
 
-from tensorir.errors import ScriptError
 from tensorir.ir import stmt
 
 MAX_SOURCE = 1 << 24  # characters
 MAX_NESTING = stmt.MAX_NESTING  # loops, blocks, branches and macro calls
 MAX_PARENTHESES = 20_000  # expressions are walked without recursion
-MAX_EXPANSION = 1 << 21  # characters of source that macros and comprehensions repeat, in all
-MAX_ITEMS = 1 << 16  # in a tuple, list or dictionary, at any depth, or in a computed string
-MAX_ITEM_NESTING = 16
-MAX_INTEGER_BITS = 2048
+MAX_WORK = 3 << 20  # in the units of `budget`
+WORK_PER_CHARACTER = 8  # in addition, so that a script is not refused merely for being long
+MAX_ITEM_NESTING = 16  # lists are walked recursively
 MAX_RANK = 64
-
-
-class LimitError(ScriptError):
-    """A script exceeds a limit, so parsing stops at once."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tensorir.errors import ScriptError
 from tensorir.ir import Attribute, IRModule, PrimFunc, Stmt, Var
-from tensorir.script import forms, python, values
+from tensorir.script import budget, forms, python, values
 from tensorir.script import syntax as s
 from tensorir.script.decorations import decoration
 from tensorir.script.evaluate import Evaluator, name_of, unpacked
@@ -100,7 +100,8 @@ class _ModuleReader:
 
     def module(self) -> IRModule:
         body = read(self.source)
-        self._run(body)
+        with budget.limited(len(self.source.text)):
+            self._run(body)
         if not self.functions and not self.has_class:
             first = next((node for node in body if isinstance(node, s.Def)), s.Node(0, 0))
             hint = "Define one with a def decorated with @T.prim_func."

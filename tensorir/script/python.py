@@ -1,6 +1,6 @@
 """Python's operators and built-in functions, on parse-time values and on IR expressions.
 
-Untrusted scripts can run these, so each one limits the size of its result.
+Untrusted scripts can run these, so each one pays for its operands and its result from the budget.
 """
 
 from __future__ import annotations
@@ -9,17 +9,14 @@ import functools
 import numbers
 import operator
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, cast
 
 from tensorir.errors import ScriptError
 from tensorir.ir import COMPARISONS, INT64, Expr, IntImm, Operator, Var, build
-from tensorir.script import expressions, forms, values
+from tensorir.script import budget, expressions, forms, values
 from tensorir.script.buffers import Region
-from tensorir.script.limits import MAX_INTEGER_BITS, MAX_ITEM_NESTING, MAX_ITEMS
 from tensorir.script.values import Value, describe, operand
-
-V = TypeVar("V")
 
 _OPERATORS: dict[str, Callable[[Any, Any], object]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv,
@@ -29,6 +26,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], object]] = {
     ">=": operator.ge, "is": operator.is_, "is not": operator.is_not,
     "in": lambda a, b: a in b, "not in": lambda a, b: a not in b,
 }  # fmt: skip
+_TESTS = COMPARISONS | {"in", "not in"}
 
 
 def is_dynamic(value: object) -> bool:
@@ -39,14 +37,11 @@ def is_dynamic(value: object) -> bool:
 def binary(op: str, a: object, b: object) -> object:
     if op in ("is", "is not"):
         return _OPERATORS[op](a, b)
-    if op in ("in", "not in") and (_holds_dynamic(a) or _holds_dynamic(b)):
-        options = values.items(b, 'the operand of "in"')
-        found = _connective("or")([_equal(a, option) for option in options])
-        found = bool(found) if isinstance(found, IntImm) else found
-        return found if op == "in" else unary("not", found)
-    if not (is_dynamic(a) or is_dynamic(b)):
-        if op in COMPARISONS and (_holds_dynamic(a) or _holds_dynamic(b)):
-            return _compare_lists(op, a, b)
+    if not (is_dynamic(a) or is_dynamic(b)) or op in ("in", "not in"):
+        cost = budget.spend_on_values((a, b))
+        if op in _TESTS and (_holds_dynamic(a) or _holds_dynamic(b)):
+            return _test_lists(op, a, b)
+        budget.spend(_cost_of_result(op, a, b, cost))
         return _on_python_values(op, a, b)
     if op == "**":
         return build.power(operand(a), operand(b))
@@ -56,42 +51,67 @@ def binary(op: str, a: object, b: object) -> object:
     return result
 
 
+def _leaves(value: object) -> Iterator[object]:
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
 def _holds_dynamic(value: object) -> bool:
-    return any(map(_holds_dynamic, value)) if isinstance(value, tuple | list) else is_dynamic(value)
+    return any(map(is_dynamic, value if isinstance(value, dict) else _leaves(value)))
 
 
 def _equal(a: object, b: object) -> object:
     """Compare items of lists, which need not be numbers."""
+    a, b = (x if isinstance(values.plain(x), tuple | dict) else values.plain(x) for x in (a, b))
     if a is b and isinstance(a, Expr) and a.is_index:
         return True
-    if is_dynamic(a) or is_dynamic(b):
-        if not all(isinstance(x, Expr | Region | numbers.Real) for x in (a, b)):
-            return a is b
+    are_numbers = all(isinstance(x, Expr | Region | numbers.Real) for x in (a, b))
+    if not are_numbers and (is_dynamic(a) or is_dynamic(b)):
+        return a is b
     return binary("==", a, b)
 
 
-def _compare_lists(op: str, a: object, b: object) -> object:
-    """Python would compare the expressions in them by identity."""
-    if op not in ("==", "!="):
+def _test_lists(op: str, a: object, b: object) -> object:
+    """Compare lists of expressions, or search one. Python would compare them by identity."""
+    if op in ("in", "not in"):
+        options = _terms(b, 'the operand of "in"')
+        found = _connective("or")([_equal(a, option) for option in options])
+    elif op not in ("==", "!="):
         raise ScriptError(f'"{op}" does not apply to lists of expressions')
-    if not (isinstance(a, tuple | list) and isinstance(b, tuple | list) and len(a) == len(b)):
-        return op == "!="
-    equal = _connective("and")([*map(_equal, a, b)])
-    equal = bool(equal) if isinstance(equal, IntImm) else equal
-    return equal if op == "==" else unary("not", equal)
+    elif isinstance(a, tuple | list) and isinstance(b, tuple | list) and len(a) == len(b):
+        found = _connective("and")([*map(_equal, _terms(a), b)])
+    else:
+        found = False
+    found = bool(found) if isinstance(found, IntImm) else found
+    return found if op in ("==", "in") else unary("not", found)
+
+
+def _cost_of_result(op: str, a: object, b: object, operands: int) -> int:
+    """The cost of the operators that take longer than it takes to read their operands."""
+    if isinstance(a, int) and isinstance(b, int):
+        if op == "**" and abs(a) > 1:
+            return budget.integer_cost(a.bit_length() * b)
+        return budget.integer_cost(b) if op == "<<" else 0
+    if op == "*" and isinstance(a, int):
+        a, b = b, a
+    if op == "*" and isinstance(a, str | tuple | list) and isinstance(b, int):
+        return len(a) * b // (budget.CHARACTERS_PER_UNIT if isinstance(a, str) else 1)
+    if op == "%" and isinstance(a, str):
+        printed = operands + sum(x.tree_size for x in _leaves(b) if isinstance(x, Expr))
+        repeats = a.count("%") if isinstance(b, dict) else 1
+        specs = " ".join(re.findall(r"[%)][-+ #\d.*]+", a))
+        widths = sum(abs(x) for x in _leaves(b) if isinstance(x, int)) if "*" in specs else 0
+        return repeats * printed + _cost_of_format(specs) + widths
+    if op in ("in", "not in") and isinstance(b, range) and not isinstance(a, int):
+        return (b.stop - b.start) // b.step
+    return 0
 
 
 def _on_python_values(op: str, a: object, b: object) -> object:
-    if isinstance(a, int) and isinstance(b, int):
-        bits = {"**": (abs(a).bit_length() - 1) * b, "<<": b}.get(op, 0)
-        if bits > MAX_INTEGER_BITS:
-            raise _too_large()
-    elif op == "*" and (count := next((n for n in (a, b) if isinstance(n, int)), None)):
-        if any(isinstance(x, str | tuple | list) and len(x) * count > MAX_ITEMS for x in (a, b)):
-            raise _too_many()
-    elif op == "%" and isinstance(a, str):
-        _check_format(" ".join(re.findall(r"%[^a-z%]*", a)))
-    elif isinstance(a, tuple | list) and isinstance(b, tuple | list):
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list) and not op.endswith("in"):
         a, b = tuple(a), tuple(b)
     try:
         result = _OPERATORS[op](a, b)
@@ -101,7 +121,7 @@ def _on_python_values(op: str, a: object, b: object) -> object:
         raise ScriptError(f'the result of "{op}" is too large') from None
     except (TypeError, ValueError, KeyError):
         raise ScriptError(f'"{op}" does not apply to {describe(a)} and {describe(b)}') from None
-    return bounded(values.plain(result))
+    return values.plain(result)
 
 
 def unary(op: str, value: Any) -> object:
@@ -110,6 +130,7 @@ def unary(op: str, value: Any) -> object:
             return not holds(value)
         if not isinstance(value, int if op == "~" else int | float):
             raise ScriptError(f'"{op}" does not apply to {describe(value)}')
+        budget.spend_on_values([value])
         return -value - 1 if op == "~" else -value if op == "-" else +value
     if op == "not":
         return build.logical_not(values.truth(value, vector=True))
@@ -128,35 +149,9 @@ def holds(value: object) -> bool:
         raise ScriptError(str(error)) from None
 
 
-def bounded(value: V) -> V:
-    """Return `value`, after checking it against the size limits."""
-    if isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
-        raise _too_large()
-    if isinstance(value, str) and len(value) > MAX_ITEMS:
-        raise _too_many()
-    level: list[object] = [value]
-    count = 0
-    for _ in range(MAX_ITEM_NESTING + 1):
-        inner = [x.values() if type(x) is dict else x for x in level if isinstance(x, tuple | dict)]
-        if not inner:
-            return value
-        if (count := count + sum(map(len, inner))) > MAX_ITEMS:
-            raise _too_many()
-        level = [item for container in inner for item in container]
-    raise ScriptError(f"lists are nested deeper than the limit of {MAX_ITEM_NESTING}")
-
-
-def _too_large() -> ScriptError:
-    return ScriptError(f"this constant has more bits than the limit of {MAX_INTEGER_BITS}")
-
-
-def _too_many() -> ScriptError:
-    return ScriptError(f"this value has more items than the limit of {MAX_ITEMS}")
-
-
-def _check_format(spec: str) -> None:
-    if re.search(r"\d{4}|\*", spec):
-        raise ScriptError("the width of a formatted field must be at most 999")
+def _cost_of_format(spec: str) -> int:
+    """A width or a precision is a number of characters."""
+    return sum(int(digits.lstrip("0")[:20] or 0) for digits in re.findall(r"\d+", spec))
 
 
 def formatted(value: object, conversion: str = "", spec: str = "") -> str:
@@ -164,7 +159,8 @@ def formatted(value: object, conversion: str = "", spec: str = "") -> str:
         value = value.value if isinstance(value, IntImm) else value.name
     if is_dynamic(value) or callable(value) or isinstance(value, tuple | dict):
         raise ScriptError(f"{describe(value)} cannot be formatted as a string")
-    _check_format(spec)
+    budget.spend(_cost_of_format(spec))
+    budget.spend_on_values([value])
     try:
         return format(repr(value) if conversion == "r" else value, spec)
     except (TypeError, ValueError, OverflowError):
@@ -177,7 +173,12 @@ def subscript(container: Any, key: object) -> object:
     is_computed = isinstance(key, Expr) and not isinstance(key, IntImm)
     if is_computed and not isinstance(container, Mapping | Value):
         raise ScriptError(f"{describe(container)} is not a buffer, so its index must be a constant")
+    budget.spend_on_values([key])
     try:
+        if isinstance(container, range):
+            budget.spend_on_values([container])
+        elif isinstance(key, slice) and isinstance(container, tuple | list | str):
+            budget.spend(len(range(len(container))[key]))
         return values.plain(container[key])
     except (LookupError, TypeError, ValueError):
         raise ScriptError(f"{describe(container)} has no item at {describe(key)}") from None
@@ -207,6 +208,23 @@ def sequence(value: object, what: str = "this argument") -> tuple[object, ...]:
     return values.items(value, what)
 
 
+def _terms(value: object, what: str = "this argument") -> tuple[object, ...]:
+    found = sequence(value, what)
+    budget.spend(budget.TERM * len(found))
+    return found
+
+
+def length(obj: object) -> int:
+    return len(obj if isinstance(obj, tuple | list | dict | str) else sequence(obj))
+
+
+def _zip(*lists: object, strict: object = False) -> tuple[object, ...]:
+    columns = [*map(sequence, lists)]
+    if holds(strict) and len({*map(len, columns)}) > 1:
+        raise ScriptError("the lists that zip is given have different lengths")
+    return tuple(zip(*columns, strict=False))
+
+
 def _reversed(seq: object) -> object:
     if isinstance(seq, forms.Loops) and len(seq.ranges) == 1 and seq.stepping is None:
         span = seq.ranges[0]
@@ -218,7 +236,7 @@ def _reversed(seq: object) -> object:
 
 def _extreme(op: Operator, choose: Callable[[Any], object]) -> Callable[..., object]:
     def function(*given: object) -> object:
-        operands = [*map(operand, sequence(given[0]) if len(given) == 1 else given)]
+        operands = [*map(operand, _terms(given[0]) if len(given) == 1 else given)]
         if not operands:
             raise ScriptError(f"{op} needs at least one value")
         if len(operands) > 1 and any(map(is_dynamic, operands)):
@@ -230,7 +248,7 @@ def _extreme(op: Operator, choose: Callable[[Any], object]) -> Callable[..., obj
 
 def _connective(op: Operator) -> Callable[[object], object]:
     def function(iterable: object) -> object:
-        parts = sequence(iterable)
+        parts = _terms(iterable)
         if any(map(is_dynamic, parts)):
             return expressions.reduction(op)(*parts)
         return (all if op == "and" else any)(map(holds, parts))
@@ -239,7 +257,7 @@ def _connective(op: Operator) -> Callable[[object], object]:
 
 
 def _sum(iterable: object, start: object = 0) -> object:
-    parts = [*map(operand, sequence(iterable))]
+    parts = [*map(operand, _terms(iterable))]
     if parts and type(start) is int and start == 0 and isinstance(parts[0], Expr):
         start = parts.pop(0)
     return functools.reduce(functools.partial(binary, "+"), parts, start)
@@ -252,7 +270,7 @@ def _number(kind: Callable[[Any], object]) -> Callable[[object], object]:
             hint = 'To convert a run-time value, use a cast such as T.cast(x, "float32").'
             raise ScriptError(f"expected a constant, but got {describe(value)}", hint=hint)
         try:
-            return bounded(kind(value))
+            return kind(value)
         except (TypeError, ValueError, OverflowError):
             raise ScriptError(f"this function does not apply to {describe(value)}") from None
 
@@ -261,7 +279,7 @@ def _number(kind: Callable[[Any], object]) -> Callable[[object], object]:
 
 BUILTINS: dict[str, Callable[..., object]] = {
     "range": _range,
-    "len": lambda obj: len(sequence(obj)),
+    "len": length,
     "min": _extreme("min", min),
     "max": _extreme("max", max),
     "all": _connective("and"),
@@ -277,9 +295,9 @@ BUILTINS: dict[str, Callable[..., object]] = {
     "str": lambda x: formatted(x),
     "tuple": lambda iterable=(): sequence(iterable),
     "list": lambda iterable=(): sequence(iterable),
-    "dict": lambda **entries: bounded(entries),
+    "dict": lambda **entries: entries,
     "reversed": _reversed,
     "TypeVar": lambda name, bound=None: Var("", INT64),
-    "enumerate": lambda iterable: bounded(tuple(enumerate(sequence(iterable)))),
-    "zip": lambda *lists, strict=False: bounded(tuple(zip(*map(sequence, lists), strict=False))),
+    "enumerate": lambda iterable: tuple(enumerate(_terms(iterable))),
+    "zip": _zip,
 }

@@ -8,6 +8,7 @@ from tensorir import arith
 from tensorir.arith.block_regions import with_span
 from tensorir.ir import Buffer, Expr, IntImm, Load, MatchBuffer, Ramp, Range, Var
 from tensorir.ir.traverse import variables
+from tensorir.script.values import walked
 
 
 def leaves_row(access: Load, ranges: Mapping[Expr, Range]) -> bool:
@@ -20,7 +21,7 @@ def leaves_row(access: Load, ranges: Mapping[Expr, Range]) -> bool:
     if access.predicate is not None and not isinstance(index.base, IntImm):
         return False  # The usual mask keeps the last vector inside its row.
     facts = arith.Facts()
-    known: list[Var] = [var for var in variables(index.base) if var in ranges]
+    known: list[Var] = [var for var in variables(walked(index.base)) if var in ranges]
     for var in known:
         facts = with_span(facts, var, ranges[var])
     last = arith.bounds(arith.index_poly(index.base, facts), set(known), facts)[1]

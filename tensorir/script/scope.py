@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import TypeVar
 
-from tensorir.errors import ScriptError, did_you_mean
+from tensorir.errors import LimitError, ScriptError, did_you_mean
 from tensorir.ir import INT64, Buffer, PrimFunc, Stmt, Var
 from tensorir.script import namespaces, python, values
 from tensorir.script import syntax as s
 from tensorir.script.buffers import Array
 from tensorir.script.foreign import Sibling
-from tensorir.script.limits import MAX_EXPANSION, MAX_NESTING, LimitError
+from tensorir.script.limits import MAX_NESTING
 from tensorir.script.scalars import Variable
 from tensorir.script.source import Source
 from tensorir.script.syntax import record
@@ -133,9 +133,9 @@ class Closure(values.Value):
         for position, parameter in enumerate(self.node.parameters):
             name = parameter.name
             if parameter.stars == "*":
-                scope.names[name], rest = python.bounded(tuple(rest)), []
+                scope.names[name], rest = tuple(rest), []
             elif parameter.stars == "**":
-                scope.names[name], named = python.bounded(named), {}
+                scope.names[name], named = named, {}
             elif rest or name in named:
                 variable = variables.get(position if rest else name)
                 scope.bind(name, rest.pop(0) if rest else named.pop(name), variable, borrowed=True)
@@ -152,11 +152,10 @@ class Closure(values.Value):
 
 
 class Session:
-    """State shared during one parse: the limits, and the function that is being built."""
+    """State shared during one parse: the nesting depth, and the function that is being built."""
 
     def __init__(self) -> None:
         self.depth = 0
-        self.expanded = 0
         self.s_tir = False
         self.places: dict[Stmt | str, tuple[Source, s.Node]] = {}  # A function's key is its name.
         self.expand: Callable[[s.Def, Scope], object] | None = None  # runs a macro's statements
@@ -175,9 +174,3 @@ class Session:
         if self.depth > MAX_NESTING:
             what = "loops, blocks, branches and macro calls"
             raise LimitError(f"{what} are nested deeper than the limit of {MAX_NESTING}")
-
-    def repeat(self, characters: int) -> None:
-        self.expanded += characters
-        if self.expanded > MAX_EXPANSION:
-            what = "macros and comprehensions"
-            raise LimitError(f"{what} expand past the limit of {MAX_EXPANSION} characters")

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorir.errors import ScriptError
+from tensorir.errors import LimitError, ScriptError
 from tensorir.ir import Assert, Block, Body, DeclBuffer, Expr, For, If, Jump, Range, Var, While
-from tensorir.script import forms, python, values
+from tensorir.script import budget, forms, python, values
 from tensorir.script import syntax as s
 from tensorir.script.assignments import Assignments, Occurrences
 from tensorir.script.blocks import Header
@@ -17,7 +17,6 @@ from tensorir.script.decorations import decoration
 from tensorir.script.evaluate import Evaluator, name_of, unpacked
 from tensorir.script.frames import Frame
 from tensorir.script.helpers import Branching
-from tensorir.script.limits import LimitError
 from tensorir.script.namespaces import imported
 from tensorir.script.scalars import Scalars
 from tensorir.script.scope import Scope, Session
@@ -46,6 +45,7 @@ class StatementBuilder(Assignments):
                 # The statement may be valid once a later one has changed a variable's type.
                 if not (self.infers_types or self.open_loops) or isinstance(error, LimitError):
                     raise self.scope.source.locate(error, node) from error.__cause__
+                budget.spend(budget.ERROR + node.end // 64)
 
     def _run_scope(self, body: Sequence[s.Node], is_loop: bool = False) -> None:
         outer = self.scope_end, self.open_loops
@@ -138,7 +138,7 @@ class StatementBuilder(Assignments):
         if isinstance(source, forms.Loops):
             self._loops(node, source)
             return
-        self.session.repeat(len(source) * (s.end_of(node.body) - node.start))
+        budget.spend(len(source) * (s.end_of(node.body) - node.start))
         could_break, self.can_break = self.can_break, False
         for item in [self.evaluated(item, "item") for item in source]:
             for target, part in unpacked(node.target, item, self.scope.source):
@@ -173,6 +173,7 @@ class StatementBuilder(Assignments):
             self._run_scope(node.body, is_loop=True)
         body = tuple(stmts)
         for var, span in reversed(found):
+            budget.spend_on_exprs(span.min, span.extent)
             body = (
                 For(var, span.min, span.extent, body, loops.kind, loops.thread, loops.annotations),
             )

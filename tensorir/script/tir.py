@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorir.errors import ScriptError
+from tensorir.ir.expr import Expr, within_limit
 from tensorir.script import forms, helpers, namespaces
 from tensorir.script.buffers import BufferSpec
 from tensorir.script.decorators import macro, prim_func
@@ -43,7 +44,8 @@ def __getattr__(name: str) -> Any:
 def _for_python(function: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(function)
     def call(*arguments: object, **keywords: object) -> object:
-        return helpers.performed(function(*arguments, **keywords))
+        result = function(*arguments, **keywords)
+        return within_limit(result) if isinstance(result, Expr) else helpers.performed(result)
 
     return call
 

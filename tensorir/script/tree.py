@@ -15,8 +15,10 @@ from tensorir.ir.printer.spelling import COMPARISON, PRECEDENCE, UNARY
 from tensorir.script import syntax as s
 
 _CONSTANTS = {"True": True, "False": False, "None": None}
-_ESCAPE = re.compile(r"""\\(?:[\n\\'"abfnrtv]|[0-3]?[0-7]{1,2}|x.{0,2}|u.{0,4}|U.{0,8}|N\{.*?\})""")
-_MAX_DIGITS = 600
+_ESCAPE = re.compile(
+    r"""\\(?:[\n\\'"abfnrtv]|[0-3]?[0-7]{1,2}|x.{0,2}|u.{0,4}|U.{0,8}|N\{.{0,99}?\})"""
+)
+_MAX_DIGITS = 620  # enough for any attribute
 
 _Body = list[s.Node]
 

@@ -28,10 +28,11 @@ from tensorir.ir import (
     StringImm,
     Var,
     build,
+    calls,
     structural_equal,
 )
-from tensorir.ir.expr import Operand
-from tensorir.script.limits import MAX_ITEMS
+from tensorir.ir.expr import Operand, within_limit
+from tensorir.script import budget
 from tensorir.script.syntax import record
 
 V = TypeVar("V")
@@ -91,7 +92,8 @@ def describe(value: object) -> str:
         return value.noun
     if isinstance(value, Expr):
         return f"an expression of type {value.dtype}"
-    if value is None or (isinstance(value, int | float | str) and len(repr(value)) <= 40):
+    is_short = len(value) < 40 if isinstance(value, str) else isinstance(value, float)
+    if value is None or is_short or (isinstance(value, int) and value.bit_length() <= 128):
         return repr(value).replace("'", '"')
     if isinstance(value, tuple | list):
         return f"a list of {counted(len(value), 'item')}"
@@ -133,10 +135,13 @@ def whole(value: object, what: str, least: int, most: int) -> int:
 
 def items(value: object, what: str) -> tuple[object, ...]:
     value = plain(value)
-    if isinstance(value, range) and value[MAX_ITEMS:]:
-        raise ScriptError(f"{what} has more items than the limit of {MAX_ITEMS}")
     if not isinstance(value, tuple | list | range | str | Mapping):
         raise ScriptError(f"{what} must be a list or a tuple, but got {describe(value)}")
+    if isinstance(value, range):
+        count = (value.stop - value.start) // value.step
+        budget.spend(count * (1 + max(value.start, value.stop, key=abs).bit_length() // 64))
+    else:
+        budget.spend(len(value))
     return tuple(value)
 
 
@@ -159,7 +164,9 @@ def data_type(value: object) -> DType:
 
 def operand(value: object) -> Operand:
     """An expression, or a Python number that has no IR type yet."""
-    if isinstance(value, Expr | int | float):
+    if isinstance(value, Expr):
+        return within_limit(value)
+    if isinstance(value, int | float):
         return value
     value = plain(value)
     if isinstance(value, Value):
@@ -173,6 +180,17 @@ def operand(value: object) -> Operand:
 
 def expression(value: object) -> Expr:
     return build.as_expr(operand(value))
+
+
+def walked(expr: Expr) -> Expr:
+    """`expr`, once a walk over it has been paid for."""
+    budget.spend_on_exprs(expr)
+    return expr
+
+
+def has_effects(*exprs: Expr) -> bool:
+    budget.spend_on_exprs(*exprs)
+    return calls.has_effects(*exprs)
 
 
 def argument(value: object) -> Expr:
@@ -214,6 +232,7 @@ def between(start: Expr, stop: Expr) -> Range:
     """The range from `start` to `stop`. If `stop` is `start + extent`, that extent is reused."""
     if build.equals(start, 0):
         return Range(start, stop)
+    budget.spend(budget.ANALYSIS * (start.tree_size + stop.tree_size))
     if isinstance(stop, Binary) and stop.op == "+" and structural_equal(stop.a, start):
         return Range(start, stop.b)
     extent = build.binary("-", stop, start)

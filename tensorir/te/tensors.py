@@ -58,10 +58,8 @@ class Reduced:
         raise TensorIRError("a reduction cannot be part of a larger expression", hint=self._misuse)
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = astype = _refuse
-    __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __lt__ = __gt__ = __le__ = __ge__ = (
-        _refuse
-    )
-    __eq__ = __ne__ = __bool__ = _refuse
+    __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __lt__ = __gt__ = _refuse
+    __le__ = __ge__ = __eq__ = __ne__ = __bool__ = _refuse
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 from tensorir import te
 from tensorir.errors import TensorIRError
 from tensorir.ir import INT32, INT64, DType, Expr, IntImm, Operator, Var, build
-from tensorir.ir.expr import Foreign, Operand
+from tensorir.ir.expr import Foreign, Operand, within_limit
 from tensorir.ir.tracing import is_tracing
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Value(Foreign):
     __array_ufunc__ = None  # Makes a numpy scalar on the left defer to our operators.
 
     def __init__(self, expr: Expr, reads: Iterable[Tensor] = ()) -> None:
-        self._expr = expr
+        self._expr = within_limit(expr)
         self._reads = tuple(dict.fromkeys(reads))
         self._truth: bool | None = None
 

@@ -109,6 +109,6 @@ def test_long_sums():
 
 def test_a_shared_subtree_is_rewritten_once():
     x, visited = ir.Var("x"), []
-    doubled = functools.reduce(lambda total, _: total + total, range(100), x)
+    doubled = functools.reduce(lambda total, _: ir.Binary("+", total, total), range(100), x)
     map_expr(doubled, lambda node: visited.append(node) or node)
     assert len(visited) == 101
