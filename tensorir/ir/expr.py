@@ -27,6 +27,15 @@ Operator: TypeAlias = Literal[
 ]  # fmt: skip
 COMPARISONS = frozenset({"==", "!=", "<", "<=", ">", ">="})
 INDEX_OPERATORS = frozenset({"+", "-", "*", "//", "%", "min", "max"})
+# The methods behind Python's operators, apart from `==` and `!=`.
+ARITHMETIC = (
+    *(
+        f"__{side}{name}__"
+        for side in ("", "r")
+        for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+    ),
+    *("__lt__", "__le__", "__gt__", "__ge__", "__neg__", "__invert__", "__abs__"),
+)
 
 Operand: TypeAlias = "Expr | int | float"
 E = TypeVar("E", bound="Expr")

@@ -29,7 +29,7 @@ from tensorir.ir import (
     calls,
 )
 from tensorir.ir.dtype import MAX_LANES
-from tensorir.ir.expr import Foreign, within_limit
+from tensorir.ir.expr import ARITHMETIC, Foreign, within_limit
 from tensorir.script import budget, helpers, values
 from tensorir.script.syntax import record
 from tensorir.script.values import Value, counted
@@ -91,10 +91,10 @@ class Region(Value, Foreign):
 def _forwarded(name: str) -> Callable[..., object]:
     def apply(self: Region, *others: object) -> object:
         load, operands = self.as_expr(), [*map(values.operand, others)]
-        if name in ("eq", "ne"):
-            return build.binary("==" if name == "eq" else "!=", load, *operands)
-        result = getattr(load, f"__{name}__")(*operands)
-        if name.endswith("truediv"):
+        if name in ("__eq__", "__ne__"):
+            return build.binary("==" if name == "__eq__" else "!=", load, *operands)
+        result = getattr(load, name)(*operands)
+        if "truediv" in name:
             build.require_float_division(result)
         return result
 
@@ -102,11 +102,8 @@ def _forwarded(name: str) -> Callable[..., object]:
 
 
 # In a Python helper, a slice has the operators of the vector that it loads.
-for _name in "add sub mul truediv floordiv mod and or xor lshift rshift pow".split():  # noqa: SIM905
-    setattr(Region, f"__{_name}__", _forwarded(_name))
-    setattr(Region, f"__r{_name}__", _forwarded(f"r{_name}"))
-for _name in "eq", "ne", "lt", "le", "gt", "ge", "neg", "invert", "abs", "bool":
-    setattr(Region, f"__{_name}__", _forwarded(_name))
+for _name in *ARITHMETIC, "__eq__", "__ne__", "__bool__":
+    setattr(Region, _name, _forwarded(_name))
 
 
 def region(value: object) -> BufferRegion:

@@ -5,6 +5,7 @@ from tensorir.te.functions import const, max_value, min_value, var
 from tensorir.te.functions import lifted as _lifted
 from tensorir.te.lowering import build, lower
 from tensorir.te.reducers import comm_reducer
+from tensorir.te.scans import scan
 from tensorir.te.stages import create_schedule, thread_axis
 from tensorir.te.tensors import Tensor, compute, placeholder, reduce_axis
 
@@ -34,6 +35,6 @@ __all__ = [
     "create_schedule", "erf", "exp", "floor", "floordiv", "floormod", "fmod", "if_then_else",
     "indexdiv", "indexmod", "isfinite", "isinf", "isnan", "log", "log2", "log10", "lower", "max",
     "max_value", "min", "min_value", "nearbyint", "placeholder", "popcount", "power", "reduce_axis",
-    "round", "rsqrt", "sigmoid", "sin", "sinh", "size_var", "sqrt", "sum", "tan", "tanh",
+    "round", "rsqrt", "scan", "sigmoid", "sin", "sinh", "size_var", "sqrt", "sum", "tan", "tanh",
     "thread_axis", "trunc", "truncdiv", "truncmod", "var",
 ]  # fmt: skip

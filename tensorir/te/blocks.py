@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import replace
 from typing import NamedTuple
 
+from tensorir import arith
 from tensorir.analysis.scoping import stray_name
-from tensorir.arith.block_regions import with_signature
+from tensorir.arith.block_regions import with_signature, with_span
 from tensorir.errors import TensorIRError
 from tensorir.ir import (
+    FALSE,
     ONE,
     ZERO,
     Bind,
@@ -17,6 +20,8 @@ from tensorir.ir import (
     Buffer,
     Expr,
     For,
+    IntImm,
+    IterKind,
     IterVar,
     Load,
     PrimFunc,
@@ -28,7 +33,8 @@ from tensorir.ir import (
 )
 from tensorir.ir.rewrite import Substitution
 from tensorir.ir.traverse import variables
-from tensorir.te.tensors import Operation, Tensor
+from tensorir.te.scans import require_causal
+from tensorir.te.tensors import Axis, Operation, Recurrence, Tensor, axes_over
 from tensorir.te.values import Value, Variable
 
 
@@ -81,36 +87,114 @@ def checked_arguments(args: object) -> Sequence[Tensor | Variable]:
 
 
 def function_of(
-    steps: Sequence[Step], args: Sequence[Tensor | Variable], name: str
+    steps: Sequence[Step],
+    args: Sequence[Tensor | Variable],
+    name: str,
+    omitted: Set[Tensor] = frozenset(),
 ) -> tuple[PrimFunc, list[list[str]]]:
     """Return the function, and the names of each step's blocks."""
-    given = {arg for arg in args if isinstance(arg, Tensor)}
-    buffers = {tensor._buffer: _fresh(tensor, "global") for tensor in given}
-    temporaries, taken = [], {"root"}
-    for step in steps:
-        for tensor in (tensor for tensor in step.outputs if tensor not in given):
-            if not step.op.body:
-                raise TensorIRError(f"{tensor.name} is read, but is not among the parameters")
-            temporaries.append(buffers.setdefault(tensor._buffer, _fresh(tensor, step.scope)))
-    body: list[Stmt] = []
-    names = []
-    for step in steps:
-        sources = {
-            old._buffer: buffers[new._buffer]
-            for old, new in zip(step.op.input_tensors, step.inputs, strict=True)
-        }
-        outputs = [buffers[tensor._buffer] for tensor in step.outputs]
-        count = len(step.op.body)
-        groups = [range(count)] if step.op._fold else [range(n, n + 1) for n in range(count)]
-        stems = [step.op.name] if len(groups) == 1 else [output.name for output in outputs]
-        names.append([_unique(stem, taken) for stem in stems[: len(groups)]])
-        for group, label in zip(groups, names[-1], strict=True):
-            body += _nest(step.op, group, outputs, sources, label)
-    params = tuple(buffers[x._buffer] if isinstance(x, Tensor) else x._var for x in args)
-    root = Block("root", (), tuple(body), alloc_buffers=tuple(temporaries))
+    writer = _Writer(steps, {arg for arg in args if isinstance(arg, Tensor)}, omitted)
+    body = writer.body()
+    params = tuple(writer.buffers[x] if isinstance(x, Tensor) else x._var for x in args)
+    root = Block("root", (), body, alloc_buffers=tuple(writer.temporaries))
     func = PrimFunc(name, params, (root,), {"global_symbol": name, "tir.noalias": True})
     _require_defined(func)
-    return func, names
+    return func, [writer.names.get(step.op, []) for step in steps]
+
+
+class _Writer:
+    def __init__(self, steps: Sequence[Step], given: Set[Tensor], omitted: Set[Tensor]) -> None:
+        self.steps, self.omitted = steps, omitted
+        self.buffers = {tensor: _fresh(tensor, "global") for tensor in given}
+        self.temporaries: list[Buffer] = []
+        self.names: dict[Operation, list[str]] = {}
+        self.taken = {"root"}
+        for step in reversed(steps):
+            if recurrence := step.op._recurrence:
+                self._share(step, recurrence)
+        for step in steps:
+            for tensor in step.outputs:
+                if step.op._fold or tensor not in omitted:
+                    self._allocate(tensor, step)
+
+    def _allocate(self, tensor: Tensor, step: Step) -> Buffer:
+        if tensor not in self.buffers:
+            if step.op.is_placeholder:
+                raise TensorIRError(f"{tensor.name} is read, but is not among the parameters")
+            self.buffers[tensor] = _fresh(tensor, step.scope)
+            self.temporaries.append(self.buffers[tensor])
+        return self.buffers[tensor]
+
+    def _share(self, step: Step, recurrence: Recurrence) -> None:
+        """A scan's state and update are its result, and so is its init if nothing else needs it."""
+        for n, result in enumerate(step.outputs):
+            buffer = self._allocate(result, step)
+            for tensor in recurrence.states[n], recurrence.updates[n]:
+                if self.buffers.setdefault(tensor, buffer) is not buffer:
+                    cause = f"{tensor.name} belongs to {step.op.name}"
+                    raise TensorIRError(f"{cause}, and cannot be a parameter or in another scan")
+            if recurrence.inits[n].op.body:
+                self.buffers.setdefault(recurrence.inits[n], buffer)
+
+    def body(self) -> Body:
+        scans = [step.op._recurrence for step in self.steps if step.op._recurrence]
+        cells = {recurrence: _cell(self.steps, recurrence) for recurrence in scans}
+        repeated = {step.op for cell in cells.values() for step in cell}
+        body: list[Stmt] = []
+        for step in self.steps:
+            if recurrence := step.op._recurrence:
+                body += self._scan(step, recurrence, cells[recurrence])
+            elif step.op not in repeated:
+                body += self._nests(step)
+        return tuple(body)
+
+    def _scan(self, step: Step, recurrence: Recurrence, cell: Sequence[Step]) -> Body:
+        body: list[Stmt] = []
+        for init, result in zip(recurrence.inits, step.outputs, strict=True):
+            if self.buffers[init] is not self.buffers[result]:
+                axes = axes_over(init._buffer.shape, [f"ax{n}" for n in range(init.ndim)])
+                copy = Operation(f"{result.name}_init", axes, (init(*axes),), (init.dtype,))
+                body += self._nests(Step(copy, [result], {}))
+        start, extent = build.unify(recurrence.start, recurrence.length - recurrence.start)
+        time = For(Var(cell[0].op.axis[0].name, start.dtype), start, extent, ())
+        nests = [nest for part in cell for nest in self._nests(part, time)]
+        return *body, replace(time, body=tuple(nests))
+
+    def _nests(self, step: Step, time: For | None = None) -> list[Stmt]:
+        op, count = step.op, len(step.op.body)
+        pairs = zip(op.input_tensors, step.inputs, strict=True)
+        sources = {old._buffer: self.buffers[new] for old, new in pairs}
+        outputs = {n: self.buffers[x] for n, x in enumerate(step.outputs) if x in self.buffers}
+        groups = [range(count)] if op._fold else [range(n, n + 1) for n in outputs if count]
+        stems = [op.name if op._fold or count == 1 else step.outputs[g[0]].name for g in groups]
+        names = self.names[op] = [_unique(stem, self.taken) for stem in stems]
+        return [
+            _nest(op, group, [outputs[n] for n in group], sources, name, time)
+            for group, name in zip(groups, names, strict=True)
+        ]
+
+
+def _cell(steps: Sequence[Step], recurrence: Recurrence) -> list[Step]:
+    """The steps that run at each time of a scan: its updates, and all that need its states."""
+    is_state = dict.fromkeys(recurrence.states, True)
+    cell: list[Step] = []
+    for step in steps:
+        pairs = zip(step.op.input_tensors, step.inputs, strict=True)
+        changing = {old: is_state[new] for old, new in pairs if new in is_state}
+        if step.op._recurrence is recurrence:
+            if any(init in is_state for init in recurrence.inits):
+                raise TensorIRError(f"the init of {step.op.name} cannot depend on its state")
+        elif changing or not {*recurrence.updates}.isdisjoint(step.outputs):
+            require_causal(step.op, recurrence, changing)
+            is_state |= dict.fromkeys(step.outputs, False)
+            cell.append(step)
+    needed = {*recurrence.updates}
+    for step in reversed(cell):
+        if needed.isdisjoint(step.outputs):
+            cause = f"{step.op.name} reads a tensor from inside a scan"
+            raise TensorIRError(cause, hint="Read the result of te.scan instead.")
+        needed.update(step.inputs)
+    return cell
 
 
 def _fresh(tensor: Tensor, scope: str) -> Buffer:
@@ -130,22 +214,35 @@ def _nest(
     outputs: Sequence[Buffer],
     sources: Mapping[Buffer, Buffer],
     name: str,
-) -> Body:
+    time: For | None,
+) -> Stmt:
+    """The loops and the block for some results of `op`. In a scan, `time` is its first loop."""
     axes = *op.axis, *op.reduce_axis
     loops = {axis: Var(axis.name, axis.dtype) for axis in axes}
+    spans, has_term = _nonempty_ranges(op)
+    kinds: dict[Axis, IterKind] = {x: "reduce" if x._reduces else "spatial" for x in axes}
+    if time is not None:
+        loops[axes[0]], kinds[axes[0]] = time.loop_var, "scan"
+        spans[axes[0]] = Range(time.min, time.extent)
     iterators = {axis._var: Var(f"v_{axis.name}", axis.dtype) for axis in axes}
     inside = Substitution(iterators, sources)
     outside = Substitution({axis._var: var for axis, var in loops.items()})
     cell = tuple(iterators[axis._var] for axis in op.axis)
 
     def stores(values: Iterable[Expr]) -> Body:
-        return tuple(Store(outputs[n], cell, x) for n, x in zip(group, values, strict=True))
+        return tuple(Store(output, cell, x) for output, x in zip(outputs, values, strict=True))
 
     init: Body = ()
     if fold := op._fold:
         init = stores(inside.expr(start._expr) for start in fold.starts)
         old = [Value(Load(output, cell)) for output in outputs]
-        values = [inside.expr(new._expr) for new in fold.combine(old, fold.terms)]
+        terms = fold.terms if has_term != FALSE else fold.identities
+        if not isinstance(has_term, IntImm):
+            terms = tuple(
+                Value(build.select(has_term, term._expr, identity._expr, "if_then_else"))
+                for term, identity in zip(terms, fold.identities, strict=True)
+            )
+        values = [inside.expr(new._expr) for new in fold.combine(old, terms)]
         # Each new value is computed from the old ones, before any is stored.
         lets = [
             Bind(Var(f"v_{x.name}", x.dtype, is_data=True), new)
@@ -155,18 +252,34 @@ def _nest(
     else:
         body = stores(inside.expr(op.body[n]._expr) for n in group)
     iter_vars = tuple(
-        IterVar(
-            iterators[axis._var],
-            Range(outside.expr(axis._start), outside.expr(axis._extent)),
-            "reduce" if axis._reduces else "spatial",
-            loops[axis],
-        )
+        IterVar(iterators[axis._var], outside.range(spans[axis]), kinds[axis], loops[axis])
         for axis in axes
     ) or (IterVar(Var("vi"), Range(ZERO, ONE), "spatial", ZERO),)
     nest: Stmt = with_signature(Block(name, iter_vars, body, init, annotations=op._annotations))
-    for axis in reversed(axes):
-        nest = For(loops[axis], outside.expr(axis._start), outside.expr(axis._extent), (nest,))
-    return (nest,)
+    for axis in reversed(axes[time is not None :]):
+        span = outside.range(spans[axis])
+        nest = For(loops[axis], span.min, span.extent, (nest,))
+    return nest
+
+
+def _nonempty_ranges(op: Operation) -> tuple[dict[Axis, Range], Expr]:
+    """The range of each axis's loop, and the condition under which an iteration has a term.
+
+    A block's init runs in the first iteration, so a reduction's loops must have one.
+    """
+    facts, spans, conditions = arith.Facts(), {}, []
+    variables_so_far: set[Var] = set()
+    for axis in *op.axis, *op.reduce_axis:
+        extent = axis._extent
+        is_size = not isinstance(extent, IntImm) and variables_so_far.isdisjoint(variables(extent))
+        count = arith.index_poly(extent, facts)
+        if axis._reduces and not is_size and not facts.nonnegative(count - 1):
+            conditions.append(extent > 0)
+            extent = build.binary("max", extent, 1)
+        spans[axis] = Range(axis._start, extent)
+        facts = with_span(facts, axis._var, spans[axis])
+        variables_so_far.add(axis._var)
+    return spans, build.all_of(conditions)
 
 
 def _require_defined(func: PrimFunc) -> None:

@@ -32,14 +32,18 @@ def lower(
     stages, given = sch.stages, {x for x in checked_arguments(args) if isinstance(x, Tensor)}
     computed = {tensor for stage in stages for tensor in stage._step.outputs}
     for tensor in given - computed:
-        if tensor.op.body:
+        if not tensor.op.is_placeholder:
             raise TensorIRError(
                 f"{tensor.name} is a parameter, but no output of the schedule needs it"
             )
     for op in sch.outputs:
         if given.isdisjoint(sch[op]._step.outputs):
             raise TensorIRError(f"{op.name} is an output, but is not among the parameters")
-    func, names = function_of([stage._step for stage in stages], args, require_name(name))
+    steps = [stage._step for stage in stages]
+    # A result that nothing reads has no place in a consumer's loop.
+    placed = {x for stage in stages if stage._place != "root" for x in stage._step.outputs}
+    unread = placed - given - {tensor for step in steps for tensor in step.inputs}
+    func, names = function_of(steps, args, require_name(name), unread)
     schedule = Schedule(IRModule({name: func}))
     blocks = {x: [*map(schedule.get_block, own)] for x, own in zip(stages, names, strict=True)}
 

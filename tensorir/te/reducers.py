@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tensorir import te
 from tensorir.errors import TensorIRError
 from tensorir.ir.tracing import tracing
 from tensorir.te import functions
@@ -36,9 +37,8 @@ class Reducer:
         elif axis is None and others:
             return as_value(functools.reduce(self._combine, (as_value(expr), *others)))
         axes = list(_several(axis))
-        if not (reducing := [x for x in axes if isinstance(x, Axis) and x._reduces]) or len(
-            reducing
-        ) < len(axes):
+        reducing = [x for x in axes if isinstance(x, Axis) and x._reduces]
+        if len(reducing) < len(axes):
             raise TensorIRError(
                 f"te.{self._name} reduces over axes from te.reduce_axis, not {axes}"
             )
@@ -46,6 +46,8 @@ class Reducer:
             raise TensorIRError(f"te.{self._name} is given an axis twice: {axes}")
         is_tuple = isinstance(expr, tuple | list)
         terms = tuple(map(as_value, _several(expr)))
+        if self is te.sum:  # A sum of conditions counts them.
+            terms = tuple(x.astype("int32") if x.dtype == "bool" else x for x in terms)
         units = self._typed(self._identity(*(term.dtype for term in terms)), terms, "identity")
         starts = units if init is None else self._typed(init, terms, "init")
         if where is not None:
@@ -56,8 +58,12 @@ class Reducer:
                 result = self._combine(old, new) if is_tuple else self._combine(old[0], new[0])
             return self._typed(result, terms, "combiner")
 
-        fold = Fold(tuple(reducing), terms, starts, combine)
-        results = tuple(Reduced(fold, position) for position in range(len(terms)))
+        results: Sequence[Value | Reduced]
+        if axes:
+            fold = Fold(tuple(reducing), terms, units, starts, combine)
+            results = tuple(Reduced(fold, position) for position in range(len(terms)))
+        else:
+            results = terms if init is None else combine(starts, terms)
         return results if is_tuple else results[0]
 
     def _is_axes(self, given: object, expr: object) -> bool:

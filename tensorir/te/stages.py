@@ -144,7 +144,8 @@ class Stage:
 
     def _positions(self, axes: Sequence[Axis]) -> list[int]:
         if not self.op.body:
-            raise ScheduleError(f"{self.op.name} is a placeholder, and has no loops")
+            kind = "placeholder" if self.op.is_placeholder else "scan"
+            raise ScheduleError(f"{self.op.name} is a {kind}, and has no loops of its own")
         for axis in axes:
             if not isinstance(axis, Axis) or axis not in self._leaves:
                 raise ScheduleError(

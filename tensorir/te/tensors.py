@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 
 from tensorir.errors import TensorIRError
 from tensorir.ir import Buffer, DType, Expr, IntImm, Load, build
-from tensorir.ir.attributes import as_attribute
+from tensorir.ir.attributes import as_attribute, as_key
+from tensorir.ir.expr import ARITHMETIC, Foreign
 from tensorir.ir.stmt import Attributes
-from tensorir.ir.tracing import tracing
+from tensorir.ir.tracing import is_called_by_user, is_tracing, tracing
 from tensorir.te.values import (
     Value,
     Variable,
@@ -42,8 +43,26 @@ class Fold:
 
     axes: tuple[Axis, ...]
     terms: tuple[Value, ...]
+    identities: tuple[Value, ...]
     starts: tuple[Value, ...]
     combine: Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """The arguments of `te.scan`."""
+
+    inits: tuple[Tensor, ...]
+    updates: tuple[Tensor, ...]
+    states: tuple[Tensor, ...]
+
+    @property
+    def start(self) -> Expr:
+        return self.inits[0]._buffer.shape[0]
+
+    @property
+    def length(self) -> Expr:
+        return self.states[0]._buffer.shape[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +87,7 @@ class Reduced:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Operation:
-    """A placeholder has no `body`. For a reduction, `body` holds the terms."""
+    """A placeholder and a scan have no `body`. For a reduction, `body` holds the terms."""
 
     name: str
     axis: tuple[Axis, ...]
@@ -76,6 +95,15 @@ class Operation:
     _dtypes: tuple[DType, ...]
     _fold: Fold | None = None
     _annotations: Attributes = field(default_factory=dict)
+    _recurrence: Recurrence | None = None
+
+    @property
+    def is_placeholder(self) -> bool:
+        return not self.body and self._recurrence is None
+
+    @property
+    def _values(self) -> tuple[Value, ...]:
+        return (*self.body, *self._fold.starts) if self._fold else self.body
 
     @property
     def reduce_axis(self) -> tuple[Axis, ...]:
@@ -83,8 +111,9 @@ class Operation:
 
     @property
     def input_tensors(self) -> list[Tensor]:
-        starts = self._fold.starts if self._fold else ()
-        return list(dict.fromkeys(x for value in (*self.body, *starts) for x in value._reads))
+        if self._recurrence is not None:
+            return list(dict.fromkeys((*self._recurrence.inits, *self._recurrence.updates)))
+        return list(dict.fromkeys(x for value in self._values for x in value._reads))
 
     @property
     def num_outputs(self) -> int:
@@ -98,17 +127,24 @@ class Operation:
         return tuple(Tensor(self, position) for position in range(self.num_outputs))
 
     def __repr__(self) -> str:
-        return f'<{"compute" if self.body else "placeholder"} "{self.name}">'
+        kind = "compute" if self.body else "placeholder" if self.is_placeholder else "scan"
+        return f'<{kind} "{self.name}">'
 
 
-class Tensor:
+class Tensor(Foreign):
+    """A tensor with no axes also stands for its element."""
+
     _misuse = "Index it, as in A[i, j]."
+    __array_ufunc__ = None
 
     def __init__(self, op: Operation, value_index: int) -> None:
         self.op, self.value_index = op, value_index
         self.name = op.name if op.num_outputs == 1 else f"{op.name}_v{value_index}"
         self.dtype = op._dtypes[value_index]
-        self._buffer: Buffer = build.new_buffer(self.name, self.dtype, [x._extent for x in op.axis])
+        shape = [axis._extent for axis in op.axis]
+        if op._recurrence is not None:
+            shape = [*op._recurrence.states[value_index]._buffer.shape]
+        self._buffer: Buffer = build.new_buffer(self.name, self.dtype, shape)
 
     @property
     def shape(self) -> tuple[int | Value, ...]:
@@ -116,7 +152,7 @@ class Tensor:
 
     @property
     def ndim(self) -> int:
-        return len(self.op.axis)
+        return len(self._buffer.shape)
 
     def __getitem__(self, indices: object) -> Value:
         return self(*indices) if isinstance(indices, tuple) else self(indices)
@@ -128,14 +164,40 @@ class Tensor:
             return _Row(self, indices)
         if len(indices) != self.ndim:
             raise _wrong_rank(self, len(indices))
-        for index in indices:
-            if isinstance(index, slice) or not as_value(index).dtype.is_integer:
-                raise TensorIRError(f"an index into {self.name} must be an integer, not {index!r}")
-        load = applied(lambda *at: Load(self._buffer, tuple(map(build.as_expr, at))), *indices)
+        load = applied(lambda *at: Load(self._buffer, at), *map(self._index, indices))
         return Value(load._expr, (*load._reads, self))
+
+    def _index(self, index: object) -> Value:
+        if isinstance(index, slice) or (value := as_value(index)).dtype.is_float:
+            raise TensorIRError(f"an index into {self.name} must be an integer, not {index!r}")
+        return value if value.dtype.is_integer else value.astype("int32")
+
+    def astype(self, dtype: object) -> Value:
+        return as_value(self).astype(dtype)
+
+    def __eq__(self, other: object) -> Any:
+        is_value = is_tracing() and is_called_by_user() and not self.ndim
+        return as_value(self) == other if is_value else self is other
+
+    def __ne__(self, other: object) -> Any:
+        is_value = is_tracing() and is_called_by_user() and not self.ndim
+        return as_value(self) != other if is_value else self is not other
+
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        return bool(as_value(self)) if is_tracing() and not self.ndim else True
 
     def __repr__(self) -> str:
         return f"Tensor(shape={list(self.shape)}, dtype={self.dtype}, name={self.name!r})"
+
+
+def _on_element(method: str) -> Callable[..., object]:
+    return lambda tensor, *others: getattr(as_value(tensor), method)(*others)
+
+
+for _name in ARITHMETIC:
+    setattr(Tensor, _name, _on_element(_name))
 
 
 class _Row(Value):
@@ -200,7 +262,7 @@ def compute(
         raise TensorIRError(f"{name} must return all the results of one reduction, in order")
     if not body:
         raise TensorIRError(f"{name} returns no value")
-    annotations = {key: as_attribute(value) for key, value in (attrs or {}).items()}
+    annotations = {as_key(key): as_attribute(value) for key, value in (attrs or {}).items()}
     op = Operation(name, axes, body, tuple(value.dtype for value in body), fold, annotations)
     return op.output(0) if len(body) == 1 else op._outputs
 

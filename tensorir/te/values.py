@@ -83,6 +83,9 @@ class Value(Foreign):
     def __pow__(self, other: object) -> Value:
         return te.power(self, other)
 
+    def __rpow__(self, other: object) -> Value:
+        return te.power(other, self)
+
     def __invert__(self) -> Value:
         if self.dtype == "bool":
             return Value(build.logical_not(self._expr), self._reads)
@@ -97,7 +100,7 @@ class Value(Foreign):
     def _compared(self, op: Operator, other: object) -> Value:
         """Two axes or variables also compare by identity, so that `in` and `list.index` work. That
         is disabled inside a tensor's definition, where `if i == j` would look like a value test."""
-        if not isinstance(other, Value | Expr | numbers.Real):
+        if not isinstance(_element(other), Value | Expr | numbers.Real):
             return NotImplemented  # type: ignore[no-any-return]
         result = _operator(op)(self, other)
         if isinstance(self, Variable) and isinstance(other, Variable) and not is_tracing():
@@ -136,7 +139,12 @@ class Variable(Value):
 
 
 def as_value(value: object) -> Value:
+    value = _element(value)
     return value if isinstance(value, Value) else Value(build.as_expr(_operand(value)))
+
+
+def _element(value: object) -> object:
+    return value() if isinstance(value, te.Tensor) and not value.ndim else value
 
 
 def _operand(value: object) -> Operand:
@@ -153,6 +161,7 @@ def _operand(value: object) -> Operand:
 
 
 def applied(function: Callable[..., object], *args: object) -> Value:
+    args = tuple(map(_element, args))
     reads = (tensor for arg in args if isinstance(arg, Value) for tensor in arg._reads)
     return Value(build.as_expr(_operand(function(*map(_operand, args)))), reads)
 

@@ -81,6 +81,54 @@ def test_a_reduction_with_a_condition_a_start_and_a_range_that_moves():
     assert_gives([A, te.compute((7,), element)], lambda a: [a + np.cumsum(np.maximum(a, 0))])
 
 
+@pytest.mark.parametrize(
+    ("reducer", "reference"),
+    [
+        (te.sum, sum),
+        (te.min, lambda terms: min(terms, default=2**31 - 1)),
+        (lambda x, axis: te.max(x, axis=axis, init=-5), lambda terms: max([-5, *terms])),
+    ],
+)
+@pytest.mark.parametrize("bounds", [lambda i: (0, i), lambda i: (i + 2, 5), lambda i: (3, 3)])
+def test_an_empty_reduction_is_its_identity(reducer, reference, bounds):
+    A = te.placeholder((5,), "int32", "A")
+
+    def element(i):
+        k = te.reduce_axis(bounds(i), "k")
+        return reducer(A[k], axis=k)
+
+    expected = lambda a: [[reference(a[slice(*bounds(i))]) for i in range(5)]]  # noqa: E731
+    assert_gives([A, te.compute((5,), element)], expected)
+
+
+def test_a_reduction_whose_first_inner_range_is_empty():
+    A, row = te.placeholder((4, 4), "int32", "A"), te.reduce_axis((0, 4), "row")
+    col = te.reduce_axis((0, row), "col")
+    total = te.compute((), lambda: te.sum(A[row, col], axis=[row, col]))
+    assert_gives([A, total], lambda a: [np.tril(a, -1).sum()])
+
+
+def test_a_sum_of_conditions_counts_them():
+    A, k = te.placeholder((50,), name="A"), te.reduce_axis((0, 50))
+    assert_gives([A, te.compute((), lambda: te.sum(A[k] > 0, axis=k))], lambda a: [(a > 0).sum()])
+
+
+def test_a_reduction_over_no_axes_is_its_term():
+    A = te.placeholder((3,), "int32", "A")
+    B = te.compute((3,), lambda i: te.sum(A[i], axis=[]) + te.max(A[i], axis=(), init=1))
+    assert_gives([A, B], lambda a: [a + np.maximum(a, 1)])
+
+
+def test_a_condition_as_an_index_and_a_tensor_as_its_element():
+    A, S = te.placeholder((2,), "int32", "A"), te.placeholder((), "int32", "S")
+    B = te.compute((4,), lambda i: S * A[i < 2] - te.max(S, 1) + (i == S) + (2 - S) * (A[0] > S))
+    i = np.arange(4)
+    assert_gives(
+        [A, S, B],
+        lambda a, s: [s * a[(i < 2) * 1] - max(s, 1) + (s == i) + (2 - s) * (a[0] > s)],
+    )
+
+
 def test_several_results():
     A = te.placeholder((5,), name="A")
     assert_gives([A, *te.compute((5,), lambda i: (A[i] + 1, A[i] * 2))], lambda a: [a + 1, a * 2])

@@ -152,3 +152,18 @@ def test_mistakes():
     s[C].parallel(k)
     with pytest.raises(ScheduleError, match=r"s\[C\].parallel\(k\) is refused: .* share C\["):
         te.lower(s, [A, B, C])
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+def test_compute_at_of_several_results_of_which_one_is_read(reduces):
+    A, k = te.placeholder((4, 4), name="A"), te.reduce_axis((0, 4), "k")
+    sums = te.comm_reducer(lambda x, y: (x[0] + y[0], x[1] + y[1]), lambda *_: (0.0, 0.0))
+    _, second = te.compute(
+        (4,), lambda i: sums((A[k, i], A[i, k]), axis=k) if reduces else (A[0, i], A[i, 0])
+    )
+    B = te.compute((4,), lambda i: second[i] * 2, name="B")
+    s = te.create_schedule(B.op)
+    s[second].compute_at(s[B], B.op.axis[0])
+    a = np.arange(16, dtype="float32").reshape(4, 4)
+    expected = 2 * (a.sum(1) if reduces else a[:, 0])
+    np.testing.assert_array_equal(te.build(s, [A, B]).apply(a), expected)

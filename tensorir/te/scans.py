@@ -1,0 +1,81 @@
+"""Recurrences along the first axis of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorir import arith
+from tensorir.arith.block_regions import with_span
+from tensorir.errors import TensorIRError
+from tensorir.ir import Expr, Load, Range
+from tensorir.ir.traverse import subexprs
+from tensorir.te.tensors import Operation, Recurrence, Tensor, axes_over
+from tensorir.te.values import require_name
+
+
+def scan(
+    init: Tensor | Sequence[Tensor],
+    update: Tensor | Sequence[Tensor],
+    state_placeholder: Tensor | Sequence[Tensor],
+    inputs: object = None,
+    name: str = "scan",
+    tag: str = "",
+) -> Any:
+    """The tensor whose first rows are `init`, and whose other rows are those of `update`, in which
+    `state_placeholder` stands for the rows before. Lists of each give several tensors.
+
+    TVM's `inputs` and `tag` are not needed.
+    """
+    inits, updates, states = map(_tensors, (init, update, state_placeholder))
+    if not states or not len(inits) == len(updates) == len(states):
+        raise TensorIRError("te.scan takes an init and an update for each state")
+    if len({*states}) < len(states) or len({*updates}) < len(updates):
+        raise TensorIRError("each state of a te.scan needs its own placeholder and update")
+    for first, rest, state in zip(inits, updates, states, strict=True):
+        if not state.op.is_placeholder or not rest.op.body or not state.ndim:
+            cause = "te.scan takes a placeholder with a time axis as its state"
+            raise TensorIRError(f"{cause}, and a te.compute as its update")
+        shape = states[0]._buffer.shape[:1] + state._buffer.shape[1:]
+        start = inits[0]._buffer.shape[:1] + shape[1:]
+        for tensor, expected in (state, shape), (rest, shape), (first, start):
+            if tensor.dtype is not state.dtype or not _are_equal(tensor._buffer.shape, expected):
+                raise TensorIRError(
+                    f"{tensor!r} does not fit the scan: "
+                    f"it needs shape {list(expected)} and dtype {state.dtype}"
+                )
+    axes = axes_over(states[0]._buffer.shape[:1], ["time"])
+    dtypes, recurrence = tuple(x.dtype for x in states), Recurrence(inits, updates, states)
+    op = Operation(require_name(name), axes, (), dtypes, _recurrence=recurrence)
+    return op.output(0) if len(states) == 1 else op._outputs
+
+
+def _tensors(given: object) -> tuple[Tensor, ...]:
+    found = tuple(given) if isinstance(given, tuple | list) else (given,)
+    if not all(isinstance(x, Tensor) for x in found):
+        raise TensorIRError(f"te.scan takes tensors or lists of tensors, not {given!r}")
+    return found
+
+
+def _are_equal(a: Sequence[Expr], b: Sequence[Expr]) -> bool:
+    facts = arith.Facts()
+    return [arith.index_poly(x, facts) for x in a] == [arith.index_poly(x, facts) for x in b]
+
+
+def require_causal(op: Operation, recurrence: Recurrence, is_state: Mapping[Tensor, bool]) -> None:
+    """Check an operation that runs in each step of a scan. `is_state` has those of its inputs that
+    change: a state is read at an earlier time, and any other tensor at the current time."""
+    if not op.body or not _are_equal([x._extent for x in op.axis[:1]], [recurrence.length]):
+        cause = f"{op.name} depends on the state of a scan"
+        raise TensorIRError(f"{cause}, so it must be a te.compute whose first axis is the time")
+    facts = arith.Facts()
+    for axis in *op.axis, *op.reduce_axis:
+        facts = with_span(facts, axis._var, Range(axis._start, axis._extent))
+    now, tensors = op.axis[0]._var, {tensor._buffer: tensor for tensor in is_state}
+    for load in subexprs(*(value._expr for value in op._values)):
+        if isinstance(load, Load) and (tensor := tensors.get(load.buffer)) is not None:
+            age = arith.index_poly(now - load.indices[0], facts)
+            if not (facts.nonnegative(age - 1) if is_state[tensor] else age == 0):
+                when = "before" if is_state[tensor] else "at"
+                cause = f"{op.name} reads {load}, but a scan can read it only {when} time {now}"
+                raise TensorIRError(cause)
