@@ -59,6 +59,9 @@ class Parameters:
 
     def take_values(self, frame: Frame, arguments: Sequence[list[Value]]) -> None:
         """Bind the arguments of a call from another function, which passes buffers as pointers."""
+        if len(arguments) != len(self.slots):
+            takes = f'"{self._func.name}" takes {len(self.slots)} arguments'
+            raise ArgumentError(f"{takes}, but is called with {len(arguments)}")
         for param, slot, lanes in zip(self._func.params, self.slots, arguments, strict=True):
             if isinstance(param, Buffer) and not isinstance(lanes[0], Pointer):
                 cause = f'"{self._func.name}" is passed a number for the buffer {param.name}'
@@ -66,12 +69,6 @@ class Parameters:
             frame[slot : slot + len(lanes)] = lanes
         for buffer in self._func.buffers:
             self._take_sizes(frame, [buffer.elem_offset], [0])
-        for size, slot in self._sizes.items():
-            if frame[slot] is None:
-                raise ArgumentError(
-                    f'a call of "{self._func.name}" passes pointers, so {size.name} is unknown',
-                    hint=f"Make {size.name} a parameter.",
-                )
         self._make_views(frame)
 
     def _take_sizes(self, frame: Frame, stated: Sequence[Expr], actual: Sequence[int]) -> None:

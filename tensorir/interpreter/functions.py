@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tensorir import ir
-from tensorir.errors import ArgumentError, KernelError
+from tensorir.errors import ArgumentError, BuildError, KernelError
 from tensorir.interpreter.arguments import Parameters
 from tensorir.interpreter.expressions import KNOWN_CALLS
 from tensorir.interpreter.memory import all_known
@@ -15,6 +16,7 @@ from tensorir.interpreter.scalars import Value, numpy_type
 from tensorir.interpreter.scope import Callee, Frame, Scope, Site
 from tensorir.interpreter.statements import Return, Statements
 from tensorir.ir import IRModule, PrimFunc
+from tensorir.ir.call_sizes import with_size_parameters
 from tensorir.ir.traverse import body_exprs
 
 
@@ -35,7 +37,7 @@ def interpret(mod_or_func: IRModule | PrimFunc, *arrays: object) -> Value:
         raise obstacle
     with np.errstate(all="ignore"):
         try:
-            lanes = _Program(mod).function(func.name).run(arrays)
+            lanes = _Program(mod).entry(func).run(arrays)
         except RecursionError:
             raise KernelError(f'the calls of "{func.name}" are nested too deeply') from None
     if lanes[0] is None or func.ret_type.kind in ("void", "handle"):
@@ -106,8 +108,17 @@ class _Program:
     """Translates each function on its first call, which allows recursion."""
 
     def __init__(self, mod: IRModule) -> None:
-        self._mod = mod
+        try:
+            self._mod = with_size_parameters(mod)
+        except BuildError as error:
+            raise ArgumentError(error.cause, place=error.place, hint=error.hint) from None
         self._functions: dict[str, _Function] = {}
+
+    def entry(self, func: PrimFunc) -> _Function:
+        """Its sizes come from arrays, even if other functions pass them as arguments."""
+        sized = self._mod[func.name]
+        func = func if sized is func else replace(sized, params=func.params)
+        return _Function(Scope(func, self._callee))
 
     def function(self, name: str) -> _Function:
         if name not in self._functions:

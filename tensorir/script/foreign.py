@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from keyword import iskeyword
 
 from tensorir.errors import ScriptError
-from tensorir.ir import HANDLE, Call, DType, Expr, IntImm, StringImm, calls
-from tensorir.script import expressions, values
+from tensorir.ir import HANDLE, ZERO, Address, Call, DType, Expr, IntImm, StringImm, calls
+from tensorir.script import expressions, helpers, values
 from tensorir.script.buffers import Array
 from tensorir.script.expressions import Function
 from tensorir.script.syntax import record
@@ -83,10 +83,21 @@ class Sibling(Value):
     noun = "a function"
 
     def __call__(self, *operands: object) -> Expr:
-        if len(operands) != self.parameters:
+        # The callee's symbolic sizes may follow. The build checks how many there are.
+        sizes = _arguments(operands[self.parameters :])
+        if len(operands) < self.parameters or not all(x.dtype.is_integer for x in sizes):
             takes = values.counted(self.parameters, "argument")
             raise ScriptError(f"{self.name} takes {takes}, but is given {len(operands)}")
-        return Call("call_func", (StringImm(self.name), *_arguments(operands)), self.result)
+        passed = _arguments([*map(_keeping_shape, operands)])
+        return Call("call_func", (StringImm(self.name), *passed), self.result)
+
+
+def _keeping_shape(operand: object) -> object:
+    """Buffers that share a pointer are passed by address, from which a callee gets their sizes."""
+    builder = helpers.current_builder()
+    if isinstance(operand, Array) and builder and operand.data in builder.aliased:
+        return Address(operand.buffer, (ZERO,) * len(operand.shape))
+    return operand
 
 
 def comm_reducer(combiner: object, identity: object) -> Expr:

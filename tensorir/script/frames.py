@@ -88,6 +88,7 @@ class Frames:
         self.memories: dict[Var, str] = {}  # the storage scope of each pointer
         self.loops: dict[Expr, Range] = {}
         self.domains: dict[Expr, Range] = {}  # of block iterators
+        self.aliased: set[Var] = set()  # the pointers that more than one buffer has
         self.views: dict[Buffer, MatchBuffer] = {}
         self.performed: dict[int, object] = {}  # by id: what helpers have added, and may return
         self.threads: dict[Var, str] = {}
@@ -306,6 +307,7 @@ class Frames:
             if spec.scope is None:
                 buffer = replace(buffer, scope=self.memories.get(buffer.data, "global"))
             self.emit(DeclBuffer(buffer))
+            self.aliased.add(buffer.data)
             return Array(buffer)
         in_block = self.frame.header is not None or self.block is not self.root
         if spec.role == "block" or (spec.role == "classic alloc" and in_block):

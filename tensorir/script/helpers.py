@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from tensorir.errors import ScriptError
-from tensorir.ir import Expr, Load
+from tensorir.ir import Expr, Load, Var
 from tensorir.ir.tracing import is_tracing, tracing
 from tensorir.script.values import Value
 
@@ -19,6 +19,8 @@ V = TypeVar("V")
 
 
 class Builder(Protocol):
+    aliased: set[Var]
+
     def perform_for_helper(self, value: object) -> None: ...
     def branch(self, condition: Expr) -> AbstractContextManager[None]: ...
     def arm(self, word: str) -> AbstractContextManager[None]: ...

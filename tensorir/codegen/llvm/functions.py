@@ -7,6 +7,7 @@ from tensorir.codegen.llvm.stmts import Statements
 from tensorir.codegen.llvm.writer import Function, Module, llvm_type
 from tensorir.errors import BuildError
 from tensorir.ir import HANDLE, INT32, INT64, VOID, Buffer, IRModule, PrimFunc, Var
+from tensorir.ir.call_sizes import with_size_parameters
 from tensorir.runtime.cpu.abi import Outcome, implicit_sizes, wide
 from tensorir.target import Target
 
@@ -15,6 +16,8 @@ def write_module(
     lowered: IRModule, target: Target, source: IRModule
 ) -> tuple[Program, dict[str, str]]:
     """The LLVM module, and the packed symbol of each function that Python may call."""
+    # Sizes follow the parameters either way, so this changes no native signature.
+    lowered = with_size_parameters(lowered)
     program = Program(lowered, Module(target), analyze_pointers(lowered, source))
     packed = {}
     for name, func in lowered.functions.items():

@@ -40,6 +40,7 @@ from tensorir.ir import (
     calls,
     printer,
 )
+from tensorir.ir.rewrite import map_expr
 from tensorir.ir.traverse import defined_buffers
 from tensorir.lowering.common.open_blocks import as_let, named, under_lets
 
@@ -208,4 +209,20 @@ class _Checker(SiteRewriter):
         if not _doubtful(_passed(call, self.site), self.site):
             return [], [], call
         call = replace(call, args=tuple(map(pinned, call.args)))
-        return lets, _doubtful(_passed(call, self.site), self.site), call
+        doubtful = _doubtful(_passed(call, self.site), self.site)
+        return lets, [_with_named_layout(overlay, lets) for overlay in doubtful], call
+
+
+def _with_named_layout(overlay: _Overlay, lets: list[Bind]) -> _Overlay:
+    """A callee computes a size such as `n * 2` exactly, though `n` is data to its caller."""
+
+    def exact(size: Expr) -> Expr:
+        if size.is_index or not size.children:
+            return size
+        wide = map_expr(size, lambda node: node if node.children else build.cast(INT64, node))
+        return as_let(wide, "size", lets)
+
+    if (buffer := overlay.buffer) is None:
+        return overlay
+    shape, strides = (tuple(map(exact, part)) for part in (buffer.shape, buffer.strides))
+    return overlay._replace(buffer=replace(buffer, shape=shape, strides=strides))

@@ -15,6 +15,7 @@ from tensorir.lowering.common.loop_kinds import settle_loop_kinds
 from tensorir.lowering.common.memory_reuse import reuse_memory
 from tensorir.lowering.common.open_blocks import open_blocks
 from tensorir.lowering.common.simplify import simplify
+from tensorir.lowering.common.sized_calls import passing_sizes
 from tensorir.lowering.common.unroll import unroll
 from tensorir.lowering.cpu.prefetch import prefetch_stores
 from tensorir.lowering.cpu.tails import split_tails
@@ -25,6 +26,7 @@ from tensorir.target import Target
 Pass = Callable[[PrimFunc], PrimFunc]
 
 
+@passing_sizes
 def stages(
     func: PrimFunc, module: IRModule, target: Target, check_bounds: bool
 ) -> Iterator[tuple[str, PrimFunc]]:
