@@ -4,7 +4,7 @@ Methods such as `Expr.__add__` and `PrimFunc.script` look up their implementatio
 package at call time. That lets the implementing modules import the node classes without a cycle.
 """
 
-from tensorir.ir import attributes, build, calls, printer, specialize
+from tensorir.ir import attributes, build, calls, pickling, printer, specialize
 from tensorir.ir.dtype import BOOL, FLOAT32, HANDLE, INT32, INT64, VOID, DType
 from tensorir.ir.equality import assert_structural_equal, structural_equal, structural_hash
 from tensorir.ir.expr import (
@@ -65,6 +65,6 @@ __all__ = [
     "Evaluate", "Expr", "FloatImm", "For", "IRModule", "If", "IntImm", "IterKind", "IterVar",
     "Jump", "Let", "Load", "LoopKind", "MatchBuffer", "Not", "Operator", "PrimFunc", "Ramp",
     "Range", "Select", "Shuffle", "Stmt", "Store", "StringImm", "Var", "While", "as_module",
-    "assert_structural_equal", "attributes", "build", "calls", "printer", "specialize",
-    "structural_equal", "structural_hash",
+    "assert_structural_equal", "attributes", "build", "calls", "pickling", "printer",
+    "specialize", "structural_equal", "structural_hash",
 ]  # fmt: skip

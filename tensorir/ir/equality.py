@@ -134,6 +134,12 @@ def _describe(place: _Place) -> str:
     return f"{shown}\n{ir.printer.excerpt(func, [stmt])}"
 
 
+def labelled_nodes(func: PrimFunc) -> list[Var | Buffer | Block]:
+    """Its variables, buffers and blocks, in an order that is the same for an equal function."""
+    nodes = (place[0] for _, place in _tokens(func, map_free_vars=True))
+    return list(dict.fromkeys(node for node in nodes if isinstance(node, Var | Buffer | Block)))
+
+
 def structural_hash(program: object) -> int:
     """A 64-bit hash, equal for structurally equal programs and stable across processes."""
     digest = hashlib.blake2b(digest_size=8)

@@ -34,6 +34,10 @@ class _Printable:
         """
         ir.printer.display.show(self.script(dialect))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        assert isinstance(self, PrimFunc | IRModule)
+        return ir.pickling.reduced(self)
+
     def _repr_html_(self) -> str | None:
         return ir.printer.display.for_notebook(self.script())
 
