@@ -71,12 +71,50 @@ class KernelError(TensorIRError):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A hint that suggests the closest known name, or "" if none is close."""
-    import difflib  # Imported here, so that only failing programs pay for it.
+    """A hint with the known name that `name` misspells or abbreviates, or "" if there is none."""
+    typed = _folded(name)
+    scored = [(_mistakes(typed, _folded(other)), other) for other in known if other != name]
+    plausible = [(count, other) for count, other in scored if count is not None]
+    nearest = min(plausible, default=None)
+    return f'Did you mean "{nearest[1]}"?' if nearest else ""
 
-    by_lower = {candidate.lower(): candidate for candidate in known if candidate != name}
-    nearest = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.5)
-    return f'Did you mean "{by_lower[nearest[0]]}"?' if nearest else ""
+
+def _folded(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
+
+
+def _mistakes(typed: str, meant: str) -> float | None:
+    """How far `typed` is from `meant`, or None if it is more likely to be a different word."""
+    shorter, longer = sorted((len(typed), len(meant)))
+    if typed == meant:
+        return 0
+    if shorter < 2 or longer > 100:
+        return None
+    if longer - shorter <= 3:
+        count, starts_alike = _edit_distance(typed, meant), typed[0] == meant[0]
+        allowed = 3 if shorter >= 12 else 2 if shorter >= 7 else 1
+        if longer >= 5 and starts_alike and typed[-1] == meant[-1]:
+            allowed = max(allowed, 2)
+        # Short words that differ only in their first letter, as cpu and npu do, are not typos.
+        is_other_word = longer <= 4 and not starts_alike and typed[1:] == meant[1:]
+        if count <= allowed and not is_other_word:
+            return count
+    is_abbreviated = shorter >= 3 and meant.startswith(typed)
+    is_spelt_out = shorter >= max(3, longer / 2) and typed.startswith(meant)
+    return 3 + (longer - shorter) / 100 if is_abbreviated or is_spelt_out else None
+
+
+def _edit_distance(a: str, b: str) -> int:
+    """The fewest insertions, deletions, replacements and swaps of neighbours that turn a into b."""
+    rows = [list(range(len(b) + 1))]
+    for i, x in enumerate(a, 1):
+        row = [i]
+        for j, y in enumerate(b, 1):
+            row.append(min(row[-1] + 1, rows[-1][j] + 1, rows[-1][j - 1] + (x != y)))
+            if i > 1 and j > 1 and x == b[j - 2] and y == a[i - 2]:
+                row[-1] = min(row[-1], rows[-2][j - 2] + 1)
+        rows.append(row)
+    return rows[-1][-1]
 
 
 def suggest(name: str, known: Collection[str]) -> str:

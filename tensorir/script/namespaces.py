@@ -23,6 +23,14 @@ _SHORT_TYPES = {
     **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
+PRINTING = (
+    "Store the value in an output buffer and print that, or show fixed text with "
+    'T.call_extern("int32", "puts", "text").'
+)
+_ATOMICS = (
+    "Write a plain update, such as H[b] += 1, in a serial loop. To run it in parallel, give each "
+    "thread its own partial result and add those up, as sch.rfactor does for a reduction."
+)
 
 
 @record
@@ -39,6 +47,10 @@ class Namespace(Value):
         if s_tir and self is T and name in _IN_S_TIR:
             return _IN_S_TIR[name]
         found = self.entries[name] if name in self.entries else self.others(name)
+        if found is None and self is T and name.lower().startswith("atomic"):
+            raise ScriptError(f'T has no "{name}", or any atomic operation', hint=_ATOMICS)
+        if found is None and self is T and name in ("print", "printf"):
+            raise ScriptError(f'T has no "{name}"', hint=PRINTING)
         if found is None:
             raise ScriptError(f'{self.name} has no "{name}"', hint=did_you_mean(name, self.entries))
         return found

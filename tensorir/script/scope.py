@@ -93,6 +93,8 @@ class Scope:
                 return fallback[name]
         if self.undefined is not None and (made := self.undefined(name)) is not None:
             return made
+        if name == "print":
+            raise ScriptError("a kernel cannot call print", hint=namespaces.PRINTING)
         if name in namespaces.T.entries and len(name) > 2:
             raise ScriptError(f'"{name}" is not defined', hint=f'Did you mean "T.{name}"?')
         own = [known for names in self.levels for known in names]

@@ -96,6 +96,8 @@ def test_a_misspelling_gets_the_nearest_name(body, nearest):
         ("t = T.env_thread('threadIdx.x')\nOut[t] = 0", "has not launched"),
         ("assert 2 < 1, 'too small'", "assertion failed: too small"),
         ("T.no_such_thing(1)", 'T has no "no_such_thing"'),
+        ("print(n)", "a kernel cannot call print"),
+        ("T.atomic_add(Out[0], 1)", "or any atomic operation"),
         ("for i in range(8)\n  pass", 'expected ":"'),
         ("for i in range(8):\npass", "expected an indented body"),
         ("if n:\n    pass\n  pass", "indentation matches no outer level"),
