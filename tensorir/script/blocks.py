@@ -8,7 +8,19 @@ from typing import Any
 
 from tensorir.arith.block_regions import infer_regions
 from tensorir.errors import ScriptError
-from tensorir.ir import Attribute, Block, Body, Buffer, Expr, IterVar, MatchBuffer, Range, Var
+from tensorir.ir import (
+    INT64,
+    Attribute,
+    Block,
+    Body,
+    Buffer,
+    Expr,
+    IterVar,
+    MatchBuffer,
+    Range,
+    Var,
+    build,
+)
 from tensorir.ir.expr import within_limit
 from tensorir.ir.rewrite import map_expr
 from tensorir.ir.traverse import own_exprs, substmts
@@ -36,8 +48,11 @@ class Header:
             raise ScriptError(f'block "{self.name}" already has an iterator {name}')
         if len(self.iterators) >= MAX_RANK:
             raise ScriptError(f"a block has more iterators than the limit of {MAX_RANK}")
-        var = Var(name, dom.extent.dtype)
-        self.iterators.append(IterVar(var, dom, axis.kind, self._outside(axis.binding)))
+        binding = self._outside(axis.binding)
+        if axis.is_wide:
+            start, extent, binding = (build.cast(INT64, x) for x in (dom.min, dom.extent, binding))
+            dom = Range(start, extent)
+        self.iterators.append(IterVar(Var(name, dom.extent.dtype), dom, axis.kind, binding))
         return self.iterators[-1]
 
     def _outside(self, expr: Expr) -> Expr:

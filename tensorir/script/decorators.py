@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import linecache
+import re
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
@@ -54,7 +55,8 @@ def prim_func(
     def decorate(kernel: Kernel) -> PrimFunc:
         function = _plain_function(kernel, "T.prim_func")
         node, scope, lines = _read_def(function)
-        options = {**checked, "tirx": imports_tirx("".join(lines))}
+        tirx = imports_tirx("".join(lines)) or _is_in_s_tir_module(function.__code__, lines)
+        options = {**checked, "tirx": tirx}
         with budget.limited(len(scope.source.text)):
             return build_function(node, scope, options, Session(), function.__annotations__)
 
@@ -158,6 +160,15 @@ def _enclosing_frames(code: CodeType) -> Iterator[FrameType]:
                 yield frame
             code = frame.f_code
         frame = frame.f_back
+
+
+def _is_in_s_tir_module(code: CodeType, lines: list[str]) -> bool:
+    """Python parses a class's kernels before it applies `I.ir_module(s_tir=True)` to the class."""
+    frame = next(_enclosing_frames(code), None)
+    if frame is None or "__qualname__" not in frame.f_locals:
+        return False
+    header = "".join(lines[frame.f_code.co_firstlineno - 1 : code.co_firstlineno])
+    return bool(re.match(r"\s*@[\w.]*ir_module\([^)]*\bs_tir\s*=\s*True", header))
 
 
 def _class_being_defined(code: CodeType, lines: list[str], scope: Scope) -> Namespace:

@@ -12,11 +12,13 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tensorir.errors import LimitError, ScriptError, did_you_mean
-from tensorir.ir import Expr, FloatImm, IntImm, Range, Var, build
+from tensorir.ir import Assert, DeclBuffer, Expr, FloatImm, IntImm, Range, Stmt, Store, Var, build
 from tensorir.ir.tracing import tracing
+from tensorir.ir.traverse import defined_buffers, own_exprs, substmts
 from tensorir.script import budget, expressions, python, values
 from tensorir.script import syntax as s
 from tensorir.script.buffers import Array, Region, Span
+from tensorir.script.helpers import current_builder
 from tensorir.script.limits import MAX_NESTING
 from tensorir.script.namespaces import Namespace, Vendor
 from tensorir.script.python import is_dynamic
@@ -206,7 +208,13 @@ class Evaluator:
                     raise self.scope.source.error(argument, cause)
                 case _:
                     positional.append(argument)
-        arguments = yield from self._items(positional)
+        if function is expressions.select or function is expressions.if_then_else:
+            arguments = yield from self._items(positional[:1])
+            for operand in positional[1:]:
+                steps = self._conditionally(s.Display(operand.start, operand.end, [operand]))
+                arguments += yield from steps
+        else:
+            arguments = yield from self._items(positional)
         keywords: dict[str, object] = {}
         for argument in named:
             value = yield argument.value
@@ -306,6 +314,17 @@ class Evaluator:
             hint = f"It takes ({', '.join(parameters)})."
             raise ScriptError(f"{title}: {mismatch}", hint=hint) from None
 
+    def _conditionally(self, node: s.Node) -> Steps:
+        """Evaluate an operand that only some executions evaluate."""
+        builder = current_builder()
+        stmts = builder.statements() if builder else []
+        before = len(stmts)
+        value = yield node
+        if len(stmts) > before and _change_state(stmts[before:]):
+            cause = "this operand adds statements, which would run whether or not it is selected"
+            raise self.scope.source.error(node, cause, 'Use an "if" statement.')
+        return value
+
     def _unary(self, node: s.Unary) -> Steps:
         return python.unary(node.op, values.plain((yield node.operand)))
 
@@ -315,7 +334,9 @@ class Evaluator:
             return python.binary(node.op, left, values.plain((yield node.right)))
         if not is_dynamic(left) and python.holds(left) == (node.op == "or"):
             return left
-        return _connected(node.op, left, (yield node.right))
+        if not is_dynamic(left):
+            return (yield node.right)
+        return _connected(node.op, left, (yield from self._conditionally(node.right)))
 
     def _comparison(self, node: s.Comparison) -> Steps:
         result: object = True
@@ -336,8 +357,23 @@ class Evaluator:
         condition = values.plain((yield node.condition))
         if not is_dynamic(condition):
             return (yield node.true_value if python.holds(condition) else node.false_value)
-        yes, no = (yield node.true_value), (yield node.false_value)
+        yes = yield from self._conditionally(node.true_value)
+        no = yield from self._conditionally(node.false_value)
         return expressions.if_then_else(condition, yes, no)
+
+
+def _change_state(stmts: Sequence[Stmt]) -> bool:
+    """Whether statements do more than compute values in lets and temporaries of their own."""
+    every = list(substmts(stmts))
+    budget.spend(len(every))
+    declared = (stmt for stmt in every if not isinstance(stmt, DeclBuffer))
+    own = {buffer for stmt in declared for buffer in defined_buffers(stmt)}
+    return any(
+        isinstance(stmt, Assert)
+        or (isinstance(stmt, Store) and stmt.buffer not in own)
+        or values.has_effects(*own_exprs(stmt))
+        for stmt in every
+    )
 
 
 def _chained(ops: Sequence[str], operands: Sequence[object]) -> Expr:

@@ -1,6 +1,6 @@
 """The functions of `T` that return expressions. They also work in ordinary Python.
 
-As in TVM, a redundant `dtype=` argument is accepted and ignored.
+Older TVM scripts state the type of a result with `dtype=`. It is checked, and converts nothing.
 """
 
 from __future__ import annotations
@@ -55,9 +55,19 @@ _OPERATORS: dict[str, Operator] = {
 }  # fmt: skip
 
 
+def stated(result: Expr, dtype: object) -> Expr:
+    """`result`, after checking the type that the script states for it, if any."""
+    if dtype is not None and (given := data_type(dtype)).scalar is not result.dtype.scalar:
+        hint = f'To compute in {given}, cast the operands, as in x.astype("{given}").'
+        raise ScriptError(
+            f"the result is {result.dtype}, not the {given} that is stated", hint=hint
+        )
+    return result
+
+
 def _operator(op: Operator, make: Callable[..., Expr]) -> Function:
     def function(a: object, b: object, *, dtype: object = None) -> Expr:
-        return make(op, operand(a), operand(b))
+        return stated(make(op, operand(a), operand(b)), dtype)
 
     return function
 
@@ -73,7 +83,8 @@ def reduction(op: Operator) -> Callable[..., Expr]:
         if not others and op in ("min", "max"):
             raise ScriptError(f"T.{op} needs two values")
         rest = map(operand, others)
-        return expression(functools.reduce(functools.partial(folded, op), rest, operand(a)))
+        result = functools.reduce(functools.partial(folded, op), rest, operand(a))
+        return stated(expression(result), dtype)
 
     return function
 
@@ -86,13 +97,15 @@ def float_math(name: str) -> Callable[..., Expr]:
         common = functools.reduce(build.common_type, (expression(x).dtype for x in operands))
         if not common.is_float:
             if name in ("floor", "ceil", "trunc", "round", "nearbyint") and common.is_integer:
-                return expression(operands[0])
+                return stated(expression(operands[0]), dtype)
             if name == "fabs":
-                return absolute(operands[0])
+                return absolute(operands[0], dtype=dtype)
             if count > 1:
                 raise ScriptError(f"T.{name} needs floats, but got {common}")
             common = FLOAT32.with_lanes(common.lanes)
-        return Call(name, tuple(values.converted(x, common) for x in operands), common)
+        return stated(
+            Call(name, tuple(values.converted(x, common) for x in operands), common), dtype
+        )
 
     return function
 
@@ -103,14 +116,14 @@ def _float_test(name: str) -> Function:
         result = BOOL.with_lanes(value.dtype.lanes)
         if value.dtype.is_integer:
             return build.const(name == "isfinite", result)
-        return Call(name, (_of_kind(value, name, "float"),), result)
+        return stated(Call(name, (_of_kind(value, name, "float"),), result), dtype)
 
     return function
 
 
 def integer_math(name: str) -> Callable[..., Expr]:
     def function(x: object, *, dtype: object = None) -> Expr:
-        value = expression(x)
+        value = stated(expression(x), dtype)
         if name == "bitwise_not":
             return build.invert(value)
         return Call(name, (_of_kind(value, name, "int", "uint"),), value.dtype)
@@ -125,7 +138,7 @@ def _of_kind(value: Expr, name: str, *kinds: str) -> Expr:
 
 
 def absolute(x: object, *, dtype: object = None) -> Expr:
-    value = expression(x)
+    value = stated(expression(x), dtype)
     return build.absolute(value if value.dtype.is_float else values.walked(value))
 
 
@@ -137,7 +150,7 @@ def _ceildiv(lhs: object, rhs: object) -> Expr:
 
 
 def _ldexp(x1: object, x2: object, *, dtype: object = None) -> Expr:
-    value = _of_kind(expression(x1), "ldexp", "float")
+    value = _of_kind(stated(expression(x1), dtype), "ldexp", "float")
     return value * float_math("exp2")(values.converted(x2, value.dtype))
 
 
@@ -148,6 +161,7 @@ def select(condition: object, true_value: object, false_value: object) -> Expr:
 
 def if_then_else(cond: object, t: object, f: object, *, dtype: object = None) -> Expr:
     chosen = build.select(values.truth(cond, vector=True), operand(t), operand(f), "if_then_else")
+    stated(chosen, dtype)
     if isinstance(cond, bool):
         return chosen.true_value if cond else chosen.false_value
     return chosen
@@ -244,7 +258,8 @@ def _part_of_vectors(name: str) -> Function:
         vectors = [expression(x) for x in operands if not isinstance(x, str)]
         count = sum(vector.dtype.lanes for vector in vectors)
         start = count // 2 if name == "vectorhigh" else 0
-        return _shuffle(vectors, range(start, count // 2 if name == "vectorlow" else count))
+        result = _shuffle(vectors, range(start, count // 2 if name == "vectorlow" else count))
+        return stated(result, next((x for x in operands if isinstance(x, str)), dtype))
 
     return function
 

@@ -69,7 +69,9 @@ def call_intrin(dtype: object, func_name: object, *args: object) -> object:
     if op in ("reinterpret", "type_annotation"):
         return expressions.FUNCTIONS[op](dtype, *args)
     if op in calls.PURE | calls.HINTS | {calls.CHECK_BOUNDS, "if_then_else", "tvm_storage_sync"}:
-        return expressions.FUNCTIONS[op](*args)
+        result = values.expression(expressions.FUNCTIONS[op](*args))
+        is_number = result.dtype.kind not in ("handle", "void") and op not in calls.HINTS
+        return expressions.stated(result, dtype if is_number and op != "tvm_storage_sync" else None)
     return Call(op, _arguments(args), data_type(dtype))
 
 

@@ -11,6 +11,8 @@ from typing import Literal
 
 from tensorir.errors import LimitError, ScriptError, did_you_mean
 from tensorir.ir import (
+    INT32,
+    INT64,
     Assert,
     Attribute,
     Attributes,
@@ -62,6 +64,7 @@ class Axis(Value):
     kind: IterKind
     dom: Range | None  # None means the range of the loop that it is bound to
     binding: Expr
+    is_wide: bool = False  # whether it is int64 even if its loop is not
     noun = "a block iterator, which must be assigned to a name"
 
 
@@ -95,6 +98,7 @@ class FuncName(Value):
 class Thread(Value):
     tag: str
     name: str = ""
+    dtype: DType = INT32
     noun = "a thread that T.launch_thread has not launched here"
 
 
@@ -125,6 +129,7 @@ class Scalar(Value):
     """A mutable scalar with no value yet."""
 
     dtype: DType
+    scope: str
     noun = "a scalar, which must be assigned to a name"
 
 
@@ -230,17 +235,27 @@ def _grid(*extents: object, dtype: object = None) -> Loops:
     return Loops(ranges, "serial", "", {})
 
 
+def _env_thread(thread_tag: object, dtype: object = "int32") -> Thread:
+    return Thread(values.text(thread_tag, "a thread"), dtype=_index_type(dtype))
+
+
 def _launch_thread(thread: object, extent: object) -> Launch:
     if not isinstance(thread, Thread | Var):
         thread = Thread(values.text(thread, "a thread"))
-    return Launch(thread, values.bounds("a thread's extent", extent)[0])
+    return Launch(thread, values.bounds("a thread's extent", extent, IntImm(0, thread.dtype))[0])
 
 
 # Blocks
 
 
 def _block(name: object = "", no_realize: object = False, exec_scope: object = "") -> BlockStart:
+    if exec_scope:
+        raise ScriptError('blocks with "exec_scope" are not supported')
     return BlockStart(values.text(name, "a block's name"))
+
+
+def _index_type(dtype: object) -> DType:
+    return values.bounds("an index", build.const(0, values.data_type(dtype)))[0].dtype
 
 
 def _axis_of(kind: IterKind) -> Function:
@@ -265,8 +280,9 @@ def _remap(kinds: object, bindings: object, dtype: object = "int32") -> Axis | t
         raise ScriptError(f"T.axis.remap is given {given}")
     if odd := letters.strip("SR"):
         raise ScriptError(f'an iterator\'s kind is "S" (spatial) or "R" (reduce), not "{odd[0]}"')
+    is_wide = _index_type(dtype) is INT64
     axes = tuple(
-        Axis("spatial" if letter == "S" else "reduce", None, values.expression(binding))
+        Axis("spatial" if letter == "S" else "reduce", None, values.expression(binding), is_wide)
         for letter, binding in zip(letters, loops, strict=True)
     )
     return axes[0] if len(axes) == 1 else axes
@@ -319,6 +335,8 @@ def _fields(arguments: Sequence[object], options: Mapping[str, object]) -> dict[
     if len(arguments) > 4 and not isinstance(arguments[4], str):
         options = {**options, "byte_offset": arguments[4]}  # TVM 0.27 has it before the scope.
         arguments = (*arguments[:4], *arguments[5:])
+    if len(arguments) > len(_FIELDS) + 2:
+        raise ScriptError("this buffer is given too many arguments")
     given = dict(zip((*_FIELDS, "buffer_type", "axis_separators"), arguments, strict=False))
     for name, value in options.items():
         if name not in (*_FIELDS, *_UNSUPPORTED, "annotations"):
@@ -404,7 +422,7 @@ def _target(target_config: object, host: object = None) -> Attribute:
 
 
 def _scalar(dtype: object = "float32", scope: object = "local") -> Scalar:
-    return Scalar(values.data_type(dtype))
+    return Scalar(values.data_type(dtype), values.text(scope, "a scope"))
 
 
 AXES: dict[str, Function] = {
@@ -423,7 +441,7 @@ FORMS: dict[str, object] = {
     "thread_binding": _thread_binding,
     "grid": _grid,
     "Range": _range,
-    "env_thread": lambda thread_tag, dtype="int32": Thread(values.text(thread_tag, "a thread")),
+    "env_thread": _env_thread,
     "launch_thread": _launch_thread,
     **dict.fromkeys(("block", "sblock"), _block),
     "init": lambda: Init(),

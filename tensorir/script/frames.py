@@ -99,6 +99,10 @@ class Frames:
     def value(self, node: s.Node) -> object:
         return Evaluator(self.session, self.scope)(node)
 
+    def statements(self) -> list[Stmt]:
+        """Those of the open body, so far."""
+        return self.frame.stmts
+
     def emit(self, stmt: Stmt) -> None:
         if isinstance(stmt, Jump):
             if stmt.kind != "return" and not self.can_break:
@@ -209,13 +213,13 @@ class Frames:
                 self.domains[iterator.var] = iterator.dom
                 return iterator.var
             case forms.Thread():
-                return forms.Thread(value.tag, name)
+                return replace(value, name=name)
             case forms.Launch():
                 return self._launch(value, name)
             case forms.Binding():
                 return self.let(name, value.value, value.var)
             case forms.Scalar():
-                return self.cell(name, value.dtype)
+                return self.cell(name, value.dtype, value.scope)
             case Var(name=""):
                 earlier = self.scope.names.get(name)
                 is_early = isinstance(earlier, Var) and earlier in self.early
@@ -233,10 +237,10 @@ class Frames:
         self.emit(Bind(var, value))
         return var
 
-    def cell(self, name: str, dtype: DType) -> Cell:
+    def cell(self, name: str, dtype: DType, scope: str = "local") -> Cell:
         if dtype is VOID:
             raise ScriptError(f"{name} cannot be void")
-        buffer = build.new_buffer(name, dtype, (ONE,), "local")
+        buffer = build.new_buffer(name, dtype, (ONE,), scope)
         self.emit(Allocate(buffer))
         return Cell(buffer, [Span(Range(ZERO, ONE))])
 
@@ -318,9 +322,18 @@ class Frames:
         array = self.own(buffer)
         return buffer.data if spec.role == "pointer" else array
 
+    def without_data(self, spec: BufferSpec, name: str) -> BufferSpec:
+        """A parameter or a view has the memory that it is given. TVM may print a name for that."""
+        source = values.plain(spec.source)
+        own = source.buffer.data if isinstance(source, Array | Region | Load) else source
+        if isinstance(spec.data, Var) and spec.data in self.memories and spec.data is not own:
+            hint = "Use T.decl_buffer(shape, dtype, data=...) for an alias."
+            raise ScriptError(f"{name} cannot also use the memory of {spec.data.name}", hint=hint)
+        return replace(spec, data=None)
+
     def _matched(self, spec: BufferSpec, name: str) -> Array:
         header, source = self.frame.header, values.plain(spec.source)
-        spec = replace(spec, data=None)  # A view always uses its source's memory.
+        spec = self.without_data(spec, name)
         if not isinstance(source, Var):
             if header is None:
                 raise ScriptError("T.match_buffer belongs directly inside a block or the function")

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from tensorir.errors import LimitError, ScriptError
-from tensorir.ir import VOID, Block, Body, DType, PrimFunc, Var
+from tensorir.ir import VOID, ZERO, Block, Body, DType, Jump, PrimFunc, Stmt, Var
 from tensorir.script import budget, values
 from tensorir.script import syntax as s
 from tensorir.script.buffers import BufferSpec
@@ -15,7 +14,7 @@ from tensorir.script.definitions import with_checked_definitions
 from tensorir.script.evaluate import Evaluator
 from tensorir.script.foreign import Sibling
 from tensorir.script.helpers import building
-from tensorir.script.scalars import Scalars
+from tensorir.script.scalars import Scalars, Variable
 from tensorir.script.scope import Scope, Session
 from tensorir.script.statements import StatementBuilder
 
@@ -107,6 +106,17 @@ def _declared_sizes(body: Sequence[s.Node]) -> dict[str, DType]:
 
 
 class _FunctionBuilder(StatementBuilder):
+    result: Variable | None = None  # set if the function does not declare its return type
+
+    def emit(self, stmt: Stmt) -> None:
+        value = stmt.value if isinstance(stmt, Jump) else None
+        if self.result and value is not None and value.dtype.kind not in ("void", "handle"):
+            is_status = value == ZERO or "calling_conv" in self.attrs  # as TVM writes them
+            if not is_status:
+                self.scalars.make_mutable(self.result)  # Earlier returns need the type too.
+                self.ret_type = self.scalars.assign(self.result, value)
+        super().emit(stmt)
+
     def evaluate(self, node: s.Def, annotations: Mapping[str, object]) -> None:
         """Make one pass over the function. An error in its body is kept in `error`."""
         self.session.expand = self.expand
@@ -123,6 +133,9 @@ class _FunctionBuilder(StatementBuilder):
     def _signature(self, node: s.Def, annotations: Mapping[str, object]) -> None:
         source = self.scope.source
         self.ret_type = _result_type(node, Evaluator(self.session, self.scope))
+        if node.returns is None:
+            self.result = self.scalars.define("return", Variable("the result", 0, False))
+            self.ret_type = self.result.dtype or VOID
         self.declared = _declared_sizes(node.body)
         self.scope.undefined = lambda name: self.size_named(name) if name in self.declared else None
         seen = set()
@@ -153,7 +166,7 @@ class _FunctionBuilder(StatementBuilder):
 
     def _parameter(self, name: str, annotation: object) -> None:
         if isinstance(annotation, BufferSpec) and annotation.role == "Buffer":
-            array = self.own(make_buffer(replace(annotation, data=None), name, self.symbols))
+            array = self.own(make_buffer(self.without_data(annotation, name), name, self.symbols))
             self.params.append(array.buffer)
             self.scope.names[name] = array
             return

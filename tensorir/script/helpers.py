@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from tensorir.errors import ScriptError
-from tensorir.ir import Expr, Load, Var
+from tensorir.ir import Expr, Load, Stmt, Var
 from tensorir.ir.tracing import is_tracing, tracing
 from tensorir.script.values import Value
 
@@ -21,6 +21,7 @@ V = TypeVar("V")
 class Builder(Protocol):
     aliased: set[Var]
 
+    def statements(self) -> list[Stmt]: ...
     def perform_for_helper(self, value: object) -> None: ...
     def branch(self, condition: Expr) -> AbstractContextManager[None]: ...
     def arm(self, word: str) -> AbstractContextManager[None]: ...

@@ -130,6 +130,7 @@ class _ModuleReader:
                 if self.has_class:
                     raise ScriptError("a script can have only one module class")
                 self.has_class = True
+                self.tirx |= any(map(self._asks_for_s_tir, node.decorators))
                 self._run(node.body, node.name)
             case s.Import():
                 self.names |= imported(node)
@@ -151,6 +152,11 @@ class _ModuleReader:
             case _:
                 hint = "Outside functions, use only imports, constants, macros and a module."
                 raise ScriptError("this statement belongs inside a function", hint=hint)
+
+    def _asks_for_s_tir(self, decorator: s.Node) -> bool:
+        options = decorator.arguments if isinstance(decorator, s.Call) else ()
+        given = (x.value for x in options if isinstance(x, s.Keyword) and x.name.name == "s_tir")
+        return any(python.holds(values.plain(self.evaluator(value))) for value in given)
 
     def _assign(self, targets: s.Node, value: object) -> None:
         for target, part in unpacked(targets, value, self.source):

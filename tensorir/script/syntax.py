@@ -223,6 +223,7 @@ class Def(Compound):
 @record
 class Class(Compound):
     name: str
+    decorators: list[Node]
 
 
 def statements(body: Sequence[Node]) -> Iterator[Node]:

@@ -133,7 +133,7 @@ class Builder(Transformer[Token, list[s.Node]]):
         return s.Def(*span(word, name), body, title, decorators, parameters, returns)
 
     def class_(self, decorators: list[s.Node], word: Token, name: Token, *rest: Any) -> s.Node:
-        return s.Class(*span(word, name), rest[-1], checked_name(name).name)
+        return s.Class(*span(word, name), rest[-1], checked_name(name).name, decorators)
 
     def parameter(
         self, stars: Token | None, name: Token, annotation: s.Node | None, default: s.Node | None

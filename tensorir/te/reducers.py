@@ -32,10 +32,15 @@ class Reducer:
         where: object = None,
         init: object = None,
     ) -> Any:
-        if axis is None and others and self._is_axes(others[0], expr):
-            axis, where, init = (*others, *(where, init)[len(others) - 1 :])[:3]
-        elif axis is None and others:
-            return as_value(functools.reduce(self._combine, (as_value(expr), *others)))
+        if others:
+            is_reduction = axis is None and self._is_axes(others[0], expr)
+            named = [x is not None for x in (axis, where, init)]
+            if any(named[: len(others) if is_reduction else 3]) or (is_reduction and others[3:]):
+                takes = "a value, an axis, `where` and `init`, or only values to combine"
+                raise TensorIRError(f"te.{self._name} takes {takes}")
+            if not is_reduction:
+                return as_value(functools.reduce(self._combine, (as_value(expr), *others)))
+            axis, where, init = (*others, *(where, init)[len(others) - 1 :])
         axes = list(_several(axis))
         reducing = [x for x in axes if isinstance(x, Axis) and x._reduces]
         if len(reducing) < len(axes):

@@ -231,3 +231,17 @@ def test_source_that_python_has_not_kept():
 def test_parse_function_takes_a_python_scope():
     text = FILL.replace("6", "sizes.real").replace("= 2", "= two()")
     assert_is_fill(parse_function(text, {"sizes": 6, "two": lambda: 2}))
+
+
+def test_a_module_may_choose_the_dialect(tmp_path):
+    text = """
+        from tensorir.script import ir as I, tir as T
+
+        @I.ir_module(s_tir=True)
+        class Module:
+            @T.prim_func
+            def main():
+                B = T.alloc_buffer((4,))
+    """
+    for mod in run_file(tmp_path, text)["Module"], tensorir.parse(text):
+        assert isinstance(mod["main"].body[0], tensorir.ir.Allocate)

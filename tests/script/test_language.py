@@ -65,6 +65,20 @@ def result(body, options=""):
             "for i in T.serial(1, 4, annotations={'a': 1}): pass",
         ),
         ("N[0] = T.reinterpret(A[0], dtype='int32')", "N[0] = T.reinterpret('int32', A[0])"),
+        ("A[0] = T.exp(A[0], dtype='float32')", "A[0] = T.exp(A[0])"),
+        (
+            "t = T.env_thread('x', 'int64')\nT.launch_thread(t, 8)\nN[t] = 0",
+            "with T.launch_thread('x', T.int64(8)) as t: N[t] = 0",
+        ),
+        (
+            "for i in range(8):\n  with T.block(): v = T.axis.remap('S', [i], 'int64')",
+            "for i in range(8):\n  with T.block(): v = T.axis.spatial(8, i, 'int64')",
+        ),
+        ("s = T.alloc_scalar('int32', 'shared')", "s = T.decl_buffer(1, 'int32', scope='shared')"),
+        (
+            "def m():\n  x = n + 1\n  return x\nN[0] = m() if n else 0",
+            "x = n + 1\nN[0] = T.if_then_else(n != 0, x, 0)",
+        ),
         ("T.ptx_legacy.mma('float32', n)", "T.ptx_mma('float32', n)"),
         (
             "for i in range(8):\n  with T.block():\n    v = T.axis.S(8, i)\n    T.where(v < 3)\n    A[v] = N[v]",
@@ -176,3 +190,13 @@ def test_without_blocks_the_import_line_tells_the_dialect(imports, first):
     array = np.arange(8, dtype="int32")
     tensorir.interpret(tensorir.parse(head + textwrap.indent(SHADOWING, "  ")), array)
     assert array[0] == first
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [("if N[0] > 0:\n  return 0\nreturn N[1] + 0.5", 1.5), ("return 7", 7), ("return 0", None)],
+)
+def test_an_omitted_return_type_is_inferred(body, expected):
+    func = kernel(body, 'N: T.Buffer((8,), "int32")')
+    assert tensorir.interpret(func, np.arange(8, dtype="int32")) == expected
+    tensorir.assert_structural_equal(func, tensorir.parse(func.script())["f"])

@@ -174,6 +174,8 @@ def build_from(element, parameters=(A,)):
         (lambda: te.create_prim_func([te.placeholder((te.var("n") * 2,))]), "n is never bound"),
         (lambda: te.placeholder((10 / 4,)), "must be an integer or"),
         (lambda: te.placeholder((4,), "flaot32"), "unknown type"),
+        (lambda: te.max(A[0, 0], 0.0, where=A[0, 1] > 0), "or only values to combine"),
+        (lambda: te.sum(A[0, K], A[1, K], axis=K), "or only values to combine"),
         (lambda: te.reduce_axis(4), "must be a pair"),
         (lambda: te.exp(A[0, 0], 1), "exp takes 1 argument"),
         (lambda: te.if_then_else(A[0, 0] > 0), "te.if_then_else is given the wrong"),
