@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from tensorir.arith import algebra
 from tensorir.arith.facts import Facts
+from tensorir.arith.magnitudes import fits_64_bits
 from tensorir.arith.poly import Atom, Monomial, Poly, opaque, variable
 from tensorir.ir import INT32, INT64, Binary, Call, Cast, DType, Expr, IntImm, Select, Var, build
 from tensorir.ir.traverse import fold_expr
@@ -15,9 +16,7 @@ from tensorir.ir.traverse import fold_expr
 # Beyond these limits a term is opaque. They bound the work and the recursion on hostile input.
 _MAX_PRODUCT_TERMS = 64
 _MAX_ATOM_DEPTH = 12
-# Index arithmetic on real sizes stays far below 64 bits. Beyond these, that must be proved.
-_PLAUSIBLE_COEFFICIENT = 2**40
-_PLAUSIBLE_DEGREE = 6
+_MAX_XOR_BITS = 6
 
 
 def index_poly(expr: Expr, facts: Facts) -> Poly:
@@ -58,9 +57,11 @@ def _read(expr: Expr, facts: Facts, exact: bool) -> Poly:
         value = _apply(node, operands, facts)
         if value is None:
             return _unknown(node)
-        if (
-            exact or (node.is_index and node.dtype is INT64 and _is_of_ranges(value, facts))
-        ) and _plausible(value):
+        if (exact or (node.dtype is INT64 and _is_of_ranges(value, facts))) and fits_64_bits(
+            value, facts
+        ):
+            return value
+        if isinstance(node, Binary) and node.op == "^":  # It cannot overflow.
             return value
         least, greatest = (INT64 if exact else node.dtype).limits
         fits = facts.within(value - least, Poly.of(greatest - least + 1))
@@ -85,13 +86,6 @@ def _is_of_ranges(poly: Poly, facts: Facts) -> bool:
     return not poly.is_data and all(var in facts.ranges for var in poly.variables)
 
 
-def _plausible(poly: Poly) -> bool:
-    return all(
-        abs(coefficient) <= _PLAUSIBLE_COEFFICIENT and len(monomial) <= _PLAUSIBLE_DEGREE
-        for monomial, coefficient in poly.items()
-    ) and all(_plausible(arg) for atom in poly.atoms for arg in atom.args)
-
-
 def _apply(node: Expr, operands: Sequence[Poly], facts: Facts) -> Poly | None:
     if isinstance(node, Var):
         return facts.values.get(node) or variable(node)
@@ -110,11 +104,37 @@ def _apply(node: Expr, operands: Sequence[Poly], facts: Facts) -> Poly | None:
         op, b = "%", b + 1
     elif op in ("/", "truncmod") and facts.nonnegative(a) and facts.nonnegative(b):
         op = "//" if op == "/" else "%"
+    if op == "^":
+        return _exclusive_or(a, b, facts) or _within_bits(node, a, b, facts)
     if op == "*":
         return a * b if len(a.terms) * len(b.terms) <= _MAX_PRODUCT_TERMS else None
     if op in algebra.OPERATIONS and all(t.depth < _MAX_ATOM_DEPTH for t in a.atoms + b.atoms):
         return algebra.OPERATIONS[op](a, b, facts)
     return None
+
+
+def _exclusive_or(a: Poly, b: Poly, facts: Facts) -> Poly | None:
+    """Bit by bit, if one operand has few bits, as in a swizzled layout."""
+    if a.is_data or b.is_data or any(t.depth >= _MAX_ATOM_DEPTH - 3 for t in a.atoms + b.atoms):
+        return None
+    highs = [high for low, high in map(facts.interval, (a, b)) if low >= 0]
+    if not highs or min(highs) >= 2**_MAX_XOR_BITS:
+        return None
+    two, bits = Poly.of(2), int(min(highs)).bit_length()
+    shifted = [
+        algebra.floordiv(a, Poly.of(2**n), facts) + algebra.floordiv(b, Poly.of(2**n), facts)
+        for n in range(bits + 1)
+    ]
+    low_bits = (algebra.floormod(shifted[n], two, facts) * (1 << n) for n in range(bits))
+    return sum(low_bits, start=shifted[bits] * (1 << bits))
+
+
+def _within_bits(node: Expr, a: Poly, b: Poly, facts: Facts) -> Poly | None:
+    """An unknown value with no more bits than the operands."""
+    (a_low, a_high), (b_low, b_high) = map(facts.interval, (a, b))
+    if min(a_low, b_low) < 0 or not math.isfinite(high := max(a_high, b_high)):
+        return None
+    return opaque(node, (0, (1 << int(high).bit_length()) - 1))
 
 
 def is_expressible(poly: Poly) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.dependences import is_written_before
-from tensorir.errors import ScheduleError, did_you_mean
-from tensorir.ir import Block, Body, For
+from tensorir.errors import ScheduleError, did_you_mean, suggest
+from tensorir.ir import Block, Body, Buffer, For, Var
+from tensorir.ir.traverse import variables
 from tensorir.schedule.program import Edit, Program
 
 
@@ -21,7 +23,8 @@ def find_block(program: Program, name: str) -> Block:
             listing += ", ..."
         hint = did_you_mean(name, names) or (names and f"Its blocks are {listing}.") or ""
         raise ScheduleError(f'{program.func.name} has no block "{name}"', hint=hint)
-    if len(found) > 1:
+    # Every other block can be found from the root, so the root keeps a name that it shares.
+    if len(found) > 1 and program.func.body != (found[0],):
         hint = "Use the handle that was returned when the block was created, or get_child_blocks."
         program.refuse(f'{len(found)} blocks are named "{name}"', *found, hint=hint)
     return found[0]
@@ -29,6 +32,20 @@ def find_block(program: Program, name: str) -> Block:
 
 def get_block(program: Program, name: str, func_name: str | None) -> Edit:
     return Edit(program, find_block(program, name))
+
+
+def sizes(program: Program) -> list[Var]:
+    """The symbolic sizes and the integer parameters."""
+    parts = (p.layout if isinstance(p, Buffer) else (p,) for p in program.func.params)
+    return [var for var in variables(*itertools.chain(*parts)) if var.is_index]
+
+
+def get_size(program: Program, size_name: str, func_name: str | None) -> Edit:
+    known = {var.name: var for var in sizes(program)}
+    if size_name not in known:
+        cause = f'{program.func.name} has no symbolic size "{size_name}"'
+        raise ScheduleError(cause, hint=suggest(size_name, known))
+    return Edit(program, known[size_name])
 
 
 def get_loops(program: Program, block: Block) -> Edit:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,7 +15,10 @@ from tensorir.ir import (
     Body,
     Buffer,
     Expr,
+    FloatImm,
     For,
+    If,
+    IntImm,
     IterVar,
     Load,
     Stmt,
@@ -49,7 +53,8 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
     if not -rank - 1 <= factor_axis <= rank:
         program.refuse(f"factor_axis must be from {-rank - 1} to {rank}", loop)
 
-    part = nests.iterator_for(loop)
+    part = nests.iterator_for(replace(loop, min=IntImm(0, loop.min.dtype)))
+    part = replace(part, binding=loop.loop_var - loop.min)
 
     def with_part(items: Sequence[Expr], new: Expr) -> tuple[Expr, ...]:
         position = factor_axis % (len(items) + 1)
@@ -64,10 +69,13 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
 
     spatial = [it for it in block.iter_vars if it not in reducing]
     steps = [nests.iterator_for(other, kind="reduce") for other in others]
-    paired = zip((loop, *others), (part, *steps), strict=True)
-    as_iterators = {x.loop_var: it.var for x, it in paired}
+    as_iterators = {loop.loop_var: part.var + loop.min}
+    as_iterators |= {x.loop_var: it.var for x, it in zip(others, steps, strict=True)}
     values = {it.var: substitute(it.binding, as_iterators) for it in reducing}
-    body = Retarget(partials).body(Substitution(values).body(block.body))
+    key = reductions[0].nan_key
+    term = substitute(reductions[0].terms[key.position], values) if key else None
+    renewed = [(term, key.without_nan(term))] if key and term is not None else []
+    body = Retarget(partials, renewed).body(Substitution(values).body(block.body))
     init: Body = tuple(
         Store(cell.buffer, cell.indices, start)
         for cell, start in zip(partials.values(), starts, strict=True)
@@ -109,11 +117,47 @@ def rfactor(program: Program, loop: For, factor_axis: int) -> Edit:
     serial = [replace(each, kind="serial", thread="") if each is loop else each for each in kept]
     (second,) = fresh_copy(nests.nest(serial, (with_signature(total),)))
 
-    result = program.replace(chain[0], _with_ids(first, chain), _with_ids(second, [block]))
+    if key and (outer or any(_is_nan(start) for start in starts)):
+        program.refuse(f"with a NaN, the result of {name_of(block)} depends on the order", block)
+    again = _serial_rerun(block, chain, [loop, *others], spatial, reductions[0]) if key else ()
+    result = program.replace(chain[0], _with_ids(first, chain), _with_ids(second, [block]), *again)
     buffers = [cell.buffer for cell in partials.values()]
     result = result.allocate(program.scope(block), *buffers)
     change = Reassociated(program, block, result, buffers)
     return Edit(result, nests.first_block((first,)), [change])
+
+
+def _is_nan(value: Expr) -> bool:
+    return isinstance(value, FloatImm) and math.isnan(value.value)
+
+
+def _serial_rerun(
+    block: Block,
+    chain: Sequence[For],
+    steps: Sequence[For],
+    spatial: Sequence[IterVar],
+    selection: Reduction,
+) -> Body:
+    """A block that computes a result again, in the original order, if a term may be NaN."""
+    assert selection.nan_key is not None
+    inner = [replace(x, kind="serial", thread="", annotations={}) for x in chain if x in steps]
+    counters = {x.loop_var for x in steps}
+    conditions = build.conjuncts(block.predicate)
+    varying = [part for part in conditions if not counters.isdisjoint(variables(part))]
+    reducing = [it for it in block.iter_vars if it not in spatial]
+    at_start = (build.binary("==", it.var, it.dom.min) for it in reducing if it.kind == "reduce")
+    step: Body = (If(build.all_of(at_start), block.init), *block.body)
+    step = (If(build.all_of(varying), step),) if varying else step
+    step = Substitution({it.var: it.binding for it in reducing}).body(step)
+    is_suspect = selection.nan_key.is_suspect(selection.cells)
+    fixed = [*(part for part in conditions if part not in varying), *(x.extent > 0 for x in steps)]
+    rerun = Block(
+        f"{block.name_hint}_nan",
+        tuple(spatial),
+        (If(is_suspect, nests.nest(inner, step)),),
+        predicate=build.all_of(fixed),
+    )
+    return fresh_copy(nests.nest([x for x in chain if x not in steps], (with_signature(rerun),)))
 
 
 def _with_ids(nest: Stmt, originals: Sequence[For | Block]) -> Stmt:
@@ -159,10 +203,12 @@ def _require_reduction_loops(
             program.refuse(cause, each)
         if each not in chain:
             program.refuse(f"reduction {name_of(each)} contains more than this block", each)
-        starts = each.is_unit or not block.init or pinned.get(each.loop_var) == each.min
-        is_rectangular = not any(other.loop_var in variables(each.extent) for other in chain)
-        if is_reducing and not (starts and build.equals(each.min, 0) and is_rectangular):
-            cause = f"{name_of(each)} must count from 0, where the init runs, to a fixed extent"
+        first = pinned.get(each.loop_var)
+        is_pinned = first is not None and instances.site.poly(first - each.min) == 0
+        starts = each.is_unit or not block.init or is_pinned
+        is_rectangular = not any(x.loop_var in variables(each.min, each.extent) for x in chain)
+        if is_reducing and not (starts and is_rectangular):
+            cause = f"{name_of(each)} must start where the init runs, and have fixed bounds"
             program.refuse(cause, each)
     if any(x.loop_var not in spatial and x not in loops and not x.is_unit for x in chain):
         program.refuse(f"a loop repeats {name_of(block)} without being bound to an iterator", block)
