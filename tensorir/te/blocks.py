@@ -14,6 +14,7 @@ from tensorir.ir import (
     FALSE,
     ONE,
     ZERO,
+    Assert,
     Bind,
     Block,
     Body,
@@ -106,6 +107,7 @@ class _Writer:
     def __init__(self, steps: Sequence[Step], given: Set[Tensor], omitted: Set[Tensor]) -> None:
         self.steps, self.omitted = steps, omitted
         self.buffers = {tensor: _fresh(tensor, "global") for tensor in given}
+        self.parameters = [x for step in steps for x in step.outputs if x in given]
         self.temporaries: list[Buffer] = []
         self.names: dict[Operation, list[str]] = {}
         self.taken = {"root"}
@@ -140,7 +142,7 @@ class _Writer:
         scans = [step.op._recurrence for step in self.steps if step.op._recurrence]
         cells = {recurrence: _cell(self.steps, recurrence) for recurrence in scans}
         repeated = {step.op for cell in cells.values() for step in cell}
-        body: list[Stmt] = []
+        body: list[Stmt] = [*_size_checks((step.op for step in self.steps), self.parameters)]
         for step in self.steps:
             if recurrence := step.op._recurrence:
                 body += self._scan(step, recurrence, cells[recurrence])
@@ -280,6 +282,24 @@ def _nonempty_ranges(op: Operation) -> tuple[dict[Axis, Range], Expr]:
         facts = with_span(facts, axis._var, spans[axis])
         variables_so_far.add(axis._var)
     return spans, build.all_of(conditions)
+
+
+def _size_checks(ops: Iterable[Operation], parameters: Sequence[Tensor]) -> list[Assert]:
+    """A reduction over a symbolic size keeps its plain loop, which its schedules depend on. If that
+    loop were empty, the init would not run."""
+    checks: dict[str, Assert] = {}
+    outputs = [x._buffer.shape for x in parameters if not x.op.is_placeholder]
+    is_needless = build.all_of(build.any_of(size <= 0 for size in shape) for shape in outputs)
+    for op in ops:
+        spans, _ = _nonempty_ranges(op)
+        facts = arith.Facts()
+        for axis, span in spans.items():
+            if axis._reduces and not facts.nonnegative(arith.index_poly(span.extent, facts) - 1):
+                condition = build.any_of([span.extent > 0, is_needless])
+                message = f"{op.name} reduces over an empty range: {span.extent} must be positive"
+                checks.setdefault(str(condition), Assert(condition, message))
+            facts = with_span(facts, axis._var, span)
+    return list(checks.values())
 
 
 def _require_defined(func: PrimFunc) -> None:

@@ -108,6 +108,17 @@ def test_a_reduction_whose_first_inner_range_is_empty():
     assert_gives([A, total], lambda a: [np.tril(a, -1).sum()])
 
 
+def test_a_reduction_over_a_symbolic_size_of_zero():
+    n = te.var("n")
+    A, k = te.placeholder((2, n), name="A"), te.reduce_axis((0, n))
+    sums = te.compute((2,), lambda i: te.sum(A[i, k], axis=k))
+    shares = te.compute((2, n), lambda i, j: A[i, j] / sums[i])
+    empty = np.zeros((2, 0), "float32")
+    assert tensorir.build(te.create_prim_func([A, shares])).apply(empty).shape == (2, 0)
+    with pytest.raises(tensorir.KernelError, match="reduces over an empty range"):
+        tensorir.build(te.create_prim_func([A, sums])).apply(empty)
+
+
 def test_a_sum_of_conditions_counts_them():
     A, k = te.placeholder((50,), name="A"), te.reduce_axis((0, 50))
     assert_gives([A, te.compute((), lambda: te.sum(A[k] > 0, axis=k))], lambda a: [(a > 0).sum()])
