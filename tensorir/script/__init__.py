@@ -1,8 +1,9 @@
 """The TVMScript parser, for text, files and decorated Python functions.
 
 `grammar.lark`, `reader` and `tree` turn text into a syntax tree. `evaluate` evaluates its
-expressions, using the functions of `T` (`expressions`, `foreign`, `forms`). `statements` and
-`frames` build IR statements, and `functions` and `modules` assemble the result.
+expressions, using the functions of `T` (`expressions`, `foreign`, `forms`). `statements`,
+`assignments` and `frames` build IR statements, and `functions` and `modules` assemble the result.
+`budget` limits the work that all of this may take.
 """
 
 from tensorir.script import ir, tir
