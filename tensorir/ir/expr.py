@@ -7,13 +7,16 @@ constructors do no checking. Those in `tensorir.ir.build` check and promote thei
 from __future__ import annotations
 
 import itertools
+import numbers
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from tensorir import ir
-from tensorir.errors import ScriptError
+from tensorir.errors import LimitError, ScriptError
 from tensorir.ir.dtype import BOOL, HANDLE, INT32, INT64, DType
+from tensorir.ir.tracing import is_called_by_user, is_tracing
 
 # On integers "/" and "truncmod" round toward zero; "//" and "%" round down.
 # "and" and "or" evaluate their right side only if it decides the result.
@@ -24,8 +27,20 @@ Operator: TypeAlias = Literal[
 ]  # fmt: skip
 COMPARISONS = frozenset({"==", "!=", "<", "<=", ">", ">="})
 INDEX_OPERATORS = frozenset({"+", "-", "*", "//", "%", "min", "max"})
+# The methods behind Python's operators, apart from `==` and `!=`.
+ARITHMETIC = (
+    *(
+        f"__{side}{name}__"
+        for side in ("", "r")
+        for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+    ),
+    *("__lt__", "__le__", "__gt__", "__ge__", "__neg__", "__invert__", "__abs__"),
+)
 
 Operand: TypeAlias = "Expr | int | float"
+E = TypeVar("E", bound="Expr")
+
+MAX_TREE_SIZE = 1 << 17
 
 next_serial = itertools.count(1).__next__
 
@@ -36,20 +51,59 @@ class Foreign:
     __slots__ = ()
 
 
+def within_limit(expr: E) -> E:
+    """Check an expression that a user has built. Reusing a value doubles its size as a tree, and
+    printing, comparing and interpreting all take time in proportion to that size."""
+    if expr.tree_size > MAX_TREE_SIZE:
+        raise LimitError(
+            f"written out, this expression has more nodes than the limit of {MAX_TREE_SIZE}",
+            hint="Compute a value that is used several times once: assign it to a name in the "
+            "kernel, or give it a te.compute of its own.",
+        )
+    return expr
+
+
+def _size_over(children: Sequence[Expr]) -> int:
+    size = 1
+    for child in children:
+        size += child.tree_size
+    return size
+
+
 def _operator(op: Operator, reflected: bool = False) -> Callable[[Expr, Operand], Expr]:
     def apply(self: Expr, other: Operand) -> Expr:
         if isinstance(other, Foreign):
             return NotImplemented  # type: ignore[no-any-return]
-        return ir.build.binary(op, other, self) if reflected else ir.build.binary(op, self, other)
+        node = ir.build.binary(op, other, self) if reflected else ir.build.binary(op, self, other)
+        if (op == "/" or node.tree_size > MAX_TREE_SIZE) and is_called_by_user():
+            within_limit(node)
+            ir.build.require_float_division(node)
+        return node
 
     return apply
 
 
+def _comparison(op: Operator, a: Expr, b: object) -> Any:
+    """`a == b` or `a != b`, as a user wrote it."""
+    if isinstance(b, Expr | numbers.Real):
+        operand: Any = b
+        if is_tracing():
+            return within_limit(ir.build.binary(op, a, operand))
+        with suppress(ScriptError):  # Nodes that cannot be compared are merely different.
+            return within_limit(ir.build.binary(op, a, operand))
+    return NotImplemented
+
+
 class Expr:
-    """An expression. Python's operators build new expressions, except for `==` and `!=`."""
+    """An expression. Python's operators build new expressions.
+
+    Inside the compiler, `==` and `!=` compare nodes by identity. In a user's code they build a
+    comparison, whose truth value is that identity unless the code is being traced.
+    """
 
     __slots__ = ()
     dtype: DType
+    tree_size: int = 1  # the nodes in it, where a shared node counts each time it appears
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -85,8 +139,44 @@ class Expr:
     def __neg__(self) -> Expr:
         return ir.build.negate(self)
 
+    def __pos__(self) -> Expr:
+        return self
+
+    def __invert__(self) -> Expr:
+        return ir.build.invert(self)
+
+    def __abs__(self) -> Expr:
+        return within_limit(ir.build.absolute(self))
+
+    def __pow__(self, other: Operand) -> Expr:
+        return within_limit(ir.build.power(self, other))
+
+    def __rpow__(self, other: Operand) -> Expr:
+        return within_limit(ir.build.power(other, self))
+
+    if not TYPE_CHECKING:  # A checker sees the compiler's meaning, and so can narrow on `in`.
+
+        def __eq__(self, other: object) -> object:
+            return _comparison("==", self, other) if is_called_by_user() else self is other
+
+        def __ne__(self, other: object) -> object:
+            return _comparison("!=", self, other) if is_called_by_user() else self is not other
+
+        __hash__ = object.__hash__
+
+    def astype(self, dtype: object) -> Expr:
+        return ir.build.cast(ir.build.as_dtype(dtype), self)
+
     def __bool__(self) -> bool:
-        raise ScriptError(f"{self} has no truth value until the program runs")
+        if type(self) is Binary and self.op in ("==", "!="):
+            is_same = self.a is self.b
+            if not is_tracing() or (is_same and self.a.is_index):
+                return is_same == (self.op == "==")
+        raise ScriptError(
+            f"{self} has no truth value until the program runs",
+            hint='Use T.if_then_else or T.If for "if", T.all for "and", T.any for "or", '
+            '"~" for "not", and T.min and T.max for min and max.',
+        )
 
     def __repr__(self) -> str:
         return ir.printer.to_script(self)
@@ -119,8 +209,19 @@ class IntImm(Expr):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, IntImm):
-            return self.value == other.value and self.dtype is other.dtype
-        return self.value == other if isinstance(other, int) else NotImplemented
+            is_alike = self.dtype is other.dtype or (is_tracing() and is_called_by_user())
+            return self.value == other.value and is_alike
+        if isinstance(other, int | float):
+            return self.value == other
+        return _comparison("==", self, other) if is_called_by_user() else False
+
+    def __ne__(self, other: object) -> bool:
+        if isinstance(other, IntImm):
+            is_alike = self.dtype is other.dtype or (is_tracing() and is_called_by_user())
+            return self.value != other.value or not is_alike
+        if isinstance(other, int | float):
+            return self.value != other
+        return _comparison("!=", self, other) if is_called_by_user() else True
 
     def __hash__(self) -> int:
         return hash(self.value)
@@ -144,6 +245,10 @@ class FloatImm(Expr):
 class StringImm(Expr):
     value: str
     dtype: DType = HANDLE
+    tree_size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tree_size", 1 + len(self.value) // 16)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -151,10 +256,12 @@ class Cast(Expr):
     dtype: DType
     value: Expr
     is_index: bool = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         widens = self.dtype is INT64 and self.value.dtype is INT32
         object.__setattr__(self, "is_index", widens and self.value.is_index)
+        object.__setattr__(self, "tree_size", 1 + self.value.tree_size)
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -173,6 +280,7 @@ class Binary(Expr):
     b: Expr
     dtype: DType = field(init=False)
     is_index: bool = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         op, a = self.op, self.a
@@ -180,6 +288,7 @@ class Binary(Expr):
         is_index = op in INDEX_OPERATORS and a.is_index and self.b.is_index
         object.__setattr__(self, "dtype", dtype)
         object.__setattr__(self, "is_index", is_index)
+        object.__setattr__(self, "tree_size", 1 + a.tree_size + self.b.tree_size)
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -193,9 +302,11 @@ class Binary(Expr):
 class Not(Expr):
     value: Expr
     dtype: DType = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.value.dtype)
+        object.__setattr__(self, "tree_size", 1 + self.value.tree_size)
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -214,9 +325,11 @@ class Select(Expr):
     false_value: Expr
     spelling: Literal["Select", "if_then_else"] = "Select"
     dtype: DType = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.true_value.dtype)
+        object.__setattr__(self, "tree_size", _size_over(self.children))
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -237,12 +350,14 @@ class Load(Expr):
     indices: tuple[Expr, ...]
     predicate: Expr | None = None
     dtype: DType = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         dtype = self.buffer.dtype
         if self.indices and (lanes := self.indices[-1].dtype.lanes) > 1:
             dtype = dtype.with_lanes(dtype.lanes * lanes)
         object.__setattr__(self, "dtype", dtype)
+        object.__setattr__(self, "tree_size", _size_over(self.children))
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -262,9 +377,11 @@ class Ramp(Expr):
     stride: Expr
     lanes: int
     dtype: DType = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.base.dtype.with_lanes(self.lanes))
+        object.__setattr__(self, "tree_size", _size_over(self.children))
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -281,9 +398,11 @@ class Broadcast(Expr):
     value: Expr
     lanes: int
     dtype: DType = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.value.dtype.with_lanes(self.lanes))
+        object.__setattr__(self, "tree_size", 1 + self.value.tree_size)
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -300,9 +419,11 @@ class Shuffle(Expr):
     vectors: tuple[Expr, ...]
     indices: tuple[int, ...]
     dtype: DType = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.vectors[0].dtype.with_lanes(len(self.indices)))
+        object.__setattr__(self, "tree_size", _size_over(self.vectors) + len(self.indices))
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -318,9 +439,11 @@ class Let(Expr):
     value: Expr
     body: Expr
     dtype: DType = field(init=False)
+    tree_size: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.body.dtype)
+        object.__setattr__(self, "tree_size", _size_over(self.children))
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -337,6 +460,10 @@ class Address(Expr):
     buffer: Buffer
     indices: tuple[Expr, ...]
     dtype: DType = HANDLE
+    tree_size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tree_size", _size_over(self.indices))
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -353,6 +480,10 @@ class Call(Expr):
     op: str
     args: tuple[Expr, ...]
     dtype: DType
+    tree_size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tree_size", _size_over(self.args))
 
     @property
     def children(self) -> tuple[Expr, ...]:

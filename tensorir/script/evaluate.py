@@ -11,14 +11,19 @@ from collections.abc import Callable, Collection, Generator, Iterator, Mapping, 
 from functools import partial
 from typing import Any, TypeAlias
 
-from tensorir.errors import ScriptError, did_you_mean
-from tensorir.ir import Expr, FloatImm, IntImm, Range, Var, build, calls
-from tensorir.script import expressions, python, values
+from tensorir.errors import LimitError, ScriptError, did_you_mean
+from tensorir.ir import Assert, DeclBuffer, Expr, FloatImm, IntImm, Range, Stmt, Store, Var, build
+from tensorir.ir.tracing import tracing
+from tensorir.ir.traverse import defined_buffers, own_exprs, substmts
+from tensorir.script import budget, expressions, python, values
 from tensorir.script import syntax as s
 from tensorir.script.buffers import Array, Region, Span
+from tensorir.script.helpers import current_builder
+from tensorir.script.limits import MAX_NESTING
 from tensorir.script.namespaces import Namespace, Vendor
-from tensorir.script.python import bounded, is_dynamic
+from tensorir.script.python import is_dynamic
 from tensorir.script.reader import read
+from tensorir.script.scalars import Variable
 from tensorir.script.scope import Closure, Scope, Session, adopted
 from tensorir.script.source import Source
 from tensorir.script.values import Value, describe
@@ -64,7 +69,7 @@ class Evaluator:
         scope = self.scope.child(Source(text.strip(), "<string>"))
         if sizes is not None:
             scope.outside, scope.undefined = {}, sizes
-        self.session.repeat(len(text))
+        budget.spend(budget.READING * (len(text) + 4))
         try:
             with self.session.nested():
                 match read(scope.source):
@@ -72,19 +77,20 @@ class Evaluator:
                         return values.plain(self.within(scope)(expression))
                 raise ScriptError("it is not an expression")
         except ScriptError as error:
-            raise ScriptError(f"in {describe(text)}: {error.cause}", hint=error.hint) from None
+            kind = LimitError if isinstance(error, LimitError) else ScriptError
+            raise kind(f"in {describe(text)}: {error.cause}", hint=error.hint) from None
 
     def closure(self, node: s.Lambda | s.Def, hygienic: bool = True) -> Closure:
         defaults = {p.name: self(p.default) for p in node.parameters if p.default is not None}
         return Closure(node, self.scope, defaults, hygienic)
 
     def _template(self, node: s.Template) -> str:
-        text = ""
-        for part in node.parts:
-            if not isinstance(part, str):
-                part = python.formatted(self.embedded(part[0]), *part[1:])
-            text = bounded(text + part)
-        return text
+        parts = [
+            part if isinstance(part, str) else python.formatted(self.embedded(part[0]), *part[1:])
+            for part in node.parts
+        ]
+        budget.spend_on_values(parts)
+        return "".join(parts)
 
     def _comprehension(self, node: s.Comprehension) -> tuple[object, ...]:
         inner = self.within(self.scope.child())
@@ -95,7 +101,7 @@ class Evaluator:
                 return
             target, source, conditions = node.clauses[clause]
             sequence = python.sequence(inner(source), "a comprehension's iterable")
-            self.session.repeat(len(sequence) * (node.end - node.start))
+            budget.spend(len(sequence) * (node.end - node.start))
             for item in sequence:
                 for name, value in unpacked(target, item, self.scope.source):
                     inner.scope.names[name_of(name, self.scope.source)] = value
@@ -103,33 +109,35 @@ class Evaluator:
                     yield from results(clause + 1)
 
         with self.session.nested(len(node.clauses)):
-            return bounded(tuple(results(0)))
+            return tuple(results(0))
 
     def _items(self, nodes: Sequence[s.Node]) -> Steps:
         found: list[object] = []
         for node in nodes:
             if isinstance(node, s.Starred) and node.stars == "*":
                 found += python.sequence((yield node.value), 'the operand of "*"')
-                self.session.repeat(len(found))
             else:
                 found.append((yield node))
         return tuple(found)
 
     def _display(self, node: s.Display) -> Steps:
-        return bounded((yield from self._items(node.items)))
+        return (yield from self._items(node.items))
 
     def _dictionary(self, node: s.Dictionary) -> Steps:
         found: dict[object, object] = {}
         for entry in node.entries:
             if isinstance(entry, s.Starred):
                 spread = yield entry.value
-                found |= values.expect(spread, dict, 'the operand of "**"', "a dictionary")
+                more = values.expect(spread, dict, 'the operand of "**"', "a dictionary")
+                budget.spend_on_values([more])
+                found |= more
                 continue
             key = yield entry[0]
             if not isinstance(key, str | int | Var):
                 raise ScriptError(f"a key must be a string or an integer, but got {describe(key)}")
+            budget.spend_on_values([key])
             found[key] = yield entry[1]
-        return bounded(found)
+        return found
 
     def _attribute(self, node: s.Attribute) -> Steps:
         owner = values.plain((yield node.value))
@@ -142,7 +150,8 @@ class Evaluator:
         if isinstance(owner, Namespace):
             return owner.get(name, self.session.s_tir)
         if isinstance(owner, Vendor):
-            return Vendor(bounded(f"{owner.path}.{name}"))
+            budget.spend(len(owner.path))
+            return Vendor(f"{owner.path}.{name}")
         known: Collection[str] = ()
         if isinstance(owner, Expr | Region):
             known = members = _members_of(values.expression(owner))
@@ -199,30 +208,53 @@ class Evaluator:
                     raise self.scope.source.error(argument, cause)
                 case _:
                     positional.append(argument)
-        arguments = yield from self._items(positional)
+        if function is expressions.select or function is expressions.if_then_else:
+            arguments = yield from self._items(positional[:1])
+            for operand in positional[1:]:
+                steps = self._conditionally(s.Display(operand.start, operand.end, [operand]))
+                arguments += yield from steps
+        else:
+            arguments = yield from self._items(positional)
         keywords: dict[str, object] = {}
         for argument in named:
             value = yield argument.value
             more = {argument.name.name: value} if isinstance(argument, s.Keyword) else value
+            budget.spend(len(more) if isinstance(more, dict) else 0)
             for key, item in values.expect(more, dict, 'a "**" argument', "a dictionary").items():
                 if values.text(key, "an argument's name") in keywords:
                     raise self.scope.source.error(argument, f'"{key}" is given twice')
                 keywords[key] = item
         if isinstance(function, Closure):
-            return self.apply(function, arguments, keywords)
+            return self.apply(function, arguments, keywords, self._variables(node))
         return self._call_python(node, function, arguments, keywords)
 
+    def _variables(self, call: s.Call) -> dict[int | str, Variable | None]:
+        """The variables that a call passes by name, which a macro may update."""
+        found: dict[int | str, Variable | None] = {}
+        is_counted = True
+        for position, argument in enumerate(call.arguments):
+            is_counted &= not isinstance(argument, s.Starred)
+            if isinstance(argument, s.Name) and is_counted:
+                found[position] = self.scope.variable(argument.name)
+            elif isinstance(argument, s.Keyword) and isinstance(argument.value, s.Name):
+                found[argument.name.name] = self.scope.variable(argument.value.name)
+        return found
+
     def apply(
-        self, closure: Closure, arguments: Sequence[object], keywords: Mapping[str, object]
+        self,
+        closure: Closure,
+        arguments: Sequence[object],
+        keywords: Mapping[str, object],
+        variables: Mapping[int | str, Variable | None],
     ) -> object:
-        node, scope = closure.node, closure.entered(self.scope, arguments, keywords)
+        node, scope = closure.node, closure.entered(self.scope, arguments, keywords, variables)
         with self.session.nested(2):  # A call takes about twice the stack that a loop does.
             if isinstance(node, s.Lambda):
-                self.session.repeat(node.end - node.start)
+                budget.spend(node.end - node.start)
                 return self.within(scope)(node.body)
             if self.session.expand is None:
                 raise ScriptError(f"the macro {node.name} can only be used inside a function")
-            self.session.repeat(s.end_of(node.body) - node.start)
+            budget.spend(budget.MACRO_CALL + s.end_of(node.body) - node.start)
             return self.session.expand(node, scope)
 
     def _call_python(
@@ -232,21 +264,31 @@ class Evaluator:
             raise self.scope.source.error(node.function, f"{describe(function)} cannot be called")
         is_ours = str(getattr(function, "__module__", "")).startswith("tensorir.script.")
         arguments = [self._exported(argument, is_ours) for argument in arguments]
+        keywords = {name: self._exported(value, is_ours) for name, value in keywords.items()}
+        if is_ours and function is not python.length:
+            budget.spend(budget.TERM * len(arguments))
+            budget.spend_on_values([*arguments, *keywords.values()], budget.TERM)
         try:
-            result = function(*arguments, **keywords)
+            if is_ours:
+                return function(*arguments, **keywords)
+            with tracing():
+                return adopted(function(*arguments, **keywords))
         except ScriptError:
             raise
         except Exception as error:  # The user's own helpers may raise anything.
             self._check_signature(node, function, arguments, keywords)
             title = self.scope.source[node.function][:80]
             raise ScriptError(f"{title} failed: {type(error).__name__}: {error}") from error
-        return result if is_ours else adopted(result)
 
     def _exported(self, value: object, to_ours: bool) -> object:
         """Convert a script value for passing to a Python function."""
         if isinstance(value, Closure):
-            return lambda *arguments, **keywords: self.apply(value, arguments, keywords)
+            return partial(self._called_back, value)
         return value.as_expr() if isinstance(value, Region) and not to_ours else values.plain(value)
+
+    def _called_back(self, closure: Closure, /, *arguments: object, **keywords: object) -> object:
+        with tracing(False):
+            return values.plain(self.apply(closure, arguments, keywords, {}))
 
     def _check_signature(
         self, node: s.Call, function: Any, arguments: Sequence[object], keywords: dict[str, Any]
@@ -272,6 +314,17 @@ class Evaluator:
             hint = f"It takes ({', '.join(parameters)})."
             raise ScriptError(f"{title}: {mismatch}", hint=hint) from None
 
+    def _conditionally(self, node: s.Node) -> Steps:
+        """Evaluate an operand that only some executions evaluate."""
+        builder = current_builder()
+        stmts = builder.statements() if builder else []
+        before = len(stmts)
+        value = yield node
+        if len(stmts) > before and _change_state(stmts[before:]):
+            cause = "this operand adds statements, which would run whether or not it is selected"
+            raise self.scope.source.error(node, cause, 'Use an "if" statement.')
+        return value
+
     def _unary(self, node: s.Unary) -> Steps:
         return python.unary(node.op, values.plain((yield node.operand)))
 
@@ -281,14 +334,16 @@ class Evaluator:
             return python.binary(node.op, left, values.plain((yield node.right)))
         if not is_dynamic(left) and python.holds(left) == (node.op == "or"):
             return left
-        return _connected(node.op, left, (yield node.right))
+        if not is_dynamic(left):
+            return (yield node.right)
+        return _connected(node.op, left, (yield from self._conditionally(node.right)))
 
     def _comparison(self, node: s.Comparison) -> Steps:
         result: object = True
         left = values.plain((yield node.operands[0]))
         for position, op in enumerate(node.ops, 1):
             right = values.plain((yield node.operands[position]))
-            if position < len(node.ops) and isinstance(right, Expr) and calls.has_effects(right):
+            if position < len(node.ops) and isinstance(right, Expr) and values.has_effects(right):
                 operands = [left, right]
                 for operand in node.operands[position + 1 :]:
                     operands.append(values.plain((yield operand)))
@@ -302,8 +357,23 @@ class Evaluator:
         condition = values.plain((yield node.condition))
         if not is_dynamic(condition):
             return (yield node.true_value if python.holds(condition) else node.false_value)
-        yes, no = (yield node.true_value), (yield node.false_value)
+        yes = yield from self._conditionally(node.true_value)
+        no = yield from self._conditionally(node.false_value)
         return expressions.if_then_else(condition, yes, no)
+
+
+def _change_state(stmts: Sequence[Stmt]) -> bool:
+    """Whether statements do more than compute values in lets and temporaries of their own."""
+    every = list(substmts(stmts))
+    budget.spend(len(every))
+    declared = (stmt for stmt in every if not isinstance(stmt, DeclBuffer))
+    own = {buffer for stmt in declared for buffer in defined_buffers(stmt)}
+    return any(
+        isinstance(stmt, Assert)
+        or (isinstance(stmt, Store) and stmt.buffer not in own)
+        or values.has_effects(*own_exprs(stmt))
+        for stmt in every
+    )
 
 
 def _chained(ops: Sequence[str], operands: Sequence[object]) -> Expr:
@@ -313,7 +383,10 @@ def _chained(ops: Sequence[str], operands: Sequence[object]) -> Expr:
         rest = _chained(ops[1:], [right, *operands[2:]]) if ops[1:] else True
         return values.expression(_connected("and", python.binary(ops[0], left, right), rest))
 
+    if len(ops) > MAX_NESTING:
+        raise LimitError(f"more comparisons are chained than the limit of {MAX_NESTING}")
     first, second = map(values.expression, operands[:2])
+    budget.spend_on_exprs(first, second)
     return build.once(first, lambda left: build.once(second, partial(compare, left)))
 
 
@@ -322,7 +395,7 @@ def _connected(op: str, left: object, right: object) -> object:
     if not is_dynamic(left):
         return right
     a, b = values.truth(left, vector=True), values.truth(right, vector=True)
-    return build.binary("and" if op == "and" else "or", a, b)
+    return expressions.folded("and" if op == "and" else "or", a, b)
 
 
 def _span(start: object, extent: object) -> Span:
@@ -356,6 +429,7 @@ def unpacked(target: s.Node, value: object, source: Source) -> list[tuple[s.Node
             found.append((target, value))
             continue
         parts = list(values.one_or_more(value))
+        budget.spend(len(parts))
         if isinstance(value, values.Meta):
             parts = [values.Meta(part) for part in parts]
         targets = list(target.items)

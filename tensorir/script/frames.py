@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
+import math
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,34 +27,38 @@ from tensorir.ir import (
     Evaluate,
     Expr,
     For,
+    If,
     IntImm,
     Jump,
     Let,
+    Load,
+    MatchBuffer,
+    Ramp,
     Range,
     Stmt,
     Var,
     build,
 )
-from tensorir.ir.traverse import body_exprs
-from tensorir.script import forms, values
+from tensorir.ir.traverse import own_exprs
+from tensorir.script import budget, forms, rows, values
 from tensorir.script import syntax as s
 from tensorir.script.blocks import Header
 from tensorir.script.buffers import Array, BufferSpec, Region, Span
 from tensorir.script.declarations import initial_stores, make_buffer, make_view
 from tensorir.script.evaluate import Evaluator
 from tensorir.script.expressions import pointer
+from tensorir.script.scalars import Variable
 from tensorir.script.scope import Scope, Session
 from tensorir.script.source import Source
 
 Place = tuple[Source, s.Node]
-
-IMMUTABLE = "Use a one-element buffer, or @T.prim_func(s_tir=True), in which scalars are mutable."
 
 
 class Cell(Region):
     """A mutable scalar, represented as the only element of a local buffer."""
 
     noun = "a scalar variable"
+    inferred: Variable | None = None  # None if its type is declared
 
 
 class Frame:
@@ -64,7 +69,7 @@ class Frame:
         self.stmts: list[Stmt] = []
         # A T.attr or T.launch_thread written without `with` wraps the rest of the body.
         self.wrappers: list[tuple[int, Callable[[Body], Stmt], Place]] = []
-        self.hiding: dict[str, Bind] = {}  # the last let of each name that shadows an outer one
+        self.arms: dict[str, Body] | None = None  # set if this is the body of a T.If
 
 
 class Frames:
@@ -82,6 +87,10 @@ class Frames:
         self.owners: list[Buffer] = []  # the buffers in scope that own their memory
         self.memories: dict[Var, str] = {}  # the storage scope of each pointer
         self.loops: dict[Expr, Range] = {}
+        self.domains: dict[Expr, Range] = {}  # of block iterators
+        self.aliased: set[Var] = set()  # the pointers that more than one buffer has
+        self.views: dict[Buffer, MatchBuffer] = {}
+        self.performed: dict[int, object] = {}  # by id: what helpers have added, and may return
         self.threads: dict[Var, str] = {}
         self.can_break = False
         self.declared: dict[str, DType] = {}  # sizes that the body declares, for the signature
@@ -90,12 +99,18 @@ class Frames:
     def value(self, node: s.Node) -> object:
         return Evaluator(self.session, self.scope)(node)
 
+    def statements(self) -> list[Stmt]:
+        """Those of the open body, so far."""
+        return self.frame.stmts
+
     def emit(self, stmt: Stmt) -> None:
         if isinstance(stmt, Jump):
             if stmt.kind != "return" and not self.can_break:
                 raise ScriptError(f'"{stmt.kind}" is not directly inside a loop of the program')
             if stmt.kind == "return" and self.ret_type is not VOID:
                 stmt = Jump("return", values.converted(stmt.value, self.ret_type))
+        budget.spend(budget.STATEMENT)
+        budget.spend_on_exprs(*own_exprs(stmt))
         self.places.setdefault(stmt, (self.scope.source, self.statement))
         self.frame.stmts.append(stmt)
 
@@ -105,25 +120,32 @@ class Frames:
         outer = self.frame, self.scope, self.block, self.can_break, self.statement
         owners = len(self.owners)
         self.frame, self.scope, self.block = Frame(header), self.scope.child(), header or self.block
-        with self.session.nested(levels):
-            yield self.frame.stmts
-        self._warn_of_lost_updates()
-        self.wrap_up()
-        self.frame, self.scope, self.block, self.can_break, self.statement = outer
-        del self.owners[owners:]
+        try:
+            with self.session.nested(levels):
+                yield self.frame.stmts
+            self.wrap_up()
+        finally:
+            self.frame, self.scope, self.block, self.can_break, self.statement = outer
+            del self.owners[owners:]
 
-    def _warn_of_lost_updates(self) -> None:
-        """A let that shadows another and is never read was probably meant as an update."""
-        used = set(body_exprs(tuple(self.frame.stmts))) if self.frame.hiding else ()
-        for name, let in self.frame.hiding.items():
-            if let.var not in used:
-                source, node = self.places[let]
-                cause = (
-                    f"this defines a new {name}, which is never read; the outer one is unchanged"
-                )
-                error = source.error(node, cause)
-                message = f"{cause}. {IMMUTABLE}"
-                warnings.warn_explicit(message, UserWarning, error.filename, error.line)
+    @contextmanager
+    def branch(self, condition: Expr) -> Iterator[None]:
+        arms: dict[str, Body] = {}
+        with self.opened() as stmts:
+            self.frame.arms = arms
+            yield
+        if stmts or "Then" not in arms:
+            raise ScriptError("T.If must contain a T.Then, perhaps a T.Else, and nothing more")
+        self.emit(If(condition, arms["Then"], arms.get("Else", ())))
+
+    @contextmanager
+    def arm(self, word: str) -> Iterator[None]:
+        arms = self.frame.arms
+        if arms is None or word in arms:
+            raise ScriptError(f'T.{word} belongs directly inside a "with T.If(...)", once')
+        with self.opened(levels=0) as stmts:
+            yield
+        arms[word] = tuple(stmts)
 
     def wrap_up(self) -> None:
         stmts = self.frame.stmts
@@ -143,8 +165,16 @@ class Frames:
 
     # Forms
 
+    def perform_for_helper(self, value: object) -> None:
+        is_statement = isinstance(value, Stmt | forms.Claim | forms.Where | forms.Annotations)
+        if is_statement and id(value) not in self.performed:
+            self.perform(value)
+            self.performed[id(value)] = value
+
     def perform(self, value: object) -> None:
         """Handle an expression statement."""
+        if self.performed.pop(id(value), None) is not None:
+            return
         match value:
             case None | str():
                 pass
@@ -179,15 +209,17 @@ class Frames:
             case BufferSpec():
                 return self._buffer(value, name or "buffer")
             case forms.Axis():
-                return self.header("T.axis").add_iterator(name, value, self.loops)
+                iterator = self.header("T.axis").add_iterator(name, value, self.loops)
+                self.domains[iterator.var] = iterator.dom
+                return iterator.var
             case forms.Thread():
-                return forms.Thread(value.tag, name)
+                return replace(value, name=name)
             case forms.Launch():
                 return self._launch(value, name)
             case forms.Binding():
                 return self.let(name, value.value, value.var)
             case forms.Scalar():
-                return self.cell(name, value.dtype)
+                return self.cell(name, value.dtype, value.scope)
             case Var(name=""):
                 earlier = self.scope.names.get(name)
                 is_early = isinstance(earlier, Var) and earlier in self.early
@@ -205,10 +237,10 @@ class Frames:
         self.emit(Bind(var, value))
         return var
 
-    def cell(self, name: str, dtype: DType) -> Cell:
+    def cell(self, name: str, dtype: DType, scope: str = "local") -> Cell:
         if dtype is VOID:
             raise ScriptError(f"{name} cannot be void")
-        buffer = build.new_buffer(name, dtype, (ONE,), "local")
+        buffer = build.new_buffer(name, dtype, (ONE,), scope)
         self.emit(Allocate(buffer))
         return Cell(buffer, [Span(Range(ZERO, ONE))])
 
@@ -219,6 +251,7 @@ class Frames:
                 raise ScriptError(f"{thread.name} is not a thread", hint="Use T.env_thread.")
             thread = forms.Thread(self.threads[thread], thread.name)
         var = Var(thread.name or name or thread.tag.replace(".", "_"), extent.dtype)
+        budget.spend_on_exprs(extent)
         self.threads[var] = thread.tag
         self.can_break = False
         if thread.name:
@@ -248,6 +281,22 @@ class Frames:
         self.memories[buffer.data] = buffer.scope
         return Array(buffer)
 
+    def across_rows(self, access: Load) -> Load:
+        """A vector access that leaves its row becomes one of a flat alias."""
+        buffer, (*leading, last) = access.buffer, access.indices
+        if not leading or not rows.leaves_row(access, ChainMap(self.loops, self.domains)):
+            return access
+        if not rows.is_contiguous(buffer, self.views):
+            return access
+        assert isinstance(last, Ramp)
+        size, position = math.prod(buffer.shape, start=ONE), leading[0]
+        for index, extent in zip((*leading[1:], last.base), buffer.shape[1:], strict=True):
+            position = position * extent + index
+        flat = replace(buffer, name=f"{buffer.name}_flat", shape=(size,), strides=())
+        self.emit(DeclBuffer(flat))
+        lanes = Ramp(position, IntImm(1, position.dtype), last.lanes)
+        return Load(flat, (lanes,), access.predicate)
+
     def _buffer(self, spec: BufferSpec, name: str) -> object:
         if spec.role == "match":
             return self._matched(spec, name)
@@ -262,6 +311,7 @@ class Frames:
             if spec.scope is None:
                 buffer = replace(buffer, scope=self.memories.get(buffer.data, "global"))
             self.emit(DeclBuffer(buffer))
+            self.aliased.add(buffer.data)
             return Array(buffer)
         in_block = self.frame.header is not None or self.block is not self.root
         if spec.role == "block" or (spec.role == "classic alloc" and in_block):
@@ -272,14 +322,24 @@ class Frames:
         array = self.own(buffer)
         return buffer.data if spec.role == "pointer" else array
 
+    def without_data(self, spec: BufferSpec, name: str) -> BufferSpec:
+        """A parameter or a view has the memory that it is given. TVM may print a name for that."""
+        source = values.plain(spec.source)
+        own = source.buffer.data if isinstance(source, Array | Region | Load) else source
+        if isinstance(spec.data, Var) and spec.data in self.memories and spec.data is not own:
+            hint = "Use T.decl_buffer(shape, dtype, data=...) for an alias."
+            raise ScriptError(f"{name} cannot also use the memory of {spec.data.name}", hint=hint)
+        return replace(spec, data=None)
+
     def _matched(self, spec: BufferSpec, name: str) -> Array:
         header, source = self.frame.header, values.plain(spec.source)
-        spec = replace(spec, data=None)  # A view always uses its source's memory.
+        spec = self.without_data(spec, name)
         if not isinstance(source, Var):
             if header is None:
                 raise ScriptError("T.match_buffer belongs directly inside a block or the function")
-            header.views.append(make_view(spec, name, self.symbols))
-            return self.own(header.views[-1].buffer)
+            header.views.append(view := make_view(spec, name, self.symbols))
+            self.views[view.buffer] = view
+            return self.own(view.buffer)
         if header is not self.root:
             raise ScriptError(
                 f"the parameter {source.name} must be matched at the top of the function"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tensorir.errors import ScriptError
 from tensorir.ir import Attribute, IRModule, PrimFunc, Stmt, Var
-from tensorir.script import forms, python, values
+from tensorir.script import budget, forms, python, values
 from tensorir.script import syntax as s
 from tensorir.script.decorations import decoration
 from tensorir.script.evaluate import Evaluator, name_of, unpacked
@@ -100,7 +100,8 @@ class _ModuleReader:
 
     def module(self) -> IRModule:
         body = read(self.source)
-        self._run(body)
+        with budget.limited(len(self.source.text)):
+            self._run(body)
         if not self.functions and not self.has_class:
             first = next((node for node in body if isinstance(node, s.Def)), s.Node(0, 0))
             hint = "Define one with a def decorated with @T.prim_func."
@@ -129,6 +130,7 @@ class _ModuleReader:
                 if self.has_class:
                     raise ScriptError("a script can have only one module class")
                 self.has_class = True
+                self.tirx |= any(map(self._asks_for_s_tir, node.decorators))
                 self._run(node.body, node.name)
             case s.Import():
                 self.names |= imported(node)
@@ -150,6 +152,11 @@ class _ModuleReader:
             case _:
                 hint = "Outside functions, use only imports, constants, macros and a module."
                 raise ScriptError("this statement belongs inside a function", hint=hint)
+
+    def _asks_for_s_tir(self, decorator: s.Node) -> bool:
+        options = decorator.arguments if isinstance(decorator, s.Call) else ()
+        given = (x.value for x in options if isinstance(x, s.Keyword) and x.name.name == "s_tir")
+        return any(python.holds(values.plain(self.evaluator(value))) for value in given)
 
     def _assign(self, targets: s.Node, value: object) -> None:
         for target, part in unpacked(targets, value, self.source):

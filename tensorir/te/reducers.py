@@ -6,7 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tensorir import te
 from tensorir.errors import TensorIRError
+from tensorir.ir.tracing import tracing
 from tensorir.te import functions
 from tensorir.te.tensors import Axis, Fold, Reduced
 from tensorir.te.values import Value, as_value
@@ -30,14 +32,18 @@ class Reducer:
         where: object = None,
         init: object = None,
     ) -> Any:
-        if axis is None and others and self._is_axes(others[0], expr):
-            axis, where, init = (*others, *(where, init)[len(others) - 1 :])[:3]
-        elif axis is None and others:
-            return as_value(functools.reduce(self._combine, (as_value(expr), *others)))
+        if others:
+            is_reduction = axis is None and self._is_axes(others[0], expr)
+            named = [x is not None for x in (axis, where, init)]
+            if any(named[: len(others) if is_reduction else 3]) or (is_reduction and others[3:]):
+                takes = "a value, an axis, `where` and `init`, or only values to combine"
+                raise TensorIRError(f"te.{self._name} takes {takes}")
+            if not is_reduction:
+                return as_value(functools.reduce(self._combine, (as_value(expr), *others)))
+            axis, where, init = (*others, *(where, init)[len(others) - 1 :])
         axes = list(_several(axis))
-        if not (reducing := [x for x in axes if isinstance(x, Axis) and x._reduces]) or len(
-            reducing
-        ) < len(axes):
+        reducing = [x for x in axes if isinstance(x, Axis) and x._reduces]
+        if len(reducing) < len(axes):
             raise TensorIRError(
                 f"te.{self._name} reduces over axes from te.reduce_axis, not {axes}"
             )
@@ -45,17 +51,24 @@ class Reducer:
             raise TensorIRError(f"te.{self._name} is given an axis twice: {axes}")
         is_tuple = isinstance(expr, tuple | list)
         terms = tuple(map(as_value, _several(expr)))
+        if self is te.sum:  # A sum of conditions counts them.
+            terms = tuple(x.astype("int32") if x.dtype == "bool" else x for x in terms)
         units = self._typed(self._identity(*(term.dtype for term in terms)), terms, "identity")
         starts = units if init is None else self._typed(init, terms, "init")
         if where is not None:
             terms = tuple(_select(where, x, unit) for x, unit in zip(terms, units, strict=True))
 
         def combine(old: Sequence[Value], new: Sequence[Value]) -> Sequence[Value]:
-            result = self._combine(old, new) if is_tuple else self._combine(old[0], new[0])
+            with tracing():
+                result = self._combine(old, new) if is_tuple else self._combine(old[0], new[0])
             return self._typed(result, terms, "combiner")
 
-        fold = Fold(tuple(reducing), terms, starts, combine)
-        results = tuple(Reduced(fold, position) for position in range(len(terms)))
+        results: Sequence[Value | Reduced]
+        if axes:
+            fold = Fold(tuple(reducing), terms, units, starts, combine)
+            results = tuple(Reduced(fold, position) for position in range(len(terms)))
+        else:
+            results = terms if init is None else combine(starts, terms)
         return results if is_tuple else results[0]
 
     def _is_axes(self, given: object, expr: object) -> bool:

@@ -1,35 +1,22 @@
 """The values that a user's compute function operates on.
 
-They wrap `Expr`, for two reasons: `i == j` must build a comparison, whereas an `Expr` compares by
-identity; and a value must record the tensors that it reads.
+They wrap `Expr`, because a value must record the tensors that it reads.
 """
 
 from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, NoReturn
 
 from tensorir import te
 from tensorir.errors import TensorIRError
 from tensorir.ir import INT32, INT64, DType, Expr, IntImm, Operator, Var, build
-from tensorir.ir.expr import Foreign, Operand
+from tensorir.ir.expr import Foreign, Operand, within_limit
+from tensorir.ir.tracing import is_tracing
 
 if TYPE_CHECKING:
     from tensorir.te.tensors import Tensor
-
-
-_is_defining = ContextVar("is_defining", default=False)
-
-
-def defined_by(function: Callable[..., object], *args: object) -> object:
-    """Call a user's function, which must return an expression."""
-    token = _is_defining.set(True)
-    try:
-        return function(*args)
-    finally:
-        _is_defining.reset(token)
 
 
 def _operator(op: Operator, reflected: bool = False) -> Callable[[Value, object], Value]:
@@ -50,7 +37,7 @@ class Value(Foreign):
     __array_ufunc__ = None  # Makes a numpy scalar on the left defer to our operators.
 
     def __init__(self, expr: Expr, reads: Iterable[Tensor] = ()) -> None:
-        self._expr = expr
+        self._expr = within_limit(expr)
         self._reads = tuple(dict.fromkeys(reads))
         self._truth: bool | None = None
 
@@ -96,6 +83,9 @@ class Value(Foreign):
     def __pow__(self, other: object) -> Value:
         return te.power(self, other)
 
+    def __rpow__(self, other: object) -> Value:
+        return te.power(other, self)
+
     def __invert__(self) -> Value:
         if self.dtype == "bool":
             return Value(build.logical_not(self._expr), self._reads)
@@ -110,10 +100,10 @@ class Value(Foreign):
     def _compared(self, op: Operator, other: object) -> Value:
         """Two axes or variables also compare by identity, so that `in` and `list.index` work. That
         is disabled inside a tensor's definition, where `if i == j` would look like a value test."""
-        if not isinstance(other, Value | Expr | numbers.Real):
+        if not isinstance(_element(other), Value | Expr | numbers.Real):
             return NotImplemented  # type: ignore[no-any-return]
         result = _operator(op)(self, other)
-        if isinstance(self, Variable) and isinstance(other, Variable) and not _is_defining.get():
+        if isinstance(self, Variable) and isinstance(other, Variable) and not is_tracing():
             result._truth = (self is other) == (op == "==")
         return result
 
@@ -149,7 +139,12 @@ class Variable(Value):
 
 
 def as_value(value: object) -> Value:
+    value = _element(value)
     return value if isinstance(value, Value) else Value(build.as_expr(_operand(value)))
+
+
+def _element(value: object) -> object:
+    return value() if isinstance(value, te.Tensor) and not value.ndim else value
 
 
 def _operand(value: object) -> Operand:
@@ -166,6 +161,7 @@ def _operand(value: object) -> Operand:
 
 
 def applied(function: Callable[..., object], *args: object) -> Value:
+    args = tuple(map(_element, args))
     reads = (tensor for arg in args if isinstance(arg, Value) for tensor in arg._reads)
     return Value(build.as_expr(_operand(function(*map(_operand, args)))), reads)
 
@@ -198,7 +194,7 @@ def index_type(*sizes: Expr) -> DType:
 
 def data_type(dtype: object) -> DType:
     """Convert a type name or a numpy dtype."""
-    found = DType(str(getattr(dtype, "__name__", dtype)))
+    found = build.as_dtype(dtype)
     if found.kind in ("handle", "void") or found.lanes > 1:
         raise TensorIRError(f'a tensor expression must have a scalar type, not "{found}"')
     return found

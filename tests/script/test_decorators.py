@@ -91,11 +91,6 @@ def test_python_helpers_build_expressions():
     assert out.tolist() == [5, 0]
 
 
-def test_equality_in_a_python_helper_is_not_taken_for_a_condition():
-    with pytest.raises(ScriptError, match=r"T\.EQ"):
-        T.if_then_else(T.int32() == 0, 1, 2)
-
-
 def test_a_failing_helper_is_reported_at_its_call():
     def helper(x):
         raise KeyError("oops")
@@ -236,3 +231,17 @@ def test_source_that_python_has_not_kept():
 def test_parse_function_takes_a_python_scope():
     text = FILL.replace("6", "sizes.real").replace("= 2", "= two()")
     assert_is_fill(parse_function(text, {"sizes": 6, "two": lambda: 2}))
+
+
+def test_a_module_may_choose_the_dialect(tmp_path):
+    text = """
+        from tensorir.script import ir as I, tir as T
+
+        @I.ir_module(s_tir=True)
+        class Module:
+            @T.prim_func
+            def main():
+                B = T.alloc_buffer((4,))
+    """
+    for mod in run_file(tmp_path, text)["Module"], tensorir.parse(text):
+        assert isinstance(mod["main"].body[0], tensorir.ir.Allocate)
