@@ -17,7 +17,6 @@ from tensorir.errors import (
     ScriptError,
     TensorIRError,
 )
-from tensorir.interpreter import interpret
 from tensorir.intrin import TensorIntrin
 from tensorir.ir import (
     IRModule,
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from tensorir.auto.tuning.history import TuningHistory
     from tensorir.auto.tuning.tune import tune
     from tensorir.driver.build import build, lower
+    from tensorir.driver.interpret import interpret
     from tensorir.driver.load import load_module
     from tensorir.script import load, parse
     from tensorir.tools.check import assert_equivalent, check, verify_intrinsic
@@ -75,6 +75,7 @@ _HOMES = {
     "auto.tuning.history": ("TuningHistory",),
     "tools.check": ("assert_equivalent", "check", "verify_intrinsic"),
     "driver.build": ("build", "lower"),
+    "driver.interpret": ("interpret",),
     "driver.load": ("load_module",),
     "script": ("load", "parse"),
 }

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -38,6 +39,7 @@ from tensorir.ir import (
 from tensorir.ir.pointers import pointer_targets
 from tensorir.ir.traverse import substmts, variables
 
+_MAX_TARGETS = 32  # of one pointer
 _ZERO = Poly.of(0)
 _MAYBE: Guard = (None,)
 _UNKNOWN = Call("undef", (), INT64)
@@ -208,6 +210,10 @@ class MemoryMap:
             for x in self._values(base, facts):
                 start = x.start + shift
                 found.append(Pointer(x.memory, start, x.guard + guard, x.mask & mask, x.view))
+        if len(found) > _MAX_TARGETS:  # Each select may double them, so keep only their memories.
+            mask = functools.reduce(operator.or_, (x.mask for x in found))
+            memories = dict.fromkeys(x.memory for x in found)
+            return tuple(Pointer(memory, _unknown(), _MAYBE, mask) for memory in memories)
         return tuple(dict.fromkeys(found))
 
     def unknown_pointers(self) -> Iterator[Pointer]:

@@ -115,14 +115,9 @@ def _scalar(param: Var, argument: Any) -> Value:
     return int(argument)
 
 
-def _array(param: Buffer, argument: Any, is_written: bool) -> NDArray[Any]:
-    if isinstance(argument, np.ndarray):
-        array = argument
-    else:
-        try:
-            array = np.from_dlpack(argument)
-        except (AttributeError, BufferError, RuntimeError, TypeError):
-            raise _wrong(param, "an array", type(argument).__name__) from None
+def _array(param: Buffer, array: Any, is_written: bool) -> NDArray[Any]:
+    if not isinstance(array, np.ndarray):
+        raise _wrong(param, "an array", type(array).__name__)
     if array.dtype != numpy_type(param.dtype):
         raise _wrong(param, f"dtype {param.dtype.scalar}", array.dtype)
     rank = len(param.shape) + (param.dtype.lanes > 1)

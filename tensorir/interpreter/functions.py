@@ -21,12 +21,7 @@ from tensorir.ir.traverse import body_exprs
 
 
 def interpret(mod_or_func: IRModule | PrimFunc, *arrays: object) -> Value:
-    """Run a function, or a module's entry function, as written. Outputs are modified in place.
-
-    Returns the function's result. Raises `ArgumentError` for invalid arguments, and `KernelError`
-    for an out-of-bounds access, a failed assertion, a call of native code, or a result that depends
-    on uninitialized memory. Block signatures are not enforced.
-    """
+    """Run a function, or a module's entry function, on numpy arrays and scalars."""
     mod = ir.as_module(mod_or_func, ArgumentError)
     if (func := mod.entry) is None:
         raise ArgumentError(

@@ -20,6 +20,7 @@ from tensorir.ir.expr import (
     Cast,
     Expr,
     FloatImm,
+    Foreign,
     IntImm,
     Let,
     Not,
@@ -68,6 +69,8 @@ def as_expr(value: Operand) -> Expr:
     """A Python number as bool, int32 (int64 if it needs that) or float32."""
     if isinstance(value, Expr):
         return value
+    if isinstance(value, Foreign):
+        return value.as_expr()
     if isinstance(value, bool):
         return TRUE if value else FALSE
     if isinstance(value, numbers.Integral):

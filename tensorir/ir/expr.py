@@ -50,6 +50,9 @@ class Foreign:
 
     __slots__ = ()
 
+    def as_expr(self) -> Expr:
+        raise ScriptError(f"expected a number or an expression, but got {self!r}")
+
 
 def within_limit(expr: E) -> E:
     """Check an expression that a user has built. Reusing a value doubles its size as a tree, and

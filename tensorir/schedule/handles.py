@@ -66,7 +66,7 @@ class BlockRV(_NodeHandle):
 
 def _arithmetic(op: Operator, reflected: bool = False) -> Callable[[ExprRV, object], Expr]:
     def apply(self: ExprRV, other: object) -> Expr:
-        a, b = self.as_expr(), other.as_expr() if isinstance(other, ExprRV) else other
+        a, b = self.as_expr(), other.as_expr() if isinstance(other, Foreign) else other
         if not isinstance(b, Expr | numbers.Integral):
             self._refuse()
         b = b if isinstance(b, Expr) else int(b)

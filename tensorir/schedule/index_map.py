@@ -16,11 +16,11 @@ from tensorir import arith
 from tensorir.arith import Facts, Poly, variable
 from tensorir.errors import ScheduleError, ScriptError
 from tensorir.ir import INT32, INT64, Binary, Expr, IntImm, Var, build, printer, structural_equal
-from tensorir.ir.expr import INDEX_OPERATORS, Operand
+from tensorir.ir.expr import INDEX_OPERATORS, Foreign, Operand
 from tensorir.ir.integers import evaluate
 from tensorir.ir.rewrite import map_expr, rebuilt
+from tensorir.ir.tracing import tracing
 from tensorir.ir.traverse import fold_expr, subexprs, variables
-from tensorir.schedule.handles import ExprRV
 
 MAP_OPERATORS = INDEX_OPERATORS | {"^"}
 _ON_ARRAYS: dict[str, Callable[..., Any]] = {
@@ -50,11 +50,11 @@ class IndexMap:
 
         TVM's last two arguments are ignored: the inverse is derived, and indices keep their type.
         """
-        traced = IndexMap.tracing(mapping_function, ndim)
-        return IndexMap(traced.initial_indices, tuple(map(_checked, traced.final_indices)))
+        plain = IndexMap.traced(mapping_function, ndim)
+        return IndexMap(plain.initial_indices, tuple(map(_checked, plain.final_indices)))
 
     @staticmethod
-    def tracing(mapping_function: Callable[..., object], ndim: int | None) -> IndexMap:
+    def traced(mapping_function: Callable[..., object], ndim: int | None) -> IndexMap:
         """As `from_func`, for results of any type."""
         try:
             parameters = list(inspect.signature(mapping_function).parameters.values())
@@ -72,7 +72,8 @@ class IndexMap:
                 raise ScheduleError(f"the index map takes {len(names)} indices, but needs {ndim}")
         indices = tuple(Var(name) for name in names)
         try:
-            result = mapping_function(*indices)
+            with tracing():
+                result = mapping_function(*indices)
         except (ScriptError, TypeError) as error:
             raise ScheduleError(f"the index map cannot be traced: {error}") from error
         items = result if isinstance(result, list | tuple) else [result]
@@ -208,7 +209,7 @@ class IndexMap:
 
 
 def _as_expr(item: object) -> Expr:
-    item = item.as_expr() if isinstance(item, ExprRV) else item
+    item = item.as_expr() if isinstance(item, Foreign) else item
     if not isinstance(item, Expr | numbers.Real):
         raise ScheduleError(f"an index map must return indices, not a {type(item).__name__}")
     return build.as_expr(item)  # type: ignore[arg-type]

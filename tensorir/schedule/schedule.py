@@ -263,7 +263,7 @@ class Schedule(ScheduleState):
                 rank = len(operands.find(self._convert("block", "Block", block), found).shape)
                 index_map = IndexMap.from_func(index_map, rank)
             if callable(pad_value):
-                pad_value = IndexMap.tracing(pad_value, len(index_map.final_indices))
+                pad_value = IndexMap.traced(pad_value, len(index_map.final_indices))
             if isinstance(pad_value, IndexMap) and len(pad_value.final_indices) == 1:
                 (value,) = pad_value.final_indices
                 pad_value = pad_value if variables(value) else value

@@ -18,6 +18,7 @@ import numpy as np
 from tensorir.analysis.summaries import ModuleModel
 from tensorir.errors import ScheduleError, ScriptError, did_you_mean
 from tensorir.ir import Block, Buffer, Expr, For, IntImm, IRModule, PrimFunc, Var, as_module, build
+from tensorir.ir.expr import Foreign
 from tensorir.schedule import arguments, diffs, encoding
 from tensorir.schedule.encoding import Name
 from tensorir.schedule.handles import INLINE, ROOT, BlockRV, ExprRV, Handle, LoopRV
@@ -254,7 +255,7 @@ class ScheduleState:
         `values` are the primitive's arguments in order, without the program and the sampler.
         """
         names = [x for x in primitive.__annotations__ if x not in ("program", "rng", "return")]
-        plain = [v.tolist() if isinstance(v, np.ndarray) else v for v in values]
+        plain = [v.tolist() if isinstance(v, np.ndarray) else _unwrapped(v) for v in values]
         return self._apply(primitive, dict(zip(names, plain, strict=True)))
 
     def _apply(self, primitive: Primitive, given: Mapping[str, Any]) -> Any:
@@ -414,6 +415,15 @@ class ScheduleState:
 
 
 _NOT_STEPS = set(vars(ScheduleState)) - {"work_on", "enter_postproc"}
+
+
+def _unwrapped(value: object) -> object:
+    """A list with the expression of each `te.var` in it."""
+    if not isinstance(value, list | tuple) or not any(isinstance(x, Foreign) for x in value):
+        return value
+    return [
+        x.as_expr() if isinstance(x, Foreign) and not isinstance(x, ExprRV) else x for x in value
+    ]
 
 
 def _nodes_among(given: Mapping[str, Any]) -> list[LoopRV | BlockRV]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -203,11 +204,13 @@ class Assignments(Frames):
             if not (is_first and self._is_carried(name, variable)):
                 return
             if variable is None or not variable.starts_constant:
-                raise ScriptError(
-                    f"it is unclear whether {name} keeps its new value in the next iteration",
-                    hint=f'If it does, write "{name} += ..." or use @T.prim_func(s_tir=True). '
-                    "If not, give the new value another name.",
+                place = self.scope.source.error(self.statement, "")
+                message = (
+                    f"this defines a new {name}, and the next iteration starts from the outer one. "
+                    f'To keep the value, write "{name} += ..." or use @T.prim_func(s_tir=True).'
                 )
+                warnings.warn_explicit(message, UserWarning, place.filename, place.line)
+                return
         if variable is None:
             hint = "Copy it to a name of its own first, and change that."
             raise ScriptError(f"{name} cannot change, since it is not a variable", hint=hint)

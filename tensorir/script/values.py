@@ -31,7 +31,7 @@ from tensorir.ir import (
     calls,
     structural_equal,
 )
-from tensorir.ir.expr import Operand, within_limit
+from tensorir.ir.expr import Foreign, Operand, within_limit
 from tensorir.script import budget
 from tensorir.script.syntax import record
 
@@ -169,7 +169,7 @@ def operand(value: object) -> Operand:
     if isinstance(value, int | float):
         return value
     value = plain(value)
-    if isinstance(value, Value):
+    if isinstance(value, Value | Foreign):
         return value.as_expr()
     if isinstance(value, Expr | int | float):
         return value

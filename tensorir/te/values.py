@@ -45,6 +45,9 @@ class Value(Foreign):
     def dtype(self) -> DType:
         return self._expr.dtype
 
+    def as_expr(self) -> Expr:
+        return self._expr
+
     def astype(self, dtype: object) -> Value:
         return applied(lambda x: build.cast(data_type(dtype), build.as_expr(x)), self)
 

@@ -48,7 +48,7 @@ def test_an_unaligned_array():
     ("arguments", "cause"),
     [
         ((ints(3, 2), ints(6)), "takes 3 arguments, but got 2"),
-        (([[1, 2]], ints(2), 1), '"A" expects an array, but got list'),
+        (([[1, 2]], ints(2), 1), '"A" expects an array in CPU memory, but got list'),
         ((np.zeros((3, 2)), ints(6), 1), '"A" expects dtype int32, but got float64'),
         ((ints(6), ints(6), 1), '"A" expects 2 dimensions, but got shape (6,)'),
         ((ints(3, 2), ints(5), 1), '"Out" expects shape (6,), but got (5,)'),

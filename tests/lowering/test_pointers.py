@@ -166,3 +166,12 @@ def test_an_alias_that_does_not_fit_is_no_error_unless_it_is_reached(condition):
     a = np.zeros(4, "float32")
     tensorir.build(program)(a, np.zeros(1, "int32"))
     assert not a.any()
+
+
+def test_a_long_chain_of_selected_pointers_builds():
+    lines = ["p0 = A.data"]
+    lines += [f"p{n + 1} = T.Select(k > {n}, p{n}, p{n})" for n in range(40)]
+    lines += ['V = T.decl_buffer((4,), "int32", data=p40)', "V[1] = 7"]
+    head = '@T.prim_func\ndef main(A: T.Buffer((4,), "int32"), k: T.int32):'
+    tensorir.build(tensorir.parse("\n    ".join([head, *lines])))(a := np.zeros(4, "int32"), 3)
+    assert a.tolist() == [0, 7, 0, 0]

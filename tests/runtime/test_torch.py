@@ -163,3 +163,12 @@ def test_every_form_of_call_works_under_torch_compile(torch, target):
     x = torch.arange(4.0)
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(model, backend="aot_eager")(x), model(x))
+
+
+def test_the_interpreter_treats_tensors_as_a_kernel_does(torch):
+    copy = "@T.prim_func\ndef f(A: T.Buffer((2,)), B: T.Buffer((2,))):\n    B[0] = A[1]"
+    a, b = torch.tensor([1.0, 2.0]), torch.zeros(2)
+    tensorir.interpret(tensorir.parse(copy), a, b)
+    assert (b.tolist(), a._version, b._version) == ([2, 0], 0, 1)
+    with pytest.raises(ArgumentError, match="no memory of its own"):
+        tensorir.interpret(tensorir.parse(copy), a, torch.zeros(2, device="meta"))

@@ -14,7 +14,10 @@ from tensorir.script import tir as T
     [
         (lambda sch, i: sch.split("i", [2, 4]), "loop must be a loop, but is 'i'"),
         (lambda sch, i: sch.split(i, 4), "factors must be a list"),
-        (lambda sch, i: sch.split(i, [None, 2.5]), "each is an integer, or an expression of symbolic sizes, or None"),
+        (
+            lambda sch, i: sch.split(i, [None, 2.5]),
+            "each is an integer, or an expression of symbolic sizes, or None",
+        ),
         (lambda sch, i: sch.split(i, [None, True]), "but is [None, True]"),
         (
             lambda sch, i: sch.parallel(sch.copy().get_block("B")),

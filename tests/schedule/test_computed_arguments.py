@@ -6,7 +6,7 @@ from schedule.checks import accepted, assert_replays, loops, refused, temporarie
 from schedule.programs import SYMBOLIC, alloc, block, double, kernel
 
 import tensorir
-from tensorir import IndexMap, Schedule, ScheduleError, Trace
+from tensorir import IndexMap, Schedule, ScheduleError, Trace, te
 from tensorir.script import tir as T
 
 
@@ -139,3 +139,21 @@ def test_a_stored_expression_is_validated(tree):
     with pytest.raises(ScheduleError, match=r"not an operator|not a number"):
         data = {"format": "tensorir-trace", "version": 1, "steps": steps}
         Trace.from_json(data).apply_to_schedule(Schedule(double()))
+
+
+def test_a_tensor_expressions_size_is_a_size():
+    n, m = te.var("n"), te.var("m")
+    x = te.placeholder((n, m), name="X")
+    with accepted(
+        te.create_prim_func([x, te.compute((n, m), lambda i, j: x[i, j], "Y")]), m=3
+    ) as sch:
+        sch.transform_block_layout("Y", lambda i, j: i * m + j)
+        v = sch.sample_categorical([2], [1.0])
+        outer, _ = sch.split(*sch.get_loops("Y"), [None, m])
+        sch.split(outer, [None, T.min(v, 4)])
+
+
+def test_an_index_map_cannot_branch_on_an_index():
+    sch = Schedule(two_stages(4, 4))
+    with refused(sch, "cannot be traced"):
+        sch.transform_layout("P", "P", lambda i, j: (3 if i == 0 else i, j))

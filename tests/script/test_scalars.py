@@ -127,12 +127,17 @@ def test_a_classic_let_that_is_read_still_shadows():
     assert result(body, np.arange(4.0), s_tir=False) == [1, 2, 3, 0]
 
 
+def test_a_classic_let_that_looks_like_an_update_keeps_its_meaning():
+    body = "t = A[1]\nfor i in range(3):\n  t = t + A[i]\n  Out[i] = t\nOut[3] = t"
+    with pytest.warns(UserWarning, match="the next iteration starts from the outer one"):
+        assert result(body, np.arange(4.0), s_tir=False) == [1, 2, 3, 1]
+
+
 @pytest.mark.parametrize(
     ("body", "s_tir", "cause"),
     [
         ("s = -1\nif N[0] > 0:\n  s = A[0]", True, "no type holds both"),
         ("s = 0\nfor i in range(4):\n  Out[i] = s / 2\n  s += 1", True, "does not apply to int"),
-        ("s = A[0]\nfor i in range(4):\n  s = s + A[i]\n  Out[i] = s", False, "next iteration"),
         ("s = 0\nfor i in range(4):\n  s: T.int32 = s + N[i]", False, "never read"),
         ("s: T.let = N[0]\nfor i in range(4):\n  s += 1", True, "s cannot change"),
         ("add(N[0], 1)", False, "total cannot change"),

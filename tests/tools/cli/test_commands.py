@@ -86,7 +86,7 @@ def test_check_reports_every_fault_of_every_file_at_its_line(tensorir):
 
 
 def test_a_warning_has_its_place_and_does_not_fail(tensorir):
-    text = "@T.prim_func\ndef f(A: T.Buffer((8,))):\n    x = A[0]\n    for i in range(8):\n        x = x + 1\n"
+    text = "@T.prim_func\ndef f(A: T.Buffer((8,))):\n    x = A[0]\n    for i in range(8):\n        x = x + 1\n        A[i] = x\n"
     done = tensorir("check --json", text)
     assert done.status == 0 and done.err.startswith("<stdin>:5:1: warning: this defines a new x")
     assert places(done.json["warnings"]) == [("<stdin>", 5, 1)]
@@ -100,7 +100,9 @@ def test_lower_to_the_end_and_to_each_pass(tensorir):
     for name in passes:
         text = tensorir(f"lower scale.py --json --to {name}").json["script"]
         interpret(parse(text), A, b := np.zeros_like(A), 2.0)
-        assert (b == 2 * A).all() and ("T.block" in text) == (name == passes[0])
+        assert (b == 2 * A).all() and ("T.block" in text) == (
+            passes.index(name) < passes.index("open_blocks")
+        )
     assert "insert_bounds_checks" in passes
     assert tensorir("lower scale.py --auto --target cuda -o gpu.py") == (0, "", "")
     assert "T.launch_thread" in load("gpu.py").script()
