@@ -66,7 +66,7 @@ class BlockRV(_NodeHandle):
 
 def _arithmetic(op: Operator, reflected: bool = False) -> Callable[[ExprRV, object], Expr]:
     def apply(self: ExprRV, other: object) -> Expr:
-        a, b = self.as_expr(), other.as_expr() if isinstance(other, ExprRV) else other
+        a, b = self.as_expr(), other.as_expr() if isinstance(other, Foreign) else other
         if not isinstance(b, Expr | numbers.Integral):
             self._refuse()
         b = b if isinstance(b, Expr) else int(b)
@@ -93,7 +93,7 @@ class ExprRV(Foreign):
 
     def _refuse(self, *_: object) -> NoReturn:
         raise ScheduleError(
-            f"cannot compute that with {self}: a trace records only + - * // % << >> on integers",
+            f"cannot compute with {self} in this way: a trace records + - * // % << >> on integers",
             hint="Sample the final values, or use sch.get(handle), which is fixed on replay.",
         )
 

@@ -18,6 +18,7 @@ import numpy as np
 from tensorir.analysis.summaries import ModuleModel
 from tensorir.errors import ScheduleError, ScriptError, did_you_mean
 from tensorir.ir import Block, Buffer, Expr, For, IntImm, IRModule, PrimFunc, Var, as_module, build
+from tensorir.ir.expr import Foreign
 from tensorir.schedule import arguments, diffs, encoding
 from tensorir.schedule.encoding import Name
 from tensorir.schedule.handles import INLINE, ROOT, BlockRV, ExprRV, Handle, LoopRV
@@ -198,14 +199,16 @@ class ScheduleState:
         """An expression or an index map, with the values of the sampled numbers that it uses."""
 
         def value(var: Var) -> Expr:
-            sample = self._sample(var)
-            return var if sample is None else build.as_expr(sample.value)
+            handle = self._handle_of(var)
+            return var if handle is None else build.as_expr(handle.value)
 
         return encoding.map_parameters(leaf, value)
 
-    def _sample(self, symbol: Var) -> ExprRV | None:
+    def _handle_of(self, var: Var) -> ExprRV | None:
+        """The handle of a size, or the sampled number that a symbol stands for."""
         handles = (handle for version in self._version.history() for handle in version.outputs)
-        return next((h for h in handles if isinstance(h, ExprRV) and h.symbol is symbol), None)
+        found = (handle for handle in handles if isinstance(handle, ExprRV))
+        return next((x for x in found if x.symbol is var or x.value is var), None)
 
     def _program(self, name: str | None) -> Program:
         if name is None:
@@ -252,7 +255,7 @@ class ScheduleState:
         `values` are the primitive's arguments in order, without the program and the sampler.
         """
         names = [x for x in primitive.__annotations__ if x not in ("program", "rng", "return")]
-        plain = [v.tolist() if isinstance(v, np.ndarray) else v for v in values]
+        plain = [v.tolist() if isinstance(v, np.ndarray) else _unwrapped(v) for v in values]
         return self._apply(primitive, dict(zip(names, plain, strict=True)))
 
     def _apply(self, primitive: Primitive, given: Mapping[str, Any]) -> Any:
@@ -342,12 +345,12 @@ class ScheduleState:
 
     def _recorded_symbol(self, var: Var, function: str) -> Var:
         """A variable that is named after the handle of a sampled number or of a size."""
-        handle = self._sample(var)
+        handle = self._handle_of(var)
+        is_sample = handle is not None and handle.symbol is var
+        if not is_sample and var not in queries.sizes(self._program(function)):
+            cause = f"{var.name} is neither a size of {function} nor sampled by this schedule"
+            raise ScheduleError(cause)
         if handle is None:
-            if var not in queries.sizes(self._program(function)):
-                raise ScheduleError(
-                    f"{var.name} is neither a size of {function} nor sampled by this schedule"
-                )
             handle = self._step(queries.get_size, var.name, function)
             if handle.value is not var:
                 raise ScheduleError(f"{function} has several sizes named {var.name}")
@@ -396,18 +399,31 @@ class ScheduleState:
             inspect.signature(method).bind(*spread, **given)
         except TypeError as error:
             raise ScheduleError(f'the trace has wrong arguments for "{step}": {error}') from None
-        try:
+        if is_checked or not self._is_checked:
             return method(*spread, **given)
+        try:
+            with self._atomically(keep=False):
+                method(*spread, **given)
         except ScheduleError as error:
-            if self._is_checked and not is_checked:
-                error.hint = (
-                    "The trace recorded this step under sch.unchecked(). If it is right for this "
-                    "program too, replay the trace under `with sch.unchecked():`."
-                )
+            error.hint = (
+                "The trace recorded this step under sch.unchecked(). If it is right for this "
+                "program too, replay the trace under `with sch.unchecked():`."
+            )
             raise
+        with self.unchecked():  # It is proved now, and this gives the program that was recorded.
+            return method(*spread, **given)
 
 
 _NOT_STEPS = set(vars(ScheduleState)) - {"work_on", "enter_postproc"}
+
+
+def _unwrapped(value: object) -> object:
+    """A list with the expression of each `te.var` in it."""
+    if not isinstance(value, list | tuple) or not any(isinstance(x, Foreign) for x in value):
+        return value
+    return [
+        x.as_expr() if isinstance(x, Foreign) and not isinstance(x, ExprRV) else x for x in value
+    ]
 
 
 def _nodes_among(given: Mapping[str, Any]) -> list[LoopRV | BlockRV]:

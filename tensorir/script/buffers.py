@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from tensorir.errors import ScriptError
 from tensorir.ir import (
@@ -29,7 +29,8 @@ from tensorir.ir import (
     calls,
 )
 from tensorir.ir.dtype import MAX_LANES
-from tensorir.script import values
+from tensorir.ir.expr import ARITHMETIC, Foreign, within_limit
+from tensorir.script import budget, helpers, values
 from tensorir.script.syntax import record
 from tensorir.script.values import Value, counted
 
@@ -61,7 +62,7 @@ class Span:
 
 
 @record
-class Region(Value):
+class Region(Value, Foreign):
     """A subscript with slices: a region of a buffer, or a vector load if it is used as a value."""
 
     buffer: Buffer
@@ -81,9 +82,38 @@ class Region(Value):
     def as_expr(self) -> Load:
         return Load(self.buffer, self.indices())
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("dtype", "astype"):
+            raise AttributeError(name)
+        return getattr(self.as_expr(), name)
+
+
+def _forwarded(name: str) -> Callable[..., object]:
+    def apply(self: Region, *others: object) -> object:
+        load, operands = self.as_expr(), [*map(values.operand, others)]
+        if name in ("__eq__", "__ne__"):
+            return build.binary("==" if name == "__eq__" else "!=", load, *operands)
+        result = getattr(load, name)(*operands)
+        if "truediv" in name:
+            build.require_float_division(result)
+        return result
+
+    return apply
+
+
+# In a Python helper, a slice has the operators of the vector that it loads.
+for _name in *ARITHMETIC, "__eq__", "__ne__", "__bool__":
+    setattr(Region, _name, _forwarded(_name))
+
 
 def region(value: object) -> BufferRegion:
     """Convert an argument of T.reads, T.writes or T.match_buffer to a buffer region."""
+    found = _region(value)
+    budget.spend_on_exprs(*[x for span in found.region for x in (span.min, span.extent)])
+    return found
+
+
+def _region(value: object) -> BufferRegion:
     value = values.plain(value)
     if isinstance(value, Array):
         value = value[(slice(None),) * len(value.shape)]
@@ -143,7 +173,10 @@ class Array(Value):
             return Region(buffer, [*map(_span, keys, buffer.shape)])
         leading = (values.integer(key, "an index before the last") for key in keys[:-1])
         last = (values.integer(key, "an index", vector=True) for key in keys[-1:])
-        return Load(buffer, (*leading, *last))
+        return within_limit(Load(buffer, (*leading, *last)))
+
+    def __setitem__(self, key: object, value: object) -> None:
+        helpers.performed(store(self.element(key), value))
 
     name = property(lambda self: self.buffer.name)
     shape = property(lambda self: self.buffer.shape)
@@ -161,15 +194,16 @@ class Array(Value):
 
     def _access(self, begin: object, dtype: DType | None, predicate: object) -> Load:
         """An access to one value of `dtype`, which may be a vector, starting at `begin`."""
-        load = self.element(begin)
+        load, is_widened = self.element(begin), False
         if dtype and load.indices and load.dtype is self.dtype and dtype.lanes > load.dtype.lanes:
             *leading, last = load.indices
-            if (lanes := dtype.lanes // load.dtype.lanes) > 1:
+            if is_widened := (lanes := dtype.lanes // load.dtype.lanes) > 1:
                 load = Load(self.buffer, (*leading, Ramp(last, IntImm(1, last.dtype), lanes)))
-        if predicate is None:
-            return load
-        mask = values.truth(predicate, vector=True)
-        return replace(load, predicate=build.cast(BOOL.with_lanes(load.dtype.lanes), mask))
+        if predicate is not None:
+            mask = values.truth(predicate, vector=True)
+            load = replace(load, predicate=build.cast(BOOL.with_lanes(load.dtype.lanes), mask))
+        builder = helpers.current_builder()
+        return builder.across_rows(load) if builder and is_widened else load
 
     def vload(self, begin: object, dtype: object = None, predicate: object = None) -> Load:
         wanted = None if dtype is None else values.data_type(dtype)
@@ -179,7 +213,8 @@ class Array(Value):
         return load
 
     def vstore(self, begin: object, value: object, predicate: object = None) -> Store:
-        return store(self._access(begin, values.expression(value).dtype, predicate), value)
+        place = self._access(begin, values.expression(value).dtype, predicate)
+        return helpers.performed(store(place, value))
 
     def access_ptr(
         self,

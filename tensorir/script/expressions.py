@@ -1,6 +1,6 @@
 """The functions of `T` that return expressions. They also work in ordinary Python.
 
-As in TVM, a redundant `dtype=` argument is accepted and ignored.
+Older TVM scripts state the type of a result with `dtype=`. It is checked, and converts nothing.
 """
 
 from __future__ import annotations
@@ -34,9 +34,10 @@ from tensorir.ir import (
     calls,
 )
 from tensorir.ir.dtype import MAX_LANES
+from tensorir.ir.expr import Operand
 from tensorir.ir.printer.spelling import CONSTRUCTORS
-from tensorir.script import values
-from tensorir.script.buffers import Array, address
+from tensorir.script import budget, values
+from tensorir.script.buffers import Array, Region, address
 from tensorir.script.values import argument, data_type, expression, operand
 
 Function = Callable[..., object]
@@ -48,11 +49,27 @@ _OPERATORS: dict[str, Operator] = {
 }  # fmt: skip
 
 
+def stated(result: Expr, dtype: object) -> Expr:
+    """`result`, after checking the type that the script states for it, if any."""
+    if dtype is not None and (given := data_type(dtype)).scalar is not result.dtype.scalar:
+        hint = f'To compute in {given}, cast the operands, as in x.astype("{given}").'
+        raise ScriptError(
+            f"the result is {result.dtype}, not the {given} that is stated", hint=hint
+        )
+    return result
+
+
 def _operator(op: Operator, make: Callable[..., Expr]) -> Function:
     def function(a: object, b: object, *, dtype: object = None) -> Expr:
-        return make(op, operand(a), operand(b))
+        return stated(make(op, operand(a), operand(b)), dtype)
 
     return function
+
+
+def folded(op: Operator, a: Operand, b: Operand) -> Expr:
+    if op in ("and", "or") and isinstance(a, Expr) and isinstance(b, int | IntImm):
+        budget.spend_on_exprs(a)  # Folding looks for effects in it.
+    return build.binary(op, a, b)
 
 
 def reduction(op: Operator) -> Callable[..., Expr]:
@@ -60,7 +77,8 @@ def reduction(op: Operator) -> Callable[..., Expr]:
         if not others and op in ("min", "max"):
             raise ScriptError(f"T.{op} needs two values")
         rest = map(operand, others)
-        return expression(functools.reduce(functools.partial(build.binary, op), rest, operand(a)))
+        result = functools.reduce(functools.partial(folded, op), rest, operand(a))
+        return stated(expression(result), dtype)
 
     return function
 
@@ -73,13 +91,15 @@ def float_math(name: str) -> Callable[..., Expr]:
         common = functools.reduce(build.common_type, (expression(x).dtype for x in operands))
         if not common.is_float:
             if name in ("floor", "ceil", "trunc", "round", "nearbyint") and common.is_integer:
-                return expression(operands[0])
+                return stated(expression(operands[0]), dtype)
             if name == "fabs":
-                return absolute(operands[0])
+                return absolute(operands[0], dtype=dtype)
             if count > 1:
                 raise ScriptError(f"T.{name} needs floats, but got {common}")
             common = FLOAT32.with_lanes(common.lanes)
-        return Call(name, tuple(values.converted(x, common) for x in operands), common)
+        return stated(
+            Call(name, tuple(values.converted(x, common) for x in operands), common), dtype
+        )
 
     return function
 
@@ -90,16 +110,16 @@ def _float_test(name: str) -> Function:
         result = BOOL.with_lanes(value.dtype.lanes)
         if value.dtype.is_integer:
             return build.const(name == "isfinite", result)
-        return Call(name, (_of_kind(value, name, "float"),), result)
+        return stated(Call(name, (_of_kind(value, name, "float"),), result), dtype)
 
     return function
 
 
 def integer_math(name: str) -> Callable[..., Expr]:
     def function(x: object, *, dtype: object = None) -> Expr:
-        value = expression(x)
-        if name == "bitwise_not" and value.dtype.kind == "bool":
-            return build.logical_not(value)
+        value = stated(expression(x), dtype)
+        if name == "bitwise_not":
+            return build.invert(value)
         return Call(name, (_of_kind(value, name, "int", "uint"),), value.dtype)
 
     return function
@@ -112,22 +132,19 @@ def _of_kind(value: Expr, name: str, *kinds: str) -> Expr:
 
 
 def absolute(x: object, *, dtype: object = None) -> Expr:
-    value = _of_kind(expression(x), "abs", "float", "int", "uint")
-    if value.dtype.is_float:
-        return Call("fabs", (value,), value.dtype)
-    if value.dtype.kind == "uint":
-        return value
-    zero = build.const(0, value.dtype)
-    return build.once(value, lambda x: build.select(x >= zero, x, zero - x))
+    value = stated(expression(x), dtype)
+    return build.absolute(value if value.dtype.is_float else values.walked(value))
 
 
 def _ceildiv(lhs: object, rhs: object) -> Expr:
     a, b = (values.integer(x, "an operand of T.ceildiv", vector=True) for x in (lhs, rhs))
-    return build.once(a, lambda x: build.once(b, lambda y: (x + y - 1) // y))
+    return build.once(
+        values.walked(a), lambda x: build.once(values.walked(b), lambda y: (x + y - 1) // y)
+    )
 
 
 def _ldexp(x1: object, x2: object, *, dtype: object = None) -> Expr:
-    value = _of_kind(expression(x1), "ldexp", "float")
+    value = _of_kind(stated(expression(x1), dtype), "ldexp", "float")
     return value * float_math("exp2")(values.converted(x2, value.dtype))
 
 
@@ -138,6 +155,7 @@ def select(condition: object, true_value: object, false_value: object) -> Expr:
 
 def if_then_else(cond: object, t: object, f: object, *, dtype: object = None) -> Expr:
     chosen = build.select(values.truth(cond, vector=True), operand(t), operand(f), "if_then_else")
+    stated(chosen, dtype)
     if isinstance(cond, bool):
         return chosen.true_value if cond else chosen.false_value
     return chosen
@@ -165,8 +183,13 @@ def _cast_node(dtype: object, value: object) -> Expr:
     return Cast(target, source)
 
 
-def _reinterpret(dtype: object = None, value: object = None) -> Expr:
-    target, source = data_type(dtype), expression(value)
+def _reinterpret(*operands: object, dtype: object = None, value: object = None) -> Expr:
+    """The type and the value may come in either order, or by keyword."""
+    given = [x for x in (*operands, dtype, value) if x is not None]
+    types = [x for x in given if not isinstance(x, Expr | Region | int | float)]
+    if len(given) != 2 or len(types) != 1:
+        raise ScriptError('T.reinterpret takes a type and a value, as in T.reinterpret("int32", x)')
+    target, source = data_type(types[0]), expression(given[given[0] is types[0]])
     is_null = target is HANDLE and build.equals(source, 0)
     if not is_null and (target.bytes != source.dtype.bytes or not target.bytes):
         raise ScriptError(f"cannot reinterpret {source.dtype} as {target}: their sizes differ")
@@ -232,7 +255,8 @@ def _part_of_vectors(name: str) -> Function:
         vectors = [expression(x) for x in operands if not isinstance(x, str)]
         count = sum(vector.dtype.lanes for vector in vectors)
         start = count // 2 if name == "vectorhigh" else 0
-        return _shuffle(vectors, range(start, count // 2 if name == "vectorlow" else count))
+        result = _shuffle(vectors, range(start, count // 2 if name == "vectorlow" else count))
+        return stated(result, next((x for x in operands if isinstance(x, str)), dtype))
 
     return function
 
@@ -303,11 +327,11 @@ def _access_ptr(
 
 def _prefetch(address: object) -> Expr:
     target = _address_of(address) if isinstance(address, Load) else pointer(address)
-    return build.once(target, lambda x: Call("prefetch", (x,), VOID))
+    return build.once(values.walked(target), lambda x: Call("prefetch", (x,), VOID))
 
 
 def _assume(cond: object) -> Expr:
-    return build.once(values.truth(cond), lambda x: Call("assume", (x,), BOOL))
+    return build.once(values.walked(values.truth(cond)), lambda x: Call("assume", (x,), BOOL))
 
 
 def _check_bounds(index: object, extent: object, message: object) -> Expr:

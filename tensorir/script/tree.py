@@ -15,8 +15,10 @@ from tensorir.ir.printer.spelling import COMPARISON, PRECEDENCE, UNARY
 from tensorir.script import syntax as s
 
 _CONSTANTS = {"True": True, "False": False, "None": None}
-_ESCAPE = re.compile(r"""\\(?:[\n\\'"abfnrtv]|[0-3]?[0-7]{1,2}|x.{0,2}|u.{0,4}|U.{0,8}|N\{.*?\})""")
-_MAX_DIGITS = 600
+_ESCAPE = re.compile(
+    r"""\\(?:[\n\\'"abfnrtv]|[0-3]?[0-7]{1,2}|x.{0,2}|u.{0,4}|U.{0,8}|N\{.{0,99}?\})"""
+)
+_MAX_DIGITS = 620  # enough for any attribute
 
 _Body = list[s.Node]
 
@@ -131,7 +133,7 @@ class Builder(Transformer[Token, list[s.Node]]):
         return s.Def(*span(word, name), body, title, decorators, parameters, returns)
 
     def class_(self, decorators: list[s.Node], word: Token, name: Token, *rest: Any) -> s.Node:
-        return s.Class(*span(word, name), rest[-1], checked_name(name).name)
+        return s.Class(*span(word, name), rest[-1], checked_name(name).name, decorators)
 
     def parameter(
         self, stars: Token | None, name: Token, annotation: s.Node | None, default: s.Node | None

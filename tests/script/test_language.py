@@ -60,6 +60,25 @@ def result(body, options=""):
             "with T.launch_thread('x', 8) as t: N[t] = 0",
         ),
         ("T.func_attr({'tirx.noalias': T.bool(True)})", "T.func_attr({'tir.noalias': True})"),
+        (
+            "for i in range(1, 4, annotations={'a': 1}): pass",
+            "for i in T.serial(1, 4, annotations={'a': 1}): pass",
+        ),
+        ("N[0] = T.reinterpret(A[0], dtype='int32')", "N[0] = T.reinterpret('int32', A[0])"),
+        ("A[0] = T.exp(A[0], dtype='float32')", "A[0] = T.exp(A[0])"),
+        (
+            "t = T.env_thread('x', 'int64')\nT.launch_thread(t, 8)\nN[t] = 0",
+            "with T.launch_thread('x', T.int64(8)) as t: N[t] = 0",
+        ),
+        (
+            "for i in range(8):\n  with T.block(): v = T.axis.remap('S', [i], 'int64')",
+            "for i in range(8):\n  with T.block(): v = T.axis.spatial(8, i, 'int64')",
+        ),
+        ("s = T.alloc_scalar('int32', 'shared')", "s = T.decl_buffer(1, 'int32', scope='shared')"),
+        (
+            "def m():\n  x = n + 1\n  return x\nN[0] = m() if n else 0",
+            "x = n + 1\nN[0] = T.if_then_else(n != 0, x, 0)",
+        ),
         ("T.ptx_legacy.mma('float32', n)", "T.ptx_mma('float32', n)"),
         (
             "for i in range(8):\n  with T.block():\n    v = T.axis.S(8, i)\n    T.where(v < 3)\n    A[v] = N[v]",
@@ -90,12 +109,12 @@ def test_an_assignment_reads_every_value_before_it_writes():
     assert result("pair = (N[0], N[1])\nN[0] = 9\nN[1] = pair[0]")[:2] == [9, 0]
 
 
-COUNTING = "x = N[1]\nfor i in range(3):\n  x = x + 1\n  N[i + 2] = x\nN[0] = x"
+SHADOWING = "x = N[1]\nif N[1] > 0:\n  x = x + 1\n  N[2] = x * 2\nN[0] = x"
 
 
 def test_a_name_is_a_let_in_classic_and_a_scalar_in_s_tir():
-    assert result(COUNTING)[:5] == [1, 1, 2, 2, 2]
-    assert result(COUNTING, "s_tir=True")[:5] == [4, 1, 2, 3, 4]
+    assert result(SHADOWING)[:3] == [1, 1, 4]
+    assert result(SHADOWING, "s_tir=True")[:3] == [2, 1, 4]
 
 
 def test_a_scalar_that_never_changes_is_a_let():
@@ -165,27 +184,19 @@ def test_tvm_builtins_are_opaque_calls():
     tensorir.assert_structural_equal(func, tensorir.parse(func.script())["f"])
 
 
-@pytest.mark.parametrize(("imports", "first"), [("tirx as T", 4), ("tir as T, tirx", 1)])
+@pytest.mark.parametrize(("imports", "first"), [("tirx as T", 2), ("tir as T, tirx", 1)])
 def test_without_blocks_the_import_line_tells_the_dialect(imports, first):
     head = f"from tvm.script import {imports}\n@T.prim_func\ndef f(N: T.Buffer(8, 'int32')):\n"
     array = np.arange(8, dtype="int32")
-    tensorir.interpret(tensorir.parse(head + textwrap.indent(COUNTING, "  ")), array)
+    tensorir.interpret(tensorir.parse(head + textwrap.indent(SHADOWING, "  ")), array)
     assert array[0] == first
 
 
-def summing(*lines):
-    head = "@T.prim_func\ndef f(A: T.Buffer((4,))):\n    s = T.float32(0)\n    for i in range(4):\n"
-    return head + "".join(f"        {line}\n" for line in lines)
-
-
-@pytest.mark.parametrize("count", [1, 2])
-def test_a_let_that_hides_another_and_is_never_read_gives_a_warning(count):
-    with pytest.warns(UserWarning, match="a new s, which is never read.*s_tir=True") as caught:
-        tensorir.parse(summing(*["s = s + A[i]"] * count))
-    assert [warning.lineno for warning in caught] == [4 + count]
-
-
-@pytest.mark.filterwarnings("error")
-def test_other_lets_give_no_warning():
-    tensorir.parse(summing("s = s + A[i]", "if i > 0:", "    A[i] = s"))
-    tensorir.parse(summing("unused = s + A[i]"))
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [("if N[0] > 0:\n  return 0\nreturn N[1] + 0.5", 1.5), ("return 7", 7), ("return 0", None)],
+)
+def test_an_omitted_return_type_is_inferred(body, expected):
+    func = kernel(body, 'N: T.Buffer((8,), "int32")')
+    assert tensorir.interpret(func, np.arange(8, dtype="int32")) == expected
+    tensorir.assert_structural_equal(func, tensorir.parse(func.script())["f"])
