@@ -107,15 +107,17 @@ def _takes_literal(dtype: DType, value: float) -> bool:
 
 def _in_range(value: float, dtype: DType) -> bool:
     """Whether it neither overflows nor becomes subnormal."""
-    if not value or not math.isfinite(value) or dtype.bits == 64:
+    form = dtype.float_format
+    if math.isinf(value):
+        return form.has_infinity
+    if not value or math.isnan(value) or dtype.bits == 64:
         return True
-    least, greatest = (2**-14, 65504) if dtype.scalar == "float16" else (2**-126, 3.4028235e38)
-    return least <= abs(value) <= greatest
+    return 2.0 ** (1 - form.bias) <= abs(value) < form.overflow
 
 
 def _digits(dtype: DType) -> int:
     """The bits of a float's significand."""
-    return {"float16": 11, "float32": 24, "float64": 53, "bfloat16": 8}.get(dtype.scalar, 0)
+    return dtype.float_format.fraction_bits + 1 if dtype.is_float else 0
 
 
 def _is_exact(value: Operand, dtype: DType) -> bool:

@@ -203,3 +203,12 @@ def test_the_command_line_reads_the_files_that_it_writes(name, tmp_path):
     loaded = values._load(str(path), kernel("A[0] = 0.0", A=f"256: {name}").params[0])
     assert loaded.dtype.name == name
     assert_bits(loaded, every_value(name))
+
+
+@pytest.mark.parametrize("literal", ["1000.0", "1e999"])
+def test_a_variable_widens_for_a_literal_that_would_overflow(literal):
+    program = kernel(
+        f"s = A[0]\nif s > 0.0:\n s = {literal}\nB[0] = s", A="1: float8_e4m3fn", B="1"
+    )
+    tensorir.interpret(program, np.ones(1, ml_dtypes.float8_e4m3fn), b := np.zeros(1, "float32"))
+    assert b[0] == float(literal)
