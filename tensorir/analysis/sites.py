@@ -36,6 +36,8 @@ from tensorir.ir.traverse import substmts
 
 EVERY_BLOCK = range(2**62)  # as a set of ids
 _MAX_CLAUSES = 200  # Longer guards cost more than they prove.
+# Each disjunction in a guard doubles isl's work. Those on data seldom prove anything.
+_MAX_DISJUNCTIONS, _MAX_DATA_DISJUNCTIONS = 10, 3
 
 # The entries of `Site.time` that are neither a statement's position nor a loop's variable.
 OPERANDS = -1  # A statement evaluates its expressions first.
@@ -127,7 +129,10 @@ class Site(NamedTuple):
         if len(self.guard) > _MAX_CLAUSES:
             kept = self.guard if self.guard[-1] is None else (*self.guard, None)
             return self._replace(guard=kept, uncertain_depth=len(self.time) + 1)
-        return self._extended(arith.assume(self.facts, guard), guard)
+        facts = arith.assume(self.facts, guard)
+        if any(isinstance(clause, Either) for clause in guard):
+            guard = _with_few_disjunctions(guard, self.guard)
+        return self._extended(facts, guard)
 
     def _extended(self, facts: Facts, guard: Guard) -> Site:
         depth = self.uncertain_depth if is_exact(guard) else len(self.time) + 1
@@ -219,6 +224,15 @@ class Site(NamedTuple):
                 low, high = map(Poly.of, INT64.limits)
             site = site.ranging(var, low, high - low + 1)._replace(time=(*site.time, var))
         return site
+
+
+def _with_few_disjunctions(guard: Guard, outer: Guard) -> Guard:
+    count, kept = sum(isinstance(clause, Either) for clause in outer), []
+    for clause in guard:
+        count += isinstance(clause, Either)
+        limit = _MAX_DISJUNCTIONS if is_exact((clause,)) else _MAX_DATA_DISJUNCTIONS
+        kept.append(None if isinstance(clause, Either) and count > limit else clause)
+    return tuple(kept)
 
 
 def _after_jump(stmt: Stmt, site: Site) -> Site:

@@ -25,6 +25,7 @@ LoopKind: TypeAlias = Literal[
 IterKind: TypeAlias = Literal["spatial", "reduce", "scan", "opaque"]
 
 MAX_NESTING = 64  # of statements, whose walks are recursive
+ONE_THREAD = "one_thread"  # the key of an Attr whose body a GPU runs as a kernel of one thread
 
 _NO_ATTRIBUTES: Attributes = MappingProxyType({})
 

@@ -15,12 +15,14 @@ from tensorir.ir import (
     ONE,
     ZERO,
     Assert,
+    Attr,
     Bind,
     Block,
     Body,
     Buffer,
     Expr,
     For,
+    If,
     IntImm,
     IterKind,
     IterVar,
@@ -33,6 +35,7 @@ from tensorir.ir import (
     build,
 )
 from tensorir.ir.rewrite import Substitution
+from tensorir.ir.stmt import ONE_THREAD
 from tensorir.ir.traverse import variables
 from tensorir.te.scans import require_causal
 from tensorir.te.tensors import Axis, Operation, Recurrence, Tensor, axes_over
@@ -142,13 +145,37 @@ class _Writer:
         scans = [step.op._recurrence for step in self.steps if step.op._recurrence]
         cells = {recurrence: _cell(self.steps, recurrence) for recurrence in scans}
         repeated = {step.op for cell in cells.values() for step in cell}
-        body: list[Stmt] = [*_size_checks((step.op for step in self.steps), self.parameters)]
+        checked = (step.op for step in self.steps if not self._is_filled(step))
+        body: list[Stmt] = [*_size_checks(checked, self.parameters)]
         for step in self.steps:
             if recurrence := step.op._recurrence:
                 body += self._scan(step, recurrence, cells[recurrence])
             elif step.op not in repeated:
-                body += self._nests(step)
+                body += *self._fill(step), *self._nests(step)
         return tuple(body)
+
+    def _is_filled(self, step: Step) -> bool:
+        """A second writer would keep a temporary from being placed in a tile or in registers."""
+        return step.op._fold is not None and all(x in self.parameters for x in step.outputs)
+
+    def _fill(self, step: Step) -> Body:
+        """Stores a reduction's start if a symbolic size is 0, since its init then never runs."""
+        op, extents = step.op, _possibly_empty(step.op) if self._is_filled(step) else []
+        if op._fold is None or not extents:
+            return ()
+        loops = {axis._var: Var(axis.name, axis.dtype) for axis in op.axis}
+        inside = Substitution(loops, self._sources(step))
+        body: Body = tuple(
+            Store(self.buffers[output], (*loops.values(),), inside.expr(start._expr))
+            for output, start in zip(step.outputs, op._fold.starts, strict=True)
+        )
+        for axis in reversed(op.axis):
+            body = (For(loops[axis._var], axis._start, axis._extent, body),)
+        return (If(build.any_of(x <= 0 for x in extents), (Attr(0, ONE_THREAD, 1, body),)),)
+
+    def _sources(self, step: Step) -> dict[Buffer, Buffer]:
+        pairs = zip(step.op.input_tensors, step.inputs, strict=True)
+        return {old._buffer: self.buffers[new] for old, new in pairs}
 
     def _scan(self, step: Step, recurrence: Recurrence, cell: Sequence[Step]) -> Body:
         body: list[Stmt] = []
@@ -164,8 +191,7 @@ class _Writer:
 
     def _nests(self, step: Step, time: For | None = None) -> list[Stmt]:
         op, count = step.op, len(step.op.body)
-        pairs = zip(op.input_tensors, step.inputs, strict=True)
-        sources = {old._buffer: self.buffers[new] for old, new in pairs}
+        sources = self._sources(step)
         outputs = {n: self.buffers[x] for n, x in enumerate(step.outputs) if x in self.buffers}
         groups = [range(count)] if op._fold else [range(n, n + 1) for n in outputs if count]
         stems = [op.name if op._fold or count == 1 else step.outputs[g[0]].name for g in groups]
@@ -291,15 +317,21 @@ def _size_checks(ops: Iterable[Operation], parameters: Sequence[Tensor]) -> list
     outputs = [x._buffer.shape for x in parameters if not x.op.is_placeholder]
     is_needless = build.all_of(build.any_of(size <= 0 for size in shape) for shape in outputs)
     for op in ops:
-        spans, _ = _nonempty_ranges(op)
-        facts = arith.Facts()
-        for axis, span in spans.items():
-            if axis._reduces and not facts.nonnegative(arith.index_poly(span.extent, facts) - 1):
-                condition = build.any_of([span.extent > 0, is_needless])
-                message = f"{op.name} reduces over an empty range: {span.extent} must be positive"
-                checks.setdefault(str(condition), Assert(condition, message))
-            facts = with_span(facts, axis._var, span)
+        for extent in _possibly_empty(op):
+            condition = build.any_of([extent > 0, is_needless])
+            message = f"{op.name} reduces over an empty range: {extent} must be positive"
+            checks.setdefault(str(condition), Assert(condition, message))
     return list(checks.values())
+
+
+def _possibly_empty(op: Operation) -> list[Expr]:
+    """The extents of the reduction loops that a symbolic size can make empty."""
+    facts, extents = arith.Facts(), []
+    for axis, span in _nonempty_ranges(op)[0].items():
+        if axis._reduces and not facts.nonnegative(arith.index_poly(span.extent, facts) - 1):
+            extents.append(span.extent)
+        facts = with_span(facts, axis._var, span)
+    return extents
 
 
 def _require_defined(func: PrimFunc) -> None:

@@ -78,7 +78,7 @@ def test_a_plain_loop_is_vectorized_with_its_math_inline():
     assert not re.search(r"vfmadd\w+ss|expf|logf|tanhf|erff", text)
 
 
-def test_relu_is_one_instruction():
+def test_relu_needs_no_comparison():
     text = assembly(ELEMENTWISE.format("T.max(A[i], T.float32(0))"), HASWELL)
     assert "vmaxps" in text
     assert "vcmp" not in text

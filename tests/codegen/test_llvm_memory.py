@@ -199,7 +199,10 @@ def test_many_temporaries_fit_a_small_stack():
     np.testing.assert_array_equal(a, np.arange(4096) + 24)
 
 
-def test_shuffles_of_a_wide_load_take_the_right_lanes():
+@pytest.mark.parametrize("source", ["the program", "the optimiser"])
+def test_shuffles_of_a_wide_load_take_the_right_lanes(source, monkeypatch):
+    if source == "the optimiser":  # Its own shuffles have no fence.
+        monkeypatch.setattr("tensorir.codegen.llvm.writer.Value.fenced", lambda value: value)
     rows = [[first + 6 * part for part in range(4)] for first in range(6)]
     parts = [", ".join(f"T.Shuffle([v], [{lane}] * 4) * X[0:4]" for lane in row) for row in rows]
     stores = "".join(

@@ -115,8 +115,14 @@ def test_a_reduction_over_a_symbolic_size_of_zero():
     shares = te.compute((2, n), lambda i, j: A[i, j] / sums[i])
     empty = np.zeros((2, 0), "float32")
     assert tensorir.build(te.create_prim_func([A, shares])).apply(empty).shape == (2, 0)
+    func = te.create_prim_func([A, sums])
+    for program in func, tensorir.auto_schedule(func).mod:
+        tensorir.build(program)(empty, out := np.ones(2, "float32"))
+        assert out.tolist() == [0, 0]
+    tensorir.lower(tensorir.auto_schedule(func, "cuda").mod, "cuda")
+    doubled = te.compute((2,), lambda i: sums[i] * 2)
     with pytest.raises(tensorir.KernelError, match="reduces over an empty range"):
-        tensorir.build(te.create_prim_func([A, sums])).apply(empty)
+        tensorir.build(te.create_prim_func([A, doubled])).apply(empty)
 
 
 def test_a_sum_of_conditions_counts_them():

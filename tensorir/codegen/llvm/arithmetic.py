@@ -31,7 +31,12 @@ def binary(op: str, a: Value, b: Value, known: int | None = None) -> Value:
 
 
 def _on_floats(op: str, a: Value, b: Value) -> Value:
-    if op in ("min", "max"):  # These propagate NaN, and order -0.0 before 0.0.
+    zero = a.like(0.0).text
+    if op == "max" and zero in (a.text, b.text) and a.code.module.target.arch == "x86_64":
+        # ReLU in two instructions instead of five. Adding 0.0 turns -0.0 into 0.0.
+        x = widen(a if b.text == zero else b)
+        result = (x < 0).select(0, x) + 0.0
+    elif op in ("min", "max"):  # These propagate NaN, and order -0.0 before 0.0.
         result = widen(a).intrinsic(f"{op}imum", widen(b))
     else:
         result = widen(a).apply(_FLOAT_OPCODES[op], widen(b))

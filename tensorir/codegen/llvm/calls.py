@@ -103,13 +103,8 @@ def _call_sibling(frame: Frame, call: Call, callee: PrimFunc, args: Sequence[Val
             hint="A buffer is passed as a pointer: A.data, or T.address_of(A[i, 0]) for a row.",
         )
     passed = [frame.outcome, *args]
-    for size in implicit_sizes(callee):
-        if any(size in (*buffer.shape, *buffer.strides) for buffer in callee.buffers):
-            raise BuildError(
-                f'cannot infer the size {size.name} from the pointers passed to "{name}"',
-                hint=f'Make {size.name} a scalar parameter of "{name}".',
-            )
-        passed.append(code.constant(0, size.dtype))  # an elem_offset: the pointer includes it
+    # Only offsets are left, which the pointers include: `with_size_parameters` passes the sizes.
+    passed += (code.constant(0, offset.dtype) for offset in implicit_sizes(callee))
     returned = callee.ret_type
     result = [] if returned is VOID else [code.alloca(llvm_type(returned), "result")]
     frame.pass_on(code.call(INT32, frame.program.symbol(name), [*passed, *result]))

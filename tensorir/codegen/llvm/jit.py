@@ -83,12 +83,9 @@ def _optimized(text: str, target: Target) -> Iterator[tuple[llvm.ModuleRef, llvm
 @contextmanager
 def _for_back_end(module: llvm.ModuleRef, target: Target) -> Iterator[llvm.ModuleRef]:
     """An optimised module, without the patterns that the back end miscompiles."""
-    names = (function.name for function in module.functions)
-    # Printing and parsing the module again is slow, so skip it where nothing can change.
-    is_masked = "avx512f" in target.features and any(".masked.store." in name for name in names)
-    if is_masked or target.arch == "aarch64":
-        text = work_around_bugs(str(module), target)
-        with llvm.create_context() as context, llvm.parse_assembly(text, context) as rewritten:
+    text = str(module)
+    if (changed := work_around_bugs(text, target)) != text:
+        with llvm.create_context() as context, llvm.parse_assembly(changed, context) as rewritten:
             yield rewritten
     else:
         yield module

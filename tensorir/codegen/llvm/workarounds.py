@@ -1,16 +1,21 @@
-"""Rewrite the truncating stores that LLVM 22's back ends get wrong.
+"""Rewrite the truncating stores and the wide loads that LLVM 22's back ends get wrong.
 
-The optimiser creates truncations, stores and constant masks of its own, so this runs on its output.
+The optimiser creates truncations, shuffles and constant masks of its own, so this runs on its
+output.
 """
 
 import itertools
 import re
+from collections import Counter
 
 from tensorir.target import Target
 
 _MASKED_STORE = re.compile(
     r"^( +(?:tail )?call void @llvm\.masked\.store\.\S+?\()(<\d+ x (i8|i16|i32)>) (%[^,]+),", re.M
 )
+_BITS = {"i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double": 64}
+_LOAD = re.compile(rf"^  (%[\w.]+) = load <(\d+) x ({'|'.join(_BITS)})>(.*)", re.M)
+_SHUFFLE = re.compile(r"= shufflevector <[^>]+> ([^,]+), <[^>]+> ([^,]+),")
 _FENCE = "declare float @llvm.arithmetic.fence.f32(float)"
 
 
@@ -19,7 +24,36 @@ def work_around_bugs(text: str, target: Target) -> str:
     if target.arch == "aarch64":
         # It aborts on a truncation from <3 x i64> that feeds a store, unless that is volatile.
         return text.replace("\n  store <3 x i8> ", "\n  store volatile <3 x i8> ")
+    if target.arch == "x86_64" and "shufflevector" in text:
+        text = "\ndefine ".join(map(_fence_wide_loads, text.split("\ndefine ")))
     return _separate_truncations(text) if "avx512f" in target.features else text
+
+
+def _fence_wide_loads(function: str) -> str:
+    """Put a load that feeds several shuffles behind a barrier, as `Value.fenced` does for those that
+    the program asks for. The loop vectorizer makes more, from strided accesses."""
+    uses = Counter(name for pair in _SHUFFLE.findall(function) for name in {*pair})
+
+    def fenced(match: re.Match[str]) -> str:
+        x, lanes, scalar, rest = match[1], int(match[2]), match[3], match[4]
+        if uses[x] < 2 or lanes * _BITS[scalar] <= 128:
+            return match[0]
+        whole = 1 << (lanes - 1).bit_length()  # The fence works only on powers of two.
+        own, padded = f"<{lanes} x {scalar}>", f"<{whole} x {scalar}>"
+        floats, y = f"<{whole * _BITS[scalar] // 32} x float>", f"%fence.{x[1:]}"
+
+        def mask(count: int) -> str:
+            return f"<{count} x i32> <{', '.join(f'i32 {n % lanes}' for n in range(count))}>"
+
+        return f"""\
+  {y}.load = load {own}{rest}
+  {y}.padded = shufflevector {own} {y}.load, {own} poison, {mask(whole)}
+  {y}.floats = bitcast {padded} {y}.padded to {floats}
+  {y}.hidden = call {floats} @llvm.arithmetic.fence({floats} {y}.floats)
+  {y}.back = bitcast {floats} {y}.hidden to {padded}
+  {x} = shufflevector {padded} {y}.back, {padded} poison, {mask(lanes)}"""
+
+    return _LOAD.sub(fenced, function) if uses else function
 
 
 def _separate_truncations(text: str) -> str:

@@ -17,7 +17,9 @@ from tensorir.errors import BuildError, did_you_mean
 from tensorir.ir import (
     HANDLE,
     INT64,
+    ONE,
     VOID,
+    ZERO,
     Attr,
     Bind,
     Body,
@@ -39,6 +41,7 @@ from tensorir.ir import (
     calls,
 )
 from tensorir.ir.rewrite import map_bodies, map_stmts, updated
+from tensorir.ir.stmt import ONE_THREAD
 from tensorir.ir.traverse import (
     body_exprs,
     defined_buffers,
@@ -139,6 +142,8 @@ def mark_kernels(func: PrimFunc, accesses: Sequence[Access], target: Target) -> 
     def host(body: Body) -> Body:
         result: list[Stmt] = []
         for stmt in body:
+            if isinstance(stmt, Attr) and stmt.key == ONE_THREAD:
+                stmt = For(Var("only"), ZERO, ONE, stmt.body, "thread_binding", "blockIdx.x")
             if threads.is_bound(stmt):
                 launch_extents(func, (stmt,), target)
                 result.append(Attr(0, _KERNEL, _uses_simt_features(stmt, accesses), (stmt,)))
