@@ -95,7 +95,7 @@ def _mistakes(typed: str, meant: str) -> float | None:
         allowed = 3 if shorter >= 12 else 2 if shorter >= 7 else 1
         if longer >= 5 and starts_alike and typed[-1] == meant[-1]:
             allowed = max(allowed, 2)
-        # Short words that differ only in their first letter, as cpu and npu do, are not typos.
+        # Short words that differ only in their first letter, as cpu and gpu do, are not typos.
         is_other_word = longer <= 4 and not starts_alike and typed[1:] == meant[1:]
         if count <= allowed and not is_other_word:
             return count

@@ -28,6 +28,7 @@ NOT_PRIMITIVES = {
     *("mod", "trace", "func_working_on", "get", "show", "report", "diff", "copy", "undo"),
     *("seed", "fork_seed", "remove_rv", "unchecked", "enter_postproc"),
     "get_sblock",  # another name for get_block
+    "widen_accumulator",  # It needs 16-bit floats, and changes their bits.
 }
 
 
@@ -105,7 +106,7 @@ def test_the_fuzzer_notices_a_read_outside_an_array(shift):
 @pytest.fixture(scope="module")
 def nodes():
     """The nodes of a few programs, which together have all the words and operators of many."""
-    texts = map(random_memory_program, range(1500))
+    texts = map(random_memory_program, range(2500))
     words = {text: set(re.findall(r"T\.\w+|[a-z_.]+| [^\w\s]+ |~", text)) for text in texts}
     missing, found = set().union(*words.values()), []
     while missing:

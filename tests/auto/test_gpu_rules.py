@@ -154,7 +154,7 @@ ON_TENSOR_CORES = {
     "transposed": (lambda: mixed(64, 48, 40, a="ki", b="jk"), "mma.sync"),
     "bfloat16 with an epilogue": (lambda: mixed(40, 48, 64, "bfloat16", bias=True), "bf16"),
     "symbolic rows": (lambda: mixed("m", 64, 64, b="jk"), "mma.sync"),
-    "float16 sums": (lambda: mixed(32, 48, 40, result="float16"), "wmma::mma_sync"),
+    "float16 sums": (lambda: mixed(32, 48, 40, result="float16"), "f32.f16.f16.f32"),
     "int8": (lambda: mixed(40, 64, 70, "int8", b="jk", result="int32"), "wmma::mma_sync"),
     "convolution": (lambda: k.conv2d(1, 16, 7, 24, 3, relu=True, narrow="float16"), "mma.sync"),
     "small and ragged": (lambda: k.conv2d(2, 5, 11, 7, 3, stride=2, narrow="float16"), "mma.sync"),

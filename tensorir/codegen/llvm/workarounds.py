@@ -16,6 +16,7 @@ _MASKED_STORE = re.compile(
 _BITS = {"i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double": 64}
 _LOAD = re.compile(rf"^  (%[\w.]+) = load <(\d+) x ({'|'.join(_BITS)})>(.*)", re.M)
 _SHUFFLE = re.compile(r"= shufflevector <[^>]+> ([^,]+), <[^>]+> ([^,]+),")
+_ONE_SOURCE = re.compile(r"<[^>]+> %[\w.]+, <[^>]+> poison,")
 _FENCE = "declare float @llvm.arithmetic.fence.f32(float)"
 
 
@@ -30,9 +31,10 @@ def work_around_bugs(text: str, target: Target) -> str:
 
 
 def _fence_wide_loads(function: str) -> str:
-    """Put a load that feeds several shuffles behind a barrier, as `Value.fenced` does for those that
-    the program asks for. The loop vectorizer makes more, from strided accesses."""
+    """Pad a load that feeds several shuffles, and put it behind a barrier, as `Value.fenced` does
+    for the program's own shuffles. The loop vectorizer makes more, from strided accesses."""
     uses = Counter(name for pair in _SHUFFLE.findall(function) for name in {*pair})
+    sources: dict[str, str] = {}
 
     def fenced(match: re.Match[str]) -> str:
         x, lanes, scalar, rest = match[1], int(match[2]), match[3], match[4]
@@ -41,6 +43,8 @@ def _fence_wide_loads(function: str) -> str:
         whole = 1 << (lanes - 1).bit_length()  # The fence works only on powers of two.
         own, padded = f"<{lanes} x {scalar}>", f"<{whole} x {scalar}>"
         floats, y = f"<{whole * _BITS[scalar] // 32} x float>", f"%fence.{x[1:]}"
+
+        sources[f"{own} {x}, {own} poison,"] = f"{padded} {y}.back, {padded} poison,"
 
         def mask(count: int) -> str:
             return f"<{count} x i32> <{', '.join(f'i32 {n % lanes}' for n in range(count))}>"
@@ -53,7 +57,8 @@ def _fence_wide_loads(function: str) -> str:
   {y}.back = bitcast {floats} {y}.hidden to {padded}
   {x} = shufflevector {padded} {y}.back, {padded} poison, {mask(lanes)}"""
 
-    return _LOAD.sub(fenced, function) if uses else function
+    function = _LOAD.sub(fenced, function) if uses else function
+    return _ONE_SOURCE.sub(lambda x: sources.get(x[0], x[0]), function) if sources else function
 
 
 def _separate_truncations(text: str) -> str:

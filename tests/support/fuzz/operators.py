@@ -47,10 +47,16 @@ _FLOAT = [
     "T.Select(T.isinf({x}), T.{dtype}(2), {x})",
     "T.Select(T.isfinite({x}), {x}, T.{dtype}(3))",
     "T.floor({x} / 2)",
+    "({x} // 3)",
+    "({x} % -3)",
 ]
 _INTEGER = [
     *("T.popcount({x})", "T.clz({x})", "(~{x})", "({x} & 6)", "({x} | 5)"),
     *("({x} << 2)", "({x} >> 1)", "T.truncdiv({x}, T.{dtype}(3))", "T.truncmod({x}, T.{dtype}(3))"),
+]
+_FIXED_POINT = [
+    "T.q_multiply_shift({x}, 1518500250, 31, -1)",
+    "T.q_multiply_shift_per_axis({x}, 1518500250, 2, 1, 31, True, True)",
 ]
 _EXTERNAL = [
     'T.call_pure_extern("int32", "abs", {x} % 100 - 50)',
@@ -69,6 +75,8 @@ def applied(w, value, dtype):
     forms = _FLOAT if is_float(dtype) else _INTEGER
     if dtype == "int32" and w.chance(0.15):
         forms = ['T.reinterpret("int32", T.reinterpret("uint32", {x}) >> 1)']
+    elif dtype == "int32" and w.chance(0.1):
+        forms = _FIXED_POINT
     elif dtype == "int32" and w.root.has_externs and w.chance(0.5):
         forms = _EXTERNAL
     return f'T.Cast("{dtype}", {w.rng.choice(forms).format(x=x, dtype=dtype)})', bound + 3
