@@ -13,14 +13,16 @@ from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.coverage import is_certain, uncovered
 from tensorir.analysis.memory import Memory
 from tensorir.analysis.polyhedra import find_point
-from tensorir.ir import Assert, Expr, For, If, Jump, Load, Select, Stmt, Store, While
+from tensorir.ir import Assert, Evaluate, Expr, For, If, Jump, Load, Select, Stmt, Store, While
 from tensorir.ir.traverse import subexprs
 
 
 def unwritten_use(accesses: Sequence[Access]) -> tuple[str, Access] | None:
     """A use that is certain to happen, with a description of it."""
     memories = by_memory(accesses)
-    temporaries = {m: uses for m, uses in memories.items() if m.is_temporary}
+    # Some built-ins, such as T.tvm_thread_allreduce, are passed their result as a load.
+    passed = {access.memory for access in accesses if isinstance(access.stmt, Evaluate)}
+    temporaries = {m: uses for m, uses in memories.items() if m.is_temporary and m not in passed}
     outputs = {a.stmt for a in accesses if a.is_write and not a.memory.is_temporary}
     blank = _never_defined(temporaries, accesses)
     for memory, uses in temporaries.items():
