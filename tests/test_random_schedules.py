@@ -106,7 +106,7 @@ def test_the_fuzzer_notices_a_read_outside_an_array(shift):
 @pytest.fixture(scope="module")
 def nodes():
     """The nodes of a few programs, which together have all the words and operators of many."""
-    texts = map(random_memory_program, range(2500))
+    texts = map(random_memory_program, range(3100))
     words = {text: set(re.findall(r"T\.\w+|[a-z_.]+| [^\w\s]+ |~", text)) for text in texts}
     missing, found = set().union(*words.values()), []
     while missing:

@@ -6,7 +6,7 @@ It is an error for the value to reach a parameter, a condition, a bound or an in
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access, by_memory
@@ -42,9 +42,7 @@ def unwritten_use(accesses: Sequence[Access]) -> tuple[str, Access] | None:
     return None
 
 
-def _never_defined(
-    temporaries: dict[Memory, list[Access]], accesses: Sequence[Access]
-) -> set[Memory]:
+def _never_defined(temporaries: Iterable[Memory], accesses: Sequence[Access]) -> set[Memory]:
     """The temporaries of which every stored value is computed from one of them, as in a sum that
     has no init."""
     sources: dict[Expr | Stmt, list[Memory]] = {}
@@ -56,12 +54,12 @@ def _never_defined(
         loads = _strict_loads(write.node.value) if isinstance(write.node, Store) else ()
         return any(load in sources and blank.issuperset(sources[load]) for load in loads)
 
-    while defined := {
-        memory
-        for memory in blank
-        if any(a.is_write and not is_blank(a) for a in temporaries[memory])
-    }:
-        blank -= defined
+    count = None
+    while count != len(blank):  # In program order, so one round settles a chain of blocks.
+        count = len(blank)
+        for write in accesses:
+            if write.is_write and write.memory in blank and not is_blank(write):
+                blank.remove(write.memory)
     return blank
 
 
