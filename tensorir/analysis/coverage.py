@@ -69,11 +69,14 @@ def _is_covered_nearby(target: Access, covers: Sequence[Access], depth: int, gap
             known = tuple(clause for clause in site.guard if is_exact((clause,)))
             usable.append(replace(cover, site=site._replace(guard=known)))
     usable = [*filter(is_certain, usable)]
-    least = max((cover.site.uncertain_depth for cover in usable), default=0)
-    depths = {max(least, depth)} if least else set()
-    if usable and gap.cell is None:
-        depths.add(max(least, depth, dependences.common_depth([target, *usable])))
-    return any(_gap(target, usable, x, ordered=True) is None for x in depths if least or x > depth)
+    conditional = max((cover.site.uncertain_depth for cover in usable), default=0)
+    if conditional:  # In one iteration of the loops around the conditions, they are known to hold.
+        depth = max(depth, conditional)
+        if _gap(target, usable, depth, ordered=True) is None:
+            return True
+    # An undecided question is simpler with all the shared loops fixed.
+    common = dependences.common_depth([target, *usable]) if usable and gap.cell is None else 0
+    return common > depth and _gap(target, usable, common, ordered=True) is None
 
 
 def reads_unwritten(accesses: Sequence[Access], depth: int) -> Gap | None:

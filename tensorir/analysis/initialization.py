@@ -13,17 +13,20 @@ from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.coverage import is_certain, uncovered
 from tensorir.analysis.memory import Memory
 from tensorir.analysis.polyhedra import find_point
+from tensorir.arith import variable
+from tensorir.arith.guards import guard_polys
 from tensorir.ir import Assert, Evaluate, Expr, For, If, Jump, Load, Select, Stmt, Store, While
 from tensorir.ir.traverse import subexprs
 
 
 def unwritten_use(accesses: Sequence[Access]) -> tuple[str, Access] | None:
-    """A use that is certain to happen, with a description of it."""
+    """A use that is certain to happen, with a description of it. The parameters of a function that
+    the module calls may be the caller's temporaries, so storing to them is no use."""
     memories = by_memory(accesses)
     # Some built-ins, such as T.tvm_thread_allreduce, are passed their result as a load.
     passed = {access.memory for access in accesses if isinstance(access.stmt, Evaluate)}
     temporaries = {m: uses for m, uses in memories.items() if m.is_temporary and m not in passed}
-    outputs = {a.stmt for a in accesses if a.is_write and not a.memory.is_temporary}
+    outputs = {a.stmt for a in accesses if a.is_write and _is_output(a)}
     blank = _never_defined(temporaries, accesses)
     for memory, uses in temporaries.items():
         writes = [access for access in uses if access.is_write]
@@ -32,7 +35,7 @@ def unwritten_use(accesses: Sequence[Access]) -> tuple[str, Access] | None:
                 continue
             actor, name = races.actor(read), memory.owner.name
             if memory in blank:
-                if (point := find_point(read.site.guard)) and point.is_certain:
+                if _is_reached(read):
                     return f"{actor} uses {name}, which is never initialized", read
             elif _is_decidable([read, *writes]):
                 gap = uncovered([read], writes, 0)
@@ -40,6 +43,21 @@ def unwritten_use(accesses: Sequence[Access]) -> tuple[str, Access] | None:
                     when = f" at {gap.at}" if gap.at.loops else ""
                     return f"{actor} uses {gap.cell}{when}, before anything writes it", read
     return None
+
+
+def _is_output(write: Access) -> bool:
+    return not (write.memory.is_temporary or write.site.scope.memory.context.is_called)
+
+
+def _is_reached(read: Access) -> bool:
+    """Whether it happens in every call in which the loops around it are not empty."""
+    site = read.site
+    bounds = [
+        (variable(x) - low, high - variable(x)) for x, (low, high) in site.facts.ranges.items()
+    ]
+    conditions = [x for x in site.guard if not any(x in pair for pair in bounds)]
+    needs_sizes = any(x and {*x.variables} - {*site.loops} for x in guard_polys(tuple(conditions)))
+    return not needs_sizes and (point := find_point(site.guard)) is not None and point.is_certain
 
 
 def _never_defined(temporaries: Iterable[Memory], accesses: Sequence[Access]) -> set[Memory]:

@@ -7,6 +7,7 @@ offset is the same in every iteration, and cancels when two indices are compared
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,8 +17,25 @@ from tensorir.analysis.accesses import Access
 from tensorir.arith import Atom, Facts, Poly, variable
 from tensorir.arith.guards import map_guard
 from tensorir.arith.poly import compound
-from tensorir.ir import INT64, Binary, Bind, Body, Buffer, Cast, Expr, For, Load, Store, Var, calls
-from tensorir.ir.traverse import defined_buffers, defined_variables, own_exprs, substmts
+from tensorir.ir import (
+    INT64,
+    Binary,
+    Bind,
+    Block,
+    Body,
+    Buffer,
+    Cast,
+    DeclBuffer,
+    Expr,
+    FloatImm,
+    For,
+    IntImm,
+    Load,
+    Store,
+    Var,
+    calls,
+)
+from tensorir.ir.traverse import defined_buffers, defined_variables, own_exprs, subexprs, substmts
 
 _MAX_NODES = 200  # that one test examines
 
@@ -29,7 +47,7 @@ def with_invariants_named(a: Access, b: Access, depth: int, shared: int) -> tupl
         return a, b
     loop = next((entry for entry in a.site.time[depth:shared] if isinstance(entry, Var)), None)
     around = [stmt for stmt in a.site.path if isinstance(stmt, For) and stmt.loop_var is loop]
-    region = _region(around[0].body if around else a.site.scope.memory.func.body)
+    region = _region((around[0],) if around else a.site.scope.memory.func.body)
     names: dict[object, Var] = {}
     first, second = (_Namer(access, depth, region, names) for access in (a, b))
     mine, theirs = first.renamed(), second.renamed()
@@ -47,6 +65,8 @@ class _Region(NamedTuple):
     """The statements within which values are compared."""
 
     stored: frozenset[Buffer]
+    views: frozenset[Buffer]
+    loads: Counter[Expr]  # how many statements evaluate each node
     has_effects: bool
     defined: frozenset[Var]
     declared: frozenset[Buffer]
@@ -56,8 +76,12 @@ class _Region(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def _region(body: Body) -> _Region:
     stmts = list(substmts(body))
+    aliases = [stmt.buffer for stmt in stmts if isinstance(stmt, DeclBuffer)]
+    matched = [x.buffer for stmt in stmts if isinstance(stmt, Block) for x in stmt.match_buffers]
     return _Region(
         frozenset(stmt.buffer for stmt in stmts if isinstance(stmt, Store)),
+        frozenset((*aliases, *matched)),
+        Counter(x for stmt in stmts for x in subexprs(*own_exprs(stmt)) if isinstance(x, Load)),
         calls.has_effects(*(expr for stmt in stmts for expr in own_exprs(stmt))),
         frozenset(defined_variables(body)),
         frozenset(buffer for stmt in stmts for buffer in defined_buffers(stmt)),
@@ -108,21 +132,30 @@ class _Namer:
             if node in self.region.lets:
                 return self.key(self.region.lets[node])
             return None if node in self.region.defined or node in self.free else node
-        if isinstance(node, Load) and self._is_unchanged(node.buffer):
+        if isinstance(node, Load) and self._is_invariant(node):
             head: object = node.buffer
         elif isinstance(node, Binary | Cast):
             head = getattr(node, "op", ""), node.dtype
         else:
-            return None if node.children or isinstance(node, Load) else node
+            return node if isinstance(node, IntImm | FloatImm) else None
         keys = [self.key(child) for child in node.children]
         return None if any(key is None for key in keys) else (head, *keys)
 
-    def _is_unchanged(self, buffer: Buffer) -> bool:
-        region, site = self.region, self.access.site
-        if region.has_effects or buffer in region.declared:
+    def _is_invariant(self, load: Load) -> bool:
+        """A guard, a binding or a view's origin may have been evaluated before the region, and
+        before a store that also precedes the region."""
+        whole = _region(self.access.site.scope.memory.func.body)
+        is_inside = self.region.loads[load] >= max(whole.loads[load], 1)
+        return self._is_unchanged(load.buffer, self.region if is_inside else whole)
+
+    def _is_unchanged(self, buffer: Buffer, region: _Region) -> bool:
+        site = self.access.site
+        known = region.stored.intersection(site.scope.memory.places)
+        has_unknown_target = not region.views.isdisjoint(region.stored - known)
+        if region.has_effects or has_unknown_target or buffer in region.declared:
             return False
         memories = {place.memory for place in site.placements(buffer)}
-        return not any(x.memory in memories for out in region.stored for x in site.placements(out))
+        return not any(x.memory in memories for out in known for x in site.placements(out))
 
     def modular(self, node: Expr) -> Poly | None:
         """A polynomial that equals an expression modulo the size of the expression's type."""

@@ -82,8 +82,10 @@ def _unknown(node: Expr, exact: bool = False) -> Poly:
 
 
 def _is_of_ranges(poly: Poly, facts: Facts) -> bool:
-    """Whether it has only loop variables and sizes, not arbitrary values that a caller passes."""
-    return not poly.is_data and all(var in facts.ranges for var in poly.variables)
+    """Whether it has only sizes, and loop variables that count from such a value. Any other value
+    that a caller passes may be arbitrarily large."""
+    spans = [facts.ranges.get(var) for var in poly.variables]
+    return not poly.is_data and all(span and _is_of_ranges(span[0], facts) for span in spans)
 
 
 def _apply(node: Expr, operands: Sequence[Poly], facts: Facts) -> Poly | None:

@@ -36,6 +36,7 @@ def _of_product(monomial: Monomial, facts: Facts) -> float:
             if large:
                 is_power = atom in large and not (atom.var is not None and _is_size(atom, facts))
                 bound = max(bound / _SIZE, 1) * (_FURTHER_POWER if is_power else _FURTHER_SIZE)
+                bound = max(bound, _start(atom, facts))
             large.append(atom)
         product = min(product * bound, 2**64)
     return product
@@ -52,6 +53,12 @@ def _of_atom(atom: Atom, facts: Facts) -> float:
     if atom.kind == "//":
         return a / max(abs(atom.args[1].value or 1), 1) + 1
     return b if atom.kind == "%" else max(a, b)
+
+
+def _start(atom: Atom, facts: Facts) -> float:
+    """The constant that a loop variable counts from, which no array's size accounts for."""
+    span = None if atom.var is None else facts.ranges.get(atom.var)
+    return min(abs(span[0].const), 2**64) if span else 0
 
 
 def _is_size(atom: Atom, facts: Facts) -> bool:

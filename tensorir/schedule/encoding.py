@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 from tensorir.errors import ScheduleError, ScriptError
 from tensorir.ir import (
+    INT32,
     Binary,
     Call,
     Cast,
@@ -147,11 +148,10 @@ def _tree(root: Expr, indices: Sequence[Var]) -> object:
             case Var():
                 return ["index", indices.index(expr)] if expr in indices else ["handle", expr.name]
             case IntImm() | FloatImm():
-                return (
-                    expr.value if expr.is_index else ["constant", expr.dtype, as_json(expr.value)]
-                )
+                is_plain = expr.dtype is INT32
+                return expr.value if is_plain else ["constant", expr.dtype, as_json(expr.value)]
             case Cast():
-                return operands[0] if expr.is_index else ["cast", expr.dtype, *operands]
+                return ["cast", expr.dtype, *operands]
             case Binary():
                 return [expr.op, *operands]
             case Call():

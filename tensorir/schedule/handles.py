@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 from tensorir.errors import ScheduleError
 from tensorir.ir import Block, Expr, For, Operator, Var, build, printer
 from tensorir.ir.expr import Foreign
+from tensorir.ir.tracing import is_called_by_user
 
 if TYPE_CHECKING:
     from tensorir.schedule.state import ScheduleState
@@ -105,6 +106,17 @@ class ExprRV(Foreign):
     __lshift__, __rlshift__ = _arithmetic("<<"), _arithmetic("<<", reflected=True)
     __rshift__, __rrshift__ = _arithmetic(">>"), _arithmetic(">>", reflected=True)
     __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    def __eq__(self, other: object) -> bool:
+        """Handles compare by identity. Against a number, False would look like an answer."""
+        if isinstance(other, numbers.Real) and is_called_by_user():
+            self._refuse()
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        return self._refuse() if is_called_by_user() else True
 
     def __neg__(self) -> Expr:
         return 0 - self

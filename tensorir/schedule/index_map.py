@@ -15,7 +15,18 @@ from numpy.typing import NDArray
 from tensorir import arith
 from tensorir.arith import Facts, Poly, variable
 from tensorir.errors import ScheduleError, ScriptError
-from tensorir.ir import INT32, INT64, Binary, Expr, IntImm, Var, build, printer, structural_equal
+from tensorir.ir import (
+    INT32,
+    INT64,
+    Binary,
+    Cast,
+    Expr,
+    IntImm,
+    Var,
+    build,
+    printer,
+    structural_equal,
+)
 from tensorir.ir.expr import INDEX_OPERATORS, Foreign, Operand
 from tensorir.ir.integers import evaluate
 from tensorir.ir.rewrite import map_expr, rebuilt
@@ -79,17 +90,24 @@ class IndexMap:
         items = result if isinstance(result, list | tuple) else [result]
         return IndexMap(indices, tuple(map(_as_expr, items)))
 
-    def map_indices(self, indices: Sequence[Operand]) -> tuple[Expr, ...]:
+    def map_indices(
+        self, indices: Sequence[Operand], facts: Facts | None = None
+    ) -> tuple[Expr, ...]:
+        """An operand of `^`, or one beside a loaded index, would wrap like data. With `facts`, it
+        is computed in int64 unless they prove that it fits."""
         if len(indices) != len(self.initial_indices):
             raise ScheduleError(f"{self} takes {len(self.initial_indices)} indices")
         given = dict(zip(self.initial_indices, map(build.as_expr, indices), strict=True))
 
         def apply(node: Expr, operands: Sequence[Expr]) -> Expr:
             if isinstance(node, Binary):
-                return build.binary(node.op, operands[0], operands[1])
-            if isinstance(node, Var):
-                return given.get(node, node)
-            return operands[0] if node.is_index and operands else rebuilt(node, operands)
+                result = build.binary(node.op, operands[0], operands[1])
+                if facts is None or result.is_index:
+                    return result
+                return build.binary(node.op, *(_without_wrap(x, facts) for x in operands))
+            if isinstance(node, Cast) and node.is_index:
+                return build.cast(INT64, operands[0])
+            return given.get(node, node) if isinstance(node, Var) else rebuilt(node, operands)
 
         return tuple(fold_expr(index, apply) for index in self.final_indices)
 
@@ -206,6 +224,16 @@ class IndexMap:
         if paired:
             results = [f"({a}, {b})" for a, b in zip(results[::2], results[1::2], strict=False)]
         return f"lambda {', '.join(names)}: ({', '.join(results)}{',' * (len(results) == 1)})"
+
+
+def _without_wrap(index: Expr, facts: Facts) -> Expr:
+    def wide(node: Expr, operands: Sequence[Expr]) -> Expr:
+        if isinstance(node, Binary):
+            return build.binary(node.op, *operands)
+        return operands[0] if operands else build.cast(INT64, node)
+
+    may_wrap = index.is_index and arith.data_poly(index, facts).is_data
+    return fold_expr(index, wide) if may_wrap else index
 
 
 def _as_expr(item: object) -> Expr:

@@ -57,7 +57,7 @@ def require_plain(program: Program, accesses: Iterable[Access], buffer: Buffer) 
             cause = f"{calls.name_of(access.node)} may access {buffer.name} through a pointer"
         elif access.named is buffer:
             cause = f"different elements of {buffer.name} may overlap"
-        elif access.named and access.named in program.func.params:
+        elif access.named and {access.named, buffer} <= {*program.func.buffers}:
             cause = f"a caller may pass the same memory for {buffer.name} and {access.named.name}"
         elif access.is_through_view:
             hint = "Apply this step before tensorize."

@@ -177,6 +177,26 @@ def main(a: T.handle, b: T.handle):
     np.testing.assert_array_equal(got, wanted)
 
 
+@pytest.mark.parametrize(
+    ("start", "value"), [("seed", "i * 1000003 % 1000003"), (2**24, "i * j * 1000003 % 1000003")]
+)
+def test_a_hash_of_a_loop_with_a_large_start_wraps(start, value):
+    mod = tensorir.parse(f"""
+@T.prim_func
+def main(b: T.handle, seed: T.int64):
+    n = T.int64()
+    B = T.match_buffer(b, (n, n), "int64")
+    for i in range({start}, {start} + n):
+        for j in range({start}, {start} + n):
+            B[i - {start}, j - {start}] = {value}
+""")
+    wanted, got = np.zeros((2, 4, 4), "int64")
+    tensorir.interpret(mod, wanted, 2**50)
+    tensorir.build(mod)(got, 2**50)
+    assert wanted.all()
+    np.testing.assert_array_equal(got, wanted)
+
+
 def narrow_sum(dtype, shape, axis):
     x, k = te.placeholder(shape, dtype, "X"), te.reduce_axis((0, shape[axis]), "k")
     total = te.compute(

@@ -3,6 +3,7 @@
 import pytest
 from schedule.checks import refused
 from schedule.programs import SYMBOLIC, alloc, block, double, kernel
+from support import assert_same_results
 
 import tensorir
 from tensorir import BuildError, Schedule
@@ -62,3 +63,28 @@ def test_a_scope_of_any_target_is_known(scope):
     sch = Schedule(double())
     sch.cache_write("B", 0, scope)
     tensorir.assert_equivalent(double(), sch.mod)
+
+
+def test_a_use_that_depends_on_a_size_is_not_certain():
+    func = program(block("B", "B[vi] = T.if_then_else(n > 100, S[vi], A[vi])", i="n"), n=SYMBOLIC)
+    assert_same_results(func, func, sizes={"n": 3})
+
+
+def test_a_callee_may_copy_padding_to_its_callers_temporary():
+    mod = tensorir.parse("""
+@T.prim_func(private=True)
+def pad(A: T.Buffer((3,), "float32"), Out: T.Buffer((4,), "float32")):
+    S = T.alloc_buffer((4,), "float32")
+    for i in range(3):
+        S[i] = A[i]
+    for i in range(4):
+        Out[i] = S[i]
+
+@T.prim_func
+def main(A: T.Buffer((3,), "float32"), B: T.Buffer((3,), "float32")):
+    Padded = T.alloc_buffer((4,), "float32")
+    pad(A, Padded)
+    for i in range(3):
+        B[i] = Padded[i]
+""")
+    assert_same_results(mod, mod)

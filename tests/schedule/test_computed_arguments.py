@@ -157,3 +157,41 @@ def test_an_index_map_cannot_branch_on_an_index():
     sch = Schedule(two_stages(4, 4))
     with refused(sch, "cannot be traced"):
         sch.transform_layout("P", "P", lambda i, j: (3 if i == 0 else i, j))
+
+
+@pytest.mark.parametrize(
+    "mapping",
+    [
+        lambda i, j: (i, j // 8, (j % 8) ^ (j // 8)),
+        lambda i, j: (i * 64 + j,),
+    ],
+)
+def test_an_index_stays_exact_beside_one_that_wraps(mapping):
+    gather = block("C", "C[vi] = B[K[vi] % 2, (vi * 1103515245 + 12345) % 61]", i=32)
+    fill = block("B", "B[vi, vj] = A[vi, vj]", i=2, j=64)
+    func = kernel(alloc("B", "2, 64"), fill, gather, A="2, 64", K="32: int32", C=32)
+    with accepted(func) as sch:
+        sch.transform_layout("B", "B", mapping)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        lambda a, b: T.Cast("int64", b) * 2**30,
+        lambda a, b: T.Cast("int64", b * 2**20) * T.Cast("int64", a * 2**10),
+        lambda a, b: b * T.int64(2**30),
+    ],
+)
+def test_a_pad_value_keeps_its_types(value):
+    sch = Schedule(func := kernel(block("B", "B[vi] = vi", i=6), B="6: int64"))
+    sch.transform_layout("B", "B", lambda i: (i // 4, i % 4), pad_value=value)
+    assert_replays(func, sch)
+    tensorir.build(sch.mod)(b := np.zeros((2, 4), "int64"))
+    assert b[1, 2:].tolist() == [2 * 2**30, 3 * 2**30]
+
+
+@pytest.mark.parametrize("test", [lambda v: v == 2, lambda v: v != 2, lambda v: v in (2, 4), bool])
+def test_a_branch_on_a_sample_needs_its_value(test):
+    sample = Schedule(double()).sample_categorical([2], [1.0])
+    with pytest.raises(ScheduleError, match=r"sch\.get"):
+        test(sample)

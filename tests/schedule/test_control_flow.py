@@ -166,3 +166,35 @@ def test_the_hint_for_a_histogram_does_not_suggest_a_race():
     with pytest.raises(tensorir.ScheduleError) as caught:
         sch.bind(*sch.get_loops("H"), "blockIdx.x")
     assert "lose updates" in caught.value.hint and "unchecked" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "if U[0] > U[1]:\n    U[0] = U[1]\n{loops}",
+        "x = T.meta_var(U[0])\nif x > U[1]:\n    U[0] = U[1]\n{shared}",
+        'if U[0] > U[1]:\n    with T.block("set"):\n        V = T.match_buffer(U[0:2], (2,))\n'
+        "        V[0] = V[1]\n{loops}",
+        'with T.block("outer"):\n    p = T.axis.opaque(4, U[0])\n    U[0] += 1\n{bound}',
+    ],
+)
+def test_a_value_loaded_before_a_store_is_not_the_invariant_one(template):
+    def nest(written, read):
+        update = f"A[{written}, vi + 1, vj] = A[{read}, vi, vj + 1] + 1"
+        return indent(block("shift", update, i=4, j=4), "    ")
+
+    parts = {"loops": ("U[0]", "U[1]"), "shared": ("x", "U[1]"), "bound": ("p + 1", "U[0]")}
+    text = template.format(**{name: nest(*rows) for name, rows in parts.items()})
+    sch = Schedule(kernel(text, A="5, 5, 5: int32", U="2: int32"))
+    i, j = sch.get_loops("shift")
+    with refused(sch, "before it is written"):
+        sch.reorder(j, i)
+
+
+def test_an_alias_at_an_unknown_offset_is_not_invariant():
+    body = """D = T.decl_buffer((16,), "int32", data=T.address_of(Bytes[Off[vi]]))
+D[vi] = vi"""
+    sch = Schedule(kernel(block("D", body, i=16), Bytes="256: uint8", Off="16: int32"))
+    (loop,) = sch.get_loops("D")
+    with refused(sch, "share"):
+        sch.parallel(loop)

@@ -83,7 +83,8 @@ def _stage(
         program.refuse(cause, block, hint="Give the block a temporary with cache_write first.")
     layout = layout and layout.with_positive_divisors((), instances.box.facts)
     mine = all_mine = [a for a in accesses if a.under(block) and (is_write or not a.is_write)]
-    mapped = layout.map_indices([it.var for it in block.iter_vars]) if layout else ()
+    iterators = [it.var for it in block.iter_vars]
+    mapped = layout.map_indices(iterators, instances.box.facts) if layout else ()
     if layout is not None and not is_write:
         mine = _told_apart(mine, mapped)
     indices = _require_one_element(program, block, source, mine)

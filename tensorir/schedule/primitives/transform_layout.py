@@ -95,7 +95,7 @@ def transform_layout(
 
     def reindex(indices: Sequence[Expr], facts: Facts) -> tuple[Expr, ...]:
         """Map the indices, and simplify them in the cases where TVM does."""
-        mapped = index_map.map_indices(indices)
+        mapped = index_map.map_indices(indices, facts)
         if is_padded and all(isinstance(index, Var) for index in indices):
             return mapped
         return tuple(
