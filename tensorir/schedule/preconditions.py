@@ -28,7 +28,8 @@ def require_no_jumps(program: Program, *nodes: For | Block, may_continue: bool =
             stmts.pop()
         if kinds := jumps_out(stmts) - ({"continue"} if may_continue else set()):
             jump = next(x for x in substmts(stmts) if isinstance(x, Jump) and x.kind in kinds)
-            program.refuse(f'{name_of(node)} can be left early by "{jump.kind}"', jump)
+            hint = "Put the statements that it skips under an if, or a T.where."
+            program.refuse(f'{name_of(node)} can be left early by "{jump.kind}"', jump, hint=hint)
 
 
 def require_movable(program: Program, block: Block) -> None:

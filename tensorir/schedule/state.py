@@ -115,6 +115,23 @@ class ScheduleState:
         other._contexts = self._contexts
         return other
 
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickle holds the original program and the trace. Handles do not carry over."""
+        *_, first = self._version.history()
+        return type(self), (first.mod,), self.trace.as_json()
+
+    def __setstate__(self, trace: dict[str, Any]) -> None:
+        handles: dict[str, object] = {}
+        for inst in Trace.from_json(trace).insts:
+            # A pickle can run any code, so its unchecked steps are trusted.
+            with contextlib.nullcontext() if inst.is_checked else self.unchecked():
+                inst.apply(self, handles)  # type: ignore[arg-type]
+
     def undo(self) -> None:
         """Revert the last step that changed the program, and the lookups made after it."""
         self._version = self._before_last_change("undo")

@@ -57,6 +57,12 @@ class Occurrences:
         later = bisect.bisect_left(offsets, start)
         return later < len(offsets) and self.is_mentioned(name, start, offsets[later])
 
+    def is_live(self, name: str, start: int, stop: int) -> bool:
+        """Whether the name is mentioned in a range, before any statement there assigns it."""
+        offsets = self._assignments[name]
+        later = bisect.bisect_left(offsets, start)
+        return self.is_mentioned(name, start, min([stop, *offsets[later : later + 1]]))
+
     def is_mentioned(self, name: str, start: int, stop: int) -> bool:
         offsets = self._mentions[name]
         return bisect.bisect_left(offsets, start) < bisect.bisect_left(offsets, stop)
@@ -149,6 +155,7 @@ class Assignments(Frames):
         is_constant = isinstance(value, int | float | IntImm | FloatImm)
         place = self.callers, self.statement, name
         own = self.scalars.define(place, Variable(name, len(self.open_loops), is_constant))
+        own.scope_end = None if self.callers else self.scope_end
         own.is_mutable |= self.session.s_tir and self.occurrences.is_assigned(
             name, self.statement.start, self.scope_end
         )
@@ -202,19 +209,25 @@ class Assignments(Frames):
         is_explicit = isinstance(self.statement, s.Augment) or name in self.tested
         if not (is_first and (always_updates or is_explicit)) and self._is_used_later(name):
             if not (is_first and self._is_carried(name, variable)):
+                end = None if variable is None or self.callers else variable.scope_end
+                if is_first and end and self.occurrences.is_live(name, self.scope_end, end):
+                    self._warn_of_shadow(name, "the code after this body reads")
                 return
             if variable is None or not variable.starts_constant:
-                place = self.scope.source.error(self.statement, "")
-                message = (
-                    f"this defines a new {name}, and the next iteration starts from the outer one. "
-                    f'To keep the value, write "{name} += ..." or use @T.prim_func(s_tir=True).'
-                )
-                warnings.warn_explicit(message, UserWarning, place.filename, place.line)
+                self._warn_of_shadow(name, "the next iteration starts from")
                 return
         if variable is None:
             hint = "Copy it to a name of its own first, and change that."
             raise ScriptError(f"{name} cannot change, since it is not a variable", hint=hint)
         self.scalars.make_mutable(variable)
+
+    def _warn_of_shadow(self, name: str, reader: str) -> None:
+        place = self.scope.source.error(self.statement, "")
+        message = (
+            f"this defines a new {name}, and {reader} the outer one. "
+            f'To keep the value, write "{name} += ..." or use @T.prim_func(s_tir=True).'
+        )
+        warnings.warn_explicit(message, UserWarning, place.filename, place.line)
 
     def _is_carried(self, name: str, variable: Variable | None) -> bool:
         """Whether, in Python, a later iteration of an open loop would read the new value."""

@@ -80,7 +80,7 @@ class Region(Value, Foreign):
         return *(span.range.min for span in leading), index
 
     def as_expr(self) -> Load:
-        return Load(self.buffer, self.indices())
+        return helpers.read(Load(self.buffer, self.indices()))
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("dtype", "astype"):
@@ -173,7 +173,7 @@ class Array(Value):
             return Region(buffer, [*map(_span, keys, buffer.shape)])
         leading = (values.integer(key, "an index before the last") for key in keys[:-1])
         last = (values.integer(key, "an index", vector=True) for key in keys[-1:])
-        return within_limit(Load(buffer, (*leading, *last)))
+        return helpers.read(within_limit(Load(buffer, (*leading, *last))))
 
     def __setitem__(self, key: object, value: object) -> None:
         helpers.performed(store(self.element(key), value))
@@ -210,7 +210,7 @@ class Array(Value):
         load = self._access(begin, wanted, predicate)
         if wanted not in (None, load.dtype):
             raise ScriptError(f"cannot load a {wanted} from {self.name}, which holds {self.dtype}")
-        return load
+        return helpers.read(load)
 
     def vstore(self, begin: object, value: object, predicate: object = None) -> Store:
         place = self._access(begin, values.expression(value).dtype, predicate)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from tensorir import arith
 from tensorir.errors import ScriptError
 from tensorir.ir import (
     FLOAT32,
@@ -22,7 +23,7 @@ from tensorir.ir import (
     Var,
     build,
 )
-from tensorir.script import values
+from tensorir.script import budget, values
 from tensorir.script.buffers import BufferSpec, region
 from tensorir.script.limits import MAX_RANK
 from tensorir.script.values import counted
@@ -90,13 +91,14 @@ def make_view(spec: BufferSpec, name: str, symbols: Symbols) -> MatchBuffer:
     dropped = len(source.region) - len(view.shape)
     if dropped < 0:
         raise ScriptError(f"{cannot}, which has only {counted(len(whole.shape), 'axis', 'axes')}")
-    shape = (ONE,) * dropped + view.shape
+    shape, facts = (ONE,) * dropped + view.shape, arith.Facts()
     for axis, (span, size) in enumerate(zip(source.region, shape, strict=True)):
-        extent = span.extent
-        if isinstance(extent, IntImm) and isinstance(size, IntImm) and extent.value != size.value:
-            raise ScriptError(
-                f"{cannot}: axis {axis} of the region has {extent.value} elements, not {size.value}"
-            )
+        budget.spend(budget.ANALYSIS * (span.extent.tree_size + size.tree_size))
+        excess = arith.index_poly(span.extent, facts) - arith.index_poly(size, facts)
+        if excess.value or (axis < dropped and excess != 0):
+            cause = f"{cannot}: axis {axis} of the region has {span.extent} elements, not {size}"
+            hint = "A view can omit only leading axes. Give each other axis of one element a 1."
+            raise ScriptError(cause, hint=hint if axis < dropped else "")
     return MatchBuffer(view, source)
 
 

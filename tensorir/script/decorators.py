@@ -25,7 +25,7 @@ from tensorir.script.evaluate import Evaluator
 from tensorir.script.functions import build_function, sibling
 from tensorir.script.namespaces import Namespace
 from tensorir.script.reader import read
-from tensorir.script.scope import Scope, Session
+from tensorir.script.scope import Scope, Session, adopted
 from tensorir.script.source import Source, imports_tirx
 
 N = TypeVar("N", s.Def, s.Class)
@@ -121,7 +121,7 @@ def _read_def(function: FunctionType) -> tuple[s.Def, Scope, list[str]]:
     scope = Scope(source, names, trusted=True)
     if frames and "__qualname__" in frames[0].f_locals:
         owner = frames[0].f_code
-        cells[owner.co_name] = _class_being_defined(owner, lines, scope)
+        cells[owner.co_name] = _class_being_defined(frames[0], lines, scope)
     return node, scope, lines
 
 
@@ -171,10 +171,13 @@ def _is_in_s_tir_module(code: CodeType, lines: list[str]) -> bool:
     return bool(re.match(r"\s*@[\w.]*ir_module\([^)]*\bs_tir\s*=\s*True", header))
 
 
-def _class_being_defined(code: CodeType, lines: list[str], scope: Scope) -> Namespace:
+def _class_being_defined(frame: FrameType, lines: list[str], scope: Scope) -> Namespace:
     """Resolve `Module` in `Module.helper(...)`, where `helper` may be defined later."""
+    code, defined = frame.f_code, dict(frame.f_locals)
 
     def member(name: str) -> object:
+        if isinstance(func := defined.get(name), PrimFunc):
+            return adopted(func)
         node, source = _definition(s.Class, code, lines)
         evaluator = Evaluator(Session(), scope.child(source))
         defs = {line.name: line for line in node.body if isinstance(line, s.Def)}

@@ -18,7 +18,7 @@ from tensorir.ir.traverse import defined_buffers, own_exprs, substmts
 from tensorir.script import budget, expressions, python, values
 from tensorir.script import syntax as s
 from tensorir.script.buffers import Array, Region, Span
-from tensorir.script.helpers import current_builder
+from tensorir.script.helpers import called, current_builder
 from tensorir.script.limits import MAX_NESTING
 from tensorir.script.namespaces import Namespace, Vendor
 from tensorir.script.python import is_dynamic
@@ -271,8 +271,7 @@ class Evaluator:
         try:
             if is_ours:
                 return function(*arguments, **keywords)
-            with tracing():
-                return adopted(function(*arguments, **keywords))
+            return adopted(called(function, arguments, keywords))
         except ScriptError:
             raise
         except Exception as error:  # The user's own helpers may raise anything.

@@ -8,7 +8,7 @@ from keyword import iskeyword
 from tensorir.errors import ScriptError
 from tensorir.ir import HANDLE, ZERO, Address, Call, DType, Expr, IntImm, StringImm, calls
 from tensorir.script import expressions, helpers, values
-from tensorir.script.buffers import Array
+from tensorir.script.buffers import Array, Region
 from tensorir.script.expressions import Function
 from tensorir.script.syntax import record
 from tensorir.script.values import Value, data_type
@@ -81,10 +81,13 @@ class Sibling(Value):
 
     name: str
     parameters: int
-    result: DType
+    result: DType | None  # None if it is inferred, and the function has not been parsed yet
     noun = "a function"
 
     def __call__(self, *operands: object) -> Expr:
+        if self.result is None:
+            cause = f"{self.name} is called before its return type has been inferred"
+            raise ScriptError(cause, hint='Declare it, as in "-> T.int32", or define it earlier.')
         # The callee's symbolic sizes may follow. The build checks how many there are.
         sizes = _arguments(operands[self.parameters :])
         if len(operands) < self.parameters or not all(x.dtype.is_integer for x in sizes):
@@ -97,6 +100,9 @@ class Sibling(Value):
 def _keeping_shape(operand: object) -> object:
     """Buffers that share a pointer are passed by address, from which a callee gets their sizes."""
     builder = helpers.current_builder()
+    if isinstance(operand, Region) and not isinstance(operand.spans[-1].range.extent, IntImm):
+        hint = "To pass a row, write T.address_of(A[i, 0]), or use a T.match_buffer view."
+        raise ScriptError(f"a slice of {operand.buffer.name} cannot be passed", hint=hint)
     if isinstance(operand, Array) and builder and operand.data in builder.aliased:
         return Address(operand.buffer, (ZERO,) * len(operand.shape))
     return operand

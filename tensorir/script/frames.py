@@ -47,6 +47,7 @@ from tensorir.script.buffers import Array, BufferSpec, Region, Span
 from tensorir.script.declarations import initial_stores, make_buffer, make_view
 from tensorir.script.evaluate import Evaluator
 from tensorir.script.expressions import pointer
+from tensorir.script.load_order import LoadOrder
 from tensorir.script.scalars import Variable
 from tensorir.script.scope import Scope, Session
 from tensorir.script.source import Source
@@ -64,9 +65,10 @@ class Cell(Region):
 class Frame:
     """A body whose statements are being collected."""
 
-    def __init__(self, header: Header | None) -> None:
+    def __init__(self, header: Header | None, parent: Frame | None = None) -> None:
         self.header = header  # set if this is the top-level body of a block or function
         self.stmts: list[Stmt] = []
+        self.bodies: list[list[Stmt]] = [*(parent.bodies if parent else ()), self.stmts]
         # A T.attr or T.launch_thread written without `with` wraps the rest of the body.
         self.wrappers: list[tuple[int, Callable[[Body], Stmt], Place]] = []
         self.arms: dict[str, Body] | None = None  # set if this is the body of a T.If
@@ -91,6 +93,9 @@ class Frames:
         self.aliased: set[Var] = set()  # the pointers that more than one buffer has
         self.views: dict[Buffer, MatchBuffer] = {}
         self.performed: dict[int, object] = {}  # by id: what helpers have added, and may return
+        self.loads = LoadOrder(
+            lambda: self.frame.bodies, lambda x: x in self.views or x.data in self.aliased
+        )
         self.threads: dict[Var, str] = {}
         self.can_break = False
         self.declared: dict[str, DType] = {}  # sizes that the body declares, for the signature
@@ -113,13 +118,15 @@ class Frames:
         budget.spend_on_exprs(*own_exprs(stmt))
         self.places.setdefault(stmt, (self.scope.source, self.statement))
         self.frame.stmts.append(stmt)
+        self.loads.emitted(stmt)
 
     @contextmanager
     def opened(self, header: Header | None = None, levels: int = 1) -> Iterator[list[Stmt]]:
         """Open a body with its own scope. The list holds its statements once it is closed."""
         outer = self.frame, self.scope, self.block, self.can_break, self.statement
         owners = len(self.owners)
-        self.frame, self.scope, self.block = Frame(header), self.scope.child(), header or self.block
+        self.frame, self.scope = Frame(header, self.frame), self.scope.child()
+        self.block = header or self.block
         try:
             with self.session.nested(levels):
                 yield self.frame.stmts
@@ -131,6 +138,7 @@ class Frames:
     @contextmanager
     def branch(self, condition: Expr) -> Iterator[None]:
         arms: dict[str, Body] = {}
+        condition = self.loads.settled(condition)
         with self.opened() as stmts:
             self.frame.arms = arms
             yield
@@ -168,7 +176,7 @@ class Frames:
     def perform_for_helper(self, value: object) -> None:
         is_statement = isinstance(value, Stmt | forms.Claim | forms.Where | forms.Annotations)
         if is_statement and id(value) not in self.performed:
-            self.perform(value)
+            self.perform(self.loads.settled(value))
             self.performed[id(value)] = value
 
     def perform(self, value: object) -> None:

@@ -63,7 +63,20 @@ def sibling(node: s.Def, evaluator: Evaluator) -> Sibling:
         match line:
             case s.Assign(value=s.Call(arguments=[s.Constant(value=str(given))]) as call):
                 name = given if s.last_name(call) == "func_name" else name
-    return Sibling(name, len(node.parameters), _result_type(node, evaluator))
+    is_inferred = node.returns is None and any(map(_returns_value, _own_statements(node)))
+    result = None if is_inferred else _result_type(node, evaluator)
+    return Sibling(name, len(node.parameters), result)
+
+
+def _own_statements(node: s.Def) -> set[s.Node]:
+    """Those that are not in a nested macro."""
+    every = set(s.statements(node.body))
+    return every.difference(*(s.statements(x.body) for x in every if isinstance(x, s.Def)))
+
+
+def _returns_value(node: s.Node) -> bool:
+    value = node.value if isinstance(node, s.Jump) else None
+    return value is not None and not (isinstance(value, s.Constant) and value.value in (0, None))
 
 
 def _result_type(node: s.Def, evaluator: Evaluator) -> DType:

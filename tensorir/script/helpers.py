@@ -5,7 +5,7 @@ A Python helper calls them directly, so no statement of the script receives thei
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 from tensorir.errors import ScriptError
 from tensorir.ir import Expr, Load, Stmt, Var
 from tensorir.ir.tracing import is_tracing, tracing
+from tensorir.script.load_order import LoadOrder
 from tensorir.script.values import Value
 
 V = TypeVar("V")
@@ -20,6 +21,7 @@ V = TypeVar("V")
 
 class Builder(Protocol):
     aliased: set[Var]
+    loads: LoadOrder
 
     def statements(self) -> list[Stmt]: ...
     def perform_for_helper(self, value: object) -> None: ...
@@ -47,6 +49,23 @@ def performed(value: V) -> V:
     if is_tracing() and (builder := current_builder()) is not None:
         builder.perform_for_helper(value)
     return value
+
+
+def read(load: Load) -> Load:
+    """Note when a helper reads an element."""
+    if (builder := current_builder()) is not None:
+        builder.loads.read(load)
+    return load
+
+
+def called(helper: Callable[..., V], arguments: Sequence[object], keywords: dict[str, Any]) -> V:
+    if (builder := current_builder()) is None:
+        with tracing():
+            return helper(*arguments, **keywords)
+    with builder.loads.call([*arguments, *keywords.values()]):
+        with tracing():
+            result = helper(*arguments, **keywords)
+        return result if isinstance(result, Stmt) else builder.loads.settled(result)
 
 
 class Branching(Value):

@@ -6,6 +6,7 @@ import os
 import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tensorir.errors import ScriptError
@@ -121,6 +122,10 @@ class _ModuleReader:
         for node in body:
             with self.source.at(node):
                 self._statement(node)
+            if isinstance(node, s.Def) and (declared := siblings.get(node.name)):
+                func = self.functions.get(declared.name)
+                known = replace(declared, result=func.ret_type) if func else declared
+                siblings[node.name] = self.names[node.name] = known
 
     def _statement(self, node: s.Node) -> None:
         match node:

@@ -15,7 +15,7 @@ from typing import Any, cast
 from tensorir.errors import ScriptError
 from tensorir.ir import COMPARISONS, INT64, Expr, IntImm, Operator, Var, build
 from tensorir.script import budget, expressions, forms, values
-from tensorir.script.buffers import Region
+from tensorir.script.buffers import Array, Region
 from tensorir.script.values import Value, describe, operand
 
 _OPERATORS: dict[str, Callable[[Any, Any], object]] = {
@@ -214,7 +214,9 @@ def _terms(value: object, what: str = "this argument") -> tuple[object, ...]:
     return found
 
 
-def length(obj: object) -> int:
+def length(obj: object) -> object:
+    if isinstance(obj, Array) and obj.shape:
+        return obj.shape[0]
     return len(obj if isinstance(obj, tuple | list | dict | str) else sequence(obj))
 
 

@@ -27,6 +27,7 @@ class Variable:
     loop_depth: int
     starts_constant: bool
     is_mutable: bool = False
+    scope_end: int | None = None  # where its body ends in the text; None in a macro
     dtype: DType | None = None  # inferred; None if it is immutable or its type is declared
 
 

@@ -54,18 +54,22 @@ class Scope:
         self.parent: Scope | None = None
         self.variables: dict[str, Variable | None] = {}  # what an update of a name would change
         self.borrowed: set[str] = set()  # a macro's parameters, and lets that shadow others
+        self.assigned: set[str] = set()  # the variables of the function, for a hint
         self.undefined: Callable[[str], object] | None = None  # defines a missing name on demand
 
     def child(self, source: Source | None = None) -> Scope:
         inner = Scope(source or self.source, self.outside, self.trusted)
         inner.levels += self.levels
         inner.parent = self
+        inner.assigned = self.assigned if self.parent else inner.assigned
         return inner
 
     def bind(
         self, name: str, value: object, variable: Variable | None = None, borrowed: bool = False
     ) -> None:
         self.names[name], self.variables[name] = value, variable
+        if variable is not None:
+            self.assigned.add(name)
         (self.borrowed.add if borrowed else self.borrowed.discard)(name)
 
     def variable(self, name: str) -> Variable | None:
@@ -100,6 +104,9 @@ class Scope:
         own = [known for names in self.levels for known in names]
         if name in ("np", "numpy", "math", "torch"):
             raise ScriptError(f'"{name}" is not defined', hint="Use T.sqrt, T.exp and so on.")
+        if name in self.assigned:
+            hint = "It is defined only in an inner body. Give it a first value before that body."
+            raise ScriptError(f'"{name}" is not defined', hint=hint)
         hint = did_you_mean(name, own) or did_you_mean(name, self.outside)
         if not hint and len(name) == 1:
             hint = f"To make it a symbolic size, first write {name} = T.int32()."

@@ -1,8 +1,9 @@
+import copy
 import pickle
 
 import pytest
 from schedule.checks import accepted, assert_replays, blocks, loops, refused
-from schedule.programs import block, chain, double, kernel, relax, row_sum
+from schedule.programs import block, chain, double, kernel, matmul, relax, row_sum
 from support import assert_same_results, random_arguments
 
 import tensorir
@@ -146,3 +147,17 @@ def test_a_refusal_underlines_and_crosses_processes():
     *_, source, marks, _ = str(caught.value).splitlines()
     assert source[marks.index("^") :].startswith("k in T.parallel(8)")
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_schedule_can_be_copied_and_pickled(clone):
+    sch = tensorir.auto_schedule(matmul(32))
+    with sch.unchecked():
+        sch.annotate(sch.get_block("root"), "note", 1)
+    before, other = sch.mod, clone(sch)
+    tensorir.assert_structural_equal(other.mod, before)
+    assert str(other.trace) == str(sch.trace)
+    other.undo()
+    assert sch.mod is before

@@ -174,3 +174,54 @@ def test_with_attr_takes_a_dictionary():
     assert func.attrs == {"a": 1, "tir.noalias": True, "b": (2,)}
     with pytest.raises(tensorir.TensorIRError, match="a name and a value"):
         func.with_attr("c")
+
+
+def swap(A, B):
+    A[0], A[3] = A[3], A[0]
+    return 0
+
+
+def fetch_and_add(A, B):
+    old = A[1]
+    A[1] = old + 1
+    return old
+
+
+def rotate(A, B):
+    first, second = A[0], A[1] * 2
+    A[0] = A[2]
+    third = A[0] + first
+    A[1], A[2], A[0] = first, second, third + second
+    return third - A[0]
+
+
+def follow(A, B):
+    at = A[2] % 4
+    A[2] += 1
+    value = A[at]
+    A[at] = 7
+    B[at] = value
+    return at * 10 + value
+
+
+@pytest.mark.parametrize("helper", [swap, fetch_and_add, rotate, follow])
+def test_a_helper_reads_when_python_would(helper):
+    wanted, got = (np.array([X, X * 3]) for _ in range(2))
+    for i in range(4):
+        wanted[1, i] = helper(*wanted)
+    tensorir.build(kernel("B[i] = helper(A, B)", helper))(*got)
+    np.testing.assert_array_equal(got, wanted)
+
+
+def test_an_argument_and_a_branch_see_the_value_before_a_store():
+    def helper(old, A, B, i):
+        following = T.if_then_else(i < 3, A[i + 1], -1)
+        with T.If(old < 1), T.Then():
+            A[i] = 9
+            A[(i + 1) % 4] = 8
+        with T.If(old != 9), T.Then():
+            B[i] = old * 100 + following
+
+    func, out = kernel("helper(A[i], A, B, i)", helper), np.zeros(4, "int32")
+    tensorir.interpret(func, X.copy(), out)
+    assert out.tolist() == [-200, 801, 105, 499]

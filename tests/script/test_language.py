@@ -7,6 +7,8 @@ import pytest
 
 import tensorir
 from tensorir.ir import Allocate, Bind, Block, Call, Var
+from tensorir.script import ir as I
+from tensorir.script import tir as T
 
 PARAMS = 'A: T.Buffer((8,), "float32"), N: T.Buffer((8,), "int32"), D: T.Buffer((8,), "float64"), U: T.Buffer((8,), "uint8"), n: T.int32'
 
@@ -112,6 +114,7 @@ def test_an_assignment_reads_every_value_before_it_writes():
 SHADOWING = "x = N[1]\nif N[1] > 0:\n  x = x + 1\n  N[2] = x * 2\nN[0] = x"
 
 
+@pytest.mark.filterwarnings("ignore:this defines a new x")
 def test_a_name_is_a_let_in_classic_and_a_scalar_in_s_tir():
     assert result(SHADOWING)[:3] == [1, 1, 4]
     assert result(SHADOWING, "s_tir=True")[:3] == [2, 1, 4]
@@ -185,6 +188,7 @@ def test_tvm_builtins_are_opaque_calls():
 
 
 @pytest.mark.parametrize(("imports", "first"), [("tirx as T", 2), ("tir as T, tirx", 1)])
+@pytest.mark.filterwarnings("ignore:this defines a new x")
 def test_without_blocks_the_import_line_tells_the_dialect(imports, first):
     head = f"from tvm.script import {imports}\n@T.prim_func\ndef f(N: T.Buffer(8, 'int32')):\n"
     array = np.arange(8, dtype="int32")
@@ -200,3 +204,41 @@ def test_an_omitted_return_type_is_inferred(body, expected):
     func = kernel(body, 'N: T.Buffer((8,), "int32")')
     assert tensorir.interpret(func, np.arange(8, dtype="int32")) == expected
     tensorir.assert_structural_equal(func, tensorir.parse(func.script())["f"])
+
+
+def test_a_view_of_symbolic_size_must_match_its_region():
+    text = """
+@T.prim_func
+def f(A: T.Buffer(("n", 4), "int32"), B: T.Buffer(("n",), "int32")):
+    with T.block("column"):
+        V = T.match_buffer(A[0 : len(A), 1], {})
+        for i in range(len(A)):
+            B[i] = V[{}]
+"""
+    with pytest.raises(tensorir.ScriptError, match="omit only leading axes"):
+        tensorir.parse(text.format("(len(A),)", "i"))
+    with pytest.raises(tensorir.ScriptError, match=r"has n elements, not n \+ 1"):
+        tensorir.parse(text.format("(len(A) + 1, 1)", "i, 0"))
+    a, b = np.arange(12, dtype="int32").reshape(3, 4), np.zeros(3, "int32")
+    tensorir.build(tensorir.parse(text.format("(len(A), 1)", "i, 0")))(a, b)
+    assert b.tolist() == [1, 5, 9]
+
+
+def test_a_caller_sees_an_inferred_return_type():
+    @I.ir_module
+    class Module:
+        @T.prim_func
+        def first(A: T.Buffer((2,), "float32")):
+            return A[0]
+
+        @T.prim_func
+        def main(A: T.Buffer((2,), "float32")):
+            A[1] = Module.first(A) * 2.0
+
+    callee = '@T.prim_func\ndef first(A: T.Buffer((2,), "float32")):\n    return A[0]\n'
+    caller = '@T.prim_func\ndef main(A: T.Buffer((2,), "float32")):\n    A[1] = first(A) * 2.0\n'
+    for mod in Module, tensorir.parse(callee + caller), tensorir.parse(Module.script()):
+        tensorir.build(mod)(a := np.float32([1.25, 0]))
+        assert a[1] == 2.5
+    with pytest.raises(tensorir.ScriptError, match="before its return type has been inferred"):
+        tensorir.parse(caller + callee)

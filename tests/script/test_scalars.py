@@ -124,7 +124,14 @@ def test_a_variable_is_no_wider_than_it_needs_to_be(body, dtype, types):
 
 def test_a_classic_let_that_is_read_still_shadows():
     body = "t = A[0]\nfor i in range(3):\n  t = A[i + 1]\n  Out[i] = t\nOut[3] = t"
-    assert result(body, np.arange(4.0), s_tir=False) == [1, 2, 3, 0]
+    with pytest.warns(UserWarning, match="the code after this body reads the outer one"):
+        assert result(body, np.arange(4.0), s_tir=False) == [1, 2, 3, 0]
+
+
+@BOTH
+def test_a_variable_of_two_branches_needs_a_first_value(s_tir):
+    with pytest.raises(ScriptError, match="first value before that body"):
+        kernel("if A[0] > 0:\n  y = A[1]\nelse:\n  y = A[2]\nOut[0] = y", "float32", s_tir)
 
 
 def test_a_classic_let_that_looks_like_an_update_keeps_its_meaning():

@@ -37,7 +37,10 @@ def verify_concurrency(func: PrimFunc, accesses: Sequence[Access]) -> tuple[Prim
         conflicts = [] if is_trusted else [*races.races(loop, made, own)]
         if proved := [conflict for conflict in conflicts if conflict.cell]:
             cause, place = races.describe_race(loop, proved[0]), printer.excerpt(func, [loop])
-            raise BuildError(cause, place=place, hint="Make the loop serial.")
+            hint = "Make the loop serial."
+            if proved[0].first.access.memory.is_temporary:
+                hint += " If each iteration needs its own value, declare it inside the loop."
+            raise BuildError(cause, place=place, hint=hint)
         if conflicts:
             doubtful.add(loop.id)
             advice = f'If it has no races, give it annotations={{"{races.INDEPENDENT}": True}}.'

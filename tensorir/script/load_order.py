@@ -1,0 +1,136 @@
+"""Keeps a Python helper's loads in order with its stores.
+
+In a helper, `A[i]` only builds an expression, which is evaluated by the statement that uses it. If
+the helper stores to `A` in between, as a swap does, the value is saved in a let where it was read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar, cast
+
+from tensorir.errors import ScriptError
+from tensorir.ir import Assert, Bind, Buffer, Call, Evaluate, Expr, Load, Stmt, Store, Var, calls
+from tensorir.ir.rewrite import rebuilt
+from tensorir.ir.traverse import fold_expr, own_exprs, subexprs
+from tensorir.script import budget
+
+V = TypeVar("V")
+_ANY = None  # the memory of a view or an alias, and what a call may write
+_MOVABLE = calls.LANEWISE | {calls.CHECK_BOUNDS}
+
+
+class _Part(NamedTuple):
+    expr: Expr
+    moment: int  # of its latest load, or -1 if it has none
+    is_overwritten: bool
+
+
+class LoadOrder:
+    """`bodies` gives the open bodies, innermost last. `is_alias` tells whether a buffer may share
+    its memory with one that has another pointer."""
+
+    def __init__(
+        self, bodies: Callable[[], Sequence[list[Stmt]]], is_alias: Callable[[Buffer], bool]
+    ) -> None:
+        self._bodies, self._is_alias = bodies, is_alias
+        self._depth = 0
+        self._moments: list[tuple[list[Stmt], Stmt | None]] = []  # a body, and its last statement
+        self._read_at: dict[Load, int] = {}
+        self._written_before: dict[Var | None, int] = {}  # the moment after a memory's last write
+        self._saved: dict[Expr, Var] = {}
+
+    @contextmanager
+    def call(self, arguments: Sequence[object]) -> Iterator[None]:
+        self._depth += 1
+        try:
+            for argument in arguments:
+                if isinstance(argument, Expr | tuple):
+                    _mapped(argument, self._note_argument)
+            yield
+        finally:
+            self._depth -= 1
+            if not self._depth:
+                for table in self._moments, self._read_at, self._written_before, self._saved:
+                    table.clear()
+
+    def _note_argument(self, value: Expr) -> Expr:
+        budget.spend_on_exprs(value)
+        for node in subexprs(value):
+            if isinstance(node, Load):
+                self.read(node)
+        return value
+
+    def read(self, load: Load) -> None:
+        if self._depth:
+            self._read_at.setdefault(load, self._now())
+
+    def emitted(self, stmt: Stmt) -> None:
+        if self._depth and isinstance(stmt, Store):
+            self._written_before[self._memory(stmt.buffer)] = len(self._moments)
+        if self._depth and calls.has_effects(*own_exprs(stmt)):
+            self._written_before[_ANY] = len(self._moments)
+
+    def settled(self, value: V) -> V:
+        """A statement or a value, with lets in place of its loads that have been overwritten."""
+        if not self._written_before:
+            return value
+        match value:
+            case Store(indices=indices, value=stored, predicate=mask):
+                indices, stored, mask = self.settled((indices, stored, mask))
+                return replace(value, indices=indices, value=stored, predicate=mask)
+            case Evaluate():
+                return replace(value, value=self.settled(value.value))
+            case Assert():
+                return replace(value, condition=self.settled(value.condition))
+        return cast(V, _mapped(value, self._settled))
+
+    def _settled(self, root: Expr) -> Expr:
+        budget.spend_on_exprs(root)
+        return self._saving(fold_expr(root, self._combined))
+
+    def _combined(self, node: Expr, parts: Sequence[_Part]) -> _Part:
+        """The largest part that was read at one moment is saved whole, with its conditions."""
+        moment, is_overwritten = max((part.moment for part in parts), default=-1), False
+        if isinstance(node, Load) and node in self._read_at:
+            moment, memory = max(moment, self._read_at[node]), self._memory(node.buffer)
+            writes = self._written_before
+            aliases = writes if memory is _ANY else (memory, _ANY)
+            is_overwritten = any(writes.get(x, 0) > moment for x in aliases)
+        elif isinstance(node, Load) or (isinstance(node, Call) and node.op not in _MOVABLE):
+            moment = len(self._moments)
+        is_overwritten |= any(part.is_overwritten for part in parts if part.moment == moment)
+        operands = [part.expr if part.moment == moment else self._saving(part) for part in parts]
+        return _Part(rebuilt(node, operands), moment, is_overwritten)
+
+    def _saving(self, part: _Part) -> Expr:
+        if not part.is_overwritten:
+            return part.expr
+        body, last = self._moments[part.moment]
+        if not any(body is other for other in self._bodies()):
+            cause = f"{part.expr} is read in a T.Then or T.Else, and used after it"
+            raise ScriptError(cause, hint='Read it before the "with T.If".')
+        if part.expr not in self._saved:
+            var = self._saved[part.expr] = Var("old", part.expr.dtype, is_data=True)
+            body.insert(0 if last is None else body.index(last) + 1, Bind(var, part.expr))
+        return self._saved[part.expr]
+
+    def _now(self) -> int:
+        body = self._bodies()[-1]
+        last = body[-1] if body else None
+        if not self._moments or self._moments[-1][0] is not body or self._moments[-1][1] != last:
+            self._moments.append((body, last))
+        return len(self._moments) - 1
+
+    def _memory(self, buffer: Buffer) -> Var | None:
+        return _ANY if self._is_alias(buffer) else buffer.data
+
+
+def _mapped(value: Any, change: Callable[[Expr], Expr]) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(_mapped(item, change) for item in value)
+    if type(value) is dict:
+        return {key: _mapped(item, change) for key, item in value.items()}
+    return change(value) if isinstance(value, Expr) else value
