@@ -6,20 +6,19 @@ Lowering shrinks the cache to the region that one iteration of its loop accesses
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.coverage import reads_unwritten
 from tensorir.analysis.dependences import is_written_before
 from tensorir.analysis.domains import cells_of
 from tensorir.analysis.regions import spans_of, touched
-from tensorir.analysis.sites import Site
+from tensorir.analysis.sites import Site, jumps_out
 from tensorir.arith import Guard
 from tensorir.arith.block_regions import whole
 from tensorir.errors import ScheduleError
-from tensorir.ir import Block, Body, Buffer, BufferRegion, For, build
+from tensorir.ir import Block, Body, Buffer, BufferRegion, For, Jump, build
 from tensorir.ir.rewrite import Substitution, substitute
-from tensorir.ir.traverse import own_exprs, variables
+from tensorir.ir.traverse import own_exprs, substmts, variables
 from tensorir.schedule import nests, operands, preconditions, staging
 from tensorir.schedule.arguments import BufferKey
 from tensorir.schedule.bindings import unit_terms, with_terms
@@ -42,7 +41,7 @@ def cache_read(
     program, scope, accesses = _enter(program, block, buffer)
     reads = [access for access in accesses if not access.is_write]
     writes = [access for access in accesses if access.is_write]
-    cache = _Cache.of(buffer, storage_scope)
+    cache = _new_cache(buffer, storage_scope)
 
     def attempt(chosen: list[Access]) -> Edit:
         if not chosen:
@@ -51,7 +50,7 @@ def cache_read(
         position = staging.gather(program, parent, chosen, inmost=False).first
         if not writes:
             position = staging.first_free_position(parent, position)
-        edit = checked(program, _read_through(program, chosen, cache, parent, position))
+        edit = checked(program, _read_through(program, chosen, buffer, cache, parent, position))
         return _with_unit_loops(edit, block, block.reads, buffer)
 
     if consumer_blocks:
@@ -79,7 +78,7 @@ def read_at(
     if not reads:
         program.refuse(f"{name_of(block)} does not read {buffer.name}", block)
     position = staging.gather(program, loop, reads, inmost=False).first
-    edit = _read_through(program, reads, _Cache.of(buffer, storage_scope), loop, position)
+    edit = _read_through(program, reads, buffer, _new_cache(buffer, storage_scope), loop, position)
     return _marked(_with_unit_loops(edit, block, block.reads, buffer))
 
 
@@ -104,7 +103,9 @@ def cache_write(
         position = max(position, staging.gather(program, parent, later[:1], inmost=False).first)
     elif parent is scope:
         position = len(parent.body)
-    edit = _write_through(program, group, _Cache.of(buffer, storage_scope), parent, position)
+    edit = _write_through(
+        program, group, buffer, _new_cache(buffer, storage_scope), parent, position
+    )
     return _with_unit_loops(edit, block, block.writes, buffer)
 
 
@@ -115,7 +116,7 @@ def write_at(
     program, _, accesses = _enter(program, block, buffer, loop)
     group = _with_its_init(program, block, buffer, [a for a in accesses if loop in a.site.path])
     position = staging.gather(program, loop, group, inmost=False).last + 1
-    edit = _write_through(program, group, _Cache.of(buffer, storage_scope), loop, position)
+    edit = _write_through(program, group, buffer, _new_cache(buffer, storage_scope), loop, position)
     return _marked(_with_unit_loops(edit, block, block.writes, buffer))
 
 
@@ -125,14 +126,16 @@ def cache_inplace(
     """Copy a buffer in just before a block's own loops, and out just after them."""
     buffer = operands.on_side(block, "read", read_buffer_index)
     program, scope, accesses = _enter(program, block, buffer)
-    preconditions.require_movable(program, block)
     mine = [access for access in accesses if access.under(block)]
     if not any(access.is_write for access in mine):
         cause = f"{name_of(block)} does not write {buffer.name}"
         program.refuse(cause, block, hint="Use cache_read.")
     mine = staging.redirectable(program, mine, buffer)
     top = nests.outermost(nests.own_loops(program.loops(block)), block)
-    cache = _Cache.of(buffer, storage_scope).cache
+    if any(stmt in scope.init for stmt in program.paths[block.id]):
+        program.refuse(f"{name_of(block)} is part of the init of {name_of(scope)}", block)
+    _require_no_continue(program, (top,), buffer)
+    cache = _new_cache(buffer, storage_scope)
     copies = [nests.copy_block(cache.name, *ends) for ends in ((buffer, cache), (cache, buffer))]
     before, after = (_covering(copy, mine, program.site(top)) for copy in copies)
     both, result = (
@@ -149,19 +152,21 @@ def _enter(
     scope = program.scope(block)
     if loop is not None:
         program.loops_from(loop, block)
-    preconditions.require_no_jumps(program, scope, *program.loops(block))
+    preconditions.require_no_jumps(program, scope, *program.loops(block), may_continue=True)
     program = program.within(scope)
     return program, scope, staging.accesses_in_scope(program, scope, buffer)
 
 
-class _Cache(NamedTuple):
-    buffer: Buffer
-    cache: Buffer
+def _require_no_continue(program: Program, stmts: Body, buffer: Buffer) -> None:
+    """Require that no `continue` in the statements skips the copy that will follow them."""
+    if skipping := [stmt for stmt in stmts if "continue" in jumps_out((stmt,))]:
+        jump = next(stmt for stmt in substmts(skipping) if isinstance(stmt, Jump))
+        cause = f'"continue" would skip the copy from the cache back to {buffer.name}'
+        program.refuse(cause, jump, hint="Put the statements that it skips under an if instead.")
 
-    @staticmethod
-    def of(buffer: Buffer, scope: str) -> _Cache:
-        name = operands.scoped_name(buffer, scope)
-        return _Cache(buffer, build.new_buffer(name, buffer.dtype, buffer.shape, scope))
+
+def _new_cache(buffer: Buffer, scope: str) -> Buffer:
+    return build.new_buffer(operands.scoped_name(buffer, scope), buffer.dtype, buffer.shape, scope)
 
 
 def _covering(copy: Block, accesses: Sequence[Access], site: Site) -> Body:
@@ -186,9 +191,13 @@ def _with_its_init(
 
 
 def _read_through(
-    program: Program, reads: list[Access], pair: _Cache, parent: For | Block, position: int
+    program: Program,
+    reads: list[Access],
+    buffer: Buffer,
+    cache: Buffer,
+    parent: For | Block,
+    position: int,
 ) -> Edit:
-    buffer, cache = pair
     reads = staging.redirectable(program, reads, buffer)
     copy = nests.copy_block(cache.name, buffer, cache)
     copying = _covering(copy, reads, program.inside(parent))
@@ -201,9 +210,15 @@ def _read_through(
 
 
 def _write_through(
-    program: Program, group: list[Access], pair: _Cache, parent: For | Block, position: int
+    program: Program,
+    group: list[Access],
+    buffer: Buffer,
+    cache: Buffer,
+    parent: For | Block,
+    position: int,
 ) -> Edit:
-    buffer, cache = pair
+    first = staging.gather(program, parent, group, inmost=False).first
+    _require_no_continue(program, parent.body[first:position], buffer)
     group = staging.redirectable(program, group, buffer)
     copy = nests.copy_block(cache.name, cache, buffer)
     site = program.inside(parent)

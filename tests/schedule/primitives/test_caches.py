@@ -1,3 +1,5 @@
+from textwrap import indent
+
 import pytest
 from schedule.checks import accepted, blocks, loops, refused, temporaries, tile
 from schedule.programs import (
@@ -244,3 +246,41 @@ def test_a_view_is_not_cached_while_another_name_writes_it():
     sch = Schedule(viewing("Same[vj] = Row[7 - vj] + 1.0"))
     with refused(sch, "while it is in the cache"):
         sch.cache_read("inner", 0, "local")
+
+
+def skipping(before="", inside="", after=""):
+    lines = ["for i, j in T.grid(6, 8):", *indent(before, " ").splitlines(), ' with T.block("B"):']
+    body = ['vi, vj = T.axis.remap("SS", [i, j])', "B[vi, vj] = A[vi, vj] * 2.0", inside]
+    lines += [indent("\n".join(body), "  "), indent(after, " ")]
+    return kernel("\n".join(lines), A="6, 8", B="6, 8")
+
+
+ON_DATA, ON_INDEX = "if A[i, j] < 0.0:\n continue", "if j > i:\n continue"
+
+
+@pytest.mark.parametrize("skip", [ON_DATA, ON_INDEX])
+def test_a_cached_read_in_a_loop_with_continue(skip):
+    with accepted(skipping(skip)) as sch:
+        sch.cache_read("B", 0, "local")
+    with accepted(skipping(skip)) as sch:
+        sch.read_at(sch.get_loops("B")[1], "B", 0, "local")
+
+
+def test_a_cached_write_copies_back_only_what_continue_does_not_skip():
+    with accepted(skipping(ON_INDEX)) as sch:
+        sch.cache_write("B", 0, "local")
+    with refused(sch := Schedule(skipping(ON_DATA)), "copied back", hint="cache_inplace"):
+        sch.cache_write("B", 0, "local")
+    with accepted(skipping(ON_DATA)) as sch:
+        sch.cache_inplace("B", "B", "local")
+
+
+def test_continue_may_not_skip_the_copy_back():
+    sch = Schedule(skipping(inside=ON_DATA.replace("i, j", "vi, vj"), after="B[i, j] += 1.0"))
+    with refused(sch, "would skip the copy", hint="under an if"):
+        sch.cache_write("B", 0, "local")
+    _, j = sch.get_loops("B")
+    with refused(sch, "would skip the copy", hint="under an if"):
+        sch.write_at(j, "B", 0, "local")
+    with refused(sch, "would skip the copy", hint="under an if"):
+        sch.cache_inplace("B", "B", "local")
