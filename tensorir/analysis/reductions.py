@@ -63,6 +63,12 @@ class Reduction:
         return self.op not in ("+", "*", "^")
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether it is a sum or a product of floats narrower than float32."""
+        dtype = self.cells[0].dtype
+        return self.op in ("+", "*") and dtype.is_float and dtype.bits < 32
+
+    @property
     def identity(self) -> Expr:
         """The identity element of an accumulation."""
         dtype = self.cells[0].buffer.dtype
@@ -120,12 +126,12 @@ def _reductions_in(block: Block) -> dict[Stmt, Reduction]:
     return {stmt: reduction for reduction in started for stmt in reduction.body}
 
 
-def widened(reduction: Reduction, dtype: DType) -> Expr:
-    """The new value of an accumulation, computed in the wider float type `dtype` from its running
-    value cast to that type. The products that it adds are not rounded to the narrower type."""
-    (old,), update = reduction.cells, reduction.body[0]
+def widened(reduction: Reduction, running: Expr) -> Expr:
+    """The new value of an accumulation, given a running value of a wider float type. The products
+    that it adds are not rounded to the narrower type."""
+    (old,), update, dtype = reduction.cells, reduction.body[0], running.dtype
     assert isinstance(update, Bind | Store)
-    total: Expr = Cast(dtype, old)
+    total = running
     for node, slot in _chain(update.value, old) or ():
         if isinstance(node, Cast):
             total = build.cast(build.common_type(node.dtype, dtype), total)

@@ -38,14 +38,16 @@ class Space:
             self.function(sch)
             return sch
         sketch = Sketch(sch, self.machine, choices, self.intrinsics)
-        names = inlining.skip_inserted_zeros(sketch, self._blocks_left(sketch))
-        names = accumulators.widen(sketch, names)
+        dense = inlining.skip_inserted_zeros(sketch, self._blocks_left(sketch))
+        names = accumulators.widen(sketch, dense)
         if self.machine.target.gpu:
             gpu_rules.schedule_kernels(sketch, names)
         elif self.machine.target.accelerator:
             accelerator.schedule_stages(sketch, names)
         else:
             cpu_rules.schedule_groups(sketch, names)
+            for still_narrow in (block for block in dense if block not in names):
+                cpu_rules.parallelize_leading_loops(sketch, still_narrow)
         return sch
 
     def _blocks_left(self, sketch: Sketch) -> dict[BlockRV, str]:

@@ -52,7 +52,8 @@ def schedule(sketch: Sketch, stage: AnchorStage, is_root: bool) -> list[LoopRV]:
     nest = reshaped(sketch, stage.block)
     lanes = sketch.machine.lanes(nest.dtype)
     vector = vector_axis(nest, nest.axes, lanes)
-    if vector.reduces and vector.size < lanes and nest.spatial:
+    # A narrow product that was left for a micro-kernel, but did not get one, must keep its order.
+    if vector.reduces and (vector.size < lanes or nest.has_narrow_sum) and nest.spatial:
         vector = vector_axis(nest, nest.spatial, lanes)
     row = _row_axis(nest, vector)
     tile = sketch.choices.choose_plan(stage.name, _tiles(sketch, nest, vector, row, is_root))

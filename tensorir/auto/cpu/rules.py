@@ -105,8 +105,15 @@ def _alone(sketch: Sketch, stage: AnchorStage) -> None:
         pass
     elif stage.feeders or stage.epilogue:
         _separately(sketch, stage.name, [*stage.feeders, stage.block, stage.epilogue])
-    elif nest.is_whole and (leading := [*itertools.takewhile(lambda x: not x.reduces, nest.axes)]):
-        loops = sketch.loops(stage.block, nest)
+    else:
+        parallelize_leading_loops(sketch, stage.block)
+
+
+def parallelize_leading_loops(sketch: Sketch, block: BlockRV) -> None:
+    """The last resort, which keeps the order of each result's terms."""
+    nest = sketch.nest(block)
+    if nest.is_whole and (leading := [*itertools.takewhile(lambda x: not x.reduces, nest.axes)]):
+        loops = sketch.loops(block, nest)
         sketch.parallelize([loops[axis] for axis in leading], _scalar_work(nest.loops[0]))
 
 

@@ -10,7 +10,8 @@ from tensorir.analysis.threads import WARP_SIZE
 from tensorir.arith import Poly
 from tensorir.auto.sketch import Sketch
 from tensorir.auto.stages.nest import Nest, covering
-from tensorir.ir import IntImm, Var
+from tensorir.ir import Bind, Expr, IntImm, Load, Var
+from tensorir.ir.traverse import subexprs, substmts
 from tensorir.schedule.handles import BlockRV, LoopRV
 
 WARP = WARP_SIZE
@@ -23,6 +24,25 @@ def most_threads(sketch: Sketch) -> int:
     gpu = sketch.machine.target.gpu
     assert gpu is not None
     return 1 << min(gpu.max_threads, 256).bit_length() - 1
+
+
+def is_known_on_host(sketch: Sketch, loop: LoopRV) -> bool:
+    """Whether its extent is free of values that are loaded from device memory."""
+    loaded: set[Expr] = set()
+
+    def loads(value: Expr) -> bool:
+        return any(isinstance(node, Load) or node in loaded for node in subexprs(value))
+
+    for stmt in substmts(sketch.func.body):
+        if isinstance(stmt, Bind) and loads(stmt.value):
+            loaded.add(stmt.var)
+    return not loads(sketch.sch.get(loop).extent)
+
+
+def to_blocks(sketch: Sketch, loop: LoopRV) -> None:
+    """Bind a loop to thread blocks. If the host cannot count them, one block runs the loop."""
+    grid = loop if is_known_on_host(sketch, loop) else sketch.sch.add_unit_loop(loop)
+    sketch.sch.bind(grid, "blockIdx.x")
 
 
 def own_loop(sketch: Sketch, block: BlockRV) -> LoopRV:

@@ -39,7 +39,7 @@ def spatial_loop(sketch: Sketch, block: BlockRV) -> LoopRV:
 
 
 def elementwise(sketch: Sketch, stage: AnchorStage) -> None:
-    sch, nest = sketch.sch, sketch.nest(stage.block)
+    nest = sketch.nest(stage.block)
     loop = spatial_loop(sketch, stage.block)
     lanes = 1 if nest.reducing else binding.vector_lanes(sketch, stage.block, loop)
     size, most = volume(nest.spatial), binding.most_threads(sketch)
@@ -47,14 +47,14 @@ def elementwise(sketch: Sketch, stage: AnchorStage) -> None:
         lanes, most = 1, covering(size, min(most, 128))
     counts = {n: 1 + abs(n - most) / most / 16 for n in (most // 4, most // 2, most) if n}
     threads = sketch.choices.choose(f"{stage.name}.threads", counts)
-    sch.bind(binding.split_among(sketch, loop, {"threadIdx.x": threads}, lanes), "blockIdx.x")
+    binding.to_blocks(sketch, binding.split_among(sketch, loop, {"threadIdx.x": threads}, lanes))
     if nest.reducing:
         _sum_in_a_register(sketch, stage, nest)
 
 
 def _sum_in_a_register(sketch: Sketch, stage: AnchorStage, nest: Nest) -> None:
     sch = sketch.sch
-    _, thread, *terms = sch.get_loops(stage.block)
+    thread, *terms = sch.get_loops(stage.block)[-len(nest.reducing) - 1 :]
     if stage.epilogue is not None:
         sch.reverse_compute_at(stage.epilogue, thread)
     elif nest.block.init and len(nest.outputs) == 1:
@@ -88,4 +88,4 @@ def transposed(sketch: Sketch, stage: AnchorStage) -> None:
     threads = {"threadIdx.y": max(most // WARP, 1), "threadIdx.x": min(WARP, most)}
     for block in square, stage.block:
         sch.unroll(binding.split_among(sketch, binding.own_loop(sketch, block), threads))
-    sch.bind(sketch.fused(outer), "blockIdx.x")
+    binding.to_blocks(sketch, sketch.fused(outer))

@@ -108,6 +108,8 @@ class _Product(Reindexer):
         """Only blockIdx.x has a large limit, so it takes the longest loop, or else the columns."""
         sch, sketch = self.sch, self.sketch
         loops = [columns, rows, *([sketch.fused(batch)] if batch else [])]
+        if not all(binding.is_known_on_host(sketch, loop) for loop in loops):
+            raise ScheduleError("the number of tiles is loaded from memory")
 
         def risk(loop: LoopRV) -> tuple[bool, bool]:
             is_known = isinstance(sch.get(loop).extent, IntImm)

@@ -9,6 +9,8 @@ from tensorir.auto.gpu.binding import MULTIPROCESSORS, WARP
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages.nest import Nest, covering, volume
 from tensorir.errors import ScheduleError
+from tensorir.ir import Jump, Store
+from tensorir.ir.traverse import substmts
 from tensorir.schedule.handles import BlockRV, LoopRV
 
 _TERMS_FOR_A_THREAD = 8
@@ -105,10 +107,10 @@ def _bind_rows(sketch: Sketch, rows: LoopRV, tag: str, threads_each: int) -> Loo
     most = binding.most_threads(sketch) // (2 if tag == "threadIdx.y" else 1)
     count = covering(sketch.size(rows), max(most // threads_each, 1))
     if count == 1:
-        sketch.sch.bind(rows, "blockIdx.x")
+        binding.to_blocks(sketch, rows)
         return rows
     blocks, row = sketch.sch.split(rows, [None, count])
-    sketch.sch.bind(blocks, "blockIdx.x")
+    binding.to_blocks(sketch, blocks)
     sketch.sch.bind(row, tag)
     return row
 
@@ -120,6 +122,10 @@ def _terms(sketch: Sketch, block: BlockRV) -> LoopRV:
     axes = nest.reducing[-1:]
     if not axes:
         raise ScheduleError("there is one term")
+    stmts = list(substmts(nest.block.body))
+    stored = [stmt.buffer for stmt in stmts if isinstance(stmt, Store)]
+    if len(set(stored)) < len(stored) or any(isinstance(stmt, Jump) for stmt in stmts):
+        raise ScheduleError("a reduction across threads has one store for each result, and no jump")
     for axis in reversed(nest.reducing[:-1]):
         if axes[0].is_symbolic or volume(axes) % binding.most_threads(sketch) == 0:
             break

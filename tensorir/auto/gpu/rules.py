@@ -120,7 +120,7 @@ def _spread(sketch: Sketch, loops: Sequence[LoopRV], outer: Sequence[LoopRV]) ->
     sketch.reorder(*outer, *(loop for loop in around if loop not in outer))
     loop = sketch.fused(outer)
     count = covering(sketch.size(loop), min(binding.most_threads(sketch), 128))
-    sketch.sch.bind(binding.split_among(sketch, loop, {"threadIdx.x": count}), "blockIdx.x")
+    binding.to_blocks(sketch, binding.split_among(sketch, loop, {"threadIdx.x": count}))
 
 
 def _on_one_thread(sketch: Sketch, top: BlockRV | LoopRV) -> None:

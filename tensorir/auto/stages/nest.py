@@ -99,6 +99,7 @@ class Nest:
         outer = len(site.inside(block).guard)
         accesses = block_accesses(block, site)
         self.is_scalar = all(_is_element(access) for access in accesses)
+        self.has_narrow_sum = any(a.reduction and a.reduction.is_narrow for a in accesses)
 
         found: dict[object, Operand] = {}
         for access in sorted(filter(_is_element, accesses), key=lambda a: not a.is_write):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TypeGuard
 
 from tensorir import arith
@@ -22,11 +23,13 @@ from tensorir.ir import (
     ZERO,
     Attr,
     Bind,
+    Block,
     Body,
     Call,
     Evaluate,
     Expr,
     For,
+    If,
     IntImm,
     IRModule,
     Jump,
@@ -51,13 +54,17 @@ from tensorir.ir.traverse import (
     substmts,
     variables,
 )
-from tensorir.lowering.gpu.common import number, refuse
+from tensorir.lowering.gpu.common import has_jumps, number, refuse
 from tensorir.target import Target
 
 # Until its threads are unified, a kernel is the body of an attribute, since it may have several
 # outermost loops by then, or none that is still bound.
 _KERNEL = "kernel"
 _ON_THE_HOST = calls.LANEWISE | calls.HINTS | {"reinterpret", *calls.FIXED_POINT}
+NOT_ON_THE_HOST = (
+    "The host cannot read device memory. Pass the value as a scalar parameter, or use it only "
+    "inside the loops, as in a condition."
+)
 
 
 def is_kernel(stmt: Stmt) -> TypeGuard[Attr]:
@@ -111,6 +118,22 @@ def refuse_calls(func: PrimFunc, module: IRModule) -> None:
                     refuse(func, cause, node, hint=hint)
 
 
+def drop_final_returns(func: PrimFunc) -> PrimFunc:
+    """Remove each bare `return` after which the function would end anyway."""
+
+    def trimmed(body: Body) -> Body:
+        match body[-1:]:
+            case (Jump(kind="return", value=None),):
+                return trimmed(body[:-1])
+            case (If() as last,):
+                return *body[:-1], map_bodies(last, trimmed)
+            case ((Block() | Attr()) as last,):
+                return *body[:-1], updated(last, body=trimmed(last.body))
+        return body
+
+    return updated(func, body=trimmed(func.body)) if jumps_out(func.body) else func
+
+
 def enclose_continues(func: PrimFunc) -> PrimFunc:
     """A thread has no loop to continue, so give one of one iteration to a body that needs it."""
 
@@ -139,7 +162,7 @@ def mark_kernels(func: PrimFunc, accesses: Sequence[Access], target: Target) -> 
                 cause = f'{buffer.name} is in scope "{buffer.scope}", which a GPU does not have'
                 raise BuildError(cause, hint=did_you_mean(buffer.scope, known))
 
-    def host(body: Body) -> Body:
+    def host(body: Body, path: Body) -> Body:
         result: list[Stmt] = []
         for stmt in body:
             if isinstance(stmt, Attr) and stmt.key == ONE_THREAD:
@@ -148,12 +171,13 @@ def mark_kernels(func: PrimFunc, accesses: Sequence[Access], target: Target) -> 
                 launch_extents(func, (stmt,), target)
                 result.append(Attr(0, _KERNEL, _uses_simt_features(stmt, accesses), (stmt,)))
             else:
-                _require_host_can_run(func, stmt)
+                _require_host_can_run(func, stmt, path)
+                inside = partial(host, path=(*path, stmt))
                 if not isinstance(stmt, Evaluate):
-                    result += host(stmt.body) if is_kernel(stmt) else [map_bodies(stmt, host)]
+                    result += inside(stmt.body) if is_kernel(stmt) else [map_bodies(stmt, inside)]
         return tuple(result)
 
-    return updated(func, body=host(func.body))
+    return updated(func, body=host(func.body, ()))
 
 
 def _uses_simt_features(kernel: For, accesses: Sequence[Access]) -> bool:
@@ -173,15 +197,44 @@ def _uses_simt_features(kernel: For, accesses: Sequence[Access]) -> bool:
     return False
 
 
-def _require_host_can_run(func: PrimFunc, stmt: Stmt) -> None:
-    for node in (stmt, *subexprs(*own_exprs(stmt))):
-        is_device_call = isinstance(node, Call) and node.op not in _ON_THE_HOST
-        if is_device_call or isinstance(node, Load | Store):
-            cause = f"{func.name} accesses memory outside any loop that is bound to GPU threads"
-            hint = 'Bind a loop around it, as in sch.bind(i, "threadIdx.x"), or use auto_schedule.'
-            refuse(func, cause, node, hint=hint)
+def device_only(stmt: Stmt) -> Stmt | Expr | None:
+    """The first part of a statement, outside its bodies, that the host cannot evaluate."""
+    if isinstance(stmt, Store):
+        return stmt
+    for node in subexprs(*own_exprs(stmt)):
+        if isinstance(node, Load) or (isinstance(node, Call) and node.op not in _ON_THE_HOST):
+            return node
+    return None
+
+
+def _require_host_can_run(func: PrimFunc, stmt: Stmt, path: Body) -> None:
+    """`sink_lets` later moves a let that loads from memory into the kernels that use it."""
+    is_movable = isinstance(stmt, Bind) and not calls.has_effects(stmt.value)
+    if not is_movable and (node := device_only(stmt)) is not None:
+        cause = f"{func.name} accesses memory outside any loop that is bound to GPU threads"
+        refuse(func, cause, node, hint=_how_to_launch((*path, stmt)))
+    if isinstance(stmt, Jump) and stmt.kind == "return":
+        refuse(func, "a GPU function cannot return early", stmt, hint="Put the rest under an if.")
     if isinstance(stmt, While | Jump) or (isinstance(stmt, Bind) and not _is_number(stmt.var)):
         refuse(func, "only for loops, conditions and scalar lets may be outside a kernel", stmt)
+
+
+def _how_to_launch(path: Body) -> str:
+    """How to get the last statement of a path into a kernel. It names `auto_schedule` only where
+    that would do it: for a block, in a nest that has no kernel and no jump."""
+    nest = path[1:] if isinstance(path[0], Block) else path
+    by_hand = 'for _ in T.thread_binding(1, "blockIdx.x")'
+    is_while = any(isinstance(stmt, While) for stmt in nest[:1])
+    if any(threads.kernels(path[-1:])) and not is_while:
+        return NOT_ON_THE_HOST
+    if any(threads.kernels(nest[:1])) or has_jumps(nest[:1]) or is_while:
+        return f"Put it in a loop that is bound in the script, such as `{by_hand}`."
+    if any(isinstance(stmt, Block) for stmt in (*nest, *substmts(path[-1:]))):
+        return 'Bind a loop around it, as in sch.bind(i, "threadIdx.x"), or use auto_schedule.'
+    return (
+        "Only a block can be scheduled. Put it in a T.block, or in a loop that is bound in the "
+        f"script, such as `{by_hand}`."
+    )
 
 
 def _is_number(var: Var) -> bool:

@@ -27,11 +27,17 @@ from tensorir.lowering.gpu.compact_buffers import place_on_chip
 from tensorir.lowering.gpu.failed_checks import skip_failed_accesses
 from tensorir.lowering.gpu.fragments import require_one_order, spread_fragments, verify_fragments
 from tensorir.lowering.gpu.hoist_barriers import hoist_barriers
-from tensorir.lowering.gpu.kernels import enclose_continues, mark_kernels, refuse_calls
+from tensorir.lowering.gpu.kernels import (
+    drop_final_returns,
+    enclose_continues,
+    mark_kernels,
+    refuse_calls,
+)
 from tensorir.lowering.gpu.reductions import split_reductions
 from tensorir.lowering.gpu.registers import unroll_for_registers
 from tensorir.lowering.gpu.scalarize import scalarize
 from tensorir.lowering.gpu.shared_memory import plan_shared_memory
+from tensorir.lowering.gpu.sink_lets import sink_lets
 from tensorir.lowering.gpu.software_pipeline import mark_parts, overlap_iterations
 from tensorir.lowering.gpu.swizzle import requested_swizzles, swizzle
 from tensorir.lowering.gpu.thread_safety import Unproved, plan_sharing
@@ -51,11 +57,12 @@ def lower_for_gpu(
     is_in_bounds = verify_bounds(source, accesses, context)
     require_one_order(source)
     verify_storage(source, accesses)
-    func = enclose_continues(structure_continues(verify_concurrency(source, accesses)[0]))
+    func = drop_final_returns(verify_concurrency(source, accesses)[0])
+    func = enclose_continues(structure_continues(func))
 
     # Stage 1: serial semantics. A bound loop means the same as a serial one.
     func = mark_kernels(func, accesses_of(func) if func is not source else accesses, target)
-    marked = mark_parts(func)
+    marked = mark_parts(sink_lets(func, source))
     while True:
         func, obstacles = split_reductions(marked, target)
         func = open_blocks(expand_operations(fuse_multiply_add(func, target)))

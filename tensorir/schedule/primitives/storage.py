@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from tensorir import arith
 from tensorir.analysis.allocation import ALIGNMENT
-from tensorir.analysis.reductions import reduction_of, widened
+from tensorir.analysis.reductions import Reduction, widened
 from tensorir.interpreter import scalars
 from tensorir.ir import (
     FLOAT32,
     Attribute,
     Bind,
     Block,
+    Body,
     Buffer,
     BufferRegion,
-    Cast,
     DType,
     Expr,
     FloatImm,
@@ -59,42 +59,49 @@ def set_scope(
 
 def unsafe_set_dtype(program: Program, block: Block, buffer_index: int, dtype: str) -> Edit:
     old = _require_own_output(program, block, buffer_index)
-    return _retyped(program, old, DType(dtype))
+    return _retyped(program, old, replace(old, dtype=DType(dtype)), {})
 
 
 def widen_accumulator(program: Program, block: Block, buffer_index: int) -> Edit:
     """Keep a sum or a product of narrow floats in float32. Its readers round it to the old type."""
     old = _require_own_output(program, block, buffer_index)
-    stores = [stmt for stmt in block.body if isinstance(stmt, Store) and stmt.buffer is old]
-    found = reduction_of(stores[0], block) if len(stores) == 1 else None
-    if not (found and found.op in ("+", "*") and old.dtype.is_float and old.dtype.bits < 32):
-        program.refuse(f"{old.name} is not a sum or a product of 16-bit floats", block)
-    preconditions.require_scalar(program, program.accesses_to(old))
-    wide = FLOAT32.with_lanes(old.dtype.lanes)
-    value, (*lets, store) = widened(found, wide), found.body
-    assert isinstance(store, Store)
-    changed: dict[Stmt, Stmt] = {}
-    for let in lets:
-        assert isinstance(let, Bind)
-        changed[let] = Bind(var := replace(let.var, dtype=wide), value)
-        value = var
-    changed[store] = replace(store, value=value)
-    program = program.update(block, body=tuple(changed.get(stmt, stmt) for stmt in block.body))
-    return _retyped(program, old, wide, {*found.running})
+    accesses = program.accesses_to(old)
+    sums = [x for a in accesses if a.under(block) and (x := a.reduction) and x.is_narrow]
+    if not sums:
+        cause = f"{old.name} is not a sum or a product of floats narrower than float32"
+        program.refuse(cause, block)
+    preconditions.require_scalar(program, accesses)
+    new = replace(old, dtype=FLOAT32.with_lanes(old.dtype.lanes))
+    rewritten: dict[Stmt, Stmt] = {}
+    readers = {access.stmt for access in accesses if not access.is_write}
+    for store in (a.node for a in accesses if isinstance(a.node, Store) and a.stmt not in readers):
+        if isinstance(store.value, FloatImm):  # An init stays a constant, as rfactor needs.
+            exact = float(scalars.constant(store.value.value, old.dtype))
+            rewritten[store] = replace(store, buffer=new, value=FloatImm(exact, new.dtype))
+    for reduction in dict.fromkeys(sums):
+        rewritten |= zip(reduction.body, _accumulating_in(new, reduction), strict=True)
+    return _retyped(program, old, new, rewritten)
 
 
-def _retyped(program: Program, old: Buffer, dtype: DType, running: Set[Expr] = frozenset()) -> Edit:
-    """Change a buffer's type. Each load is cast back, except the `running` ones: the cast around
-    each of those is dropped."""
+def _accumulating_in(wide: Buffer, reduction: Reduction) -> Body:
+    """The statements of an accumulation, with its running value in a buffer of a wider type."""
+    (cell,) = reduction.cells
+    value = widened(reduction, Load(wide, cell.indices))
+    if isinstance(let := reduction.body[0], Bind):
+        var = replace(let.var, dtype=wide.dtype)
+        return Bind(var, value), Store(wide, cell.indices, var)
+    return (Store(wide, cell.indices, value),)
+
+
+def _retyped(program: Program, old: Buffer, new: Buffer, rewritten: Mapping[Stmt, Stmt]) -> Edit:
+    """Replace a buffer with one of another type. The caller has `rewritten` some statements for the
+    new one. In the others, each store is cast to the new type and each load back to the old."""
     preconditions.require_plain(program, program.accesses_to(old), old)
-    new = replace(old, dtype=dtype)
     build.cast(new.dtype, Load(old, ()))
 
     class Convert(Redirect):
-        def _combine(self, node: Expr, children: Sequence[Expr]) -> Expr:
-            if isinstance(node, Cast) and node.value in running:
-                return children[0].children[0]
-            return super()._combine(node, children)
+        def stmt(self, stmt: Stmt) -> Body:
+            return (rewritten[stmt],) if stmt in rewritten else super().stmt(stmt)
 
         def load(self, load: Load) -> Expr:
             if load.buffer is not new:
@@ -105,9 +112,6 @@ def _retyped(program: Program, old: Buffer, dtype: DType, running: Set[Expr] = f
             if store.buffer is not new:
                 return store
             stored = new.dtype.scalar.with_lanes(store.value.dtype.lanes)
-            if running and isinstance(store.value, FloatImm):  # An init that stays a constant.
-                exact = float(scalars.constant(store.value.value, old.dtype))
-                return replace(store, value=FloatImm(exact, stored))
             return replace(store, value=build.cast(stored, store.value))
 
     result = program.with_func(Convert({old: new}).function(program.func))
