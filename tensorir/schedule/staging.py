@@ -103,8 +103,10 @@ def redirectable(program: Program, accesses: Sequence[Access], buffer: Buffer) -
         if not is_plain(access, buffer) and isinstance(stmt, Block)
         if any(view.source.buffer is buffer for view in stmt.match_buffers)
     }
-    for access in program.accesses_to(buffer) if viewers else ():
-        if access not in chosen and not viewers.isdisjoint(access.site.path):
+    memories, uses = {a.memory for a in chosen}, {(a.stmt, a.node, a.is_write) for a in chosen}
+    for access in (a for a in program.accesses if viewers and a.memory in memories):
+        is_chosen = (access.stmt, access.node, access.is_write) in uses
+        if not is_chosen and not viewers.isdisjoint(access.site.path):
             cause = f"a block that views {buffer.name} both reads and writes it"
             program.refuse(cause, access.node)
     return chosen

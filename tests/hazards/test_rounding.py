@@ -242,5 +242,5 @@ def test_an_automatic_narrow_sum_is_rounded_once(dtype, update, init):
 def test_only_a_narrow_sum_can_be_widened():
     sch = Schedule(narrow_sum("float32", (2, 8), 1))
     sch.cache_write("S", 0, "local")
-    with refused(sch, "is not a sum or a product of 16-bit floats"):
+    with refused(sch, "is not a sum or a product of floats narrower than float32"):
         sch.widen_accumulator("S")

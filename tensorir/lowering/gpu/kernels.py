@@ -54,7 +54,7 @@ from tensorir.ir.traverse import (
     substmts,
     variables,
 )
-from tensorir.lowering.gpu.common import has_jumps, number, refuse
+from tensorir.lowering.gpu.common import number, refuse
 from tensorir.target import Target
 
 # Until its threads are unified, a kernel is the body of an attribute, since it may have several
@@ -221,13 +221,13 @@ def _require_host_can_run(func: PrimFunc, stmt: Stmt, path: Body) -> None:
 
 def _how_to_launch(path: Body) -> str:
     """How to get the last statement of a path into a kernel. It names `auto_schedule` only where
-    that would do it: for a block, in a nest that has no kernel and no jump."""
+    that would do it: for a block, in a nest that has no kernel."""
     nest = path[1:] if isinstance(path[0], Block) else path
     by_hand = 'for _ in T.thread_binding(1, "blockIdx.x")'
     is_while = any(isinstance(stmt, While) for stmt in nest[:1])
     if any(threads.kernels(path[-1:])) and not is_while:
         return NOT_ON_THE_HOST
-    if any(threads.kernels(nest[:1])) or has_jumps(nest[:1]) or is_while:
+    if any(threads.kernels(nest[:1])) or is_while:
         return f"Put it in a loop that is bound in the script, such as `{by_hand}`."
     if any(isinstance(stmt, Block) for stmt in (*nest, *substmts(path[-1:]))):
         return 'Bind a loop around it, as in sch.bind(i, "threadIdx.x"), or use auto_schedule.'

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorir import arith
+from tensorir.analysis.sites import leaves
 from tensorir.arith import Facts, Poly
 from tensorir.ir import (
     INT64,
@@ -260,6 +261,7 @@ def skew(program: Program, outer: For, inner: For, factor: int) -> Edit:
 
 def add_unit_loop(program: Program, block_or_loop: Block | For) -> Edit:
     program.scope(block_or_loop)
-    preconditions.require_no_jumps(program, block_or_loop)
+    if leaves(block_or_loop):
+        preconditions.require_no_jumps(program, block_or_loop)
     new = nests.loop(Var("u"), ONE, (block_or_loop,))
     return Edit(program.replace(block_or_loop, new), new)

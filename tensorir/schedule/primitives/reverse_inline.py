@@ -63,8 +63,10 @@ def reverse_compute_inline(program: Program, block: Block) -> Edit:
     cell, iterators = iterators_by_cell(program, block, read.node.indices, needed)
     facts = Facts()
     solved = {var: arith.index_poly(value, facts) for var, value in iterators.items()}
-    pairs = zip(read.node.indices, cell, strict=True)
-    is_read = all_zero(arith.index_poly(index, facts) - variable(axis) for index, axis in pairs)
+    indices = [arith.index_poly(index, facts) for index in read.node.indices]
+    if not all(map(arith.is_expressible, indices)):
+        program.refuse(f"the element that {name_of(block)} reads depends on data", read.node)
+    is_read = all_zero(x - variable(axis) for x, axis in zip(indices, cell, strict=True))
     is_wanted = substitute_guard(instances.guard + is_read, solved, facts)
     folder = _Folder(block, store, read.buffer, cell, iterators, is_wanted)
     both = program.with_func(folder.function(program.func))

@@ -47,6 +47,7 @@ ACCEPTED = {
         "total = S[0]",
         block("centre", "C[vi] = New[vi] - total", i=8),
     ],
+    "a break": [block("C", "if New[vi] > 3.0:\n    break\nC[vi] = 1.0", i=8)],
     "a loaded extent": [block("copy", "C[vi] = New[vi]", i="L[0]")],
     "loaded rows of a product": ["m = L[0]", block("Y", *PRODUCT, i="m", j=40, k=40)],
     "loaded rows of a sum": [
@@ -83,11 +84,6 @@ REFUSED = {
     "a let in a condition": ([LET, under("if pos > 0", APPEND)], "pos is computed", "parameter"),
     "a load in a condition": ([under("if L[0] > 0", COPY)], "outside any loop", "parameter"),
     "no block": (["for i in range(8):\n C[i] = New[i]"], "outside any loop", "in a T.block"),
-    "a break": (
-        [block("C", "if New[vi] > 3.0:\n    break\nC[vi] = 1.0", i=8)],
-        "outside any loop",
-        BY_HAND,
-    ),
     "a while": ([LET, under("while L[0] < 9", ADVANCE)], "outside any loop", BY_HAND),
 }
 

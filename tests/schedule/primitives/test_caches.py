@@ -284,3 +284,13 @@ def test_continue_may_not_skip_the_copy_back():
         sch.write_at(j, "B", 0, "local")
     with refused(sch, "would skip the copy", hint="under an if"):
         sch.cache_inplace("B", "B", "local")
+
+
+@pytest.mark.parametrize("step", ["cache_read", "read_at"])
+def test_a_block_that_views_and_writes_an_alias_is_not_given_a_read_cache(step):
+    alias = 'V = T.decl_buffer((8,), "float32", data=T.address_of(A[0]), elem_offset=1)'
+    body = "Next = T.match_buffer(V[vi + 1 : vi + 2], (1,))\nV[vi] = Next[0] + 2.0"
+    sch = Schedule(kernel(alias, block("B", body, i=7), A=9))
+    loops = sch.get_loops("B") if step == "read_at" else []
+    with refused(sch, "both reads and writes"):
+        getattr(sch, step)(*loops, "B", 0, "local")
