@@ -54,6 +54,15 @@ class Foreign:
         raise ScriptError(f"expected a number or an expression, but got {self!r}")
 
 
+class Wrapper(Foreign):
+    """A value with its own operators. A function of `T` that is given one returns one too."""
+
+    __slots__ = ()
+
+    def wrap(self, expr: Expr) -> Wrapper:
+        raise NotImplementedError
+
+
 def within_limit(expr: E) -> E:
     """Check an expression that a user has built. Reusing a value doubles its size as a tree, and
     printing, comparing and interpreting all take time in proportion to that size."""
@@ -152,6 +161,8 @@ class Expr:
         return within_limit(ir.build.absolute(self))
 
     def __pow__(self, other: Operand) -> Expr:
+        if isinstance(other, Wrapper):
+            return NotImplemented
         return within_limit(ir.build.power(self, other))
 
     def __rpow__(self, other: Operand) -> Expr:

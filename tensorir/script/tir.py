@@ -12,12 +12,13 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorir.errors import ScriptError
-from tensorir.ir.expr import Expr, within_limit
+from tensorir.ir.expr import Expr, Wrapper, within_limit
 from tensorir.script import forms, helpers, namespaces
 from tensorir.script.buffers import BufferSpec
 from tensorir.script.decorators import macro, prim_func
 from tensorir.script.source import Source
 from tensorir.script.syntax import Node
+from tensorir.script.values import Type
 
 __all__ = ["Buffer", "Select", "if_then_else", "inline", "macro", "prim_func"]
 
@@ -35,9 +36,37 @@ def __getattr__(name: str) -> Any:
         found = namespaces.T.get(name)
     except ScriptError as error:
         raise _at_caller(_NoSuchName(error.cause, hint=error.hint)) from None
-    return (
-        _for_python(found) if name in namespaces.T.entries and inspect.isfunction(found) else found
-    )
+    if type(found) is Type:
+        return _type_for_python(found) if name in namespaces.T.entries else _PythonType(found)
+    if not inspect.isfunction(found):
+        return found
+    return _for_python(found) if name in namespaces.T.entries else _keeping_wrappers(found)
+
+
+def _keeping_wrappers(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a function take the values of `te`, and return one if it is given one."""
+
+    @functools.wraps(function)
+    def call(*arguments: object, **keywords: object) -> object:
+        wrappers: list[Wrapper] = []
+
+        def item(value: object) -> object:
+            if not isinstance(value, Wrapper):
+                return value
+            wrappers.append(value)
+            return value.as_expr()
+
+        def argument(value: object) -> object:
+            if isinstance(value, tuple | list) and any(isinstance(x, Wrapper) for x in value):
+                return [*map(item, value)]
+            if isinstance(value, dict):
+                return {item(key): item(x) for key, x in value.items()}
+            return item(value)
+
+        result = function(*map(argument, arguments), **{k: argument(x) for k, x in keywords.items()})
+        return wrappers[0].wrap(result) if wrappers and isinstance(result, Expr) else result
+
+    return call
 
 
 @functools.cache
@@ -47,7 +76,27 @@ def _for_python(function: Callable[..., object]) -> Callable[..., object]:
         result = function(*arguments, **keywords)
         return within_limit(result) if isinstance(result, Expr) else helpers.performed(result)
 
-    return call
+    return _keeping_wrappers(call)
+
+
+class _PythonType(Type):
+    """A type such as `T.float32` as Python sees it. It equals the one that a script sees."""
+
+    def __init__(self, original: Type) -> None:
+        super().__init__(original.dtype)
+        self._original, self._call = original, _keeping_wrappers(original.__call__)
+
+    def __call__(self, expr: object = None, *, is_size_var: bool = False) -> Any:
+        return self._call(expr)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+
+_type_for_python = functools.cache(_PythonType)
 
 
 def __dir__() -> list[str]:

@@ -254,7 +254,7 @@ def _nest(
         spans[axes[0]] = Range(time.min, time.extent)
     iterators = {axis._var: Var(f"v_{axis.name}", axis.dtype) for axis in axes}
     inside = Substitution(iterators, sources)
-    outside = Substitution({axis._var: var for axis, var in loops.items()})
+    outside = Substitution({axis._var: var for axis, var in loops.items()}, sources)
     cell = tuple(iterators[axis._var] for axis in op.axis)
 
     def stores(values: Iterable[Expr]) -> Body:
@@ -299,7 +299,8 @@ def _nonempty_ranges(op: Operation) -> tuple[dict[Axis, Range], Expr]:
     variables_so_far: set[Var] = set()
     for axis in *op.axis, *op.reduce_axis:
         extent = axis._extent
-        is_size = not isinstance(extent, IntImm) and variables_so_far.isdisjoint(variables(extent))
+        is_symbolic = extent.is_index and not isinstance(extent, IntImm)
+        is_size = is_symbolic and variables_so_far.isdisjoint(variables(extent))
         count = arith.index_poly(extent, facts)
         if axis._reduces and not is_size and not facts.nonnegative(count - 1):
             conditions.append(extent > 0)

@@ -8,9 +8,10 @@ from typing import Any
 
 from tensorir import te
 from tensorir.errors import TensorIRError
+from tensorir.ir import Expr
 from tensorir.ir.tracing import tracing
 from tensorir.te import functions
-from tensorir.te.tensors import Axis, Fold, Reduced
+from tensorir.te.tensors import Axis, Fold, Reduced, tensors_in
 from tensorir.te.values import Value, as_value
 
 _select = functions.lifted("if_then_else")
@@ -75,9 +76,12 @@ class Reducer:
         """`te.min(i, k)` and `te.min(I[i], i)` compare indices; `te.min(A[i, k], k)` reduces."""
         if not isinstance(given, Axis):
             return isinstance(given, tuple | list)
-        is_index = isinstance(expr, int | Value) and not as_value(expr).dtype.is_float
-        is_element = isinstance(expr, Value) and bool(expr._reads)
-        return not (self._name in ("min", "max") and is_index) or (is_element and given._reduces)
+        if self._name not in ("min", "max") or not isinstance(expr, int | Expr | Value):
+            return True
+        value = as_value(expr)._expr
+        if value.dtype.is_float:
+            return True
+        return given._reduces and not value.is_index and bool(tensors_in(value))
 
     def _typed(self, given: object, terms: Sequence[Value], what: str) -> tuple[Value, ...]:
         values = _several(given)

@@ -72,7 +72,7 @@ def require_causal(op: Operation, recurrence: Recurrence, is_state: Mapping[Tens
     for axis in *op.axis, *op.reduce_axis:
         facts = with_span(facts, axis._var, Range(axis._start, axis._extent))
     now, tensors = op.axis[0]._var, {tensor._buffer: tensor for tensor in is_state}
-    for load in subexprs(*(value._expr for value in op._values)):
+    for load in subexprs(*op._exprs):
         if isinstance(load, Load) and (tensor := tensors.get(load.buffer)) is not None:
             age = arith.index_poly(now - load.indices[0], facts)
             if not (facts.nonnegative(age - 1) if is_state[tensor] else age == 0):

@@ -9,17 +9,18 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from tensorir.errors import TensorIRError
-from tensorir.ir import Buffer, DType, Expr, IntImm, Load, build
+from tensorir.ir import HANDLE, Address, Buffer, DType, Expr, IntImm, Load, Var, build
 from tensorir.ir.attributes import as_attribute, as_key
-from tensorir.ir.expr import ARITHMETIC, Foreign
+from tensorir.ir.expr import ARITHMETIC, Wrapper
 from tensorir.ir.stmt import Attributes
 from tensorir.ir.tracing import is_called_by_user, is_tracing, tracing
+from tensorir.ir.traverse import fold_expr
 from tensorir.te.values import (
     Value,
     Variable,
     applied,
+    as_bound,
     as_shape,
-    as_size,
     as_value,
     data_type,
     index_type,
@@ -66,7 +67,7 @@ class Recurrence:
 
 
 @dataclass(frozen=True, eq=False)
-class Reduced:
+class Reduced(Wrapper):
     """One result of a reduction."""
 
     fold: Fold
@@ -76,9 +77,7 @@ class Reduced:
     def _refuse(self, *_: object) -> NoReturn:
         raise TensorIRError("a reduction cannot be part of a larger expression", hint=self._misuse)
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = astype = _refuse
-    __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __lt__ = __gt__ = _refuse
-    __le__ = __ge__ = __eq__ = __ne__ = __bool__ = _refuse
+    __eq__ = __ne__ = __bool__ = astype = as_expr = _refuse
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
@@ -101,9 +100,20 @@ class Operation:
     def is_placeholder(self) -> bool:
         return not self.body and self._recurrence is None
 
-    @property
-    def _values(self) -> tuple[Value, ...]:
-        return (*self.body, *self._fold.starts) if self._fold else self.body
+    @cached_property
+    def _exprs(self) -> tuple[Expr, ...]:
+        """Everything that it evaluates."""
+        if (fold := self._fold) is None:
+            return tuple(value._expr for value in self.body)
+        values = *self.body, *fold.starts, *fold.combine(fold.identities, fold.identities)
+        bounds = (bound for axis in fold.axes for bound in (axis._start, axis._extent))
+        return *(value._expr for value in (*values, *fold.identities)), *bounds
+
+    @cached_property
+    def _inputs(self) -> tuple[Tensor, ...]:
+        if self._recurrence is not None:
+            return tuple(dict.fromkeys((*self._recurrence.inits, *self._recurrence.updates)))
+        return tensors_in(*self._exprs)
 
     @property
     def reduce_axis(self) -> tuple[Axis, ...]:
@@ -111,9 +121,7 @@ class Operation:
 
     @property
     def input_tensors(self) -> list[Tensor]:
-        if self._recurrence is not None:
-            return list(dict.fromkeys((*self._recurrence.inits, *self._recurrence.updates)))
-        return list(dict.fromkeys(x for value in self._values for x in value._reads))
+        return list(self._inputs)
 
     @property
     def num_outputs(self) -> int:
@@ -131,7 +139,27 @@ class Operation:
         return f'<{kind} "{self.name}">'
 
 
-class Tensor(Foreign):
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class _TensorBuffer(Buffer):
+    """The buffer in a definition's loads. A function is built with plain buffers instead."""
+
+    tensor: Tensor = field(kw_only=True)
+
+
+def tensors_in(*exprs: Expr) -> tuple[Tensor, ...]:
+    """The tensors that these expressions read, in the order of evaluation."""
+    found: dict[Tensor, None] = {}
+
+    def visit(node: Expr, _: object) -> None:
+        if isinstance(node, Load | Address) and isinstance(node.buffer, _TensorBuffer):
+            found[node.buffer.tensor] = None
+
+    for expr in exprs:
+        fold_expr(expr, visit)
+    return tuple(found)
+
+
+class Tensor(Wrapper):
     """A tensor with no axes also stands for its element."""
 
     _misuse = "Index it, as in A[i, j]."
@@ -144,7 +172,8 @@ class Tensor(Foreign):
         shape = [axis._extent for axis in op.axis]
         if op._recurrence is not None:
             shape = [*op._recurrence.states[value_index]._buffer.shape]
-        self._buffer: Buffer = build.new_buffer(self.name, self.dtype, shape)
+        data = Var(self.name, HANDLE)
+        self._buffer: Buffer = _TensorBuffer(self.name, self.dtype, (*shape,), data, tensor=self)
 
     @property
     def shape(self) -> tuple[int | Value, ...]:
@@ -164,13 +193,18 @@ class Tensor(Foreign):
             return _Row(self, indices)
         if len(indices) != self.ndim:
             raise _wrong_rank(self, len(indices))
-        load = applied(lambda *at: Load(self._buffer, at), *map(self._index, indices))
-        return Value(load._expr, (*load._reads, self))
+        return applied(lambda *at: Load(self._buffer, at), *map(self._index, indices))
 
     def _index(self, index: object) -> Value:
         if isinstance(index, slice) or (value := as_value(index)).dtype.is_float:
             raise TensorIRError(f"an index into {self.name} must be an integer, not {index!r}")
         return value if value.dtype.is_integer else value.astype("int32")
+
+    def as_expr(self) -> Expr:
+        return as_value(self)._expr
+
+    def wrap(self, expr: Expr) -> Value:
+        return Value(expr)
 
     def astype(self, dtype: object) -> Value:
         return as_value(self).astype(dtype)
@@ -198,6 +232,7 @@ def _on_element(method: str) -> Callable[..., object]:
 
 for _name in ARITHMETIC:
     setattr(Tensor, _name, _on_element(_name))
+    setattr(Reduced, _name, Reduced._refuse)
 
 
 class _Row(Value):
@@ -230,7 +265,7 @@ def reduce_axis(dom: Sequence[object], name: str = "rv") -> Axis:
     """An axis to reduce over, from `dom[0]` up to but not including `dom[1]`."""
     if not isinstance(dom, tuple | list) or len(dom) != 2:
         raise TensorIRError(f"the range of {name} must be a pair such as (0, n), but is {dom!r}")
-    start, stop = (as_size(bound, f"each bound of {name}") for bound in dom)
+    start, stop = (as_bound(bound, f"each bound of {name}") for bound in dom)
     return Axis(name, start, stop - start, reduces=True)
 
 
@@ -262,8 +297,9 @@ def compute(
         raise TensorIRError(f"{name} must return all the results of one reduction, in order")
     if not body:
         raise TensorIRError(f"{name} returns no value")
+    dtypes = tuple(data_type(value.dtype) for value in body)
     annotations = {as_key(key): as_attribute(value) for key, value in (attrs or {}).items()}
-    op = Operation(name, axes, body, tuple(value.dtype for value in body), fold, annotations)
+    op = Operation(name, axes, body, dtypes, fold, annotations)
     return op.output(0) if len(body) == 1 else op._outputs
 
 

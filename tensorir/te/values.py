@@ -1,22 +1,19 @@
 """The values that a user's compute function operates on.
 
-They wrap `Expr`, because a value must record the tensors that it reads.
+They wrap `Expr` to give the operators their meaning in `te`, where `&` on conditions is "and".
 """
 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable
+from typing import NoReturn
 
 from tensorir import te
 from tensorir.errors import TensorIRError
 from tensorir.ir import INT32, INT64, DType, Expr, IntImm, Operator, Var, build
-from tensorir.ir.expr import Foreign, Operand, within_limit
+from tensorir.ir.expr import Operand, Wrapper, within_limit
 from tensorir.ir.tracing import is_tracing
-
-if TYPE_CHECKING:
-    from tensorir.te.tensors import Tensor
 
 
 def _operator(op: Operator, reflected: bool = False) -> Callable[[Value, object], Value]:
@@ -31,14 +28,13 @@ def _operator(op: Operator, reflected: bool = False) -> Callable[[Value, object]
     return apply
 
 
-class Value(Foreign):
+class Value(Wrapper):
     """A scalar. Python's operators build new values, with `&`, `|` and `~` for and, or and not."""
 
     __array_ufunc__ = None  # Makes a numpy scalar on the left defer to our operators.
 
-    def __init__(self, expr: Expr, reads: Iterable[Tensor] = ()) -> None:
+    def __init__(self, expr: Expr) -> None:
         self._expr = within_limit(expr)
-        self._reads = tuple(dict.fromkeys(reads))
         self._truth: bool | None = None
 
     @property
@@ -47,6 +43,9 @@ class Value(Foreign):
 
     def as_expr(self) -> Expr:
         return self._expr
+
+    def wrap(self, expr: Expr) -> Value:
+        return Value(expr)
 
     def astype(self, dtype: object) -> Value:
         return applied(lambda x: build.cast(data_type(dtype), build.as_expr(x)), self)
@@ -78,7 +77,10 @@ class Value(Foreign):
         return self.dtype == "bool" == as_value(other).dtype
 
     def __neg__(self) -> Value:
-        return Value(build.negate(self._expr), self._reads)
+        return Value(build.negate(self._expr))
+
+    def __pos__(self) -> Value:
+        return self
 
     def __abs__(self) -> Value:
         return te.abs(self)
@@ -91,7 +93,7 @@ class Value(Foreign):
 
     def __invert__(self) -> Value:
         if self.dtype == "bool":
-            return Value(build.logical_not(self._expr), self._reads)
+            return Value(build.logical_not(self._expr))
         return self ^ build.const(self.dtype.wrap(-1), self.dtype)
 
     def __eq__(self, other: object) -> Value:  # type: ignore[override]
@@ -164,19 +166,29 @@ def _operand(value: object) -> Operand:
 
 
 def applied(function: Callable[..., object], *args: object) -> Value:
-    args = tuple(map(_element, args))
-    reads = (tensor for arg in args if isinstance(arg, Value) for tensor in arg._reads)
-    return Value(build.as_expr(_operand(function(*map(_operand, args)))), reads)
+    operands = (_operand(_element(arg)) for arg in args)
+    return Value(build.as_expr(_operand(function(*operands))))
+
+
+def _as_whole(number: object) -> Expr:
+    """A float with an integer value is converted, since tutorials write `N / 32`."""
+    if isinstance(number, numbers.Real) and not isinstance(number, bool):
+        number = int(float(number)) if float(number).is_integer() else number
+    return as_value(number)._expr
 
 
 def as_size(size: object, what: str) -> Expr:
-    """A float with an integer value is accepted, since tutorials write `N / 32`."""
-    if isinstance(size, numbers.Real) and not isinstance(size, bool) and float(size).is_integer():
-        size = int(float(size))
-    value = as_value(size)
-    if value._reads or not value._expr.is_index:
+    if not (value := _as_whole(size)).is_index:
         raise TensorIRError(f"{what} must be an integer or an expression of te.var, not {size!r}")
-    return value._expr
+    return value
+
+
+def as_bound(bound: object, what: str) -> Expr:
+    """Any integer, as an int32 or int64, so that the difference of two can be negative."""
+    value = _as_whole(bound)
+    if not value.dtype.is_integer or value.dtype.lanes > 1:
+        raise TensorIRError(f"{what} must be an integer, but {bound!r} is {value.dtype}")
+    return build.cast(INT32 if value.dtype.bits < 32 or value.dtype is INT32 else INT64, value)
 
 
 def as_shape(shape: object, name: str) -> tuple[Expr, ...]:
