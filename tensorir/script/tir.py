@@ -37,7 +37,7 @@ def __getattr__(name: str) -> Any:
     except ScriptError as error:
         raise _at_caller(_NoSuchName(error.cause, hint=error.hint)) from None
     if type(found) is Type:
-        return _type_for_python(found) if name in namespaces.T.entries else _PythonType(found)
+        return _type_for_python(found.dtype)
     if not inspect.isfunction(found):
         return found
     return _for_python(found) if name in namespaces.T.entries else _keeping_wrappers(found)
@@ -63,7 +63,9 @@ def _keeping_wrappers(function: Callable[..., Any]) -> Callable[..., Any]:
                 return {item(key): item(x) for key, x in value.items()}
             return item(value)
 
-        result = function(*map(argument, arguments), **{k: argument(x) for k, x in keywords.items()})
+        result = function(
+            *map(argument, arguments), **{k: argument(x) for k, x in keywords.items()}
+        )
         return wrappers[0].wrap(result) if wrappers and isinstance(result, Expr) else result
 
     return call
@@ -80,20 +82,12 @@ def _for_python(function: Callable[..., object]) -> Callable[..., object]:
 
 
 class _PythonType(Type):
-    """A type such as `T.float32` as Python sees it. It equals the one that a script sees."""
-
-    def __init__(self, original: Type) -> None:
-        super().__init__(original.dtype)
-        self._original, self._call = original, _keeping_wrappers(original.__call__)
+    """A type such as `T.float32`, which can also convert a value of `te`."""
 
     def __call__(self, expr: object = None, *, is_size_var: bool = False) -> Any:
-        return self._call(expr)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self._original
-
-    def __hash__(self) -> int:
-        return hash(self._original)
+        if isinstance(expr, Wrapper):
+            return expr.wrap(super().__call__(expr))
+        return super().__call__(expr)
 
 
 _type_for_python = functools.cache(_PythonType)

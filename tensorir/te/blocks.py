@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from tensorir import arith
 from tensorir.analysis.scoping import stray_name
-from tensorir.arith.block_regions import with_signature, with_span
+from tensorir.arith import Facts
+from tensorir.arith.block_regions import with_signature
 from tensorir.errors import TensorIRError
 from tensorir.ir import (
     FALSE,
     ONE,
     ZERO,
+    Address,
     Assert,
     Attr,
     Bind,
@@ -34,11 +36,11 @@ from tensorir.ir import (
     Var,
     build,
 )
-from tensorir.ir.rewrite import Substitution
 from tensorir.ir.stmt import ONE_THREAD
-from tensorir.ir.traverse import variables
+from tensorir.ir.traverse import subexprs, variables
+from tensorir.te.empty_ranges import Default, Loops, Reader, factors, loops_of, size_checks
 from tensorir.te.scans import require_causal
-from tensorir.te.tensors import Axis, Operation, Recurrence, Tensor, axes_over
+from tensorir.te.tensors import Axis, Operation, Recurrence, Tensor, axes_over, tensors_in
 from tensorir.te.values import Value, Variable
 
 
@@ -110,7 +112,8 @@ class _Writer:
     def __init__(self, steps: Sequence[Step], given: Set[Tensor], omitted: Set[Tensor]) -> None:
         self.steps, self.omitted = steps, omitted
         self.buffers = {tensor: _fresh(tensor, "global") for tensor in given}
-        self.parameters = [x for step in steps for x in step.outputs if x in given]
+        self.filled = given | _unguardable(steps)
+        self.defaults: dict[Buffer, Default] = {}
         self.temporaries: list[Buffer] = []
         self.names: dict[Operation, list[str]] = {}
         self.taken = {"root"}
@@ -121,6 +124,12 @@ class _Writer:
             for tensor in step.outputs:
                 if step.op._fold or tensor not in omitted:
                     self._allocate(tensor, step)
+        scans = [step.op._recurrence for step in steps if step.op._recurrence]
+        self.cells = {recurrence: _cell(steps, recurrence) for recurrence in scans}
+        self.repeated = {step.op for cell in self.cells.values() for step in cell}
+        self.loops = {step.op: loops_of(step.op, self._cannot_fill(step)) for step in steps}
+        for step in steps:
+            self._record_defaults(step)
 
     def _allocate(self, tensor: Tensor, step: Step) -> Buffer:
         if tensor not in self.buffers:
@@ -142,40 +151,64 @@ class _Writer:
                 self.buffers.setdefault(recurrence.inits[n], buffer)
 
     def body(self) -> Body:
-        scans = [step.op._recurrence for step in self.steps if step.op._recurrence]
-        cells = {recurrence: _cell(self.steps, recurrence) for recurrence in scans}
-        repeated = {step.op for cell in cells.values() for step in cell}
-        checked = (step.op for step in self.steps if not self._is_filled(step))
-        body: list[Stmt] = [*_size_checks(checked, self.parameters)]
+        body: list[Stmt] = [check for step in self.steps for check in self._checks(step)]
         for step in self.steps:
             if recurrence := step.op._recurrence:
-                body += self._scan(step, recurrence, cells[recurrence])
-            elif step.op not in repeated:
+                body += self._scan(step, recurrence, self.cells[recurrence])
+            elif step.op not in self.repeated:
                 body += *self._fill(step), *self._nests(step)
         return tuple(body)
 
-    def _is_filled(self, step: Step) -> bool:
-        """A second writer would keep a temporary from being placed in a tile or in registers."""
-        return step.op._fold is not None and all(x in self.parameters for x in step.outputs)
+    def _cannot_fill(self, step: Step) -> bool:
+        """The fill of a scan's step runs before the scan, too early for a start that is loaded."""
+        if step.op._fold is None or step.op not in self.repeated:
+            return False
+        starts = (start._expr for start in step.op._fold.starts)
+        return not self.filled.isdisjoint(step.outputs) and bool(tensors_in(*starts))
 
-    def _fill(self, step: Step) -> Body:
+    def _record_defaults(self, step: Step) -> None:
+        """A temporary is not filled: a second writer would keep it out of tiles and registers."""
+        if (fold := step.op._fold) and (sizes := self.loops[step.op].sizes):
+            axes, reader = [axis._var for axis in step.op.axis], self._reader(step, {})
+            for output, start in zip(step.outputs, fold.starts, strict=True):
+                if output not in self.filled:
+                    default = Default(sizes, axes, reader.expr(start._expr))
+                    self.defaults[self.buffers[output]] = default
+
+    def _checks(self, step: Step) -> list[Assert]:
+        operands, loops = factors(step.op), self.loops[step.op]
+        read = (new for old, new in self._sources(step).items() if old in operands)
+        pairs = ((x, self.defaults[x]) for x in read if x in self.defaults)
+        return [check for pair in pairs for check in size_checks(step.op, loops, *pair)]
+
+    def _fill(self, step: Step, time: For | None = None) -> Body:
         """Stores a reduction's start if a symbolic size is 0, since its init then never runs."""
-        op, extents = step.op, _possibly_empty(step.op) if self._is_filled(step) else []
-        if op._fold is None or not extents:
+        op, extents = step.op, self.loops[step.op].sizes
+        if op._fold is None or not extents or self.filled.isdisjoint(step.outputs):
             return ()
         loops = {axis._var: Var(axis.name, axis.dtype) for axis in op.axis}
-        inside = Substitution(loops, self._sources(step))
+        inside = self._reader(step, loops)
         body: Body = tuple(
             Store(self.buffers[output], (*loops.values(),), inside.expr(start._expr))
             for output, start in zip(step.outputs, op._fold.starts, strict=True)
+            if output in self.filled
         )
         for axis in reversed(op.axis):
-            body = (For(loops[axis._var], axis._start, axis._extent, body),)
+            span = time if time and axis is op.axis[0] else Range(axis._start, axis._extent)
+            body = (For(loops[axis._var], span.min, span.extent, body),)
         return (If(build.any_of(x <= 0 for x in extents), (Attr(0, ONE_THREAD, 1, body),)),)
 
     def _sources(self, step: Step) -> dict[Buffer, Buffer]:
         pairs = zip(step.op.input_tensors, step.inputs, strict=True)
         return {old._buffer: self.buffers[new] for old, new in pairs}
+
+    def _reader(self, step: Step, values: Mapping[Var, Expr], facts: Facts | None = None) -> Reader:
+        """`facts` are given for a read inside the step's loops, where its checks have passed."""
+        sources = self._sources(step)
+        checked = {sources[x] for x in factors(step.op)} if facts is not None else set()
+        guarded = (x for x in sources.values() if x in self.defaults and x not in checked)
+        defaults = {x: self.defaults[x] for x in guarded}
+        return Reader(values, sources, defaults, Facts() if facts is None else facts)
 
     def _scan(self, step: Step, recurrence: Recurrence, cell: Sequence[Step]) -> Body:
         body: list[Stmt] = []
@@ -183,23 +216,36 @@ class _Writer:
             if self.buffers[init] is not self.buffers[result]:
                 axes = axes_over(init._buffer.shape, [f"ax{n}" for n in range(init.ndim)])
                 copy = Operation(f"{result.name}_init", axes, (init(*axes),), (init.dtype,))
+                self.loops[copy] = loops_of(copy)
                 body += self._nests(Step(copy, [result], {}))
         start, extent = build.unify(recurrence.start, recurrence.length - recurrence.start)
         time = For(Var(cell[0].op.axis[0].name, start.dtype), start, extent, ())
+        body += (fill for part in cell for fill in self._fill(part, time))
         nests = [nest for part in cell for nest in self._nests(part, time)]
         return *body, replace(time, body=tuple(nests))
 
     def _nests(self, step: Step, time: For | None = None) -> list[Stmt]:
         op, count = step.op, len(step.op.body)
-        sources = self._sources(step)
+        loops = self.loops[op]
+        reader = partial(self._reader, step)
         outputs = {n: self.buffers[x] for n, x in enumerate(step.outputs) if x in self.buffers}
         groups = [range(count)] if op._fold else [range(n, n + 1) for n in outputs if count]
         stems = [op.name if op._fold or count == 1 else step.outputs[g[0]].name for g in groups]
         names = self.names[op] = [_unique(stem, self.taken) for stem in stems]
         return [
-            _nest(op, group, [outputs[n] for n in group], sources, name, time)
+            _nest(op, group, [outputs[n] for n in group], loops, reader, name, time)
             for group, name in zip(groups, names, strict=True)
         ]
+
+
+def _unguardable(steps: Sequence[Step]) -> set[Tensor]:
+    """The tensors that must always be written: the parts of scans, and those passed by address."""
+    found: set[Tensor] = set()
+    for step in steps:
+        pointed_to = {x.buffer for x in subexprs(*step.op._exprs) if isinstance(x, Address)}
+        pairs = zip(step.op.input_tensors, step.inputs, strict=True)
+        found.update(new for old, new in pairs if step.op._recurrence or old._buffer in pointed_to)
+    return found
 
 
 def _cell(steps: Sequence[Step], recurrence: Recurrence) -> list[Step]:
@@ -240,21 +286,22 @@ def _nest(
     op: Operation,
     group: range,
     outputs: Sequence[Buffer],
-    sources: Mapping[Buffer, Buffer],
+    ranges: Loops,
+    reader: Callable[[Mapping[Var, Expr], Facts | None], Reader],
     name: str,
     time: For | None,
 ) -> Stmt:
     """The loops and the block for some results of `op`. In a scan, `time` is its first loop."""
     axes = *op.axis, *op.reduce_axis
     loops = {axis: Var(axis.name, axis.dtype) for axis in axes}
-    spans, has_term = _nonempty_ranges(op)
+    spans, has_term = dict(ranges.spans), ranges.has_term
     kinds: dict[Axis, IterKind] = {x: "reduce" if x._reduces else "spatial" for x in axes}
     if time is not None:
         loops[axes[0]], kinds[axes[0]] = time.loop_var, "scan"
         spans[axes[0]] = Range(time.min, time.extent)
     iterators = {axis._var: Var(f"v_{axis.name}", axis.dtype) for axis in axes}
-    inside = Substitution(iterators, sources)
-    outside = Substitution({axis._var: var for axis, var in loops.items()}, sources)
+    inside = reader(iterators, ranges.facts)
+    outside = reader({axis._var: var for axis, var in loops.items()}, None)
     cell = tuple(iterators[axis._var] for axis in op.axis)
 
     def stores(values: Iterable[Expr]) -> Body:
@@ -288,51 +335,6 @@ def _nest(
         span = outside.range(spans[axis])
         nest = For(loops[axis], span.min, span.extent, (nest,))
     return nest
-
-
-def _nonempty_ranges(op: Operation) -> tuple[dict[Axis, Range], Expr]:
-    """The range of each axis's loop, and the condition under which an iteration has a term.
-
-    A block's init runs in the first iteration, so a reduction's loops must have one.
-    """
-    facts, spans, conditions = arith.Facts(), {}, []
-    variables_so_far: set[Var] = set()
-    for axis in *op.axis, *op.reduce_axis:
-        extent = axis._extent
-        is_symbolic = extent.is_index and not isinstance(extent, IntImm)
-        is_size = is_symbolic and variables_so_far.isdisjoint(variables(extent))
-        count = arith.index_poly(extent, facts)
-        if axis._reduces and not is_size and not facts.nonnegative(count - 1):
-            conditions.append(extent > 0)
-            extent = build.binary("max", extent, 1)
-        spans[axis] = Range(axis._start, extent)
-        facts = with_span(facts, axis._var, spans[axis])
-        variables_so_far.add(axis._var)
-    return spans, build.all_of(conditions)
-
-
-def _size_checks(ops: Iterable[Operation], parameters: Sequence[Tensor]) -> list[Assert]:
-    """A reduction over a symbolic size keeps its plain loop, which its schedules depend on. If that
-    loop were empty, the init would not run."""
-    checks: dict[str, Assert] = {}
-    outputs = [x._buffer.shape for x in parameters if not x.op.is_placeholder]
-    is_needless = build.all_of(build.any_of(size <= 0 for size in shape) for shape in outputs)
-    for op in ops:
-        for extent in _possibly_empty(op):
-            condition = build.any_of([extent > 0, is_needless])
-            message = f"{op.name} reduces over an empty range: {extent} must be positive"
-            checks.setdefault(str(condition), Assert(condition, message))
-    return list(checks.values())
-
-
-def _possibly_empty(op: Operation) -> list[Expr]:
-    """The extents of the reduction loops that a symbolic size can make empty."""
-    facts, extents = arith.Facts(), []
-    for axis, span in _nonempty_ranges(op)[0].items():
-        if axis._reduces and not facts.nonnegative(arith.index_poly(span.extent, facts) - 1):
-            extents.append(span.extent)
-        facts = with_span(facts, axis._var, span)
-    return extents
 
 
 def _require_defined(func: PrimFunc) -> None:

@@ -120,9 +120,6 @@ def test_a_reduction_over_a_symbolic_size_of_zero():
         tensorir.build(program)(empty, out := np.ones(2, "float32"))
         assert out.tolist() == [0, 0]
     tensorir.lower(tensorir.auto_schedule(func, "cuda").mod, "cuda")
-    doubled = te.compute((2,), lambda i: sums[i] * 2)
-    with pytest.raises(tensorir.KernelError, match="reduces over an empty range"):
-        tensorir.build(te.create_prim_func([A, doubled])).apply(empty)
 
 
 def test_a_sum_of_conditions_counts_them():
@@ -193,6 +190,15 @@ def build_from(element, parameters=(A,)):
         (lambda: te.placeholder((4,), "flaot32"), "unknown type"),
         (lambda: te.max(A[0, 0], 0.0, where=A[0, 1] > 0), "or only values to combine"),
         (lambda: te.sum(A[0, K], A[1, K], axis=K), "or only values to combine"),
+        (lambda: te.reduce_axis((0, A[0, 0])), r"must be an integer, but A\[0, 0\] is float32"),
+        (lambda: te.placeholder((A[0, 0].astype("int32"),)), "an expression of te.var"),
+        (lambda: build_from(lambda i: T.exp(te.sum(A[i, K], K))), "part of a larger expression"),
+        (lambda: build_from(lambda i: 2 ** te.sum(A[i, K], K)), "part of a larger expression"),
+        (lambda: build_from(lambda i: T.exp(A)), "Index it"),
+        (lambda: build_from(lambda i: T.exp(A[i])), "A has 2 axes, but is indexed by 1"),
+        (lambda: build_from(lambda i: T.Broadcast(A[i, i], 4)), "must have a scalar type"),
+        (lambda: build_from(lambda i: T.int32(A[i, i]) / 2), "divides integers"),
+        (lambda: build_from(lambda i: 1 if T.abs(A[i, i]) == 1 else 0), "no truth value"),
         (lambda: te.reduce_axis(4), "must be a pair"),
         (lambda: te.exp(A[0, 0], 1), "exp takes 1 argument"),
         (lambda: te.if_then_else(A[0, 0] > 0), "te.if_then_else is given the wrong"),
