@@ -41,6 +41,7 @@ def test_the_tensorized_schedule_at_symbolic_sizes():
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.slow
 def test_each_micro_kernel_keeps_its_tile_in_registers(target):
     sch = tensorir.Schedule(gemm.matmul(50, 70, 300))
     gemm.tensorize(sch, target)

@@ -73,6 +73,7 @@ def operands():
 
 @needs_nvrtc
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.slow
 def test_the_pipelined_product_has_the_fast_instructions(on_tensor_cores, arch):
     kernel = tensorir.build(on_tensor_cores, f"cuda -arch={arch}")
     assert all(name in kernel.get_source("sass") for name in ("HMMA", "LDSM", "LDGSTS"))

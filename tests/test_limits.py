@@ -30,6 +30,7 @@ def run(mod):
     return result.tolist()
 
 
+@pytest.mark.slow
 def test_a_sum_of_ten_thousand_terms():
     sch = Schedule(chain([" + ".join(["X[v]", "v"] * 5000), "X[v] + 1"]))
     sch.compute_inline("b0")

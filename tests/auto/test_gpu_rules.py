@@ -164,6 +164,7 @@ ON_TENSOR_CORES = {
 
 @needs_cxx
 @pytest.mark.parametrize("name", ON_TENSOR_CORES)
+@pytest.mark.slow
 def test_narrow_products_go_to_tensor_cores(name):
     make, instruction = ON_TENSOR_CORES[name]
     sch = auto_schedule(mod := make(), "cuda")
@@ -194,6 +195,7 @@ def test_a_product_s_main_loop_has_no_bank_conflicts(make):
 
 @needs_nvrtc
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.slow
 def test_the_tensor_core_product_has_the_fast_instructions(arch):
     target = f"cuda -arch={arch}"
     kernel = tensorir.build(auto_schedule(mixed(4096, 4096, 4096), target).mod, target)
@@ -213,6 +215,7 @@ def test_workloads_compile_without_spills(name):
 
 @needs_cxx
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_any_choices_keep_the_meaning(seed):
     mod = tensorir.parse(random_program(seed))
     sch = Space(Machine.of(tensorir.Target("cuda"))).apply(tensorir.Schedule(mod), AtRandom(seed))

@@ -70,6 +70,7 @@ def edges(dtype):
 
 
 @each_target
+@pytest.mark.slow
 def test_casts_of_every_pair_of_types(target):
     inputs = {f"X_{dtype}": edges(dtype) for dtype in TYPES}
     outputs = [(f'T.Cast("{to}", {name}[i])', to) for name in inputs for to in TYPES]

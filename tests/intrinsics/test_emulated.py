@@ -28,6 +28,7 @@ def riscv(bits):
 
 
 @needs_qemu("aarch64")
+@pytest.mark.slow
 def test_arm(tmp_path):
     batch = Batch(f"{ARM},+i8mm,+fullfp16")
     add_family(batch, "arm.gemm", 8)
@@ -42,6 +43,7 @@ def test_arm(tmp_path):
 
 
 @needs_qemu("riscv64")
+@pytest.mark.slow
 def test_riscv_at_128_bits_or_more(tmp_path):
     batch = Batch(RISCV)
     add_family(batch, "_rvv128", 2)

@@ -30,6 +30,7 @@ SMALL = replace(NPU, memories=[replace(m, capacity=m.capacity // 32) for m in NP
     ],
     ids=["gemm", "deep and ragged", "bias and relu", "convolution", "strided"],
 )
+@pytest.mark.slow
 def test_layers_match_numpy_and_store_only_their_result(layer, target):
     layer = layer()
     counted, _ = simulate(layer, target)

@@ -67,6 +67,7 @@ except tensorir.BuildError as error:
 
 
 @needs_packages("pip", "setuptools")
+@pytest.mark.slow
 def test_an_installed_package_is_found_by_its_entry_points(tmp_path):
     source, site = tmp_path / "acme", tmp_path / "site"
     source.mkdir()

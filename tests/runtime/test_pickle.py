@@ -142,6 +142,7 @@ def test_a_model_that_holds_a_kernel_is_saved(torch):
 
 @pytest.mark.skipif(tensorir.Target().arch != "x86_64", reason="needs an x86-64 CPU")
 @needs_programs("qemu-x86_64", install="apt-get install qemu-user")
+@pytest.mark.slow
 def test_an_older_cpu_compiles_for_itself_or_refuses_the_call():
     data = pickle.dumps([built(), built("llvm -mcpu=haswell")])
     code = """import pickle, sys, numpy, tensorir

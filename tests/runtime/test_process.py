@@ -36,6 +36,7 @@ class HeapStatistics(ctypes.Structure):
 
 @pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
 @pytest.mark.parametrize("target", ["llvm", "cuda"])
+@pytest.mark.slow
 def test_a_dropped_kernel_frees_its_memory(target):
     statistics = ctypes.CFUNCTYPE(HeapStatistics)(("mallinfo2", ctypes.CDLL(None)))
     mod = tensorir.parse(FILL.format("range(4)" if target == "llvm" else THREADS, 1))

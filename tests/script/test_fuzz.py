@@ -163,6 +163,7 @@ def f(A: T.Buffer((4, 4), "float32"), B: T.Buffer((), "int8x4"), n: T.int32, x: 
 """
 
 
+@pytest.mark.slow
 def test_every_function_and_operator_on_any_operands():
     rng = random.Random(0)
     functions = [f"T.{name}" for name in namespaces.T.entries] + list(python.BUILTINS)

@@ -28,6 +28,7 @@ def client(tmp_path):
         yield client
 
 
+@pytest.mark.slow
 def test_a_killed_worker_costs_no_trial(client, monkeypatch):
     import psutil
 

@@ -44,6 +44,7 @@ def running(folder):
 
 
 @kit.needs("psutil")
+@pytest.mark.slow
 def test_a_stopped_search_resumes(tmp_path):
     import psutil
 
@@ -82,6 +83,7 @@ def test_a_stopped_search_resumes(tmp_path):
 
 
 @kit.needs("IPython")
+@pytest.mark.slow
 def test_a_notebook(tmp_path):
     cells = [
         f"import tensorir\nmod = tensorir.parse({DOUBLE!r})\nWIDTH = 16",

@@ -238,6 +238,7 @@ def test_auto_schedule_needs_no_extra():
 
 
 @needs_opencl
+@pytest.mark.slow
 def test_candidates_are_measured_on_an_opencl_device(tmp_path):
     mod, path = tensorir.parse(MATMUL), tmp_path / "records.db"
     sch = tensorir.tune(mod, "opencl", trials=3, database=path, seed=0, progress=False)

@@ -43,6 +43,7 @@ def is_swapped(sch):
 
 
 @pytest.mark.parametrize("options", [{"space": swap}, {"rules": [swapping_rule]}])
+@pytest.mark.slow
 def test_the_callers_own_step_is_applied_and_resumed_but_not_passed_on(tmp_path, options):
     path = tmp_path / "records.db"
     for trials in 1, 1, 2:
@@ -54,6 +55,7 @@ def test_the_callers_own_step_is_applied_and_resumed_but_not_passed_on(tmp_path,
     assert not is_swapped(tensorir.auto_schedule(tensorir.parse(SHIFT), database=path, space=split))
 
 
+@pytest.mark.slow
 def test_a_stored_step_that_the_space_does_not_take_is_checked(tmp_path):
     path = tmp_path / "records.db"
     kit.tune(SHIFT, database=path, trials=2, space=split)

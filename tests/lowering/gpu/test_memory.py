@@ -229,6 +229,7 @@ def test_virtual_threads_share_one_fetch(target):
     ("stages", "order", "asynchronous", "cells"),
     [([0, 0, 1], None, [], 32), ([0, 0, 1], [1, 2, 0], [], 16), ([0, 1, 3], None, [0, 1], 64)],
 )
+@pytest.mark.slow
 def test_pipelines(target, n, stages, order, asynchronous, cells):
     with on_gpu(matmul(4 if n == 3 else n), target, n=6) as sch:
         pipelined(sch, tiled(sch)[0], stages, order, asynchronous)

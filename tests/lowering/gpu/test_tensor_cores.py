@@ -55,6 +55,7 @@ def test_wmma(dtype, result, trans_b, scopes):
 @needs_nvrtc
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize(("a", "b"), [("ik", "kj"), ("ik", "jk"), ("ki", "kj"), ("ki", "jk")])
+@pytest.mark.slow
 def test_mma(dtype, a, b):
     store = "shared" if a == "ki" else "global"
     names = cuda.mma_intrinsics(dtype, store_scope=store, trans_a=a == "ki", trans_b=b == "jk")
