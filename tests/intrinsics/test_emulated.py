@@ -1,5 +1,6 @@
 """Arm and RISC-V kernels, exported with their thread pool and run under qemu."""
 
+import pytest
 from support.tools import needs_programs
 
 from tensorir import TensorIntrin
