@@ -147,6 +147,8 @@ def _along_producer(instances: Instances, write: Access, here: Site) -> Body:
     used = variables_in(solved.values())
     if solved.keys() != instances.spans.keys() or any(v.is_data for v in solved.values()):
         return ()
+    if not used.isdisjoint(reads[0].free(instances.depth)):  # a loop inside the block
+        return ()
 
     followed = [var for var in free if var in used]
     names = {var: Var(f"ax{n}", var.dtype) for n, var in enumerate(followed)}

@@ -344,3 +344,11 @@ def test_a_consumer_follows_a_producer_with_a_symbolic_stride(size):
         sch.reorder(within, part)
         sch.reverse_compute_at("B", within)
         sch.parallel(within)
+
+
+def test_a_consumers_inner_loop_does_not_enter_its_bindings():
+    shifted = block("C", "for k in range(T.min(2, 7 - vi)):\n    C[vi, k] = B[vi + k]", i=7)
+    func = kernel(alloc("B", 7), block("B", "B[vi] = A[vi] * 2.0", i=7), shifted, A=7, C="7, 2")
+    sch = Schedule(func)
+    with refused(sch, "before it is written"):
+        sch.reverse_compute_at("C", *sch.copy().get_loops("B"))
