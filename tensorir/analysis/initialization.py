@@ -20,8 +20,8 @@ from tensorir.ir.traverse import subexprs
 
 
 def unwritten_use(accesses: Sequence[Access]) -> tuple[str, Access] | None:
-    """A use that is certain to happen, with a description of it. The parameters of a function that
-    the module calls may be the caller's temporaries, so storing to them is no use."""
+    """A use that is certain to happen, with a description of it. A store to a parameter of a
+    function that the module calls does not count, since the caller may pass a temporary."""
     memories = by_memory(accesses)
     # Some built-ins, such as T.tvm_thread_allreduce, are passed their result as a load.
     passed = {access.memory for access in accesses if isinstance(access.stmt, Evaluate)}

@@ -52,10 +52,9 @@ class Occurrences:
         return bisect.bisect(offsets, after) < bisect.bisect(offsets, until)
 
     def is_read_first(self, name: str, start: int) -> bool:
-        """Whether the name is mentioned from `start` on, before any statement assigns it."""
-        offsets = self._assignments[name]
-        later = bisect.bisect_left(offsets, start)
-        return later < len(offsets) and self.is_mentioned(name, start, offsets[later])
+        """Whether the name is mentioned from `start` on, before a statement that assigns it."""
+        last = max(self._assignments[name], default=-1)
+        return last >= start and self.is_live(name, start, last)
 
     def is_live(self, name: str, start: int, stop: int) -> bool:
         """Whether the name is mentioned in a range, before any statement there assigns it."""
