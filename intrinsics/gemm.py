@@ -51,6 +51,22 @@ _WIDENING = """
         C[i, 0:$columns] = Tile[i, 0:$columns]
 """  # noqa: E501
 
+_PAIRS = """
+    Tile = T.alloc_buffer(($rows, $columns), "int32", scope="local")
+    for i in T.unroll($rows):
+        Tile[i, 0:$columns] = C[i, 0:$columns]
+    for k in range(depth):
+        for i in T.unroll($rows):
+            pair = T.Broadcast(T.reinterpret("int32", A[i, k * 2:k * 2 + 2]), $lanes)
+            for j in T.unroll($columns // $lanes):
+                Tile[i, j * $lanes:j * $lanes + $lanes] += T.call_llvm_pure_intrin(
+                    "int32x$lanes", "$instruction", T.uint32(2),
+                    T.reinterpret("int16x$halves", pair), B[k, j * $halves:j * $halves + $halves],
+                )
+    for i in T.unroll($rows):
+        C[i, 0:$columns] = Tile[i, 0:$columns]
+"""
+
 # C is added afterwards, because it may hold a subnormal that the instruction would flush.
 _DOT = """
     Tile = T.alloc_buffer(($rows, $columns), "$c_type", scope="local")
@@ -94,6 +110,17 @@ def register_widening_gemm(
     cycles = step_cycles((2 * rows + 1) * vectors, rows + vectors)
     replace(product, group=2).register(
         name, _WIDENING, features, cycles, instruction=instruction, lanes=lanes, halves=2 * lanes
+    )
+
+
+def register_pairs_gemm(
+    name: str, product: Product, lanes: int, features: Iterable[str], instruction: str
+) -> None:
+    """A 16-bit product. Each multiply needs an add, and three of either run in a cycle."""
+    rows, vectors = product.rows, product.columns // lanes
+    cycles = step_cycles(rows * vectors * 4 // 3, rows + vectors)
+    replace(product, group=2).register(
+        name, _PAIRS, features, cycles, instruction=instruction, lanes=lanes, halves=2 * lanes
     )
 
 

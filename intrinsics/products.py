@@ -26,6 +26,7 @@ F32 = Types("float32", "float32", "float32")
 F16 = Types("float16", "float16", "float16")
 BF16 = Types("bfloat16", "bfloat16", "float32")
 S8S8 = Types("int8", "int8", "int32")
+S16S16 = Types("int16", "int16", "int32")
 U8S8 = Types("uint8", "int8", "int32")
 U8U8 = Types("uint8", "uint8", "int32")
 
@@ -103,5 +104,5 @@ class Product:
 
 
 def step_cycles(instructions: int, loads: int) -> float:
-    """Assumes two multiply-adds and two loads per cycle, with some contention between them."""
-    return max(instructions, loads) / 2 + loads * 0.4
+    """Assumes two multiply-adds and two loads per cycle, with a little contention between them."""
+    return max(instructions, loads) / 2 + loads * 0.06

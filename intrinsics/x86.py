@@ -1,8 +1,13 @@
 """Intrinsics for x86-64. A tile leaves registers free for one row of B and one element of A."""
 
 from tensorir.intrinsics.amx import register_tile_gemm
-from tensorir.intrinsics.gemm import register_dot_gemm, register_gemm, register_widening_gemm
-from tensorir.intrinsics.products import BF16, F32, S8S8, U8S8, Product
+from tensorir.intrinsics.gemm import (
+    register_dot_gemm,
+    register_gemm,
+    register_pairs_gemm,
+    register_widening_gemm,
+)
+from tensorir.intrinsics.products import BF16, F32, S8S8, S16S16, U8S8, Product
 
 _AVX2 = 8, ["avx2", "fma"]  # lanes and features; AVX2 has 16 registers
 _AVX512 = 16, ["avx512f"]  # AVX-512 has 32
@@ -18,6 +23,8 @@ _PAIRS_AVX2 = 8, ["avx2"], "llvm.x86.avx2.pmadd.wd"  # lanes, features and the i
 _PAIRS_AVX512 = 16, ["avx512bw"], "llvm.x86.avx512.pmaddw.d.512"
 register_widening_gemm("x86.gemm_u8s8_avx2", Product(U8S8, 4, 16), *_PAIRS_AVX2)
 register_widening_gemm("x86.gemm_u8s8_avx512", Product(U8S8, 8, 32), *_PAIRS_AVX512)
+register_pairs_gemm("x86.gemm_s16s16_avx2", Product(S16S16, 6, 16), *_PAIRS_AVX2)
+register_pairs_gemm("x86.gemm_s16s16_avx512", Product(S16S16, 6, 64), *_PAIRS_AVX512)
 
 _AVX_VNNI = 8, ["avxvnni"], "llvm.x86.avx512.vpdpbusd.256"
 _VNNI = 16, ["avx512vnni"], "llvm.x86.avx512.vpdpbusd.512"

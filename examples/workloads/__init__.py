@@ -41,6 +41,35 @@ _FLOPS = {
     "layer_norm": 0,
     "add_mul_relu": 0,
     "transpose": 0,
+    "argmax_vocab": 0,
+    "attention_causal_2048": 4_294_967_296,
+    "attention_decode_gqa": 33_554_432,
+    "cumsum": 0,
+    "dyn_attention_decode": 1_572_864,
+    "dyn_m_at1": 4_718_592,
+    "dyn_m_at128": 603_979_776,
+    "dyn_mnk": 250_000_000,
+    "einsum_bilinear": 134_217_728,
+    "embedding": 0,
+    "gelu_pow": 0,
+    "gemm_f64": 268_435_456,
+    "linear_m1_in_out": 4_718_592,
+    "linear_m4": 18_874_368,
+    "lm_head_m1": 77_194_752,
+    "nchw_3x3_56": 231_211_008,
+    "nchw_3x3_7_deep": 231_211_008,
+    "rope_pairs": 0,
+    "s8s8_requantize_m256": 1_207_959_552,
+    "scaled_matmul": 268_435_456,
+    "sin_cos": 0,
+}
+
+# The values of symbolic sizes for a run. The compiler is not told them.
+_SIZES = {
+    "dyn_attention_decode": {"t": 512},
+    "dyn_m_at1": {"m": 1},
+    "dyn_m_at128": {"m": 128},
+    "dyn_mnk": {"m": 500, "n": 500, "k": 500},
 }
 
 
@@ -67,15 +96,17 @@ class Workload:
         return tensorir.load(self.path)
 
     def arguments(self, seed=0):
-        """Random floats in [-1, 1] or full-range integers. The output holds NaN or the minimum."""
+        """Random floats in [-1, 1], or integers of 8 bits. The output holds NaN or the minimum."""
         rng = np.random.default_rng(seed)
-        arrays = []
+        arrays, sizes = [], _SIZES.get(self.name, {})
         for buffer in self.load()["main"].buffers:
-            shape, dtype = [int(size) for size in buffer.shape], str(buffer.dtype)
+            shape = [sizes.get(str(size)) or int(size) for size in buffer.shape]
+            dtype = str(buffer.dtype)
             if buffer.dtype.is_float:
                 arrays.append(rng.uniform(-1, 1, shape).astype(dtype))
             else:
-                arrays.append(rng.integers(*buffer.dtype.limits, shape, dtype, endpoint=True))
+                limits = buffer.dtype.limits if buffer.dtype.bits == 8 else (0, 255)
+                arrays.append(rng.integers(*limits, shape, dtype, endpoint=True))
         output = arrays[-1]
         output.fill(np.nan if output.dtype.kind == "f" else np.iinfo(output.dtype).min)
         return arrays

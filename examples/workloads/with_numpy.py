@@ -127,3 +127,115 @@ def add_mul_relu(A, B, C, Y):
 
 def transpose(X, Y):
     np.copyto(Y, X.T)
+
+
+def argmax_vocab(X, Y):
+    Y[...] = X.argmax(1)
+
+
+def attention_causal_2048(Q, K, V, Y):
+    s = (Q * 0.125).reshape(4, -1, 64) @ K.transpose(0, 2, 1)
+    s.reshape(4, 2048, -1)[...] += np.triu(np.full((2048, 2048), -np.inf, "f4"), 1)
+    s -= s.max(axis=2, keepdims=True)
+    np.exp(s, out=s)
+    Y[...] = (s @ V / s.sum(axis=2, keepdims=True)).reshape(Y.shape)
+
+
+def attention_decode_gqa(Q, K, V, Y):
+    s = (Q * 0.08838834764831845).reshape(8, -1, 128) @ K.transpose(0, 2, 1)
+    s -= s.max(axis=2, keepdims=True)
+    np.exp(s, out=s)
+    Y[...] = (s @ V / s.sum(axis=2, keepdims=True)).reshape(Y.shape)
+
+
+def cumsum(X, Y):
+    np.cumsum(X, 1, out=Y)
+
+
+def dyn_attention_decode(Q, K, V, Y):
+    s = (Q * 0.125).reshape(12, -1, 64) @ K.transpose(0, 2, 1)
+    s -= s.max(axis=2, keepdims=True)
+    np.exp(s, out=s)
+    Y[...] = (s @ V / s.sum(axis=2, keepdims=True)).reshape(Y.shape)
+
+
+def dyn_m_at1(X, W, Y):
+    np.matmul(X, W.T, out=Y)
+
+
+def dyn_m_at128(X, W, Y):
+    np.matmul(X, W.T, out=Y)
+
+
+def dyn_mnk(X, W, Y):
+    np.matmul(X, W, out=Y)
+
+
+def einsum_bilinear(A, W, B, Y):
+    Y[...] = ((B @ W.reshape(-1, 128).T).reshape(64, 64, 128) * A[:, None]).sum(2)
+
+
+def embedding(Ids, Table, P, Y):
+    np.add(Table[Ids], P, out=Y)
+
+
+def gelu_pow(X, Y):
+    Y[...] = 0.5 * X * (1 + np.tanh(0.7978845608 * (X + 0.044715 * X * X * X)))
+
+
+def gemm_f64(X, W, Y):
+    np.matmul(X, W, out=Y)
+
+
+def linear_m1_in_out(X, W, Y):
+    np.matmul(X, W, out=Y)
+
+
+def linear_m4(X, W, Y):
+    np.matmul(X, W.T, out=Y)
+
+
+def lm_head_m1(X, W, Y):
+    np.matmul(X, W.T, out=Y)
+
+
+def nchw_3x3_56(X, W, Bias, Y):
+    pad = np.pad(X, ((0, 0), (0, 0), (1, 1), (1, 1)))
+    win = np.lib.stride_tricks.sliding_window_view(pad, (3, 3), axis=(2, 3))[:, :, ::1, ::1]
+    np.matmul(
+        W.reshape(64, -1),
+        win.transpose(0, 1, 4, 5, 2, 3).reshape(1, 576, -1),
+        out=Y.reshape(1, 64, -1),
+    )
+    Y += Bias[:, None, None]
+    np.maximum(Y, 0, out=Y)
+
+
+def nchw_3x3_7_deep(X, W, Bias, Y):
+    pad = np.pad(X, ((0, 0), (0, 0), (1, 1), (1, 1)))
+    win = np.lib.stride_tricks.sliding_window_view(pad, (3, 3), axis=(2, 3))[:, :, ::1, ::1]
+    np.matmul(
+        W.reshape(512, -1),
+        win.transpose(0, 1, 4, 5, 2, 3).reshape(1, 4608, -1),
+        out=Y.reshape(1, 512, -1),
+    )
+    Y += Bias[:, None, None]
+    np.maximum(Y, 0, out=Y)
+
+
+def rope_pairs(X, Cos, Sin, Y):
+    np.multiply(X.view("c8"), Cos + 1j * Sin, out=Y.view("c8"))
+
+
+def s8s8_requantize_m256(X, W, Y):
+    Y[...] = np.clip(((X.astype("f8") @ W.astype("f8").T).astype("i4") + 2048) >> 12, -128, 127)
+
+
+def scaled_matmul(A, B, Y):
+    np.matmul(A, B.T, out=Y)
+    Y *= 0.125
+
+
+def sin_cos(X, Y):
+    x = X * np.float32(100)
+    np.add(np.sin(x), np.cos(x), out=Y)

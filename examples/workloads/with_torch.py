@@ -93,3 +93,96 @@ def add_mul_relu(A, B, C):
 
 def transpose(X):
     return X.T.contiguous()
+
+
+def argmax_vocab(X):
+    return X.argmax(1).int()
+
+
+def attention_causal_2048(Q, K, V):
+    return F.scaled_dot_product_attention(
+        Q[None], K[None], V[None], is_causal=True, enable_gqa=False
+    )[0]
+
+
+def attention_decode_gqa(Q, K, V):
+    return F.scaled_dot_product_attention(
+        Q[None], K[None], V[None], is_causal=False, enable_gqa=True
+    )[0]
+
+
+def cumsum(X):
+    return X.cumsum(1)
+
+
+def dyn_attention_decode(Q, K, V):
+    return F.scaled_dot_product_attention(
+        Q[None], K[None], V[None], is_causal=False, enable_gqa=False
+    )[0]
+
+
+def dyn_m_at1(X, W):
+    return X @ W.T
+
+
+def dyn_m_at128(X, W):
+    return X @ W.T
+
+
+def dyn_mnk(X, W):
+    return X @ W
+
+
+def einsum_bilinear(A, W, B):
+    return torch.einsum("bi,oij,bj->bo", A, W, B)
+
+
+def embedding(Ids, Table, P):
+    return F.embedding(Ids.view(torch.int32), Table).add_(P)
+
+
+def gelu_pow(X):
+    return 0.5 * X * (1.0 + torch.tanh(0.7978845608 * (X + 0.044715 * torch.pow(X, 3.0))))
+
+
+def gemm_f64(X, W):
+    return X @ W
+
+
+def linear_m1_in_out(X, W):
+    return X @ W
+
+
+def linear_m4(X, W):
+    return X @ W.T
+
+
+def lm_head_m1(X, W):
+    return X @ W.T
+
+
+def nchw_3x3_56(X, W, Bias):
+    return F.conv2d(X, W, Bias, stride=1, padding=1).relu_()
+
+
+def nchw_3x3_7_deep(X, W, Bias):
+    return F.conv2d(X, W, Bias, stride=1, padding=1).relu_()
+
+
+def rope_pairs(X, Cos, Sin):
+    return torch.view_as_real(
+        torch.view_as_complex(X.view(9, 512, 32, 2)) * torch.complex(Cos, Sin)
+    ).view(9, 512, 64)
+
+
+def s8s8_requantize_m256(X, W):
+    return ((torch._int_mm(X, W.T) + 2048) >> 12).clamp_(-128, 127).to(torch.int8)
+
+
+def scaled_matmul(A, B):
+    return (A @ B.T).mul_(0.125)
+
+
+def sin_cos(X):
+    x = X * 100
+    return x.sin() + x.cos()

@@ -10,13 +10,11 @@ from functools import lru_cache, partial
 
 from tensorir import arith
 from tensorir.auto.choices import log
-from tensorir.auto.cost.model import ceildiv
-from tensorir.auto.cpu.contraction import is_plain, split_groups
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages import grouping, inlining
 from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, MicroKernel, Role
-from tensorir.auto.stages.nest import Axis, estimate, fusable, volume
-from tensorir.auto.stages.reindexing import Reindexer
+from tensorir.auto.stages.nest import Axis, ceildiv, estimate, fusable, volume
+from tensorir.auto.stages.reindexing import Reindexer, is_plain, split_groups
 from tensorir.errors import BuildError, ScheduleError, TensorIRError
 from tensorir.ir import Block, Body, PrimFunc
 from tensorir.ir.traverse import used_buffers
@@ -36,7 +34,7 @@ def schedule_stages(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
         if part := sketch.attempt(_from_zero, sketch, block):
             blocks[part] = f"{name}/product"
         blocks[block] = name
-    for stage in grouping.stages(sketch, inlining.inline_maps(sketch, blocks), blocks):
+    for stage in grouping.stages(inlining.inline_maps(sketch, blocks)):
         _offer(sketch, stage)
         for block in filter(sketch.has, stage.helpers):
             _offer(sketch, AnchorStage(block, blocks[block]))

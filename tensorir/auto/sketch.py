@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from tensorir.auto.choices import Choices, log
@@ -12,9 +15,10 @@ from tensorir.auto.cost.machine import Machine
 from tensorir.auto.stages.nest import Axis, Nest, estimate, volume
 from tensorir.errors import ScheduleError
 from tensorir.intrin import TensorIntrin
-from tensorir.ir import Block, For, IntImm, PrimFunc
+from tensorir.ir import Block, For, IntImm, PrimFunc, Stmt
 from tensorir.schedule import Schedule
 from tensorir.schedule.handles import BlockRV, LoopRV
+from tensorir.schedule.primitives.queries import child_blocks
 from tensorir.schedule.program import Program
 
 T = TypeVar("T")
@@ -36,11 +40,18 @@ class AnchorStage(NamedTuple):
         return [*self.feeders, *filter(None, [self.epilogue])]
 
 
-class Shared(NamedTuple):
-    """The axes, by position, that a stage shares with the rest of its group. The last is tiled."""
+@dataclass(frozen=True)
+class _Place:
+    path: tuple[Stmt, ...]  # from below the root to a block
+    program: Program = field(compare=False)
 
-    axes: tuple[int, ...]
-    tile: int
+
+@lru_cache(maxsize=256)
+def _described(place: _Place) -> Nest:
+    """A step leaves the other statements of the root as they are, and so their descriptions."""
+    block = place.path[-1]
+    assert isinstance(block, Block)
+    return Nest(place.program, block)
 
 
 @dataclass
@@ -66,19 +77,42 @@ class Sketch:
         return {name: found for name in wanted if (found := TensorIntrin.get(name))}
 
     def nest(self, block: BlockRV) -> Nest:
-        return Nest(self.program, self.sch.get(block))
+        node = self.sch.get(block)
+        return _described(_Place(self.program.paths[node.id][1:], self.program))
 
     def is_open(self, handle: BlockRV) -> bool:
         """Whether rules may change it: it is not opaque, and its loops are all still serial."""
         if (path := self.program.paths.get(handle.id)) is None:
             return False
-        kinds = {it.kind for it in self.sch.get(handle).iter_vars}
-        is_serial = all(isinstance(stmt, For) and stmt.kind == "serial" for stmt in path[1:-1])
-        return is_serial and bool(kinds) and "opaque" not in kinds
+        block = self.sch.get(handle)
+        kinds = {it.kind for it in block.iter_vars}
+        around = (stmt for stmt in path[1:-1] if not isinstance(stmt, Block))
+        is_serial = all(isinstance(stmt, For) and stmt.kind == "serial" for stmt in around)
+        is_container = not (self.machine.target.gpu or self.machine.target.accelerator) and bool(
+            child_blocks(block.body)
+        )
+        return is_serial and (bool(kinds) or is_container) and "opaque" not in kinds
+
+    def open_children(self, scope: BlockRV, prefix: str) -> dict[BlockRV, str]:
+        """The children of a block that rules may change, each with a unique name."""
+        children = enumerate(self.sch.get_child_blocks(scope))
+        return {block: f"{prefix}{n}:{block.name}" for n, block in children if self.is_open(block)}
 
     def loops(self, block: BlockRV, nest: Nest) -> dict[Axis, LoopRV]:
         handles = {handle.id: handle for handle in self.sch.get_loops(block)}
         return {axis: handles[axis.loop.id] for axis in nest.axes}
+
+    def shared_loops(self, block: BlockRV, nest: Nest) -> dict[Axis, LoopRV]:
+        """The loops around a block's own, including those outside a block without iterators."""
+        name = self.func.name
+        return {x: LoopRV(x.loop.id, name, x.var.name, weakref.ref(self.sch)) for x in nest.shared}
+
+    def outermost(self, loop: LoopRV) -> LoopRV:
+        """The top of the nest that a loop is in, whose loops may have one iteration."""
+        path = self.program.paths[loop.id]
+        *_, top = itertools.takewhile(lambda stmt: isinstance(stmt, For), reversed(path))
+        assert isinstance(top, For)
+        return LoopRV(top.id, loop.function, top.loop_var.name, weakref.ref(self.sch))
 
     def unit_loops(self, block: BlockRV) -> list[LoopRV]:
         """The block's loops of extent 1. They are not axes, but steps must account for them."""
@@ -92,6 +126,12 @@ class Sketch:
     def has(self, block: BlockRV) -> bool:
         """Whether no step has removed the block."""
         return block.id in self.program.paths
+
+    @property
+    def root(self) -> str:
+        (root,) = self.func.body
+        assert isinstance(root, Block)
+        return root.name_hint
 
     def blocks(self) -> list[BlockRV]:
         """The children of the root block."""
@@ -125,10 +165,10 @@ class Sketch:
     def wants_threads(self, work: float) -> bool:
         return self.machine.cores > 1 and work >= _LEAST_PARALLEL_WORK
 
-    def parallelize(self, outer: Sequence[LoopRV], work: float) -> None:
+    def parallelize(self, outer: Sequence[LoopRV], work: float) -> bool:
         """Fuse and parallelize as many of the leading loops as it takes to occupy every core."""
         if not outer or not self.wants_threads(work):
-            return
+            return False
         depths = [len(self.program.paths[loop.id]) for loop in outer]
         if depths[-1] - depths[0] >= len(outer):  # Loops of one iteration are in between.
             every = self.sch.get_loops(self.sch.get_child_blocks(outer[-1])[0])
@@ -149,6 +189,7 @@ class Sketch:
             chosen.pop()
         while chosen and not self.succeeds(lambda: self.sch.parallel(self.fused(chosen))):
             chosen.pop()
+        return bool(chosen)
 
     def work(self, nest: Nest) -> float:
         """Roughly how many instructions a nest takes as vector code."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tensorir.auto import accelerator
 from tensorir.auto.choices import Choices
 from tensorir.auto.cost.machine import Machine
-from tensorir.auto.cpu import rules as cpu_rules
+from tensorir.auto.cpu import scopes
 from tensorir.auto.gpu import rules as gpu_rules
 from tensorir.auto.sketch import Sketch
 from tensorir.auto.stages import accumulators, inlining
@@ -38,16 +38,14 @@ class Space:
             self.function(sch)
             return sch
         sketch = Sketch(sch, self.machine, choices, self.intrinsics)
-        dense = inlining.skip_inserted_zeros(sketch, self._blocks_left(sketch))
-        names = accumulators.widen(sketch, dense)
-        if self.machine.target.gpu:
-            gpu_rules.schedule_kernels(sketch, names)
-        elif self.machine.target.accelerator:
-            accelerator.schedule_stages(sketch, names)
+        target, names = self.machine.target, self._blocks_left(sketch)
+        if target.gpu or target.accelerator:
+            names = accumulators.widen(sketch, inlining.skip_inserted_zeros(sketch, names))
+            (gpu_rules.schedule_kernels if target.gpu else accelerator.schedule_stages)(
+                sketch, names
+            )
         else:
-            cpu_rules.schedule_groups(sketch, names)
-            for still_narrow in (block for block in dense if block not in names):
-                cpu_rules.parallelize_leading_loops(sketch, still_narrow)
+            scopes.schedule_function(sketch, names)
         return sch
 
     def _blocks_left(self, sketch: Sketch) -> dict[BlockRV, str]:

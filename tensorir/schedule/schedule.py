@@ -25,8 +25,11 @@ from tensorir.schedule.primitives import (
     compute_at,
     decompose_dilation,
     decompose_reduction,
+    factor_out,
     inline,
     merge,
+    multiversion,
+    pack,
     queries,
     reindex,
     reverse_inline,
@@ -116,6 +119,10 @@ class Schedule(ScheduleState):
     ) -> list[LoopRV]:
         """Partition a loop into consecutive loops of these lengths, plus one for any remainder."""
         return self._step(merge.loop_partition, loop, factors, preserve_unit_iters)
+
+    def multiversion(self, block: BlockRef, size: Integer, limits: Sequence[int]) -> list[BlockRV]:
+        """Copy a block's body for each range of a symbolic size: up to each limit, and above."""
+        return self._step(multiversion.multiversion, block, size, limits)
 
     def parallel(self, loop: LoopRV) -> None:
         self._step(annotate.parallel, loop)
@@ -221,6 +228,29 @@ class Schedule(ScheduleState):
         layout = self._over_iterators(step, block, index_map)
         return self._step(step, block, write_buffer_index, storage_scope, layout)
 
+    def pack_read(
+        self,
+        block: BlockRef,
+        buffers: Sequence[BufferKey | Buffer],
+        loop: LoopRV,
+        axes: Sequence[Sequence[LoopRV]],
+        storage_scope: str = "global",
+        dtype: str | None = None,
+    ) -> BlockRV:
+        """Compute an input before a loop, into a buffer with one axis for each list of loops."""
+        return self._step(pack.pack_read, block, buffers, loop, axes, storage_scope, dtype)
+
+    def pack_write(
+        self,
+        block: BlockRef,
+        loop: LoopRV,
+        axes: Sequence[Sequence[LoopRV]],
+        storage_scope: str = "local",
+        padded: Sequence[LoopRV] = (),
+    ) -> list[BlockRV]:
+        """Keep the output in such a buffer while a loop runs. Returns the blocks that copy it."""
+        return self._step(pack.pack_write, block, loop, axes, storage_scope, padded)
+
     def cache_index(
         self, block: BlockRef, storage_scope: str, cse_thresh: int = 0
     ) -> list[BlockRV]:
@@ -240,6 +270,10 @@ class Schedule(ScheduleState):
     def rfactor(self, loop: LoopRV, factor_axis: int) -> BlockRV:
         """Compute a partial result per iteration of a reduction loop. Returns the new block."""
         return self._step(rfactor.rfactor, loop, factor_axis)
+
+    def factor_out(self, block: BlockRef, shifts: Sequence[int] = (0, 0)) -> list[BlockRV]:
+        """Move zero points and exact scales out of a sum of products. Returns the new blocks."""
+        return self._step(factor_out.factor_out, block, shifts)
 
     def widen_accumulator(self, block: BlockRef, buffer_index: int = 0) -> None:
         """Accumulate a float16 or bfloat16 sum in float32, and round it where it is read."""

@@ -12,10 +12,10 @@ from tensorir.schedule.handles import BlockRV
 
 def reshaped(sketch: Sketch, block: BlockRV) -> Nest:
     """Split and fuse loops so that each has constant strides and the innermost is long."""
-    return _with_long_rows(sketch, block, _with_even_strides(sketch, block))
+    return _with_long_runs(sketch, block, with_even_strides(sketch, block))
 
 
-def _with_even_strides(sketch: Sketch, block: BlockRV) -> Nest:
+def with_even_strides(sketch: Sketch, block: BlockRV) -> Nest:
     """Split each loop where an index divides it, as those of a packed or fused layout do."""
     nest = sketch.nest(block)
     polys = [poly for x in nest.operands for poly in (x.offset, *x.conditions)]
@@ -44,28 +44,35 @@ def _with_even_strides(sketch: Sketch, block: BlockRV) -> Nest:
     return sketch.nest(block)
 
 
-def _with_long_rows(sketch: Sketch, block: BlockRV, nest: Nest) -> Nest:
-    """Fuse the innermost loops while they would leave much of a vector unused."""
-    lanes, joined = sketch.machine.lanes(nest.dtype), nest.axes[-1:]
-    for axis in reversed(nest.axes[:-1]):
-        is_long = volume(joined) >= 4 * lanes or volume(joined) % lanes == 0
-        if is_long or not _continues(nest, axis, joined[0]):
-            break
-        joined.insert(0, axis)
-    if len(joined) < 2:
+def _with_long_runs(sketch: Sketch, block: BlockRV, nest: Nest) -> Nest:
+    """Fuse the loops along which an operand is contiguous, while they would leave much of a vector
+    unused."""
+    lanes, runs = sketch.machine.lanes(nest.dtype), []
+    pending = list(nest.axes)
+    while pending:
+        joined = [pending.pop()]
+        is_contiguous = any(x.stride(joined[0]) == 1 for x in nest.operands)
+        while is_contiguous and pending and _continues(nest, pending[-1], joined[0]):
+            if volume(joined) >= 4 * lanes or volume(joined) % lanes == 0:
+                break
+            joined.insert(0, pending.pop())
+        runs += [joined] if len(joined) > 1 else []
+    if not runs:
         return nest
     loops = sketch.sch.get_loops(block)
     ids = [loop.id for loop in loops]
-    sketch.sch.fuse(*loops[ids.index(joined[0].loop.id) :])
+    for run in runs:
+        sketch.sch.fuse(*loops[ids.index(run[0].loop.id) : ids.index(run[-1].loop.id) + 1])
     return sketch.nest(block)
 
 
 def _continues(nest: Nest, outer: Axis, inner: Axis) -> bool:
     """Whether two axes are contiguous in every operand, so that they can be fused."""
-    if outer.is_symbolic or inner.is_symbolic or any(x.conditions for x in nest.operands):
+    if any(x.is_symbolic or x.is_guarded or x.is_scan for x in (outer, inner)):
         return False
-    strides = [(x.stride(outer), x.stride(inner)) for x in nest.operands]
-    return all(short is not None and long == short * inner.size for long, short in strides)
+    conditions = (poly for x in nest.operands for poly in x.conditions)
+    is_tested = any(poly.varies({outer.var, inner.var}) for poly in conditions)
+    return not is_tested and all(x.continues(outer, inner) for x in nest.operands)
 
 
 def vector_axis(nest: Nest, axes: list[Axis], lanes: int) -> Axis:

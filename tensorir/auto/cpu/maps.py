@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from tensorir.auto.cpu.axes import reshaped, transposed_axis, vector_axis
+from tensorir.auto.cpu.plans import by_stride
 from tensorir.auto.sketch import Sketch
 from tensorir.auto.stages.nest import Axis, Nest
 from tensorir.ir import IntImm
@@ -17,12 +18,17 @@ _CHUNK = 1024  # the fewest elements that a thread takes of a single loop
 
 
 def schedule_alone(sketch: Sketch, block: BlockRV) -> None:
-    work = sketch.work(sketch.nest(block))
-    sketch.parallelize(schedule(sketch, block, is_root=True), work)
+    nest = sketch.nest(block)
+    outer = schedule(sketch, block, is_root=nest.is_whole)
+    sketch.parallelize(outer if nest.is_whole else (), sketch.work(nest))
 
 
 def schedule(
-    sketch: Sketch, block: BlockRV, unroll: bool = False, is_root: bool = False
+    sketch: Sketch,
+    block: BlockRV,
+    unroll: bool = False,
+    is_root: bool = False,
+    follows_input: bool = False,
 ) -> list[LoopRV]:
     """Returns the loops outside the vector. `unroll` is for a tile that may stay in registers."""
     nest = reshaped(sketch, block)
@@ -30,6 +36,8 @@ def schedule(
         return []
     sch, machine, lanes = sketch.sch, sketch.machine, sketch.machine.lanes(nest.dtype)
     vector, loops = vector_axis(nest, nest.spatial, lanes), sketch.loops(block, nest)
+    if follows_input and nest.inputs:
+        loops = {axis: loops[axis] for axis in by_stride(nest.inputs[0], nest.axes)}
     if (across := transposed_axis(nest, vector)) is not None:
         return _in_squares(sketch, nest, loops, vector, across)
 
@@ -63,7 +71,7 @@ def _in_squares(
     """An unrolled loop around the vector, whose strided loads lowering turns into shuffles."""
     width = min(sketch.machine.lanes(nest.dtype), _WIDEST_SQUARE)
     height = 4 if nest.arithmetic >= _LONG_CHAIN else max(width, 8)
-    outer = [loops[axis] for axis in nest.axes if axis not in (vector, across)]
+    outer = [loop for axis, loop in loops.items() if axis not in (vector, across)]
 
     def part(axis: Axis, most: int) -> LoopRV:
         size = _even_part(axis, most)

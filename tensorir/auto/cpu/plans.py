@@ -1,164 +1,279 @@
-"""Choose a contraction's micro-kernel, the axes to fuse for it, and the tiling around it."""
+"""The plan of a reduction: a register tile, and the loops and copies around it.
+
+The loops are, from the outside in:
+
+    loops that it shares with other stages
+      the other axes, blocks of columns, blocks of rows     divided among the threads
+        blocks of depth
+          tiles of rows                                     a block of B is packed before this
+            panels of columns                               a tile of A is packed before this
+              the steps of the reduction
+                the register tile
+
+A are the inputs that do not depend on the columns, and B those that depend on the columns but not
+on the rows. A reduction that is not a product, such as pooling, only lacks one or both.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Literal, NamedTuple
 
-from tensorir.auto.choices import log, near_best
-from tensorir.auto.cost.machine import Machine
-from tensorir.auto.cost.model import Problem, Tiling, ceildiv, step_cycles
-from tensorir.auto.sketch import Shared, Sketch
-from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, Digit, MicroKernel, Role
-from tensorir.auto.stages.nest import Axis, Nest, covering, volume
-from tensorir.intrin import TensorIntrin
-from tensorir.ir import For
+from tensorir.auto.stages.matching import ROLES, A, B, Digit, MicroKernel, Role
+from tensorir.auto.stages.nest import Axis, Nest, Operand, ceildiv, volume
+from tensorir.auto.stages.terms import Input, Terms
+from tensorir.ir import Cast, Load
 
-_SHORTLIST = 10  # the assignments whose tilings are costed
-_OWN_PASS = 0.7  # cycles for an element of a feeder that is not computed in the packing
-_UNPACKED = 1.4  # how much slower a tile runs on operands as they are
-_PLAIN_CODE = 0.5  # of its estimated speed, so that it wins only where intrinsics fit badly
-_RIVAL = 0.8  # The discount applies only if an intrinsic has this much of plain code's speed.
+Group = tuple[Axis, ...]  # axes that are fused into one loop, outermost first
+
+# "in loop" packs what the next few tiles need. "once" packs outside all loops that do not change
+# the input, and "whole" packs all of it before the first loop.
+Packing = Literal["in place", "in loop", "once", "whole"]
 
 
-class _Assignment(NamedTuple):
-    kernel: str
-    swaps: bool
-    fused: tuple[int, ...]
-    inlines: bool
+class Tile(NamedTuple):
+    """The results that stay in registers. Axes are given by their positions in the nest."""
+
+    lanes: Literal["columns", "depth"]  # what a vector holds: several results, or several terms
+    columns: tuple[int, ...]
+    rows: tuple[int, ...]
+    depth: tuple[int, ...]
+    intrinsic: str  # or "" for unrolled vector code
+    width: int
+    height: int
+    step: int  # the terms that one step adds to each result
 
 
-@dataclass(frozen=True)
-class _Query:
-    """The cache key for the costs. A search asks for the same one for each of its candidates."""
-
-    nests: tuple[For, ...]  # the outermost loops of the block and of its feeders
-    shared: Shared | None
-    machine: Machine
-    intrinsics: tuple[tuple[str, TensorIntrin], ...]
-    is_restricted: bool
-    block: Contraction = field(compare=False)
-    feeders: Sequence[Nest] = field(compare=False)
-
-    def insists_on(self, kernel: MicroKernel) -> bool:
-        """Whether an intrinsic excludes plain code: the user named it, or it has no speed."""
-        return bool(kernel.name) and (self.is_restricted or kernel.speed is None)
+class Blocking(NamedTuple):
+    b: Packing
+    a: Packing
+    order: Literal["columns", "output"]  # whether the loops that index B come first
+    depth: int  # the steps in a block of depth; 0 for all of them, as for the next two
+    panels: int  # in a block of columns
+    tiles: int  # in a block of rows
 
 
-def choose(
-    sketch: Sketch, name: str, block: Contraction, feeders: Sequence[Nest], shared: Shared | None
-) -> tuple[Problem, Tiling] | None:
-    """The chosen micro-kernel and tiling, or None if a plain reduction is better."""
-    machine, intrinsics = sketch.machine, tuple(sketch.allowed_intrinsics().items())
-    nests = tuple(loop for nest in (block.nest, *feeders) for loop in nest.around[:1])
-    query = _Query(nests, shared, machine, intrinsics, bool(sketch.intrinsics), block, feeders)
-    answers = _costed(query)
-    if not answers:
-        log.info("no micro-kernel fits %s", name)
-        return None
-    costs = {key: min(tilings.values()) for key, (_, tilings) in answers.items()}
-    is_free = shared is None and not any(query.insists_on(p.kernel) for p, _ in answers.values())
-    if is_free and (direct := _direct_cost(block, machine)):
-        packs = near_best({True: min(costs.values()), False: direct})
-        if not sketch.choices.choose(f"{name}.packs", packs):
-            return None
-    problem, tilings = answers[sketch.choices.choose_plan(name, near_best(costs))]
-    return problem, sketch.choices.choose_plan(name, tilings)
+class Tier(IntEnum):
+    SHARED, OUTER, DEPTH, ROWS, COLUMNS, STEP, TILE = range(7)
 
 
-@lru_cache(maxsize=32)
-def _costed(query: _Query) -> dict[_Assignment, tuple[Problem, dict[Tiling, float]]]:
-    """The promising assignments of axes to a kernel, with the costs of their promising tilings."""
-    problems, shared = dict(_problems(query)), query.shared
-    own_passes = sum(volume(nest.axes) for nest in query.feeders) * _OWN_PASS
-    extra = {key: 0 if key.inlines else own_passes for key in problems}
-    answers = {}
-    for key in sorted(problems, key=lambda key: problems[key].least_cost + extra[key])[:_SHORTLIST]:
-        problem, ahead = problems[key], extra[key] / query.machine.cores
-        tilings = problem.tilings(shared.tile if shared else 0)
-        costs = {tiling: problem.cost(tiling, bool(shared)) + ahead for tiling in tilings}
-        answers[key] = problem, near_best(costs)
-    return answers
+class Level(NamedTuple):
+    """One loop of a plan. The levels of a group are the mixed-radix digits of its index."""
+
+    tier: Tier
+    group: Group
+    count: int  # type: ignore[assignment]
 
 
-def _direct_cost(block: Contraction, machine: Machine) -> float | None:
-    """The time without packing. That can win only if one input is already in L1, and the other's
-    elements are reused too seldom to pay for a copy."""
-    lanes = machine.lanes(block.nest.dtype)
-    slowness = _UNPACKED * (1 if block.nest.dtype.is_float else 3)  # Integers have no fused step.
-    for oriented in (block, block.swapped()) if block.is_product else ():
-        row, columns = oriented.groups[Role.ROW][-1], oriented.groups[Role.COLUMN]
-        is_contiguous = oriented.c.stride(columns[-1]) == oriented.b.stride(columns[-1]) == 1
-        held = block.nest.footprint(oriented.b, [*columns, *block.nest.reducing])
-        if is_contiguous and held <= machine.l1 // 2:
-            vectors = min(ceildiv(columns[-1].size, lanes), 4)
-            rows = min(row.size, 14, (machine.registers - 2) // vectors - 1)
-            steps = volume(block.nest.axes) / min(columns[-1].size, vectors * lanes) / rows
-            return steps * step_cycles(rows, vectors) * slowness / machine.cores
-    return None
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A nest, viewed as a batch of matrix products that are computed one tile at a time."""
 
+    nest: Nest
+    tile: Tile
+    terms: Terms
+    micro: MicroKernel | None = None
 
-def _problems(query: _Query) -> Iterator[tuple[_Assignment, Problem]]:
-    block, machine = query.block, query.machine
-    kernels = list(block.kernels(dict(query.intrinsics)))
-    if block.is_product and not any(query.insists_on(kernel) for kernel, _ in kernels):
-        plain = max(kernel.speed or 0 for kernel, _ in _plain_kernels(block, machine, 1))
-        has_rival = any((kernel.speed or 0) >= plain * _RIVAL for kernel, _ in kernels)
-        kernels += _plain_kernels(block, machine, _PLAIN_CODE if has_rival else 1)
-    for kernel, oriented in kernels:
-        fed = {
-            operand: nest
-            for operand in (A, B)
-            for nest in query.feeders
-            if nest.outputs[0].buffer is oriented.operands[operand].buffer
+    @cached_property
+    def groups(self) -> dict[Role, Group]:
+        chosen = self.tile.rows, self.tile.columns, self.tile.depth
+        return {r: tuple(self.nest.axes[n] for n in x) for r, x in zip(ROLES, chosen, strict=True)}
+
+    @cached_property
+    def units(self) -> dict[Role, int]:
+        return dict(zip(ROLES, (self.tile.height, self.tile.width, self.tile.step), strict=True))
+
+    @property
+    def vector(self) -> Group:
+        return self.groups[Role.COLUMN if self.tile.lanes == "columns" else Role.DEPTH]
+
+    def side(self, found: Input) -> int | None:
+        """A or B; None for an input that differs for each result."""
+        if not found.uses(self.groups[Role.COLUMN]):
+            return A
+        return None if found.uses(self.groups[Role.ROW]) else B
+
+    def inputs(self, side: int) -> list[Input]:
+        own = (found for found in self.terms.inputs if self.side(found) == side)
+        return [found for found in own if found.uses(self.nest.axes)]
+
+    def count(self, role: Role) -> int:
+        """The number of tiles along a role."""
+        return ceildiv(volume(self.groups[role]), self.units[role])
+
+    def is_symbolic(self, role: Role) -> bool:
+        return any(axis.is_symbolic for axis in self.groups[role])
+
+    def is_ragged(self, role: Role, block: int = 0) -> bool:
+        """Whether a tile, or a block of this many, may be cut short."""
+        group, unit = self.groups[role], self.units[role] * (block or 1)
+        known = volume(axis for axis in group if not axis.is_symbolic)
+        return bool(group) and (known % unit != 0 or any(axis.is_guarded for axis in group))
+
+    @cached_property
+    def steps(self) -> list[Group]:
+        """The loops of the reduction. They follow the largest input that has several of them."""
+        depth, reducing = self.groups[Role.DEPTH], self.nest.reducing
+        ordered = reducing if self.nest.has_narrow_sum else memory_order(self.nest, reducing)
+        others = [(axis,) for axis in ordered if axis not in depth]
+        if self.micro or not depth:
+            return [*others, *filter(None, [depth])]
+        return [depth if x is depth[-1] else (x,) for x in ordered if x not in depth[:-1]]
+
+    @cached_property
+    def digits(self) -> Sequence[Digit]:
+        if self.micro:
+            return self.micro.digits
+        return [Digit(role, size) for role, size in self.units.items() if size > 1]
+
+    def levels(self, blocking: Blocking) -> list[Level]:
+        """The loops, outermost first. A loop that is known to run once is left out."""
+        rows, columns, depth = (self.groups[role] for role in ROLES)
+        found = [Level(Tier.SHARED, (axis,), axis.size) for axis in self.nest.shared]
+        within: dict[Group, int] = {}
+
+        def blocks(tier: Tier, group: Group, count: int, size: int) -> list[Level]:
+            is_symbolic = any(axis.is_symbolic for axis in group)
+            within[group] = size if size and (size < count or is_symbolic) else 0
+            return [Level(tier, group, ceildiv(count, size))] if within[group] else []
+
+        def inner(tier: Tier, group: Group, count: int) -> list[Level]:
+            is_open = not within.get(group) and any(axis.is_symbolic for axis in group)
+            count = within.get(group) or count
+            return [Level(tier, group, count)] if count > 1 or is_open else []
+
+        outer = [Level(Tier.OUTER, (x,), x.size) for x in self.others]
+        outer += blocks(Tier.OUTER, columns, self.count(Role.COLUMN), blocking.panels)
+        outer += blocks(Tier.OUTER, rows, self.count(Role.ROW), blocking.tiles)
+        found += sorted(outer, key=lambda level: self._rank[blocking.order][level.group[-1]])
+        counts = {x: self.count(Role.DEPTH) if x == depth else x[0].size for x in self.steps}
+        found += blocks(Tier.DEPTH, self.steps[0], counts[self.steps[0]], blocking.depth)
+        found += inner(Tier.ROWS, rows, self.count(Role.ROW))
+        found += inner(Tier.COLUMNS, columns, self.count(Role.COLUMN))
+        for group, count in counts.items():
+            if not (group == depth and self.micro and self.micro.takes_any_depth):
+                found += inner(Tier.STEP, group, count)
+        for role, size in self.digits:
+            count = size or within.get(depth) or counts[depth]
+            found.append(Level(Tier.TILE, self.groups[role], count))
+        return found
+
+    @cached_property
+    def others(self) -> list[Axis]:
+        tiled = {*self.groups[Role.ROW], *self.groups[Role.COLUMN]}
+        return [axis for axis in self.nest.spatial if axis not in tiled]
+
+    @cached_property
+    def _rank(self) -> dict[str, dict[Axis, tuple[int, ...]]]:
+        spatial, weights = self.nest.spatial, self.inputs(B)
+        written = {x: n for n, x in enumerate(by_stride(self.nest.outputs[0], spatial))}
+        reuses = {x: int(not any(found.uses([x]) for found in weights)) for x in spatial}
+        return {
+            "output": {x: (written[x],) for x in spatial},
+            "columns": {x: (reuses[x], written[x]) for x in spatial},
         }
-        for fused in _fusions(oriented, kernel, query.shared):
-            label = kernel.name or "x".join(str(kernel.tile(role)) for role in ROLES[:2])
-            counts = tuple(map(len, fused.values()))
-            for inlined in (fed, {}) if fed else ({},):
-                key = _Assignment(label, oriented.a is not block.a, counts, bool(inlined))
-                problem = Problem(oriented, kernel, fused, inlined, machine)
-                # An output that the block only adds to cannot be moved to a fresh buffer.
-                if block.nest.block.init or not block.needs_reindex(C, problem.fused):
-                    yield key, problem
+
+    def pack_position(
+        self, found: Input, blocking: Blocking, levels: Sequence[Level]
+    ) -> int | None:
+        """The level before which an input is packed; None if it is used in place."""
+        side = self.side(found)
+        packing = "in place" if side is None else blocking.a if side == A else blocking.b
+        if packing == "in place" or not found.uses(self.nest.axes):
+            return None
+        position = first(levels, Tier.COLUMNS if side == A else Tier.ROWS)
+        if packing != "in loop":
+            reusing = (n for n, level in enumerate(levels) if not found.uses(level.group))
+            position = min(position, next(reusing, position)) if packing == "once" else 0
+        return max(position, *(self.nest.made_inside.get(buffer, 0) for buffer in found.buffers))
+
+    def layout(self, found: Input, levels: Sequence[Level], position: int) -> list[list[int]]:
+        """The levels that index each axis of a packed input."""
+        used = [n for n in range(position, len(levels)) if found.uses(levels[n].group)]
+        tile = first(levels, Tier.TILE)
+        if self.micro:
+            own = self.micro.digits_by_axis(self.side(found) or A) or []
+            return [*([n] for n in used if n < tile), *([tile + n for n in x] for x in own)]
+        if self.side(found) == A and self.tile.lanes == "columns":
+            # Rows are read one element at a time, so they may keep the order of the source.
+            strides = [load.stride(self.steps[-1][-1]) for load in found.loads]
+            if 1 in strides and used and used[-1] >= tile:
+                used.insert(sum(levels[n].tier < Tier.STEP for n in used), used.pop())
+        return [[n] for n in used]
+
+    def padded(self, blocking: Blocking) -> list[Role]:
+        """The roles whose partial tiles are computed whole, on packed inputs that end in zeros."""
+        blocks = blocking.tiles, blocking.panels, blocking.depth * (len(self.steps) == 1)
+        ragged = [r for r, size in zip(ROLES, blocks, strict=True) if self.is_ragged(r, size)]
+        if self.micro:
+            return ragged
+        is_packed = blocking.b != "in place" and None not in map(self.side, self.terms.inputs)
+        is_padded = Role.COLUMN in ragged and self.tile.lanes == "columns" and is_packed
+        return [Role.COLUMN] if is_padded and self.terms.can_cache else []
+
+    def can_read_in_place(self, side: int) -> bool:
+        """Vector code reads anything. An intrinsic needs a plain array in its own layout."""
+        if self.micro is None or self.micro.description is None:
+            return True
+        (found,), theirs = self.inputs(side), self.micro.description.operands[side]
+        load = found.expr.value if isinstance(found.expr, Cast) else found.expr
+        if not (isinstance(load, Load) and self.micro.takes_any_strides and len(found.loads) == 1):
+            return False
+        if (load.dtype, load.buffer.scope) != (theirs.buffer.dtype, theirs.buffer.scope):
+            return False
+        digits, last = self.micro.description.nest.axes, -1
+        for index in (index for index in theirs.indices if index.terms):
+            used = [n for n, digit in enumerate(digits) if digit.var in index.variables]
+            places = [self._place(found.loads[0], n) for n in used]
+            position = places[0][0]
+            if position <= last or places != [
+                (position, index.weight(digits[n].var)) for n in used
+            ]:
+                return False
+            last = position
+        return last == len(load.indices) - 1 and not load.buffer.strides
+
+    def _place(self, operand: Operand, digit: int) -> tuple[int, int]:
+        """The one index of an operand that a digit of the tile moves, and by how much; or -1."""
+        role, size = self.digits[digit]
+        low = math.prod(x.size or 1 for x in self.digits[digit + 1 :] if x.role is role)
+        high = low * size if size else math.inf
+        places, weight, group = set(), 1, self.groups[role]
+        for axis in reversed(group):
+            is_open = axis is group[0] or axis.is_symbolic
+            end = math.inf if is_open else weight * axis.size
+            if weight < high and low < end:  # The digit moves this axis.
+                moved = [(n, x) for n, x in enumerate(operand.indices) if x.varies({axis.var})]
+                if (
+                    len(moved) != 1
+                    or operand.step(axis) is None
+                    or (is_open and axis is not group[0])
+                ):
+                    return -1, 0
+                places.add((moved[0][0], moved[0][1].weight(axis.var) * low / weight))
+            if size and weight < high <= end < math.inf and end % high:
+                return -1, 0  # A tile would run past the end of this axis.
+            weight *= axis.size
+        (position, step), *others = places or [(-1, 0)]
+        return (-1, 0) if others else (position, int(step))
 
 
-def _fusions(
-    block: Contraction, kernel: MicroKernel, shared: Shared | None
-) -> Iterator[dict[Role, list[Axis]]]:
-    """All of the depth is fused, and of the rows and the columns any number of inner axes."""
-    options = []
-    for role in ROLES:
-        axes = block.groups[role]
-        if all(digit.role is not role for digit in kernel.digits):
-            options.append([axes[:0]])
-            continue
-        starts = [0] if role is Role.DEPTH else range(len(axes))
-        options.append([axes[n:] for n in starts if not any(x.is_symbolic for x in axes[n + 1 :])])
-    for rows, columns, depth in itertools.product(*options):
-        if shared is not None:
-            *outer, tiled = (block.nest.axes[position] for position in shared.axes)
-            if rows != [tiled] or shared.tile % kernel.tile(Role.ROW) or set(outer) & {*columns}:
-                continue
-        is_all_depth = kernel.takes_any_depth or volume(depth) <= kernel.tile(Role.DEPTH)
-        if is_all_depth or not kernel.has_init:
-            yield dict(zip(ROLES, (rows, columns, depth), strict=True))
+def first(levels: Sequence[Level], tier: Tier) -> int:
+    """The position of the first level of a tier or a later one."""
+    return next((n for n, level in enumerate(levels) if level.tier >= tier), len(levels))
 
 
-def _plain_kernels(
-    block: Contraction, machine: Machine, discount: float
-) -> Iterator[tuple[MicroKernel, Contraction]]:
-    """Register tiles that leave room for a row of B, an element of A and a product."""
-    for oriented in block, block.swapped():
-        lanes = covering(volume(oriented.groups[Role.COLUMN]), machine.lanes(block.nest.dtype))
-        for vectors in range(1, machine.registers // 8 + 1):
-            rows = min((machine.registers - vectors - 2) // vectors, 12)
-            height = volume(oriented.groups[Role.ROW])
-            rows = ceildiv(height, ceildiv(height, rows)) if height < 4 * rows else rows
-            cycles = step_cycles(rows, vectors)
-            tile = Digit(Role.ROW, rows), Digit(Role.COLUMN, vectors * lanes)
-            digits = Digit(Role.DEPTH, None), *tile
-            yield MicroKernel("", digits, rows * vectors * lanes / cycles * discount), oriented
+def by_stride(operand: Operand, axes: Sequence[Axis]) -> list[Axis]:
+    """The axes from the largest stride to the smallest. Those without one come first."""
+    return sorted(axes, key=lambda axis: -abs(operand.stride(axis) or math.inf))
+
+
+def memory_order(nest: Nest, axes: Sequence[Axis]) -> list[Axis]:
+    """The order of the largest input that all of the axes index, or else the order as written."""
+    whole = [x for x in nest.inputs if all(x.stride(axis) for axis in axes)]
+    guide = max(whole, key=lambda x: nest.footprint(x, nest.axes), default=None)
+    return list(axes) if guide is None else by_stride(guide, axes)

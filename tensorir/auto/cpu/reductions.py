@@ -1,166 +1,188 @@
-"""Reductions other than matrix products. Their accumulators stay in vector registers.
-
-If the results are contiguous in memory, as in pooling, a vector holds several. If the terms are
-contiguous, as in the sum of a row, `rfactor` gives each lane a partial result.
-"""
+"""Apply the plan of a reduction: split and order its loops, pack its inputs, and make the tile."""
 
 from __future__ import annotations
 
-import math
+import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from tensorir.auto.cost.model import ceildiv
 from tensorir.auto.cpu import maps
-from tensorir.auto.cpu.axes import reshaped, vector_axis
+from tensorir.auto.cpu.planner import Plan
+from tensorir.auto.cpu.plans import Group, Level, Tier, first
 from tensorir.auto.sketch import AnchorStage, Sketch
-from tensorir.auto.stages.nest import Axis, Nest, volume
-from tensorir.ir import TRUE
+from tensorir.auto.stages.matching import A, C
+from tensorir.auto.stages.nest import ceildiv, volume
+from tensorir.errors import ScheduleError
+from tensorir.ir import For, IntImm
+from tensorir.lowering.cpu.prefetch import PREFETCH
 from tensorir.schedule.handles import BlockRV, LoopRV
 
-_CHAINS = 8  # independent results that keep two units with a latency of four cycles busy
-_UNROLLED = 128  # The innermost reduction loop is unrolled if it updates no more vectors than this.
+_UNROLLED = 128  # The innermost step is unrolled if it then updates no more vectors than this.
 
 
-class _Tile(NamedTuple):
-    vectors: int
-    rows: int
+class Applier:
+    def __init__(self, sketch: Sketch, stage: AnchorStage, plan: Plan) -> None:
+        self.sketch, self.sch, self.stage = sketch, sketch.sch, stage
+        self.kernel, self.blocking, self.cycles = plan
+        self.block, self.nest = stage.block, plan.kernel.nest
+        self.levels = self.kernel.levels(self.blocking)
+        self.loops = self._loops()
 
-
-def spread(sketch: Sketch, stage: AnchorStage) -> BlockRV | None:
-    """If there are too few results to occupy the threads, split the terms among them."""
-    nest, cores = sketch.nest(stage.block), sketch.machine.cores
-    lanes = sketch.machine.lanes(nest.dtype)
-    vector = vector_axis(nest, nest.axes, lanes)
-    tasks = volume(nest.spatial) // (1 if vector.reduces else 16 * lanes)
-    longest = next((axis for axis in nest.reducing if axis.size >= 2 * cores), None)
-    if longest is None or tasks >= cores:
-        return None
-    is_open = longest.is_symbolic and not nest.spatial
-    if not (sketch.wants_threads(sketch.work(nest)) or is_open):
-        return None
-    unit = 4 * lanes if longest is vector else 1
-    length = ceildiv(longest.size, sketch.machine.enough_tasks * unit) * unit
-    loops = sketch.loops(stage.block, nest)
-    parts, _ = sketch.sch.split(loops[longest], [None, 16384 if is_open else length])
-    sketch.reorder(parts, *(loops[x] for x in nest.axes[: nest.axes.index(longest)]))
-    return sketch.sch.rfactor(parts, 0)
-
-
-def schedule(sketch: Sketch, stage: AnchorStage, is_root: bool) -> list[LoopRV]:
-    """Returns the loops outside a tile. The epilogue is fused into them."""
-    nest = reshaped(sketch, stage.block)
-    lanes = sketch.machine.lanes(nest.dtype)
-    vector = vector_axis(nest, nest.axes, lanes)
-    # A narrow product that was left for a micro-kernel, but did not get one, must keep its order.
-    if vector.reduces and (vector.size < lanes or nest.has_narrow_sum) and nest.spatial:
-        vector = vector_axis(nest, nest.spatial, lanes)
-    row = _row_axis(nest, vector)
-    tile = sketch.choices.choose_plan(stage.name, _tiles(sketch, nest, vector, row, is_root))
-
-    sch, loops = sketch.sch, sketch.loops(stage.block, nest)
-    inner = []
-    width = tile.vectors * lanes if vector.is_symbolic else min(tile.vectors * lanes, vector.size)
-    for axis, size in (row, tile.rows), (vector, width):
-        if axis is not None and size == axis.size and not (axis.is_symbolic or axis.reduces):
-            inner.append(loops.pop(axis))
-        elif axis is not None and size > 1:
-            loops[axis], part = sch.split(loops[axis], [None, size])
-            inner.append(part)
-    outer = [loops[axis] for axis in nest.spatial if axis in loops]
-    steps = [loops[axis] for axis in nest.reducing]
-    sketch.reorder(*outer, *steps, *inner)
-
-    block, followers = stage.block, [stage.epilogue] if stage.epilogue else []
-    if vector.reduces:
-        block, followers = sch.rfactor(inner[-1], -1), [block, *followers]
-    elif nest.block.init and len(nest.outputs) == 1 and not followers:
-        followers = [sch.cache_write(block, 0, "local")]
-    for follower in followers if outer else ():
-        sch.reverse_compute_at(follower, outer[-1])
-    if len(inner) > 1:
-        sch.unroll(inner[0])
-    sch.vectorize(inner[-1])
-    last = nest.reducing[-1]
-    is_short = last.size <= 8 and last.size * tile.vectors * tile.rows <= _UNROLLED
-    if is_short and not last.is_symbolic and last is not vector:
-        sch.unroll(steps[-1])
-    if sch.get(block).init:
-        sch.decompose_reduction(block, steps[0])
-    for follower in followers:
-        if follower is stage.block:
-            _total(sketch, follower)
+    def apply(self) -> list[LoopRV]:
+        """Returns the loops that threads may share."""
+        if self.kernel.tile.lanes == "depth":
+            self._with_partial_sums()
         else:
-            maps.schedule(sketch, follower, unroll=True)
-    return outer
+            self._with_cached_tile()
+        return self.loops[first(self.levels, Tier.OUTER) : first(self.levels, Tier.DEPTH)]
 
+    def _loops(self) -> list[LoopRV]:
+        """One loop for each level."""
+        sketch, sch, nest = self.sketch, self.sch, self.nest
+        handles, units = sketch.loops(self.block, nest), sketch.unit_loops(self.block)
+        handles |= sketch.shared_loops(self.block, nest)
+        own = [level for level in self.levels if level.tier > Tier.SHARED]
+        groups = sorted({level.group for level in own}, key=lambda x: nest.axes.index(x[0]))
+        if any(len(group) > 1 for group in groups):
+            sketch.reorder(*units, *(handles[axis] for group in groups for axis in group))
+        digits: dict[Group, list[LoopRV]] = {(axis,): [handles[axis]] for axis in nest.shared}
+        for group in groups:
+            loop = sketch.fused([handles[axis] for axis in group])
+            counts = [level.count for level in own if level.group == group]
+            is_exact = len(counts) == 1 and counts[0] == volume(group)
+            is_symbolic = any(axis.is_symbolic for axis in group)
+            factors = [None if is_symbolic else counts[0], *counts[1:]]
+            digits[group] = [loop] if is_exact or factors == [None] else sch.split(loop, factors)
+        loops = [digits[level.group].pop(0) for level in self.levels]
+        sketch.reorder(*units, *loops[len(nest.shared) :])
+        return loops
 
-def _total(sketch: Sketch, block: BlockRV) -> None:
-    """Reduce the lanes of several rows at once; lowering transposes them in registers."""
-    nest = sketch.nest(block)
-    is_even = nest.block.predicate == TRUE and nest.spatial and nest.spatial[-1].size % 4 == 0
-    if is_even and volume(nest.axes) <= 1024:
-        loops = sketch.loops(block, nest)
-        lane, row = loops[nest.reducing[-1]], loops[nest.spatial[-1]]
-        sketch.reorder(lane, row)
-        sketch.sch.unroll(lane)
-        sketch.sch.vectorize(row)
+    # A vector of results
 
+    def _with_cached_tile(self) -> None:
+        sch, kernel, levels, loops = self.sch, self.kernel, self.levels, self.loops
+        start = next(n for n, x in enumerate(levels) if x.tier > Tier.SHARED and x.group[0].reduces)
+        start = min(start, first(levels, Tier.TILE))
+        copies: list[BlockRV] = []
+        if kernel.terms.can_cache:
+            groups = [kernel.groups[role] for role in kernel.padded(self.blocking)]
+            padded = [loop for loop, x in zip(loops, levels, strict=True) if x.group in groups]
+            axes = self._handles(self._output_layout(start))
+            scope = kernel.micro.scopes[C] if kernel.micro else "local"
+            copies = sch.pack_write(self.block, loops[start], axes, scope, padded)
+        packs = self._pack_inputs()
+        if epilogue := self.stage.epilogue:
+            if not (copies and self.sketch.succeeds(sch.reverse_compute_inline, epilogue)):
+                self.sketch.attempt(maps.schedule_alone, self.sketch, epilogue)
+        if sch.get(self.block).init and not (kernel.micro and kernel.micro.has_init):
+            copies.insert(0, sch.decompose_reduction(self.block, loops[start]))
+        if kernel.micro:
+            self._tensorize(kernel.micro.name)
+        else:
+            self._unroll_tile()
+        for copy in copies:
+            maps.schedule(self.sketch, copy, unroll=True)
+        if copies and levels[start].tier > Tier.DEPTH:
+            self._prefetch(copies[-1])
+        self._schedule_packs(packs)
 
-def _row_axis(nest: Nest, vector: Axis) -> Axis | None:
-    """The axis whose iterations share the most loads, and of those the innermost."""
-    others = [axis for axis in reversed(nest.spatial) if axis is not vector]
+    def _output_layout(self, start: int) -> list[list[int]]:
+        levels, micro, tile = self.levels, self.kernel.micro, first(self.levels, Tier.TILE)
+        end = tile if micro else len(levels)
+        axes = [[n] for n in range(start, end) if not levels[n].group[0].reduces]
+        own = micro.digits_by_axis(C) or [] if micro else []
+        return axes + [[tile + n for n in digits] for digits in own]
 
-    def shared(axis: Axis) -> int:
-        return sum(x.uses(vector) and not x.uses(axis) for x in nest.inputs)
+    def _tensorize(self, name: str) -> None:
+        try:
+            self.sch.tensorize(self.loops[first(self.levels, Tier.TILE)], name)
+        except ScheduleError as error:  # The intrinsic may be faulty, so tell its author.
+            cause = f'block "{self.block.name}" cannot use "{name}": {error.cause}'
+            warnings.warn(cause, stacklevel=1)
+            self.sketch.refused.add(name)
+            raise
 
-    return max(others, key=shared, default=None)
+    def _prefetch(self, copy: BlockRV) -> None:
+        """If the output does not fit in the cache, prefetch a tile's lines while computing it."""
+        sketch, nest = self.sketch, self.nest
+        size = nest.footprint(nest.outputs[0], [*nest.shared, *nest.axes])
+        if volume(nest.reducing) < 32 or nest.outputs[0].buffer.scope != "global":
+            return
+        is_far = size > sketch.machine.l2 and not nest.shared
+        if sketch.choices.choose(f"{self.stage.name}.prefetch", {is_far: 1.0, not is_far: 1.05}):
+            own = sketch.nest(copy)
+            for axis in own.axes[:1]:
+                self.sch.annotate(sketch.loops(copy, own)[axis], PREFETCH, True)
 
+    # A vector of terms
 
-def _tiles(
-    sketch: Sketch, nest: Nest, vector: Axis, row: Axis | None, is_root: bool
-) -> dict[_Tile, float]:
-    """The cycles for a vector of terms, in each tile that the registers hold."""
-    machine = sketch.machine
-    lanes = machine.lanes(nest.dtype)
-    available = ceildiv(vector.size, lanes)
-    is_short = volume(nest.reducing) < 64  # Then a large tile is mostly code to compile.
-    registers = machine.registers * 5 // 8 if is_short or vector.reduces else machine.registers - 2
-    costs = {}
-    for vectors in (n for n in (1, 2, 3, 4, 8) if n <= available):
-        for rows in _row_counts(nest, row, vector):
-            if vectors * rows * len(nest.outputs) > registers - vectors and vectors * rows > 1:
+    def _with_partial_sums(self) -> None:
+        sch, total = self.sch, self.block
+        start = first(self.levels, Tier.STEP)
+        self.block = sch.rfactor(self.loops[-1], -1)
+        followers = [total, *filter(None, [self.stage.epilogue])]
+        for follower in followers if start > len(self.nest.shared) else ():
+            sch.reverse_compute_at(follower, self.loops[start - 1])
+        packs = self._pack_inputs()
+        self._unroll_tile()
+        if sch.get(self.block).init:
+            sch.decompose_reduction(self.block, self.loops[start])
+        self._add_lanes(total)
+        for follower in followers[1:]:
+            maps.schedule(self.sketch, follower, unroll=True)
+        self._schedule_packs(packs)
+
+    def _add_lanes(self, block: BlockRV) -> None:
+        """Reduce the lanes of several results at once; lowering transposes them in registers."""
+        sketch, nest = self.sketch, self.sketch.nest(block)
+        if (
+            nest.spatial
+            and nest.reducing
+            and nest.spatial[-1].size % 4 == 0
+            and volume(nest.axes) <= 1024
+        ):
+            loops = sketch.loops(block, nest)
+            lane, row = loops[nest.reducing[-1]], loops[nest.spatial[-1]]
+            sketch.reorder(lane, row)
+            self.sch.unroll(lane)
+            self.sch.vectorize(row)
+
+    # Both
+
+    def _handles(self, layout: Sequence[Sequence[int]]) -> list[list[LoopRV]]:
+        return [[self.loops[n] for n in axis] for axis in layout]
+
+    def _pack_inputs(self) -> list[tuple[BlockRV, int]]:
+        kernel, packs = self.kernel, []
+        for found in kernel.terms.inputs:
+            if (position := kernel.pack_position(found, self.blocking, self.levels)) is None:
                 continue
-            loads = sum(
-                (vectors if x.uses(vector) else 1) * (rows if row and x.uses(row) else 1)
-                for x in nest.inputs
-            )
-            results = vectors * rows
-            cycles = max(loads, (nest.arithmetic - 1 or 1) * results, _CHAINS) / 2 + 0.4 * loads + 1
-            steps = volume(nest.reducing) / (vectors * lanes if vector.reduces else 1)
-            ending = results * (lanes if rows % 4 == 0 else 3 * lanes) if vector.reduces else 4
-            cost = (cycles + ending / max(steps, 1)) / results * _waste(vector, vectors * lanes)
-            costs[_Tile(vectors, rows)] = cost * (_waste(row, rows) if row else 1)
+            scope, dtype = "global", None
+            if kernel.micro and kernel.micro.description:
+                theirs = kernel.micro.description.operands[kernel.side(found) or A].buffer
+                scope, dtype = theirs.scope, str(theirs.dtype)
+            axes = self._handles(kernel.layout(found, self.levels, position))
+            loop = self.loops[position] if position else self.sketch.outermost(self.loops[0])
+            reads = [region.buffer for region in self.sch.get(self.block).reads]
+            keys = [("read", reads.index(x)) if x in reads else x.name for x in found.buffers]
+            packs.append((self.sch.pack_read(self.block, keys, loop, axes, scope, dtype), position))
+        return packs
 
-    read_once = [x for x in nest.inputs if x.stride(vector) == 1 and all(map(x.uses, nest.axes))]
-    streamed = sum(nest.footprint(x, nest.axes) for x in read_once)
-    if not vector.reduces and streamed > machine.l2 and volume(nest.reducing) >= 64:
-        # Terms that are far apart stream from memory better in long rows, with the results in L1.
-        tasks = machine.cores if is_root and volume(nest.spatial) == vector.size else 1
-        parts = ceildiv(available, tasks * machine.l1 // 4 // machine.vector_bytes) * tasks
-        if (vectors := ceildiv(available, parts)) > 8:
-            costs[_Tile(vectors, 1)] = min(costs.values()) * 0.8
-    return costs
+    def _schedule_packs(self, packs: Sequence[tuple[BlockRV, int]]) -> None:
+        for copy, position in packs:
+            work = self.sketch.work(self.sketch.nest(copy))
+            outer = maps.schedule(self.sketch, copy, is_root=not position, follows_input=True)
+            self.sketch.parallelize(() if position else outer, work)
 
-
-def _row_counts(nest: Nest, row: Axis | None, vector: Axis) -> Sequence[int]:
-    """A tile that may be partial is compiled in several versions, so it is kept small."""
-    is_ragged = nest.block.predicate != TRUE or any(axis.is_symbolic for axis in nest.axes)
-    most = 1 if row is None else min(row.size, 4 if is_ragged else 14)
-    return [n for n in range(1, most + 1) if n.bit_count() == 1 or not vector.reduces]
-
-
-def _waste(axis: Axis, size: int) -> float:
-    """A partial tile takes as long as a whole one, and its code is compiled too."""
-    is_even = axis.size % size == 0 or size > axis.size
-    return math.ceil(axis.size / size) * size / axis.size * (1 if is_even else 1.1)
+    def _unroll_tile(self) -> None:
+        tile, lanes = first(self.levels, Tier.TILE), self.sketch.machine.lanes(self.nest.dtype)
+        for loop in self.loops[tile:-1]:
+            self.sch.unroll(loop)
+        if tile < len(self.levels):
+            self.sch.vectorize(self.loops[-1])
+        shape = self.kernel.tile
+        vectors = shape.height * ceildiv(shape.width * shape.step, lanes)
+        last: Level = self.levels[tile - 1]
+        loop: For = self.sch.get(self.loops[tile - 1])
+        is_short = last.count <= 8 and last.count * vectors <= _UNROLLED
+        if last.tier == Tier.STEP and is_short and isinstance(loop.extent, IntImm):
+            self.sch.unroll(self.loops[tile - 1])

@@ -17,7 +17,6 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tensorir.analysis.threads import LANE
-from tensorir.auto.cpu.contraction import is_plain, split_groups
 from tensorir.auto.gpu import binding, tensor_cores, tilings
 from tensorir.auto.gpu.binding import MULTIPROCESSORS, WARP, WORD_BYTES
 from tensorir.auto.gpu.tensor_cores import Family
@@ -25,7 +24,7 @@ from tensorir.auto.gpu.tilings import Tiling
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, Digit, MicroKernel, Role
 from tensorir.auto.stages.nest import Axis, fusable, volume
-from tensorir.auto.stages.reindexing import Reindexer
+from tensorir.auto.stages.reindexing import Reindexer, is_plain, split_groups
 from tensorir.errors import ScheduleError
 from tensorir.ir import IntImm
 from tensorir.lowering.gpu.software_pipeline import ASYNC_STAGES, STAGE

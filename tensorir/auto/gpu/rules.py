@@ -20,7 +20,7 @@ _LONGEST_CHAIN = 6  # of reductions in one kernel
 
 def schedule_kernels(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
     whole = {block: name for block, name in names.items() if sketch.nest(block).is_whole}
-    pending = grouping.stages(sketch, inlining.inline_maps(sketch, whole), names)
+    pending = grouping.stages(inlining.inline_maps(sketch, whole))
     while pending:
         count = _over_rows(sketch, pending)
         if not count:

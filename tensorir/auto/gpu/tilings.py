@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensorir.auto.choices import near_best
-from tensorir.auto.cost.model import ceildiv
 from tensorir.auto.gpu.binding import MULTIPROCESSORS, WARP, WORD_BYTES
+from tensorir.auto.stages.nest import ceildiv
 from tensorir.target.gpu import Gpu
 
 _SHARED_BYTES = 164 << 10  # of a multiprocessor

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from tensorir import arith
 from tensorir.analysis.escapes import Escape, Escapes
 from tensorir.analysis.reductions import reduction_of
+from tensorir.arith import Facts, Poly
 from tensorir.auto.stages.nest import Axis, Nest, Operand
 from tensorir.intrin import TensorIntrin
 from tensorir.ir import (
@@ -35,6 +36,7 @@ from tensorir.ir.function import with_root
 from tensorir.ir.rewrite import substitute
 from tensorir.ir.traverse import subexprs, substmts
 from tensorir.schedule.matching import COMMUTATIVE
+from tensorir.schedule.primitives.pack import narrowed
 from tensorir.schedule.program import Program
 
 Intrinsics = Mapping[str, TensorIntrin]  # by name
@@ -139,13 +141,11 @@ class Contraction:
         """Each intrinsic that matches, with this block's inputs put in the intrinsic's order."""
         for name, intrin in intrinsics.items():
             kernel = micro_kernel(name, intrin)
-            if kernel is None or (theirs := kernel.description) is None:
+            if kernel is None:
                 continue
             for ours in self, self.swapped():
-                pairs = zip(theirs.operands, ours.operands, strict=True)
-                buffers = {their.buffer: our for their, our in pairs}
                 has_roles = all(ours.groups[digit.role] for digit in kernel.digits)
-                if has_roles and _is_same(theirs.store.value, ours.store.value, buffers):
+                if has_roles and kernel.matches(ours.store, [x.node for x in ours.operands[1:]]):
                     yield kernel, ours
 
 
@@ -181,6 +181,31 @@ class MicroKernel:
     def takes_any_depth(self) -> bool:
         return any(digit.size is None for digit in self.digits)
 
+    def matches(self, store: Store, inputs: Sequence[object], facts: Facts | None = None) -> bool:
+        """Whether a store computes the description, with these parts of it as A and B. With `facts`,
+        a part may be any expression whose values the operand's type can hold."""
+        assert self.description is not None
+        c, a, b = (operand.buffer for operand in self.description.operands)
+        parts = {c: Load(store.buffer, store.indices), a: inputs[0], b: inputs[1]}
+        return _is_same(self.description.store.value, store.value, parts, facts)
+
+    @functools.cache  # noqa: B019 (There are few of them.)
+    def digits_by_axis(self, operand: int) -> list[list[int]] | None:
+        """For each axis of an operand, the positions of the digits that index it, the slowest first.
+        None if they do not number its elements densely."""
+        assert self.description is not None
+        axes, found = self.description.nest.axes, []
+        for index in self.description.operands[operand].indices:
+            used = [n for n, axis in enumerate(axes) if axis.var in index.variables]
+            used.sort(key=lambda n: -index.weight(axes[n].var))
+            dense = Poly.of(0)
+            for axis in (axes[n] for n in used):
+                dense = dense * axis.extent + arith.variable(axis.var)
+            if dense != index:
+                return None
+            found += [used] if used else []
+        return found
+
     def indices(self, operand: int, offsets: Mapping[Role, Expr]) -> list[Expr]:
         """The kernel's indices into C (0), A (1) or B (2), for the given offsets in a tile."""
         if self.description is None:
@@ -197,7 +222,7 @@ class MicroKernel:
         moving = [index for index in self.description.operands[operand].indices if index.terms]
         return [substitute(arith.to_expr(index), values) for index in moving]
 
-    @functools.cache  # noqa: B019 (There are few of them.)
+    @functools.cache  # noqa: B019
     def layout(self, operand: int) -> tuple[Role, ...]:
         """The role along each axis of an operand."""
         if (description := self.description) is None:
@@ -220,18 +245,21 @@ class MicroKernel:
 _PLAIN_LAYOUTS = (Role.ROW, Role.COLUMN), (Role.ROW, Role.DEPTH), (Role.DEPTH, Role.COLUMN)
 
 
-def _is_same(theirs: Expr, ours: Expr, operands: Mapping[Buffer, Operand]) -> bool:
-    if type(theirs) is not type(ours) or theirs.dtype is not ours.dtype:
+def _is_same(theirs: Expr, ours: Expr, parts: Mapping[Buffer, object], facts: Facts | None) -> bool:
+    if theirs.dtype is not ours.dtype:
         return False
-    if isinstance(theirs, Load) and isinstance(ours, Load):
-        node = operands[theirs.buffer].node
-        return node.buffer is ours.buffer and structural_equal(node.indices, ours.indices)
+    load = theirs.value if isinstance(theirs, Cast) and facts is not None else theirs
+    if isinstance(load, Load):
+        fits = facts is None or narrowed(ours, load.dtype, facts) is not None
+        return fits and structural_equal(parts[load.buffer], ours)
+    if type(theirs) is not type(ours):
+        return False
     if not isinstance(theirs, Binary | Call | Cast):
         return structural_equal(theirs, ours)
     op = getattr(theirs, "op", None)
     orders = [ours.children, ours.children[::-1]][: 1 + (op in COMMUTATIVE)]
     return op == getattr(ours, "op", None) and any(
-        all(_is_same(x, y, operands) for x, y in zip(theirs.children, order, strict=False))
+        all(_is_same(x, y, parts, facts) for x, y in zip(theirs.children, order, strict=False))
         for order in orders
     )
 

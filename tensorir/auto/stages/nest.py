@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tensorir import arith
@@ -12,20 +12,27 @@ from tensorir.analysis.accesses import Access, block_accesses
 from tensorir.analysis.layouts import flat_index
 from tensorir.arith import Facts, Poly
 from tensorir.arith.guards import guard_polys
-from tensorir.ir import Binary, Block, Buffer, Call, DType, Expr, For, Load, Store, Var
-from tensorir.ir.traverse import body_exprs
+from tensorir.ir import Binary, Block, Buffer, Call, DType, Expr, For, Load, Store, Var, While
+from tensorir.ir.traverse import body_exprs, substmts, variables
 from tensorir.schedule import nests
 from tensorir.schedule.program import Program
+from tensorir.schedule.rebinding import visible_loops
 
 SYMBOLIC_SIZE = 256  # the assumed value of a symbolic size
 _CALL_WORK, _DIVISION_WORK = 16, 6  # in additions
 
 
-def estimate(size: Poly | Expr) -> int:
+def estimate(size: Poly | Expr, known: Mapping[Var, int] | None = None) -> int:
     poly = size if isinstance(size, Poly) else arith.index_poly(size, Facts())
-    values = dict.fromkeys(poly.variables, Poly.of(SYMBOLIC_SIZE))
+    if poly.value is not None:
+        return poly.value
+    values = {var: Poly.of((known or {}).get(var, SYMBOLIC_SIZE)) for var in poly.variables}
     value = arith.substitute(poly, values, Facts()).value
     return SYMBOLIC_SIZE if value is None else value
+
+
+def ceildiv(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,13 +40,19 @@ class Axis:
     """A loop of more than one iteration."""
 
     loop: For
-    size: int
-    is_symbolic: bool
+    extent: Poly
+    size: int  # an estimate, if the extent is symbolic
     reduces: bool  # Its iterations write the same cells.
+    is_guarded: bool = False  # The block's predicate depends on it.
+    is_scan: bool = False  # Its iterations run in order.
 
     @property
     def var(self) -> Var:
         return self.loop.loop_var
+
+    @property
+    def is_symbolic(self) -> bool:
+        return self.extent.value is None
 
 
 def volume(axes: Iterable[Axis]) -> int:
@@ -67,6 +80,8 @@ class Operand:
     indices: tuple[Poly, ...]
     offset: Poly
     conditions: tuple[Poly, ...]  # those within the block, such as a padding's
+    shared: frozenset[Var]  # the variables of the loops around the block's own
+    steps: dict[Var, Poly | None] = field(default_factory=dict)  # caches `step`
 
     @property
     def buffer(self) -> Buffer:
@@ -75,17 +90,45 @@ class Operand:
     def uses(self, axis: Axis) -> bool:
         return any(index.varies({axis.var}) for index in self.indices)
 
-    def stride(self, axis: Axis) -> int | None:
+    def step(self, axis: Axis) -> Poly | None:
         """In elements, between consecutive iterations; None if that is not constant."""
-        step, rest = self.offset.factor(axis.var)
-        is_gathered = any(index.is_data for index in self.indices[-1:])
-        is_uneven = is_gathered or axis.var in step.variables | rest.variables
-        return None if is_uneven else estimate(step)
+        if axis.var not in self.steps:
+            step, rest = self.offset.factor(axis.var)
+            is_gathered = any(index.is_data for index in self.indices[-1:]) or axis.var in self.keys
+            is_uneven = is_gathered or axis.var in step.variables | rest.variables
+            self.steps[axis.var] = None if is_uneven else step
+        return self.steps[axis.var]
+
+    @cached_property
+    def keys(self) -> frozenset[Var]:
+        """The loops on which a loaded index depends."""
+        return frozenset(x for index in self.indices if index.is_data for x in index.variables)
+
+    def stride(self, axis: Axis) -> int | None:
+        """`step`, with estimates for symbolic sizes."""
+        step = self.step(axis)
+        return None if step is None else estimate(step)
+
+    def continues(self, outer: Axis, inner: Axis) -> bool:
+        """Whether it would still have a constant stride if the two axes were fused."""
+        step = self.step(inner)
+        return step is not None and self.step(outer) == step * inner.extent
+
+    def period(self, axis: Axis) -> int:
+        """How many consecutive iterations use the same element, as 4 do in `K[h // 4]`."""
+        atoms = [a for index in self.indices for a in index.atoms if a.varies({axis.var})]
+        own = arith.variable(axis.var)
+        divisors = [a.args[1].value if a.kind == "//" and a.args[0] == own else 1 for a in atoms]
+        return math.gcd(*(divisor or 1 for divisor in divisors)) or 1
 
     def position(self, axis: Axis) -> int | None:
-        """The position of the index that equals this axis, if no other index uses the axis."""
+        """The position of the index that is this axis, plus an offset from shared loops, if no other
+        index uses the axis."""
         found = [n for n, index in enumerate(self.indices) if axis.var in index.variables]
-        is_plain = len(found) == 1 and self.indices[found[0]] == arith.variable(axis.var)
+        if len(found) != 1:
+            return None
+        offset = self.indices[found[0]] - arith.variable(axis.var)
+        is_plain = not (offset.const or offset.is_data) and offset.variables <= self.shared
         return found[0] if is_plain else None
 
 
@@ -96,9 +139,14 @@ class Nest:
         self.around = program.loops(block)
         self.loops = nests.own_loops(self.around)
         site = program.site(block)
-        outer = len(site.inside(block).guard)
+        self.facts, outer = site.inside(block).facts, len(site.inside(block).guard)
+        self.sizes = _limited_sizes(program, block)
+        shared = frozenset(x.loop_var for x in program.all_loops(block) if x not in self.loops)
         accesses = block_accesses(block, site)
         self.is_scalar = all(_is_element(access) for access in accesses)
+        self.commutes = all(
+            a.reduction for a in accesses if a.is_write and a.stmt not in block.init
+        )
         self.has_narrow_sum = any(a.reduction and a.reduction.is_narrow for a in accesses)
 
         found: dict[object, Operand] = {}
@@ -107,19 +155,23 @@ class Nest:
             offset = flat_index(access.buffer, access.indices, site.facts)
             guard = () if access.stmt in block.init else access.site.guard[outer:]
             conditions = tuple(poly for poly in guard_polys(guard) if poly is not None)
-            operand = Operand(access.node, access.indices, offset, conditions)
+            operand = Operand(access.node, access.indices, offset, conditions, shared)
             found.setdefault((access.buffer, access.indices), operand)
         self.operands = list(found.values())
         self.outputs = [x for x in self.operands if isinstance(x.node, Store)]
         self.inputs = [x for x in self.operands if isinstance(x.node, Load)]
 
-        self.axes = []
-        for loop in self.loops:
-            extent = arith.index_poly(loop.extent, site.facts)
-            moves = any(i.varies({loop.loop_var}) for x in self.outputs for i in x.indices)
+        guarded = set(variables(block.predicate))
+        scans = variables(*(it.binding for it in block.iter_vars if it.kind == "scan"))
+        axes = []
+        for loop in visible_loops(program, block):
+            var, extent = loop.loop_var, arith.index_poly(loop.extent, site.facts)
+            moves = any(i.varies({var}) for x in self.outputs for i in x.indices)
             if extent != 1:
-                size = max(estimate(extent), 1)
-                self.axes.append(Axis(loop, size, extent.value is None, reduces=not moves))
+                size = max(estimate(extent, self.sizes), 1)
+                axes.append(Axis(loop, extent, size, not moves, var in guarded, var in scans))
+        self.axes = [axis for axis in axes if axis.loop in self.loops]
+        self.shared = [axis for axis in axes if axis.loop not in self.loops]
         self.spatial = [axis for axis in self.axes if not axis.reduces]
         self.reducing = [axis for axis in self.axes if axis.reduces]
 
@@ -129,9 +181,29 @@ class Nest:
         return self.loops == self.around
 
     @property
+    def outer_loops(self) -> list[For]:
+        """Those that it shares with other blocks of its scope."""
+        return self.around[: len(self.around) - len(self.loops)]
+
+    @cached_property
+    def made_inside(self) -> dict[Buffer, int]:
+        """For each buffer that a shared loop writes, how many of the shared axes are around that."""
+        depths: dict[Buffer, int] = {}
+        for depth, axis in enumerate(self.shared, 1):
+            stores = (stmt for stmt in substmts(axis.loop.body) if isinstance(stmt, Store))
+            views = (x for s in substmts(axis.loop.body) if isinstance(s, Block) for x in s.writes)
+            depths |= dict.fromkeys((x.buffer for x in (*stores, *views)), depth)  # type: ignore[attr-defined]
+        return depths
+
+    @property
     def is_map(self) -> bool:
         """Whether it is elementwise: each iteration stores one value, so it can be inlined."""
-        return self.is_scalar and len(self.outputs) == 1 and not (self.reducing or self.block.init)
+        is_single = self.is_scalar and len(self.outputs) == 1
+        return is_single and not (self.reducing or self.block.init or self.has_loops)
+
+    @cached_property
+    def has_loops(self) -> bool:
+        return any(isinstance(stmt, For | While) for stmt in substmts(self.block.body))
 
     @property
     def dtype(self) -> DType:
@@ -141,19 +213,32 @@ class Nest:
     @cached_property
     def arithmetic(self) -> int:
         """The work of one iteration, apart from loads, stores and indices."""
-        return sum(map(_work, body_exprs(self.block.body)))
+        return sum(map(work_of, body_exprs(self.block.body)))
 
     def footprint(self, operand: Operand, axes: Iterable[Axis]) -> int:
         """Roughly, the bytes of an operand that these axes cover."""
-        whole = math.prod(map(estimate, operand.buffer.shape))
+        whole = math.prod(estimate(size, self.sizes) for size in operand.buffer.shape)
         return min(volume(filter(operand.uses, axes)), whole) * operand.buffer.dtype.bytes
+
+
+def _limited_sizes(program: Program, block: Block) -> dict[Var, int]:
+    """Estimates of the sizes that a version of the function limits: a quarter of the limit."""
+    sizes: dict[Var, int] = {}
+    for version in program.ancestors(block):
+        if not isinstance(version, Block) or version.iter_vars:
+            continue
+        for clause in arith.read_guard(version.predicate, Facts()):
+            if isinstance(clause, Poly) and [*clause.terms.values()] == [-1] and clause.const > 0:
+                *others, last = sorted(clause.variables, key=lambda var: var.serial)
+                sizes |= {**dict.fromkeys(others, 1), last: ceildiv(clause.const, 4)}
+    return sizes
 
 
 def _is_element(access: Access) -> bool:
     return isinstance(access.node, Load | Store) and access.indices is not None and not access.lanes
 
 
-def _work(node: Expr) -> int:
+def work_of(node: Expr) -> int:
     if isinstance(node, Call):
         return _CALL_WORK
     if not isinstance(node, Binary) or node.a.is_index or node.a.dtype.kind == "bool":

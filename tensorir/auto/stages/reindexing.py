@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, Role
-from tensorir.auto.stages.nest import Axis
+from tensorir.auto.stages.nest import Axis, Nest
 from tensorir.errors import ScheduleError
 from tensorir.ir import Expr, Load, Store
 from tensorir.ir.traverse import subexprs, used_buffers
@@ -139,3 +139,32 @@ class Reindexer:
         for other in reversed(others):
             (self.sch.reverse_compute_inline if operand == C else self.sch.compute_inline)(other)
         return last
+
+
+def is_plain(nest: Nest) -> bool:
+    """Whether it is a contraction in which each axis is an iterator."""
+    is_bound = all(nest.bindings.count(axis.var) == 1 for axis in nest.axes)
+    return is_bound and nest.is_whole and Contraction.of(nest) is not None
+
+
+def split_groups(sketch: Sketch, handle: BlockRV) -> None:
+    """A grouped convolution indexes by `o // 8`. Split `o` into a batch and a column iterator."""
+    nest = sketch.nest(handle)
+    divisors = {
+        atom.args[0].atom.var: atom.args[1].value or 1
+        for operand in nest.inputs
+        for atom in (atom for index in operand.indices for atom in index.atoms)
+        if atom.kind == "//" and atom.args[0].atom
+    }
+    radices = [1] * len(nest.bindings)
+    for axis in nest.spatial:
+        size = divisors.get(axis.var, 1)
+        if not axis.is_symbolic and 4 <= size < axis.size and axis.size % size == 0:
+            radices[nest.bindings.index(axis.var)] = size
+
+    def digits(*iterators: Expr) -> list[Expr]:
+        pairs = zip(iterators, radices, strict=True)
+        return [part for v, size in pairs for part in ((v // size, v % size) if size > 1 else (v,))]
+
+    if max(radices) > 1:
+        sketch.sch.transform_block_layout(handle, digits)

@@ -73,6 +73,24 @@ class Speculated(Recomputed):
             self.program.refuse(cause, access.node, hint="Specialize the sizes first.")
 
 
+class Hoisted(Recomputed):
+    """A block before a loop computes what the loop did. The loop must not change its inputs."""
+
+    program: Program
+    block: Block
+    loop: For
+
+    def check(self, before: Program, after: Program) -> None:
+        program = self.program
+        reads = [access for access in program.accesses_in(self.block) if not access.is_write]
+        writes = [access for access in program.accesses_in(self.loop) if access.is_write]
+        depth = len(program.site(self.loop).time) - 1
+        for read, write in conflicting_pairs(reads, writes):
+            if may_meet(read, write, depth):
+                cause = f"{races.actor(write)} may write {read.buffer.name} in {name_of(self.loop)}"
+                program.refuse(cause, write.node, hint="Choose an inner loop.")
+
+
 class Reevaluated(Recomputed):
     """The bounds of loops, or the predicates of blocks, are evaluated at different times during the
     execution of the first of `heads`."""

@@ -130,6 +130,32 @@ class Reindexed(Redirected):
                 program.refuse(cause, block)
 
 
+class Packed(Redirected):
+    """While a loop runs, a block's output is in a cache with an element for each of `axes`. Those
+    must be different elements of the output, and nothing else in the loop may access them."""
+
+    program: Program
+    block: Block
+    loop: For
+    buffer: Buffer
+    axes: Sequence[For]
+
+    def check(self, before: Program, after: Program) -> None:
+        program, depth = self.program, len(self.program.site(self.loop).time)
+        inside = program.accesses_in(self.loop)
+        own = [a for a in inside if a.under(self.block) and (a.named or a.buffer) is self.buffer]
+        require_distinct_elements(program, own)
+        writes = [access for access in own if access.is_write][-1:]
+        for write, other in conflicting_pairs(writes, [a for a in inside if a not in own]):
+            if may_meet(write, other, depth):
+                cause = f"{races.actor(other)} may use {self.buffer.name} while it is in the cache"
+                program.refuse(cause, other.node, hint="Choose an inner loop.")
+        for write, loop in itertools.product(writes, self.axes):
+            if not loop.is_unit and may_meet(write, write, depth, loop.loop_var):
+                cause = f"different values of {loop.loop_var.name} may write one element of "
+                program.refuse(cause + self.buffer.name, write.node)
+
+
 class Realigned(Redirected):
     """The stride of one axis of a buffer is padded. No call may expect that axis to be dense."""
 

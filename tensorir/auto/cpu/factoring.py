@@ -1,0 +1,70 @@
+"""Plan which products are better without their zero points or their scale. No step is taken here."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tensorir.analysis.reductions import reduction_of
+from tensorir.auto.choices import Choices
+from tensorir.auto.stages.graph import Graph
+from tensorir.auto.stages.matching import Intrinsics, micro_kernel
+from tensorir.auto.stages.nest import Nest, volume
+from tensorir.auto.stages.terms import has_reuse
+from tensorir.ir import Binary, Expr, Store
+from tensorir.schedule.handles import BlockRV
+from tensorir.schedule.primitives.factor_out import factored
+
+_SHIFTS = 0, 128, -128  # between signed and unsigned bytes
+_LEAST_SIDE = 8  # With fewer rows or columns, the extra sums cost as much as the product.
+_OVERHEAD = 1.25
+
+
+def plan_factoring(
+    graph: Graph, intrinsics: Intrinsics, choices: Choices
+) -> Iterator[tuple[BlockRV, tuple[int, int]]]:
+    """The blocks for `factor_out`, each with its shifts."""
+    for block, nest in graph.nests.items():
+        if len(nest.block.body) == 1 and nest.is_whole and _is_large(nest):
+            costs = _costs(nest, intrinsics)
+            shifts = choices.choose(f"{graph.names[block]}.factor", costs) if costs else None
+            if shifts is not None:
+                yield block, shifts
+
+
+def _is_large(nest: Nest) -> bool:
+    deep = [x for x in nest.inputs if any(map(x.uses, nest.reducing))]
+    uses = (volume(axis for axis in nest.spatial if not x.uses(axis)) for x in deep)
+    is_known = not any(axis.is_symbolic for axis in nest.reducing)
+    is_deep = is_known and volume(nest.reducing) >= 32
+    return is_deep and has_reuse(nest) and min(uses) >= _LEAST_SIDE
+
+
+def _costs(nest: Nest, intrinsics: Intrinsics) -> dict[tuple[int, int] | None, float]:
+    store = nest.block.body[0]
+    update = reduction_of(store)
+    if not isinstance(store, Store) or update is None or update.op != "+" or not update.terms:
+        return {}
+    steps = {it.var for it in nest.block.iter_vars if it.kind == "reduce"}
+    (term,), (cell,) = update.terms, update.cells
+    if (plain := factored(term, steps)) is None:
+        return {}
+    if cell.dtype.is_float:  # The scale is a second instruction for each term.
+        is_scaled = plain.scale is not None and bool(nest.block.init)
+        return {(0, 0): _OVERHEAD, None: 2} if is_scaled else {}
+    micros = [found for name, x in intrinsics.items() if (found := micro_kernel(name, x))]
+
+    def speed(product: Expr) -> float:
+        """That of the best intrinsic for a product."""
+        new, parts = replace(store, value=Binary("+", cell, product)), product.children
+        fitting = (x for x in micros for y in (parts, parts[::-1]) if x.matches(new, y, nest.facts))
+        return max((micro.speed or 0 for micro in fitting), default=0)
+
+    costs: dict[tuple[int, int] | None, float] = {None: 1 / max(speed(term), 1)}
+    for shifts in sorted(itertools.product(_SHIFTS, _SHIFTS), key=lambda x: -x.count(0)):
+        found = factored(term, steps, shifts)
+        if found and any(part is not None for part in found[2:]):
+            cost = _OVERHEAD / max(speed(Binary("*", found.a, found.b)), 1)
+            costs |= {shifts: cost} if cost < min(costs.values()) else {}
+    return costs if len(costs) > 1 else {}

@@ -1,0 +1,206 @@
+"""Schedule the blocks of a scope for a CPU: describe them, plan, and apply the plans.
+
+Planning has three levels, and each describes the result of the one before: the versions for ranges
+of a symbolic size; the groups of stages that share loops; and the loops of each stage. If a step of
+a plan is refused, the plan is undone and a simpler one is tried.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tensorir.auto.cpu import factoring, groups, maps, versions
+from tensorir.auto.cpu.axes import with_even_strides
+from tensorir.auto.cpu.groups import Group
+from tensorir.auto.cpu.planner import Intrinsics, plan_reduction
+from tensorir.auto.cpu.reductions import Applier
+from tensorir.auto.cpu.spreading import spread_terms
+from tensorir.auto.sketch import AnchorStage, Sketch
+from tensorir.auto.stages import accumulators, grouping, inlining
+from tensorir.auto.stages.graph import Graph, describe
+from tensorir.auto.stages.nest import estimate, volume
+from tensorir.errors import ScheduleError
+from tensorir.ir import For, Stmt
+from tensorir.schedule.handles import BlockRV, LoopRV
+from tensorir.schedule.primitives.queries import child_blocks
+
+
+def schedule_function(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
+    """`names` are the children of the root that are left to the planner."""
+    chosen = versions.plan_versions(describe(sketch, names), sketch.machine, sketch.choices)
+    is_all = len(names) == len(sketch.blocks())
+    made = chosen and is_all and sketch.attempt(sketch.sch.multiversion, sketch.root, *chosen)
+    for number, version in enumerate(made or ()):
+        _schedule_scope(sketch, sketch.open_children(version, f"v{number}/"))
+    if not made:
+        _schedule_scope(sketch, names)
+
+
+def _schedule_scope(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
+    containers = {b: x for b, x in names.items() if child_blocks(sketch.sch.get(b).body)}
+    leaves = {block: name for block, name in names.items() if block not in containers}
+    dense = inlining.skip_inserted_zeros(sketch, leaves)
+    wide = accumulators.widen(sketch, dense)
+    graph = _factored(sketch, inlining.inline_maps(sketch, wide))
+    stages = grouping.stages(graph)
+    for group in list(groups.plan_groups(graph, stages, sketch.machine, sketch.choices)):
+        _apply_group(sketch, graph, group)
+    for still_narrow in (block for block in dense if block not in wide):
+        _parallelize_leading_loops(sketch, still_narrow)
+    for block, name in containers.items():
+        _schedule_container(sketch, block, name)
+    _parallelize_shared_loops(sketch, [b for b, nest in graph.nests.items() if not nest.is_whole])
+
+
+def _factored(sketch: Sketch, graph: Graph) -> Graph:
+    made = {}
+    for block, shifts in [
+        *factoring.plan_factoring(graph, sketch.allowed_intrinsics(), sketch.choices)
+    ]:
+        made[block] = sketch.attempt(sketch.sch.factor_out, block, shifts)
+    if not any(made.values()):
+        return graph
+    names = {
+        new: graph.names[block] + ("" if new == block else f"/factored/{position}")
+        for block in graph.nests
+        for position, new in enumerate(made.get(block) or [block])
+    }
+    return inlining.inline_maps(sketch, names)
+
+
+def _schedule_container(sketch: Sketch, block: BlockRV, name: str) -> None:
+    """The threads go to a block's own loops if those keep them busy, or else to its children's."""
+    nest, cores = sketch.nest(block), sketch.machine.cores
+    tasks = volume(itertools.takewhile(lambda axis: not axis.reduces, nest.axes))
+    is_outer = False
+    if nest.is_whole and (tasks % cores == 0 or tasks >= 4 * cores):
+        with sketch.sch._atomically(keep=False):
+            is_outer = _parallelize_leading_loops(sketch, block)
+    inner = replace(sketch, machine=replace(sketch.machine, cores=1)) if is_outer else sketch
+    if not nest.block.match_buffers:
+        _schedule_scope(inner, sketch.open_children(block, f"{name}/"))
+    if is_outer:
+        _parallelize_leading_loops(sketch, block)
+
+
+# Groups
+
+
+def _apply_group(sketch: Sketch, graph: Graph, group: Group) -> None:
+    if group.shared and sketch.succeeds(_in_shared_loops, sketch, graph, group):
+        return
+    for stage in group.stages:
+        if len(group.stages) > 1:
+            _apply_group(sketch, graph, groups.alone(graph, stage, sketch.machine, sketch.choices))
+        else:
+            _schedule_with_feeders(sketch, stage)
+
+
+def _in_shared_loops(sketch: Sketch, graph: Graph, group: Group) -> None:
+    sch, innermost = sketch.sch, []
+    for stage, shared in zip(group.stages, group.shared, strict=True):
+        innermost.append(loop := _share_loops(sketch, stage, shared, group.tile))
+        for feeder in stage.feeders:
+            sch.compute_at(feeder, loop)
+            maps.stagger_rows(sketch, feeder)
+        if stage.epilogue is not None:
+            sch.reverse_compute_at(stage.epilogue, loop)
+    merged = sch.merge(*innermost) if len(innermost) > 1 else innermost[0]
+    outer = sch.get_loops(group.stages[0].block)
+    for stage in group.stages:
+        _schedule_with_feeders(sketch, stage)
+    work = sum(sketch.work(graph.nests[stage.block]) for stage in group.stages)
+    sketch.parallelize(outer[: outer.index(merged) + 1], work)
+
+
+def _share_loops(sketch: Sketch, stage: AnchorStage, shared: Sequence[int], tile: int) -> LoopRV:
+    """Move a stage's shared axes outermost, and tile the last. Returns the loop over tiles."""
+    nest = sketch.nest(stage.block)
+    loops, units = sketch.loops(stage.block, nest), sketch.unit_loops(stage.block)
+    *outer, tiles = (loops.pop(nest.axes[position]) for position in shared)
+    inner = list(loops.values())
+    if tile > 1:
+        tiles, rows = sketch.sch.split(tiles, [None, tile])
+        inner = sorted([rows, *inner], key=lambda loop: len(sketch.program.paths[loop.id]))
+    sketch.reorder(*outer, tiles, *units, *inner)
+    return tiles
+
+
+# Stages
+
+
+def _schedule_with_feeders(sketch: Sketch, stage: AnchorStage) -> None:
+    for position, feeder in enumerate(stage.feeders):
+        _schedule_stage(sketch, AnchorStage(feeder, f"{stage.name}/{position}"))
+    _schedule_stage(sketch, stage._replace(feeders=()))
+
+
+def _schedule_stage(sketch: Sketch, stage: AnchorStage) -> None:
+    nest = sketch.nest(stage.block)
+    is_flat = nest.is_scalar and not any(stmt.bodies for stmt in nest.block.body)
+    if is_flat and nest.axes and nest.outputs:
+        if not nest.reducing and sketch.succeeds(maps.schedule_alone, sketch, stage.block):
+            return
+        if nest.reducing and sketch.attempt(_in_parts, sketch, stage):
+            return
+        if nest.reducing and _reduce(sketch, stage):
+            return
+    _parallelize_leading_loops(sketch, stage.block)
+    if stage.epilogue is not None:
+        _schedule_stage(sketch, AnchorStage(stage.epilogue, f"{stage.name}/after"))
+
+
+def _in_parts(sketch: Sketch, stage: AnchorStage) -> bool:
+    part = spread_terms(sketch, stage.block)
+    if part is not None and not _reduce(sketch, AnchorStage(part, stage.name)):
+        raise ScheduleError("its parts have no plan")
+    if part is not None:
+        _schedule_stage(sketch, stage._replace(name=f"{stage.name}/total"))
+    return part is not None
+
+
+def _reduce(sketch: Sketch, stage: AnchorStage) -> bool:
+    def run(name: str, may_copy: bool) -> bool:
+        nest = with_even_strides(sketch, stage.block)
+        offered = Intrinsics(tuple(sketch.allowed_intrinsics().items()), bool(sketch.intrinsics))
+        plan = plan_reduction(nest, sketch.machine, offered, may_copy, sketch.choices, name)
+        if plan is not None:
+            outer = Applier(sketch, stage, plan).apply()
+            sketch.parallelize(outer if nest.is_whole else (), plan.cycles * sketch.machine.cores)
+        return plan is not None
+
+    refused = None
+    while refused != (refused := len(sketch.refused)):  # Try again without a refused intrinsic.
+        if sketch.attempt(run, stage.name + "'" * refused, True):
+            return True
+    return bool(sketch.attempt(run, f"{stage.name}/in place", False))
+
+
+def _parallelize_leading_loops(sketch: Sketch, block: BlockRV) -> bool:
+    """The last resort, which keeps the order of each result's terms."""
+    nest = sketch.nest(block)
+    leading = [*itertools.takewhile(lambda axis: not axis.reduces, nest.axes)]
+    if not (nest.is_whole and leading):
+        return False
+    loops = sketch.loops(block, nest)
+    return sketch.parallelize([loops[axis] for axis in leading], _scalar_work(nest.loops[0]))
+
+
+def _scalar_work(stmt: Stmt) -> int:
+    """A few instructions for each statement that runs."""
+    count = estimate(stmt.extent) if isinstance(stmt, For) else 1
+    inner = [_scalar_work(child) for body in stmt.bodies for child in body]
+    return max(count, 0) * sum(inner) if inner else 4
+
+
+def _parallelize_shared_loops(sketch: Sketch, blocks: Sequence[BlockRV]) -> None:
+    """Parallelize the loops that the program already has around several blocks."""
+    outermost = set()
+    for block in filter(sketch.has, blocks):
+        nest = sketch.nest(block)
+        if not nest.is_whole and nest.around[0].id not in outermost:
+            outermost.add(nest.around[0].id)
+            shared = sketch.sch.get_loops(block)[: len(nest.outer_loops)]
+            sketch.parallelize(shared, _scalar_work(nest.around[0]))

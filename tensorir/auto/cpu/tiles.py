@@ -1,0 +1,165 @@
+"""The register tiles that a reduction could use: of vector code, or of an intrinsic."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from tensorir.auto.cost.machine import Machine
+from tensorir.auto.cpu.plans import Group, Kernel, Tile, by_stride, memory_order
+from tensorir.auto.stages.matching import ROLES, A, B, C, Intrinsics, Role, micro_kernel
+from tensorir.auto.stages.nest import Axis, Nest, ceildiv, volume
+from tensorir.auto.stages.terms import Terms, Update
+from tensorir.ir import Store
+
+_MOST_ROWS = 14  # Each row of an input in place takes a general register, or a known offset.
+
+
+def vector_kernels(update: Update, machine: Machine) -> Iterator[Kernel]:
+    nest, lanes = update.nest, machine.lanes(update.nest.dtype)
+    spatial = _spatial_groups(nest)
+
+    def partners(group: Group) -> list[Group]:
+        """The axes along which the inputs that use `group` can be reused, or else the innermost."""
+        free = [other for other in spatial if set(other).isdisjoint(group)]
+        users = [x for x in nest.inputs if any(map(x.uses, group))]
+        reusing = [other for other in free if any(not any(map(x.uses, other)) for x in users)]
+        return reusing or free[:1] or [()]
+
+    for columns in spatial:
+        for rows in partners(columns):
+            terms = update.split(rows, columns)
+            for vectors in (n for n in (1, 2, 3, 4, 8) if n <= ceildiv(volume(columns), lanes)):
+                width = _at_most(vectors * lanes, columns)
+                for height in _heights(nest, terms, rows, columns, vectors, machine.registers):
+                    axes = (_positions(nest, group) for group in (columns, rows, ()))
+                    yield Kernel(nest, Tile("columns", *axes, "", width, height, 1), terms)
+
+    # A narrow sum that was left for an intrinsic must keep its order.
+    if nest.has_narrow_sum or not nest.commutes:
+        return
+    pairs = [(columns, rows) for columns in spatial for rows in partners(columns)] or [((), ())]
+    for depth, (columns, rows) in itertools.product(_depth_groups(nest, lanes), pairs):
+        terms = update.split(rows, columns)
+        is_shared = any(not x.uses(rows) for x in terms.inputs if x.uses(columns))
+        rows = rows if is_shared else ()
+        registers = (machine.registers - 1) // len(nest.outputs) - (terms.work > 1) * 3
+        for height in sorted({_at_most(n, rows) for n in (1, 2, 3, 4, 6)}):
+            fitting = (registers - (height if rows else 0) - 1) // height
+            fitting = (registers - 1) // (height + 1) if fitting < height else fitting
+            for width in sorted({_at_most(n, columns) for n in (1, 2, 3, 4, 8) if n <= fitting}):
+                most = min(registers * 2 // 3 // (height * width), volume(depth) // lanes)
+                for vectors in (n for n in (1, 2, 4, 8) if n <= max(most, 1)):
+                    axes = (_positions(nest, group) for group in (columns, rows, depth))
+                    step = _at_most(vectors * lanes, depth)
+                    yield Kernel(nest, Tile("depth", *axes, "", width, height, step), terms)
+
+
+def _heights(
+    nest: Nest, terms: Terms, rows: Group, columns: Group, vectors: int, registers: int
+) -> set[int]:
+    """The tallest tile that leaves registers for the inputs, and lower ones that waste less."""
+    held = vectors * any(x.uses(columns) and not x.uses(rows) for x in terms.inputs)
+    spare = 1 + (terms.work > 1) + any(x.work for x in terms.inputs)
+    if volume(nest.reducing) < 32:  # A large tile would be mostly code to compile.
+        registers = registers * 3 // 4
+    most = min((registers - held - spare) // (vectors * len(nest.outputs)), _MOST_ROWS)
+    if any(axis.is_symbolic or axis.is_guarded for axis in rows):
+        most = min(most, 8)
+    size = volume(rows)
+    if most < 1:
+        return {1} if vectors == 1 else set()
+    even = next(n for n in range(most, 0, -1) if size % n == 0)
+    return {_at_most(most, rows), ceildiv(size, ceildiv(size, most)), even}
+
+
+def _at_most(size: int, group: Group) -> int:
+    is_open = any(axis.is_symbolic and axis.size > 1 for axis in group)
+    return size if is_open else min(size, volume(group))
+
+
+def _positions(nest: Nest, group: Group) -> tuple[int, ...]:
+    return tuple(map(nest.axes.index, group))
+
+
+def _spatial_groups(nest: Nest) -> list[Group]:
+    """Of each set of axes that index the same inputs: the innermost, the inner two, and so on. The
+    output's innermost axis comes first."""
+    kinds: dict[tuple[bool, ...], list[Axis]] = {}
+    for axis in reversed(by_stride(nest.outputs[0], nest.spatial)):
+        if axis.size > 1 and not axis.is_scan:
+            kinds.setdefault(tuple(x.uses(axis) for x in nest.inputs), []).insert(0, axis)
+    groups = [group for axes in kinds.values() for group in _suffixes(axes)]
+    # The parts of one axis, where an input packs several of its elements in a word.
+    ordered = by_stride(nest.outputs[0], nest.spatial)
+    if len(ordered) > 1 and _is_packed(nest, *ordered[-2:]):
+        groups.append((ordered[-2], ordered[-1]))
+    return groups
+
+
+def _suffixes(axes: Sequence[Axis]) -> list[Group]:
+    """A longer one is pointless if the shorter is long, and fusing a guarded axis hides its guard."""
+    found = [tuple(axes[-1:])]
+    for axis in reversed(axes[:-1]):
+        is_long = volume(x for x in found[-1] if not x.is_symbolic) >= 512
+        if is_long or any(x.is_guarded for x in (axis, *found[-1])):
+            break
+        found.append((axis, *found[-1]))
+    return found
+
+
+def _is_packed(nest: Nest, outer: Axis, inner: Axis) -> bool:
+    has_words = any(x.stride(inner) == 0 and x.stride(outer) == 1 for x in nest.inputs)
+    return has_words and inner.size in (2, 4, 8) and not (outer.is_guarded or inner.is_symbolic)
+
+
+def _depth_groups(nest: Nest, lanes: int) -> list[Group]:
+    """The axes of the reduction along which some input is contiguous."""
+    ordered = memory_order(nest, nest.reducing)
+    groups: list[Group] = [(x,) for x in ordered if any(y.stride(x) == 1 for y in nest.inputs)]
+    for outer, inner in itertools.pairwise(ordered):
+        groups += [(outer, inner)] if _is_packed(nest, outer, inner) else []
+    for group in _suffixes(ordered)[1:]:
+        pairs = [*itertools.pairwise(group)]
+        if any(
+            all(x.continues(*pair) for pair in pairs) and x.stride(group[-1]) == 1
+            for x in nest.inputs
+        ):
+            groups.append(group)
+    groups = groups or [(ordered[-1],)] * (not nest.spatial)
+    return [x for x in dict.fromkeys(groups) if volume(x) >= min(lanes, 4) or not nest.spatial]
+
+
+def intrinsic_kernels(update: Update, intrinsics: Intrinsics) -> Iterator[Kernel]:
+    """Each intrinsic whose description is the update, if its two inputs are packed."""
+    nest, store = update.nest, update.store
+    if not isinstance(store, Store) or not nest.commutes or not update.split((), ()).can_cache:
+        return
+    micros = [found for name, x in intrinsics.items() if (found := micro_kernel(name, x))]
+    micros = [x for x in micros if all(x.digits_by_axis(n) is not None for n in (C, A, B))]
+    ordered = memory_order(nest, nest.reducing)
+    depths = dict.fromkeys([(ordered[-1],), _suffixes(ordered)[-1], tuple(ordered)])
+    spatial = [*_spatial_groups(nest), ()]
+    for columns, rows in itertools.product(spatial, spatial):
+        terms = update.split(rows, columns)
+        if not set(rows).isdisjoint(columns) or len(terms.inputs) != 2:
+            continue
+        for (a, b), depth, micro in itertools.product(
+            itertools.permutations(terms.inputs), depths, micros
+        ):
+            groups = dict(zip(ROLES, (rows, columns, depth), strict=True))
+            if {role for role in ROLES if groups[role]} != {x.role for x in micro.digits}:
+                continue
+            is_a = all(a.uses([x]) for x in (*rows, *depth)) and not a.uses(columns)
+            is_b = all(b.uses([x]) for x in (*columns, *depth)) and not b.uses(rows)
+            is_one_call = len(depth) == len(ordered) and (
+                micro.takes_any_depth
+                or (volume(depth) <= micro.tile(Role.DEPTH) and not depth[0].is_symbolic)
+            )
+            if micro.has_init and not (is_one_call and nest.block.init):
+                continue
+            if is_a and is_b and micro.matches(store, (a.expr, b.expr), nest.facts):
+                axes = (_positions(nest, group) for group in (columns, rows, depth))
+                height, width, step = map(micro.tile, ROLES)
+                tile = Tile("columns", *axes, micro.name, width, height, step)
+                yield Kernel(nest, tile, terms._replace(inputs=(a, b)), micro)

@@ -1,0 +1,62 @@
+"""Plan the ranges of a symbolic size that get schedules of their own.
+
+A product with one row or a few is bound by reading its weights, and one with many by arithmetic.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from tensorir import arith
+from tensorir.arith import Poly
+from tensorir.auto.choices import Choices
+from tensorir.auto.cost.machine import Machine
+from tensorir.auto.stages.graph import Graph
+from tensorir.auto.stages.nest import Nest, volume
+from tensorir.auto.stages.terms import has_reuse
+from tensorir.ir import Expr
+
+_FEW_ROWS = 32  # With more, packing the weights pays.
+_SMALL_FUNCTION = 4  # reductions; a larger one gets two versions, to save compile time
+
+
+class Versions(NamedTuple):
+    size: Expr
+    limits: tuple[int, ...]
+
+
+def plan_versions(graph: Graph, machine: Machine, choices: Choices) -> Versions | None:
+    reductions = [nest for nest in graph.nests.values() if nest.reducing and nest.is_whole]
+    for nest in sorted(filter(has_reuse, reductions), key=lambda nest: -volume(nest.axes)):
+        if (found := _rows(nest, machine)) is None:
+            continue
+        size, known = found
+        few = _FEW_ROWS // known
+        options = (
+            {(1, few): 1.0, (few,): 1.1}
+            if len(reductions) < _SMALL_FUNCTION
+            else {(few // 2,): 1.0}
+        )
+        limits = choices.choose("versions", options)
+        return Versions(arith.to_expr(size), limits)
+    return None
+
+
+def _rows(nest: Nest, machine: Machine) -> tuple[Poly, int] | None:
+    """The symbolic and the known factor of the number of rows that reuse a large input."""
+    for weights in sorted(nest.inputs, key=lambda x: -nest.footprint(x, nest.axes)):
+        rows = [axis for axis in nest.spatial if not weights.uses(axis)]
+        size = math.prod((x.extent for x in rows if x.is_symbolic), start=Poly.of(1))
+        known = volume(axis for axis in rows if not axis.is_symbolic)
+        own = [axis for axis in nest.axes if weights.uses(axis)]
+        if (
+            size.terms
+            and known <= _FEW_ROWS // 8
+            and arith.is_expressible(size)
+            and nest.footprint(weights, own) > machine.l1
+            and not any(axis.extent.varies(size.variables) for axis in own)
+            and all(nest.outputs[0].stride(axis) != 1 for axis in rows)
+        ):
+            return size, known
+    return None
