@@ -1,56 +1,59 @@
-"""Measure the error of the inline float32 functions against float64, in ulp.
+"""Measure the error of the math functions, in ulp, and print the table of docs/running.md.
 
-python scripts/measure_math.py [STEP]    tries every STEP-th float32 (default 251; 1 is all)
+python scripts/measure_math.py [--samples N] [--step N] [--target TARGET] [NAME ...]
+
+The reference is the C library in the next wider type: float64 for float32, and long double for
+float64. The samples are those of tests/support/math_errors.py. --step also tries every N-th float32
+on the functions of one argument; 1 is all of them. The worst arguments go to stderr.
 """
 
+import argparse
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 import tensorir
 
-FUNCTIONS = ("exp", "exp2", "log", "log2", "log1p", "tanh", "erf", "sigmoid", "rsqrt")
-CHUNK = 1 << 20
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import math_errors
 
-# float64 functions call the C library, so one kernel gives both the result and its reference.
-PROGRAM = """
-@T.prim_func
-def main(x: T.handle, y: T.handle, z: T.handle):
-    n = T.int64()
-    X = T.match_buffer(x, (n,), "float32")
-    Y = T.match_buffer(y, (n,), "float32")
-    Z = T.match_buffer(z, (n,), "float64")
-    for i in range(n):
-        Y[i] = T.{name}(X[i])
-    for i in range(n):
-        Z[i] = T.{name}(T.Cast("float64", X[i]))
-"""
+CHUNK = 1 << 18
 
 
-def ulp_errors(got: NDArray[np.float32], exact: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Infinite where only one of the two is infinite or NaN."""
-    rounded = exact.astype(np.float32)
-    spacing = np.maximum(np.ldexp(1.0, np.frexp(exact)[1] - 24), 2.0**-149)
-    errors = np.nan_to_num(np.abs(got - exact) / spacing, nan=np.inf, posinf=np.inf)
-    special = np.isnan(got) & np.isnan(rounded) | np.isinf(got) & (got == rounded)
-    return np.where(special, 0.0, errors)
+def batches(name: str, dtype: str, samples: int, step: int) -> Iterator[list[NDArray[np.floating]]]:
+    for seed, start in enumerate(range(0, samples, CHUNK)):
+        yield math_errors.arguments(name, dtype, min(CHUNK, samples - start), seed)
+    if step and dtype == "float32" and name not in math_errors.BINARY:
+        for start in range(0, 1 << 32, CHUNK * step):
+            stop = min(start + CHUNK * step, 1 << 32)
+            yield [np.arange(start, stop, step).astype(np.uint32).view(np.float32)]
+
+
+def worst_error(name: str, dtype: str, options: argparse.Namespace) -> float:
+    kernel = tensorir.build(math_errors.program(name, dtype), options.target)
+    worst, where = 0.0, []
+    for arguments in batches(name, dtype, options.samples, options.step):
+        errors = math_errors.ulp_errors(name, arguments, kernel.apply(*arguments))
+        if errors.max() > worst:
+            worst, where = float(errors.max()), [float(x[errors.argmax()]) for x in arguments]
+    print(f"{name} {dtype}: {worst:.2f} ulp at {where}", file=sys.stderr)
+    return worst
 
 
 def main() -> None:
-    step = int(sys.argv[1]) if len(sys.argv) > 1 else 251
-    for name in FUNCTIONS:
-        kernel = tensorir.build(tensorir.parse(PROGRAM.format(name=name)))
-        worst = (0.0, 0.0)
-        for start in range(0, 1 << 32, CHUNK * step):
-            stop = min(start + CHUNK * step, 1 << 32)
-            x = np.arange(start, stop, step).astype(np.uint32).view(np.float32)
-            got, exact = np.empty_like(x), np.empty(len(x))
-            kernel(x, got, exact)
-            with np.errstate(all="ignore"):
-                errors = ulp_errors(got, exact)
-            worst = max(worst, (float(errors.max()), float(x[errors.argmax()])))
-        print(f"{name:8} {worst[0]:5.2f} ulp at {worst[1]:.9g}")
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("names", nargs="*", default=list(math_errors.REFERENCES))
+    parser.add_argument("--samples", type=int, default=1 << 21)
+    parser.add_argument("--step", type=int, default=251)
+    parser.add_argument("--target", default="llvm")
+    options = parser.parse_args()
+    print("| Function | float32 | float64 |\n| --- | ---: | ---: |")
+    for name in options.names:
+        errors = (worst_error(name, dtype, options) for dtype in ("float32", "float64"))
+        print(f"| `{name}` |", *(f"{error:.2f} |" for error in errors))
 
 
 if __name__ == "__main__":

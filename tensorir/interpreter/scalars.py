@@ -150,14 +150,14 @@ def binary(op: str, dtype: DType) -> Function:
 
 # These are computed in float64, and the result is then rounded.
 _FLOAT_MATH: dict[str, Function] = {
-    "exp": np.exp, "exp2": np.exp2, "exp10": lambda x: np.power(10.0, x),
+    "exp": np.exp, "exp2": np.exp2, "exp10": lambda x: np.power(10.0, x), "expm1": np.expm1,
     "log": np.log, "log2": np.log2, "log10": np.log10, "log1p": np.log1p,
     "sin": np.sin, "cos": np.cos, "tan": np.tan,
     "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "atan2": np.arctan2,
     "sinh": np.sinh, "cosh": np.cosh, "tanh": np.tanh,
     "asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh,
     "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x), "pow": np.power, "hypot": np.hypot,
-    "erf": math.erf, "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "cbrt": np.cbrt, "erf": math.erf, "erfc": math.erfc, "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "fabs": abs, "negative": operator.neg, "copysign": np.copysign, "fmod": np.fmod,
     "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint, "nearbyint": np.rint,
 }  # fmt: skip

@@ -13,10 +13,10 @@ from tensorir.ir.traverse import subexprs
 
 # Lane by lane on floats; arguments and result have one type. Name -> number of arguments.
 FLOAT_MATH = {
-    **dict.fromkeys(("exp", "exp2", "exp10", "log", "log2", "log10", "log1p"), 1),
+    **dict.fromkeys(("exp", "exp2", "exp10", "expm1", "log", "log2", "log10", "log1p"), 1),
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), 1),
     **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), 1),
-    **dict.fromkeys(("sqrt", "rsqrt", "erf", "sigmoid", "fabs", "negative"), 1),
+    **dict.fromkeys(("sqrt", "rsqrt", "cbrt", "erf", "erfc", "sigmoid", "fabs", "negative"), 1),
     **dict.fromkeys(("floor", "ceil", "trunc", "round", "nearbyint"), 1),  # ties go to even
     **dict.fromkeys(("pow", "atan2", "hypot", "fmod", "copysign", "nextafter"), 2),
     "fma": 3,
@@ -84,7 +84,7 @@ _BUILTINS = {
         Effects((READ | WRITE, READ)),
     ),
 }
-C_MATH = {*FLOAT_MATH, "cbrt", "expm1", "erfc", "tgamma", "fmin", "fmax", "rint", "ldexp"}
+C_MATH = {*FLOAT_MATH, "tgamma", "fmin", "fmax", "rint", "ldexp"}
 C_MATH -= {"sigmoid", "negative"}
 _C_FUNCTIONS = {
     **{

@@ -233,6 +233,7 @@ if TYPE_CHECKING:
     exp = exp2 = exp10 = log = log2 = log10 = log1p = sqrt = rsqrt = pow = power = erf = _function
     sigmoid = sin = cos = tan = asin = acos = atan = atan2 = sinh = cosh = tanh = asinh = _function
     acosh = atanh = floor = ceil = trunc = round = nearbyint = fabs = negative = fmod = _function
+    expm1 = erfc = cbrt = _function
     fma = hypot = copysign = nextafter = ldexp = isfinite = isinf = isnan = _function
     # Integers and booleans
     abs = floordiv = floormod = indexdiv = indexmod = truncdiv = truncmod = ceildiv = _function

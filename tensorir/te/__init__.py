@@ -24,6 +24,7 @@ exp, log, log2, log10, sqrt, rsqrt = map(_lifted, ("exp", "log", "log2", "log10"
 sin, cos, tan, asin, acos, atan = map(_lifted, ("sin", "cos", "tan", "asin", "acos", "atan"))
 sinh, cosh, tanh, erf, sigmoid = map(_lifted, ("sinh", "cosh", "tanh", "erf", "sigmoid"))
 asinh, acosh, atanh = map(_lifted, ("asinh", "acosh", "atanh"))
+expm1, log1p, erfc, cbrt = map(_lifted, ("expm1", "log1p", "erfc", "cbrt"))
 floor, ceil, trunc, round, nearbyint = map(
     _lifted, ("floor", "ceil", "trunc", "round", "nearbyint")
 )
@@ -31,10 +32,10 @@ isnan, isinf, isfinite = map(_lifted, ("isnan", "isinf", "isfinite"))
 
 __all__ = [
     "Tensor", "abs", "acos", "acosh", "all", "any", "asin", "asinh", "atan", "atanh", "build",
-    "ceil", "comm_reducer", "compute", "const", "cos", "cosh", "create_prim_func",
-    "create_schedule", "erf", "exp", "floor", "floordiv", "floormod", "fmod", "if_then_else",
-    "indexdiv", "indexmod", "isfinite", "isinf", "isnan", "log", "log2", "log10", "lower", "max",
-    "max_value", "min", "min_value", "nearbyint", "placeholder", "popcount", "power", "reduce_axis",
-    "round", "rsqrt", "scan", "sigmoid", "sin", "sinh", "size_var", "sqrt", "sum", "tan", "tanh",
-    "thread_axis", "trunc", "truncdiv", "truncmod", "var",
+    "cbrt", "ceil", "comm_reducer", "compute", "const", "cos", "cosh", "create_prim_func",
+    "create_schedule", "erf", "erfc", "exp", "expm1", "floor", "floordiv", "floormod", "fmod",
+    "if_then_else", "indexdiv", "indexmod", "isfinite", "isinf", "isnan", "log", "log1p", "log2",
+    "log10", "lower", "max", "max_value", "min", "min_value", "nearbyint", "placeholder",
+    "popcount", "power", "reduce_axis", "round", "rsqrt", "scan", "sigmoid", "sin", "sinh",
+    "size_var", "sqrt", "sum", "tan", "tanh", "thread_axis", "trunc", "truncdiv", "truncmod", "var",
 ]  # fmt: skip
