@@ -25,7 +25,7 @@ def call_where(is_rare: Value, name: str, args: Sequence[Value], otherwise: Valu
     before = code.block
     with when(is_any.intrinsic("expect", 0), "rare"):
         if dtype.lanes == 1:
-            result = call(name, *args)
+            result = _vectorizable_call(name, args)
         else:
             symbol = _define_loop(code.module, name, dtype, len(args))
             mask = is_rare.convert("sext", f"int{dtype.bits}")
@@ -35,8 +35,54 @@ def call_where(is_rare: Value, name: str, args: Sequence[Value], otherwise: Valu
     return code.value(dtype, f"phi {llvm_type(dtype)} {incoming}")
 
 
+def _vectorizable_call(name: str, args: Sequence[Value]) -> Value:
+    """A scalar call. LLVM vectorizes a loop around it only if it names a masked vector variant."""
+    code, dtype = args[0].code, args[0].dtype
+    lanes = code.module.target.vector_bits // dtype.bits
+    if lanes < 2:
+        return call(name, *args)
+    symbol = _declare(code.module, name, dtype, len(args))
+    variant = _define_variant(code.module, name, dtype.with_lanes(lanes), len(args))
+    mangled = f"_ZGV_LLVM_M{lanes}{'v' * len(args)}_{_c_name(name, dtype)}({variant[1:]})"
+    instruction = f"call {llvm_type(dtype)} {symbol}({', '.join(map(str, args))})"
+    return code.value(dtype, f'{instruction} "vector-function-abi-variant"="{mangled}"')
+
+
+def _define_variant(module: Module, name: str, dtype: DType, count: int) -> str:
+    """It is called in every iteration. It is weak, because the optimiser would delete an internal
+    function before the loop vectorizer adds the first call."""
+    loop = _define_loop(module, name, dtype, count)
+    vector, wide = llvm_type(dtype), f"<{dtype.lanes} x i{dtype.bits}>"
+    mask = f"<{dtype.lanes} x i1> %mask"
+    parameters = ", ".join(f"{vector} %x{n}" for n in range(count))
+    definition = f"""\
+define weak_odr hidden {vector} {loop}.masked({parameters}, {mask}) {_PURE} #0 {{
+entry:
+  %is_any = call i1 @llvm.vector.reduce.or({mask})
+  br i1 %is_any, label %rare, label %usual
+rare:
+  %wide = sext {mask} to {wide}
+  %result = call {vector} {loop}({wide} %wide, {vector} %x0, {parameters})
+  ret {vector} %result
+usual:
+  ret {vector} %x0
+}}
+"""
+    _define_once(module, definition)
+    return f"{loop}.masked"
+
+
+def _define_once(module: Module, definition: str) -> None:
+    if definition not in module.definitions:
+        module.definitions.append(definition)
+
+
+def _c_name(name: str, scalar: DType) -> str:
+    return name + "f" * (scalar is FLOAT32)
+
+
 def _declare(module: Module, name: str, scalar: DType, count: int) -> str:
-    name, type_ = name + "f" * (scalar is FLOAT32), llvm_type(scalar)
+    name, type_ = _c_name(name, scalar), llvm_type(scalar)
     return module.declare(name, type_, ", ".join([type_] * count), f"{_PURE} nobuiltin")
 
 
@@ -73,6 +119,5 @@ done:
   ret {vector} %new
 }}
 """
-    if definition not in module.definitions:
-        module.definitions.append(definition)
+    _define_once(module, definition)
     return symbol

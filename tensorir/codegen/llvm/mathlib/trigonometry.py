@@ -41,8 +41,7 @@ def _unless_large(name: str, x: Value, result: Value) -> Value:
 
 
 def _is_odd(quadrant: Value) -> Value:
-    width = quadrant.dtype.bits
-    return (quadrant << width - 1).view(f"int{width}") < 0  # A blend on x86 tests the sign bit.
+    return (quadrant & 1).compare("!=", 0)
 
 
 def _sine_and_cosine(x: Value) -> tuple[Value, Value, Value]:
