@@ -1,4 +1,4 @@
-"""Measure the error of the math functions, in ulp, and print the table of docs/running.md.
+"""Measure the error of the math functions, in ulp, for the table in docs/running.md.
 
 python scripts/measure_math.py [--samples N] [--step N] [--target TARGET] [NAME ...]
 
