@@ -27,6 +27,7 @@ from tensorir.schedule.primitives import (
     decompose_reduction,
     inline,
     merge,
+    online_reduction,
     queries,
     reindex,
     reverse_inline,
@@ -244,6 +245,11 @@ class Schedule(ScheduleState):
     def widen_accumulator(self, block: BlockRef, buffer_index: int = 0) -> None:
         """Accumulate a float16 or bfloat16 sum in float32, and round it where it is read."""
         self._step(storage.widen_accumulator, block, buffer_index)
+
+    def online_reduction(self, block: BlockRef, tiles: Sequence[int | ExprRV]) -> LoopRV:
+        """Merge a maximum and the sums of exponentials that depend on it into one pass over tiles.
+        Returns the loop over the tiles of the reduced axis."""
+        return self._step(online_reduction.online_reduction, block, tiles)
 
     # Layout and storage
 

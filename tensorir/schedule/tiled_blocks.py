@@ -1,0 +1,122 @@
+"""Building blocks that each compute one tile, inside shared loops over the tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tensorir import arith
+from tensorir.analysis.sites import Site
+from tensorir.arith import Clause, Either, Guard, Poly, variable
+from tensorir.arith.guards import guard_expr
+from tensorir.ir import TRUE, Block, Body, Expr, For, IterVar, Store, Var, build
+from tensorir.ir.rewrite import Substitution
+from tensorir.ir.traverse import own_exprs, variables
+from tensorir.schedule import nests
+from tensorir.schedule.signatures import with_signature
+
+
+class Tile(NamedTuple):
+    """`loop` runs over the tiles of an axis. The last one may be partial if `is_ragged`."""
+
+    loop: For
+    size: int
+    is_ragged: bool
+
+    def start(self) -> Expr:
+        return self.loop.loop_var * self.size
+
+
+def loop_name(axis: IterVar) -> str:
+    return (axis.binding if isinstance(axis.binding, Var) else axis.var).name.rstrip("_")
+
+
+class Tiling:
+    """Tiles of some axes. `site` is where their loops go, and `outer` are the loops around it."""
+
+    def __init__(self, sizes: Mapping[IterVar, int], site: Site, outer: Sequence[For]) -> None:
+        self.site, self.outer = site, outer
+        self.tiles: dict[Var, Tile] = {}
+        for axis, size in sizes.items():
+            extent, dtype = site.poly(axis.dom.extent), axis.var.dtype
+            count = arith.ceildiv(extent, Poly.of(size), site.facts)
+            var = Var(loop_name(axis) + ("_0" if size > 1 else ""), dtype)
+            loop = nests.loop(var, arith.to_expr(count, dtype))
+            self.tiles[axis.var] = Tile(loop, size, count * size != extent)
+
+    def block(
+        self,
+        like: Block | str,
+        axes: Sequence[IterVar],
+        store: Store,
+        init: Expr | None = None,
+        where: Expr = TRUE,
+    ) -> Body:
+        """A block that runs `store` over the current tile of the tiled axes, and over the whole of
+        the others. It takes the name, or the name and the handle, of `like`."""
+        loops, iterators, conditions = [], [], [where]
+        for axis in axes:
+            tile, dtype = self.tiles.get(axis.var), axis.var.dtype
+            binding: Expr
+            if tile is None:
+                binding = Var(loop_name(axis), dtype)
+                loops.append(nests.loop(binding, axis.dom.extent))
+            elif tile.size == 1:
+                binding = tile.loop.loop_var
+            else:
+                inner = Var(f"{loop_name(axis)}_1", dtype)
+                loops.append(nests.loop(inner, build.index(tile.size, dtype)))
+                binding = tile.start() + inner
+                conditions += [binding < axis.dom.extent] if tile.is_ragged else []
+            iterators.append(replace(axis, binding=binding))
+        block = self.leaf(like, iterators, store, init, build.all_of(conditions))
+        return nests.nest(loops, (block,))
+
+    def leaf(
+        self,
+        like: Block | str,
+        iterators: Sequence[IterVar],
+        store: Store,
+        init: Expr | None,
+        where: Expr,
+    ) -> Block:
+        """A block with copies of some bound iterators, and iterators for the outer loops it uses."""
+        starts = () if init is None else (replace(store, value=init),)
+        used = variables(*(root for stmt in (store, *starts) for root in own_exprs(stmt)))
+        outer = [nests.iterator_for(loop) for loop in self.outer if loop.loop_var in used]
+        own = [replace(it, var=replace(it.var)) for it in iterators]
+        values: dict[Var, Expr] = {x.var: y.var for x, y in zip(iterators, own, strict=True)}
+        values |= {it.binding: it.var for it in outer if isinstance(it.binding, Var)}
+        rename = Substitution(values)
+        name = like if isinstance(like, str) else like.name_hint
+        block = Block(name, (*outer, *own), rename.body((store,)), rename.body(starts), where)
+        if isinstance(like, Block):
+            block = replace(block, id=like.id, annotations=like.annotations)
+        return with_signature(block)
+
+    def may_hold(self, condition: Expr) -> Expr:
+        """A condition on the tile loops that is true if `condition` is true anywhere in the tile."""
+        site = self.site.through(tile.loop for tile in self.tiles.values())
+        facts, values, lanes = site.facts, {}, set()
+        for var, tile in self.tiles.items():
+            values[var] = site.poly(tile.start())
+            if tile.size > 1:
+                lanes.add(lane := Var("lane", var.dtype))
+                facts = facts.with_range(lane, Poly.of(0), Poly.of(tile.size - 1))
+                values[var] += variable(lane)
+        facts = facts.with_values(values)
+
+        def relaxed(clause: Clause) -> Guard:
+            if isinstance(clause, Either):
+                options = tuple(map(relaxed_all, clause.options))
+                return (Either(options),) if all(options) else ()
+            if clause is None or clause.is_data or not arith.is_expressible(clause):
+                return ()
+            greatest = arith.bounds(clause, lanes, facts)[1]
+            return () if greatest is None or facts.nonnegative(greatest) else (greatest,)
+
+        def relaxed_all(guard: Guard) -> Guard:
+            return tuple(found for clause in guard for found in relaxed(clause))
+
+        return guard_expr(relaxed_all(arith.read_guard(condition, facts)))
