@@ -133,9 +133,7 @@ class _Finder:
         for at in sorted(self.dependents - {self.start}):
             nest = siblings.nest(at)
             if isinstance(nest, str):
-                block = next((x for x in substmts(siblings.body[at:][:1]) if type(x) is Block), None)
-                who = _name(block) if block else "a statement"
-                causes.append(Mismatch(f"{who} {nest}", block or siblings.body[at]))
+                causes.append(self._obstacle(at, nest))
             elif cause := self._add_sum(nest) if nest.reducing else self._in_place(nest):
                 causes.append(Mismatch(f"{_name(nest.block)} {cause}", nest.block))
         if self.exponential is None:
@@ -170,6 +168,13 @@ class _Finder:
         nest = self.siblings.nest(at)
         assert isinstance(nest, PlainNest)
         return nest
+
+    def _obstacle(self, at: int, reason: str) -> Mismatch:
+        stmt = self.siblings.body[at]
+        if block := next((x for x in substmts((stmt,)) if isinstance(x, Block)), None):
+            return Mismatch(f"{_name(block)} {reason}", block)
+        names = ", ".join(sorted(var.name for var in self.siblings.writes[at])) or "nothing"
+        return Mismatch(f"a statement that writes {names} is not in a block", stmt)
 
     def _in_place(self, nest: PlainNest) -> str:
         return "" if nest.is_elementwise else f"updates {nest.buffer.name} in place"
