@@ -29,7 +29,7 @@ NOT_PRIMITIVES = {
     *("seed", "fork_seed", "remove_rv", "unchecked", "enter_postproc"),
     "get_sblock",  # another name for get_block
     "widen_accumulator",  # It needs 16-bit floats, and changes their bits.
-    "online_reduction",  # It needs a softmax. test_online_reduction.py has its own random programs.
+    "online_reduction",  # It needs a softmax. test_online_values.py has random ones.
 }
 
 

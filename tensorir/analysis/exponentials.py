@@ -64,14 +64,14 @@ def without_rounding(node: Expr) -> Expr:
 def unscaled(node: Expr) -> tuple[Expr, Scaling]:
     """Split off the multiplications and divisions by positive, finite constants."""
     steps: Scaling = ()
-    while isinstance(node := without_rounding(node), Binary) and node.op in ("*", "/"):
-        if _is_positive(node.b):
-            node, steps = node.a, ((node.op, node.b), *steps)
-        elif node.op == "*" and _is_positive(node.a):
-            node, steps = node.b, ((node.op, node.a), *steps)
+    while isinstance(top := without_rounding(node), Binary) and top.op in ("*", "/"):
+        if _is_positive(top.b):
+            node, steps = top.a, ((top.op, top.b), *steps)
+        elif top.op == "*" and _is_positive(top.a):
+            node, steps = top.b, ((top.op, top.a), *steps)
         else:
             break
-    return node, steps
+    return top, steps
 
 
 def _is_positive(node: Expr) -> bool:

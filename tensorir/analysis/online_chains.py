@@ -15,9 +15,16 @@ from tensorir.analysis.exponentials import (
     read_exponential,
     same_scores,
 )
-from tensorir.analysis.plain_nests import PlainNest, Siblings, loads_in, names_used, plain_nest
+from tensorir.analysis.plain_nests import (
+    PlainNest,
+    Siblings,
+    loads_in,
+    names_used,
+    plain_nest,
+    unit_values,
+)
 from tensorir.analysis.reductions import reduction_of
-from tensorir.ir import Block, Body, Buffer, Expr, For, IterVar, Load, PrimFunc, Stmt, Var
+from tensorir.ir import Block, Body, Buffer, Expr, For, IterVar, Load, PrimFunc, Stmt, Var, build
 from tensorir.ir.rewrite import substitute
 from tensorir.ir.traverse import substmts, variables
 
@@ -121,6 +128,7 @@ class _Finder:
         self.func, self.siblings, self.maximum, self.term = func, siblings, maximum, term
         self.start = siblings.position[maximum.top]
         self.rows, self.column = maximum.spatial, maximum.reducing[0]
+        self.units = unit_values(self.rows)
         self.dependents = siblings.dependents(self.start)
         self.inlined: set[int] = set()
         self.scores = siblings.inlined(term, maximum, self._is_score, self.inlined)
@@ -217,11 +225,13 @@ class _Finder:
         if roles is not None and is_own_row and len(written.reducing) == 1:
             roles |= {written.reducing[0].var: self.column}
             nest = written.renamed(roles)
-        if roles is None or nest is None or len(roles) != len(maximum.axes):
+        if roles is None or nest is None or not self._covers(it.var for it in roles.values()):
             return f"does not run over the rows and the column of {_name(maximum.block)}"
         values = {var: it.var for var, it in roles.items()}
         value = siblings.inlined(substitute(value, values), nest, self._is_score, inlined)
-        if is_dependent(value) or not same_scores(value, self.scores):
+        units = self.units | unit_values(nest.spatial)
+        is_same = same_scores(substitute(value, units), substitute(self.scores, units))
+        if is_dependent(value) or not is_same:
             return f"takes exponentials of other values than {_name(maximum.block)} compares"
         if self.exponential and not self.exponential.equals(exponential):
             return "scales its exponent differently from an earlier sum"
@@ -239,9 +249,14 @@ class _Finder:
         for nest, weight, divisor in self.sums.values():
             values = nest.instance_for(node) if isinstance(node, Load) else None
             if values is not None and weight is None and divisor is None:
-                is_per_row = len(values) == len(self.rows)
-                return nest if is_per_row and all(x is y for x, y in values.items()) else None
+                units, rows = unit_values(nest.spatial), {it.var for it in self.rows}
+                is_own = all(x in units or (x in rows and x is y) for x, y in values.items())
+                return nest if is_own else None
         return None
+
+    def _covers(self, indices: Iterable[Expr]) -> bool:
+        """Whether the indices include the column and every row axis that is longer than 1."""
+        return {*indices, *self.units}.issuperset(it.var for it in self.maximum.axes)
 
     def _row_roles(
         self, loads: Iterable[Load], writers: Mapping[Buffer, PlainNest]
@@ -251,7 +266,8 @@ class _Finder:
         roles: dict[Var, IterVar] = {}
         for load in loads:
             for stored, index in zip(writers[load.buffer].store.indices, load.indices, strict=True):
-                if (row := rows.get(stored)) is None:
+                row = rows.get(stored)
+                if row is None or (row.var in self.units and build.equals(index, 0)):
                     continue
                 if not isinstance(index, Var) or roles.setdefault(index, row) is not row:
                     return None
@@ -297,7 +313,7 @@ class _Finder:
         update = reduction_of(producer.store)
         if update is None or producer.init is None or loads_in(producer.init):
             return None
-        if set(values.values()) != axes.keys():
+        if not (axes.keys() >= set(values.values()) and self._covers(values.values())):
             return None
         return producer.renamed({var: axes[index] for var, index in values.items()})
 

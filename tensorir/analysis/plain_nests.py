@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensorir import arith
@@ -101,6 +101,11 @@ class PlainNest:
         return replace(self, axes=axes, store=rename.parts(self.store), init=init)
 
 
+def unit_values(axes: Iterable[IterVar]) -> dict[Var, Expr]:
+    """The value of each axis that has only one, such as an axis that a reduction keeps."""
+    return {it.var: it.dom.min for it in axes if build.equals(it.dom.extent, 1)}
+
+
 def loads_in(*roots: Expr) -> list[Load]:
     return [node for node in subexprs(*roots) if isinstance(node, Load)]
 
@@ -154,7 +159,7 @@ def _same_element(a: Store, b: Store) -> bool:
 
 def _own_axes(block: Block, loops: Sequence[For]) -> tuple[IterVar, ...] | None:
     own = {loop.loop_var for loop in loops}
-    bound = {it.binding: it for it in block.iter_vars if it.binding in own}
+    bound: dict[Expr, IterVar] = {it.binding: it for it in block.iter_vars if it.binding in own}
     axes = []
     for it in (it for it in block.iter_vars if bound.get(it.binding) is not it):
         if build.equals(it.binding, 0) and build.equals(it.dom.extent, 1):

@@ -33,10 +33,17 @@ def loop_name(axis: IterVar) -> str:
 
 
 class Tiling:
-    """Tiles of some axes. `site` is where their loops go, and `outer` are the loops around it."""
+    """Tiles of some axes. `site` is where their loops go, and `outer` are the loops around it.
+    `fixed` has the values of axes that a block may use without having them."""
 
-    def __init__(self, sizes: Mapping[IterVar, int], site: Site, outer: Sequence[For]) -> None:
-        self.site, self.outer = site, outer
+    def __init__(
+        self,
+        sizes: Mapping[IterVar, int],
+        site: Site,
+        outer: Sequence[For],
+        fixed: Mapping[Var, Expr],
+    ) -> None:
+        self.site, self.outer, self.fixed = site, outer, fixed
         self.tiles: dict[Var, Tile] = {}
         for axis, size in sizes.items():
             extent, dtype = site.poly(axis.dom.extent), axis.var.dtype
@@ -81,12 +88,13 @@ class Tiling:
         init: Expr | None,
         where: Expr,
     ) -> Block:
-        """A block with copies of some bound iterators, and iterators for the outer loops it uses."""
+        """A block with copies of some bound iterators, and one for each outer loop that it uses."""
         starts = () if init is None else (replace(store, value=init),)
         used = variables(*(root for stmt in (store, *starts) for root in own_exprs(stmt)))
         outer = [nests.iterator_for(loop) for loop in self.outer if loop.loop_var in used]
         own = [replace(it, var=replace(it.var)) for it in iterators]
-        values: dict[Var, Expr] = {x.var: y.var for x, y in zip(iterators, own, strict=True)}
+        values = dict(self.fixed)
+        values |= {x.var: y.var for x, y in zip(iterators, own, strict=True)}
         values |= {it.binding: it.var for it in outer if isinstance(it.binding, Var)}
         rename = Substitution(values)
         name = like if isinstance(like, str) else like.name_hint
@@ -96,7 +104,7 @@ class Tiling:
         return with_signature(block)
 
     def may_hold(self, condition: Expr) -> Expr:
-        """A condition on the tile loops that is true if `condition` is true anywhere in the tile."""
+        """A condition on the tile loops that holds if `condition` holds anywhere in the tile."""
         site = self.site.through(tile.loop for tile in self.tiles.values())
         facts, values, lanes = site.facts, {}, set()
         for var, tile in self.tiles.items():

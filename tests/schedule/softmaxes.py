@@ -73,7 +73,9 @@ def program(*stages, params="QKVY", dtype="float32", heads=2, s=3, t=5):
 def attention(scores="S[h, i, j] * 0.5", init=LOWEST, divides_last=False, **options):
     ending = [context("E[h, i, j] * V[h // 2, j, d]", "U"), DIVIDE]
     ending = ending if divides_last else [PROB, context()]
-    return program(SCORE, scale(scores), maximum(init=init), exponent(), total(), *ending, **options)
+    return program(
+        SCORE, scale(scores), maximum(init=init), exponent(), total(), *ending, **options
+    )
 
 
 def reference(scores, values):

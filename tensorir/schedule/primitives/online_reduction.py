@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tensorir.analysis.exponentials import Mask, constant_value, scaled
 from tensorir.analysis.online_chains import Mismatch, OnlineChain, WeightedSum, find_online_chain
-from tensorir.analysis.plain_nests import PlainNest
+from tensorir.analysis.plain_nests import PlainNest, unit_values
 from tensorir.ir import (
     BOOL,
     TRUE,
@@ -50,7 +50,8 @@ def online_reduction(program: Program, block: Block, tiles: list[int]) -> Edit:
     if not {loop.loop_var for loop in outer}.isdisjoint(variables(*extents)):
         program.refuse(f"the extents of {name_of(block)} and its sums vary in an outer loop", block)
 
-    tiling = Tiling(_tile_sizes(program, chain, tiles), program.site(top), outer)
+    units = unit_values(it for nest in chain.results for it in nest.spatial)
+    tiling = Tiling(_tile_sizes(program, chain, tiles), program.site(top), outer, units)
     builder = _Builder(chain, tiling)
     merged, columns = builder.build()
 

@@ -1,6 +1,6 @@
 """The legality gate. Every step passes through `verify` before it takes effect.
 
-A primitive declares changes of four kinds, each in a module here with the check that it needs. Some
+A primitive declares changes of five kinds, each in a module here with the check that it needs. Some
 have a field `both`: a program that contains the code at both its old and its new position, so that
 the execution order of their accesses can be compared.
 """

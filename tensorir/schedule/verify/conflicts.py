@@ -1,4 +1,4 @@
-"""Shared by the four legality checks: whether accesses can be swapped, and the error if not."""
+"""Shared by the legality checks: whether accesses can be swapped, and the error if not."""
 
 from __future__ import annotations
 

@@ -81,7 +81,9 @@ class Rescaled(Change):
 
 def _require_one_name(program: Program, memory: Memory, accesses: Sequence[Access]) -> None:
     for access in (access for access in accesses if access.named is not memory.owner):
-        program.refuse(f"{memory.owner.name} is also reached through a view or a pointer", access.node)
+        program.refuse(
+            f"{memory.owner.name} is also reached through a view or a pointer", access.node
+        )
 
 
 def _require_order(program: Program, uses: Sequence[_Use]) -> None:

@@ -1,8 +1,18 @@
 """The programs that online_reduction accepts and refuses, and the steps that may follow it."""
 
+import textwrap
+
 import numpy as np
 import pytest
-from schedule.checks import accepted, assert_interpreted_alike, blocks, loops, refused, temporaries
+from schedule.checks import (
+    accepted,
+    assert_interpreted_alike,
+    blocks,
+    loops,
+    refused,
+    refused_unless,
+    temporaries,
+)
 from schedule.softmaxes import (
     DIVIDE,
     LOWEST,
@@ -43,7 +53,6 @@ def merged(mod, tiles=(1, 2, 2)):
 
 def allocations(mod):
     stmts = [*substmts(tensorir.lower(mod)["main"].body)]
-    assert not any(isinstance(stmt, ir.Assert) for stmt in stmts)
     (parallel,) = (x for x in stmts if isinstance(x, ir.For) and x.kind == "parallel")
     found = [stmt for stmt in stmts if isinstance(stmt, ir.Allocate)]
     assert set(found) <= set(substmts(parallel.body))
@@ -51,7 +60,7 @@ def allocations(mod):
 
 
 def test_attention_becomes_one_nest_of_plain_blocks():
-    with accepted(attention(CAUSAL)) as sch:
+    with accepted(attention(CAUSAL), compare=assert_interpreted_alike) as sch:
         columns = sch.online_reduction("max", [1, 2, 2])
         assert sch.get(columns).loop_var.name == "j_0"
         assert " ".join(blocks(sch)) == (
@@ -123,7 +132,7 @@ def test_forms(form):
     assert not {*"XEPD"} & {*temporaries(sch)}
 
 
-@pytest.mark.parametrize("outputs", ["P", "ML", "X", "S"])
+@pytest.mark.parametrize("outputs", ["PS", "MLX"])
 def test_intermediates_that_are_outputs_keep_their_values(outputs):
     assert "context_rescale" in blocks(merged(attention(CAUSAL, params=f"QKVY{outputs}")))
 
@@ -180,7 +189,8 @@ def test_inside_an_outer_loop_or_block(is_in_block):
 @pytest.mark.parametrize(
     ("scores", "divides_last", "sizes"),
     [
-        (CAUSAL, False, {"s": None, "t": None}),
+        (CAUSAL, False, {"s": 24, "t": 40}),
+        pytest.param(CAUSAL, False, {"s": None, "t": None}, marks=pytest.mark.slow),
         pytest.param(CAUSAL, True, {"s": 21, "t": 37}, marks=pytest.mark.slow),
         pytest.param("S[h, i, j] * 0.5", True, {"s": None, "t": None}, marks=pytest.mark.slow),
         pytest.param("S[h, i, j] * 0.5", False, {"s": 21, "t": 37}, marks=pytest.mark.slow),
@@ -189,7 +199,6 @@ def test_inside_an_outer_loop_or_block(is_in_block):
 def test_the_result_can_be_scheduled_and_needs_one_tile_of_memory(scores, divides_last, sizes):
     sch = Schedule(attention(scores, divides_last=divides_last, **sizes))
     sch.online_reduction("max", [1, 8, 4])
-    sch.parallel(sch.fuse(*sch.get_loops("max_init")[:2]))
     for block in "score", "max_input", "max_exp", "context":
         sch.transform_layout(block, ("write", 0), lambda h, i, j: (h, j, i))
     sch.transform_layout("max", ("write", 0), lambda h, i: (i, h))
@@ -206,19 +215,19 @@ def test_the_result_can_be_scheduled_and_needs_one_tile_of_memory(scores, divide
         sch.vectorize(i)
     for block in "max_init", "max_old", "max_factor", "sum_rescale":
         sch.vectorize(sch.get_loops(block)[-1])
+    sch.parallel(sch.fuse(*sch.get_loops("max_init")[:2]))
     assert 0 < max(allocations(sch.mod)) <= 8 * 4
 
-    def expected(Q, K, V, Y):
-        x = Q @ np.repeat(K, 2, axis=0).transpose(0, 2, 1) * 0.5
-        Y[...] = reference(np.where(np.tri(21, 37, 16) + (scores != CAUSAL), x, -np.inf), V)
-
-    arguments = random_arguments(sch.mod, sizes={"s": 21, "t": 37})
-    wanted = [array.copy() for array in arguments]
-    expected(*wanted)
-    tensorir.build(sch.mod)(*arguments)
-    np.testing.assert_allclose(arguments[3], wanted[3], atol=1e-5)
+    Q, K, V, Y = random_arguments(sch.mod, sizes={"s": 21, "t": 37})
+    kernel = tensorir.build(sch.mod)
+    assert "Checks at run time:\n  none" in str(kernel.explain())
+    kernel(Q, K, V, Y)
+    x = Q @ np.repeat(K, 2, axis=0).transpose(0, 2, 1) * 0.5
+    is_visible = np.tri(*x.shape[1:], k=16, dtype=bool) | (scores != CAUSAL)
+    np.testing.assert_allclose(Y, reference(np.where(is_visible, x, -np.inf), V), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_float64():
     def expected(Q, K, V, Y):
         Y[...] = reference(Q @ np.repeat(K, 2, axis=0).transpose(0, 2, 1) * 0.5, V)
@@ -271,3 +280,37 @@ def test_wrong_tiles_and_scheduled_blocks_are_refused():
     sch.split(sch.get_loops("max")[2], [None, 5])
     with refused(sch, "already scheduled"):
         sch.online_reduction("max", [1, 2, 2])
+
+
+@pytest.mark.parametrize("values", ["V", "Y"])
+def test_an_output_that_the_caller_aliases_with_an_input(values):
+    callee = attention(heads=1, s=5)["main"].script().replace("def main", "def attend")
+    arrays = ", ".join(f'{name}: T.Buffer((1, 5, 2), "float32")' for name in "QKVY")
+    caller = f"@T.prim_func\ndef main({arrays}):\n    Module.attend(Q, K, {values}, Y)"
+    text = textwrap.indent(f"{callee}\n{caller}", "    ")
+    sch = Schedule(tensorir.parse(f"@I.ir_module\nclass Module:\n{text}"))
+    sch.work_on("attend")
+    with refused_unless(values == "V", sch, "may share memory"):
+        sch.online_reduction("max", [1, 2, 2])
+        assert "context_rescale" in sch.mod.script()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_symbolic_attention_from_tensor_expressions_with_a_mask_buffer(dtype):
+    s, t = te.var("s", dtype), te.var("t", dtype)
+    Q, K = te.placeholder((s, 2), "float32", "Q"), te.placeholder((t, 2), "float32", "K")
+    k = te.reduce_axis((0, 2), "k")
+    a, b, c = (te.reduce_axis((0, t), "j") for _ in range(3))
+    S = te.compute((s, t), lambda i, j: te.sum(Q[i, k] * K[j, k], axis=k), "S")
+    B = te.compute((s, t), lambda i, j: te.if_then_else(j <= i, 0.0, -np.inf), "B")
+    X = te.compute((s, t), lambda i, j: S[i, j] + B[i, j], "X")
+    M = te.compute((s, 1), lambda i, _: te.max(X[i, a], axis=a), "max")
+    E = te.compute((s, t), lambda i, j: te.exp(X[i, j] - M[i, 0]), "E")
+    L = te.compute((s, 1), lambda i, _: te.sum(E[i, b], axis=b), "L")
+    P = te.compute((s, t), lambda i, j: E[i, j] / L[i, 0], "P")
+    Y = te.compute((s, 2), lambda i, e: te.sum(P[i, c] * K[c, e], axis=c), "Y")
+    with accepted(te.create_prim_func([Q, K, Y]), s=5, t=7) as sch:
+        sch.online_reduction("max", [2, 1, 4])
+        assert {"max_tile", "Y_rescale"} <= {*blocks(sch)}
+        assert not {*"BXEP"} & {*temporaries(sch)}

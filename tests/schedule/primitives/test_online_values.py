@@ -33,7 +33,9 @@ MASKS = {
     "T.Select(j < 2 or (i <= j and j < i + 2), B[h, i, j], {})": (
         lambda i, j: (j < 2) | ((i <= j) & (j < i + 2))
     ),
-    "T.Select(i // 2 == j // 2 and B[h, i, j] != 0.0, B[h, i, j], {})": lambda i, j: i // 2 == j // 2,
+    "T.Select(i // 2 == j // 2 and B[h, i, j] != 0.0, B[h, i, j], {})": lambda i, j: (
+        i // 2 == j // 2
+    ),
 }
 
 
@@ -59,7 +61,9 @@ def assert_alike(mod, run, arguments, may_lose_nan=False):
 
 
 @pytest.mark.parametrize("fill", [MINUS_INF, LOWEST, "-1e4"])
-@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(
+    "mask", [pytest.param(x, marks=[pytest.mark.slow] * (at != 1)) for at, x in enumerate(MASKS)]
+)
 def test_masked_rows_and_scores_as_low_as_the_fill(mask, fill):
     mod = given_scores(mask.format(fill), MINUS_INF)
     sch, arguments = merged(mod), random_arguments(mod)
@@ -108,7 +112,9 @@ SPECIAL = [
         {"divides_last": True},
         pytest.param({}, marks=pytest.mark.slow),
         pytest.param({"init": MINUS_INF, "divides_last": True}, marks=pytest.mark.slow),
-        pytest.param({"power": ["T.exp2(X[h, i, j] * 2.0 - M[h, i] * 2.0)"]}, marks=pytest.mark.slow),
+        pytest.param(
+            {"power": ["T.exp2(X[h, i, j] * 2.0 - M[h, i] * 2.0)"]}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_special_values(options):
@@ -123,6 +129,7 @@ def test_special_values(options):
             assert_alike(mod, run, arguments)
 
 
+@pytest.mark.slow
 def test_empty_axes_leave_the_outputs_alone():
     mod = attention(f"T.Select(j <= i, S[h, i, j], {LOWEST})", params="QKVYL", s=None, t=None)
     sch = merged(mod)
@@ -155,6 +162,8 @@ def test_random_programs_and_values(seed):
         arguments = random_arguments(mod, sizes=sizes)
         for _ in range(count):
             scores = arguments[0].reshape(-1)
-            scores[pick.randrange(scores.size)] = pick.choice([-INF, -HUGE, -1e9, -20, 90, INF, NAN])
+            scores[pick.randrange(scores.size)] = pick.choice(
+                [-INF, -HUGE, -1e9, -20, 90, INF, NAN]
+            )
         arguments[1].flat[0] = pick.choice([1, INF, NAN])
         assert_alike(mod, kernel, arguments, may_lose_nan=True)
