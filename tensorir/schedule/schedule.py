@@ -29,6 +29,7 @@ from tensorir.schedule.primitives import (
     inline,
     merge,
     multiversion,
+    online_reduction,
     pack,
     queries,
     reindex,
@@ -278,6 +279,11 @@ class Schedule(ScheduleState):
     def widen_accumulator(self, block: BlockRef, buffer_index: int = 0) -> None:
         """Accumulate a float16 or bfloat16 sum in float32, and round it where it is read."""
         self._step(storage.widen_accumulator, block, buffer_index)
+
+    def online_reduction(self, block: BlockRef, tiles: Sequence[int | ExprRV]) -> LoopRV:
+        """Merge a maximum and the sums of exponentials that depend on it into one pass over tiles.
+        Returns the loop over the tiles of the reduced axis."""
+        return self._step(online_reduction.online_reduction, block, tiles)
 
     # Layout and storage
 
