@@ -30,6 +30,7 @@ from tensorir.target import Target
 
 if TYPE_CHECKING:
     from tensorir.auto.auto_schedule import auto_schedule
+    from tensorir.auto.layouts import preferred_layouts
     from tensorir.auto.tuning.history import TuningHistory
     from tensorir.auto.tuning.tune import tune
     from tensorir.driver.build import build, lower
@@ -63,6 +64,7 @@ __all__ = [
     "load_module",
     "lower",
     "parse",
+    "preferred_layouts",
     "structural_equal",
     "structural_hash",
     "tune",
@@ -71,6 +73,7 @@ __all__ = [
 
 _HOMES = {
     "auto.auto_schedule": ("auto_schedule",),
+    "auto.layouts": ("preferred_layouts",),
     "auto.tuning.tune": ("tune",),
     "auto.tuning.history": ("TuningHistory",),
     "tools.check": ("assert_equivalent", "check", "verify_intrinsic"),

@@ -42,7 +42,7 @@ _FLOPS = {
     "add_mul_relu": 0,
     "transpose": 0,
     "argmax_vocab": 0,
-    "attention_causal_2048": 4_294_967_296,
+    "attention_causal_2048": 2_148_532_224,  # those that the mask keeps
     "attention_decode_gqa": 33_554_432,
     "cumsum": 0,
     "dyn_attention_decode": 1_572_864,
@@ -64,6 +64,8 @@ _FLOPS = {
     "sin_cos": 0,
 }
 
+_BYTES = {"embedding": (2 * 512 + 256) * 768 * 4}
+
 # The values of symbolic sizes for a run. The compiler is not told them.
 _SIZES = {
     "dyn_attention_decode": {"t": 512},
@@ -77,6 +79,7 @@ _SIZES = {
 class Workload:
     name: str
     flops: int
+    bytes: int = 0  # those that it touches, if that is less than all of its arrays
 
     @property
     def path(self):
@@ -124,4 +127,5 @@ class Workload:
             )
 
 
-WORKLOADS = {name: Workload(name, flops) for name, flops in _FLOPS.items()}
+WORKLOADS = {name: Workload(name, flops, _BYTES.get(name, 0)) for name, flops in _FLOPS.items()}
+HELD_OUT = {}

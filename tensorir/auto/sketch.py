@@ -15,8 +15,8 @@ from tensorir.auto.cost.machine import Machine
 from tensorir.auto.stages.nest import Axis, Nest, estimate, volume
 from tensorir.errors import ScheduleError
 from tensorir.intrin import TensorIntrin
-from tensorir.ir import Block, For, IntImm, PrimFunc, Stmt
-from tensorir.schedule import Schedule
+from tensorir.ir import Block, Buffer, For, IntImm, PrimFunc, Stmt
+from tensorir.schedule import IndexMap, Schedule
 from tensorir.schedule.handles import BlockRV, LoopRV
 from tensorir.schedule.primitives.queries import child_blocks
 from tensorir.schedule.program import Program
@@ -61,6 +61,8 @@ class Sketch:
     choices: Choices
     intrinsics: tuple[str, ...] | None
     refused: set[str] = field(default_factory=set)  # the intrinsics that tensorize has refused
+    # The constant parameters, each with the layout that a plan wants for it, if any.
+    layouts: dict[Buffer, IndexMap | None] = field(default_factory=dict)
 
     @property
     def func(self) -> PrimFunc:

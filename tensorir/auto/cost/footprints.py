@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tensorir.auto.cost.machine import LINE, PAGE
-from tensorir.auto.stages.nest import Axis, Operand, ceildiv
+from tensorir.auto.stages.nest import Axis, Nest, Operand, ceildiv
 
 
 class Footprint(NamedTuple):
@@ -30,13 +30,17 @@ class Footprint(NamedTuple):
 class Layout:
     """An operand's axes in the order of their strides."""
 
-    def __init__(self, operand: Operand, axes: Sequence[Axis]) -> None:
+    def __init__(self, operand: Operand, nest: Nest) -> None:
         self.bytes = operand.buffer.dtype.bytes
-        used = [(axis, operand.stride(axis)) for axis in axes if operand.uses(axis)]
-        # An axis without a stride is divided, or is a loaded index. It lies with its index.
-        ordered = [(abs(s) if s else _rough_stride(operand, axis), axis) for axis, s in used]
+        used = [axis for axis in (*nest.shared, *nest.axes) if operand.uses(axis)]
+        strides = {axis: operand.stride(axis) for axis in used}
+        self.exact = {axis for axis in used if (step := operand.step(axis)) and not step.terms}
+        if operand.buffer in nest.made_inside and operand.buffer in nest.temporaries:
+            strides, self.exact = _in_tile(operand, nest.axes), set()
+        ordered = [
+            (abs(s) if s else _rough_stride(operand, axis), axis) for axis, s in strides.items()
+        ]
         self.strides = sorted(ordered, key=lambda pair: pair[0])
-        self.exact = {axis for axis, _ in used if (s := operand.step(axis)) and not s.terms}
 
     def footprint(self, extents: Mapping[Axis, int]) -> Footprint:
         """An axis that is not in `extents` has one iteration. Windows that overlap count once."""
@@ -55,8 +59,19 @@ class Layout:
         return Footprint(pieces * count, run * self.bytes, pitch)
 
 
+def _in_tile(operand: Operand, axes: Sequence[Axis]) -> dict[Axis, int | None]:
+    """The strides of a temporary once lowering has shrunk it to what these axes cover."""
+    strides: dict[Axis, int | None] = {}
+    size = 1
+    for index in reversed(operand.indices):
+        weights = {x: abs(index.weight(x.var)) or 1 for x in axes if index.varies({x.var})}
+        strides |= {axis: weight * size for axis, weight in weights.items()}
+        size *= 1 + sum(weight * (axis.size - 1) for axis, weight in weights.items())
+    return strides
+
+
 def _rough_stride(operand: Operand, axis: Axis) -> int:
-    """1 for an axis of the last index, and otherwise more than any other stride."""
+    """For an axis that is divided or loaded: 1 in the last index, and otherwise very large."""
     return 1 if operand.indices[-1].varies({axis.var}) and not operand.keys else 1 << 40
 
 

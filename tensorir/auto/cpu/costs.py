@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from tensorir.auto.cpu.plans import Blocking, Group, Kernel, Level, Tier, first
 from tensorir.auto.stages.matching import A, B, Role
 from tensorir.auto.stages.nest import Axis, Operand, ceildiv, volume
 from tensorir.auto.stages.terms import Input
+from tensorir.ir import Buffer
 
 _CONTENTION = 0.06  # the cycles that a load takes from the arithmetic
 _UNRATED = 0.45  # the share of the peak that an intrinsic without a speed is assumed to reach
@@ -22,8 +23,10 @@ _EXPOSED_NEAR, _EXPOSED_FAR = 0.1, 0.6  # the share of the transfers from L2, an
 # that the arithmetic does not hide
 
 
-def access_cost(operand: Operand, vector: Group, lanes: int) -> float:
-    """The loads, or their worth in shuffles, for one vector along some fused axes."""
+def access_cost(operand: Operand, vector: Group, width: int, lanes: int) -> float:
+    """The loads, or their worth in shuffles, for one vector of a tile along some fused axes."""
+    if not vector[-1].is_symbolic and vector[-1].size % width == 0:
+        vector = vector[-1:]
     if not any(map(operand.uses, vector)):
         return 1
     stride, run = operand.stride(vector[-1]), vector[-1].size
@@ -43,7 +46,7 @@ def copy_cost(
         if width < 4:
             return _INDEXED_COPY
     used = min(width, lanes)
-    along = (access_cost(operand, vector, lanes) + 1) / 2 / used + 0.5 / width
+    along = (access_cost(operand, vector, width, lanes) + 1) / 2 / used + 0.5 / width
     across = any(operand.stride(axis) == 1 and axis not in vector for axis in axes)
     can_transpose = across and width >= 4 and operand.stride(vector[-1]) is not None
     return min(along, 0.25 + 2 / used if can_transpose else _SCALAR_COPY)
@@ -57,14 +60,24 @@ class _Stream(NamedTuple):
 
 
 class Costs:
-    def __init__(self, kernel: Kernel, machine: Machine, layouts: Mapping[Operand, Layout]) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        machine: Machine,
+        layouts: Mapping[Operand, Layout],
+        constants: Set[Buffer],
+    ) -> None:
         self.kernel, self.machine, self.layouts = kernel, machine, layouts
         nest = kernel.nest
         self.lanes = machine.lanes(nest.dtype)
         everything = {axis: axis.size for axis in (*nest.shared, *nest.axes)}
         self.sizes = {x: layout.footprint(everything).moved for x, layout in layouts.items()}
         self.bandwidth = machine.far_bandwidth(sum(self.sizes.values()))
+        self.free = [
+            x for x in kernel.terms.inputs if kernel.is_relaid(x) and x.buffers[0] in constants
+        ]
         self._known: dict[Blocking, float] = {}
+        self._computed: dict[object, float] = {}
 
     # The tile
 
@@ -88,7 +101,11 @@ class Costs:
             if kernel.side(found) in packed:
                 loads += copies(found)
             elif found.uses(kernel.nest.axes):
-                loads += sum(copies(x) * access_cost(x, kernel.vector, lanes) for x in found.loads)
+                loads += sum(
+                    copies(x)
+                    * access_cost(x, kernel.vector, tile.step if is_dot else tile.width, lanes)
+                    for x in found.loads
+                )
                 others += copies(found) * (
                     found.work + bool(found.work and not found.uses(kernel.vector))
                 )
@@ -166,7 +183,13 @@ class Costs:
             if not self.is_valid(blocking):
                 continue
             levels, total = kernel.levels(blocking), 0.0
-            for found in (x for side in sides if sides[side] for x in kernel.inputs(side)):
+            for found in (
+                x
+                for side in sides
+                if sides[side]
+                for x in kernel.inputs(side)
+                if x not in self.free
+            ):
                 used = [n for group in kernel.layout(found, levels, 0) for n in group]
                 total += math.prod(levels[n].count for n in used) * self._copy(
                     found, levels[used[-1]]
@@ -181,7 +204,9 @@ class Costs:
         if not is_packed:
             return not inputs or kernel.can_read_in_place(side)
         axes = [axis for axis in (*kernel.nest.shared, *kernel.nest.axes) if axis.size > 1]
-        is_reused = bool(kernel.micro) or any(not x.axes.issuperset(axes) for x in inputs)
+        is_reused = bool(kernel.micro) or any(
+            x in self.free or not x.axes.issuperset(axes) for x in inputs
+        )
         return bool(inputs) and is_reused and all(found.can_pack for found in inputs)
 
     def is_valid(self, blocking: Blocking) -> bool:
@@ -240,7 +265,7 @@ class Costs:
             cost += elements * size / self.bandwidth * (elements * size > machine.l2 * _USABLE)
             if position:
                 busy, tasks_end = busy + cost * runs[position], min(tasks_end, position)
-            else:
+            elif found not in self.free:
                 ahead += min(cost, cost / machine.cores + machine.launch)
 
         # The tiles past the end of a block that is cut short take time too.
@@ -268,10 +293,6 @@ class Costs:
         if (packed, padded) not in self._computed:
             self._computed[packed, padded] = self.arithmetic(packed, padded)
         return self._computed[packed, padded]
-
-    @cached_property
-    def _computed(self) -> dict[object, float]:
-        return {}
 
     def _stored_bytes(self, found: Input) -> int:
         micro = self.kernel.micro

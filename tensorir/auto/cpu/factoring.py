@@ -13,6 +13,7 @@ from tensorir.auto.stages.matching import Intrinsics, micro_kernel
 from tensorir.auto.stages.nest import Nest, volume
 from tensorir.auto.stages.terms import has_reuse
 from tensorir.ir import Binary, Expr, Store
+from tensorir.ir.traverse import variables
 from tensorir.schedule.handles import BlockRV
 from tensorir.schedule.primitives.factor_out import factored
 
@@ -55,10 +56,13 @@ def _costs(nest: Nest, intrinsics: Intrinsics) -> dict[tuple[int, int] | None, f
         return {(0, 0): _OVERHEAD, None: 2} if is_scaled else {}
     micros = [found for name, x in intrinsics.items() if (found := micro_kernel(name, x))]
 
+    last = [it.var for it in nest.block.iter_vars if it.var in variables(*cell.indices[-1:])]
+
     def speed(product: Expr) -> float:
-        """That of the best intrinsic for a product."""
+        """That of the best intrinsic for a product, with its vectors along the output's rows."""
         new, parts = replace(store, value=Binary("+", cell, product)), product.children
-        fitting = (x for x in micros for y in (parts, parts[::-1]) if x.matches(new, y, nest.facts))
+        a, b = sorted(parts, key=lambda part: any(var in last for var in variables(part)))
+        fitting = (micro for micro in micros if micro.matches(new, (a, b), nest.facts))
         return max((micro.speed or 0 for micro in fitting), default=0)
 
     costs: dict[tuple[int, int] | None, float] = {None: 1 / max(speed(term), 1)}

@@ -17,6 +17,7 @@ from tensorir.auto.stages.matching import A, B, Role
 from tensorir.auto.stages.nest import Nest, ceildiv, volume
 from tensorir.auto.stages.terms import Update
 from tensorir.intrin import TensorIntrin
+from tensorir.ir import Buffer
 
 _SHORTLIST = 6  # the tiles for which blockings are searched
 _OFFERED = 24  # the tiles that a search may try
@@ -29,21 +30,18 @@ class Plan(NamedTuple):
     cycles: float
 
 
-class Intrinsics(NamedTuple):
-    offered: tuple[tuple[str, TensorIntrin], ...] = ()
+class Options(NamedTuple):
+    intrinsics: tuple[tuple[str, TensorIntrin], ...] = ()
     are_named: bool = False  # The user listed them, so one that matches must be used.
+    may_copy: bool = True
+    constants: frozenset[Buffer] = frozenset()  # These can be packed ahead of time, at no cost.
 
 
 def plan_reduction(
-    nest: Nest,
-    machine: Machine,
-    intrinsics: Intrinsics,
-    may_copy: bool,
-    choices: Choices,
-    name: str,
+    nest: Nest, machine: Machine, options: Options, choices: Choices, name: str
 ) -> Plan | None:
     """None if it has no axis that can be vectorized."""
-    models, costs = _ranked(nest, machine, intrinsics, may_copy)
+    models, costs = _ranked(nest, machine, options)
     if not costs:
         return None
     model = models[choices.choose_plan(name, costs)]
@@ -51,28 +49,32 @@ def plan_reduction(
     for field, values in _options(model).items():
         changed = {value: model.total(_with(blocking, field, value)) for value in values}
         # The present value goes first, so that it wins a tie.
-        options = {getattr(blocking, field): model.total(blocking)} | changed
+        offered = {getattr(blocking, field): model.total(blocking)} | changed
         blocking = _with(
-            blocking, field, choices.choose(f"{name}.blocking.{field}", near_best(options))
+            blocking, field, choices.choose(f"{name}.blocking.{field}", near_best(offered))
         )
     return Plan(model.kernel, blocking, model.total(blocking))
 
 
 @lru_cache(maxsize=32)
 def _ranked(
-    nest: Nest, machine: Machine, intrinsics: Intrinsics, may_copy: bool
+    nest: Nest, machine: Machine, options: Options
 ) -> tuple[Mapping[Tile, Costs], Mapping[Tile, float]]:
     """The promising tiles. The best few are costed with their best blocking, and the others are
     assumed to lose as much to the caches as the worst of those."""
-    update = Update(nest, may_copy)
-    layouts = {x: Layout(x, [*nest.shared, *nest.axes]) for x in nest.operands}
+    update = Update(nest, options.may_copy)
+    layouts = {x: Layout(x, nest) for x in nest.operands}
     matched = [
-        Costs(x, machine, layouts) for x in intrinsic_kernels(update, dict(intrinsics.offered))
+        Costs(x, machine, layouts, options.constants)
+        for x in intrinsic_kernels(update, dict(options.intrinsics))
     ]
     matched = [model for model in matched if model.least < math.inf]
     unrated = [x for x in matched if x.kernel.micro and x.kernel.micro.speed is None]
-    if not (unrated or (matched and intrinsics.are_named)):
-        matched += [Costs(kernel, machine, layouts) for kernel in vector_kernels(update, machine)]
+    if not (unrated or (matched and options.are_named)):
+        matched += [
+            Costs(kernel, machine, layouts, options.constants)
+            for kernel in vector_kernels(update, machine)
+        ]
 
     def bias(model: Costs) -> float:
         return 1 if model.kernel.micro else _VECTOR_CODE

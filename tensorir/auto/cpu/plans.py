@@ -205,6 +205,15 @@ class Kernel:
                 used.insert(sum(levels[n].tier < Tier.STEP for n in used), used.pop())
         return [[n] for n in used]
 
+    def is_relaid(self, found: Input) -> bool:
+        """Whether packing an input only moves its elements."""
+        load = found.expr
+        if self.micro and self.micro.description:
+            theirs = self.micro.description.operands[self.side(found) or A].buffer
+            load = load.value if isinstance(load, Cast) else load
+            return isinstance(load, Load) and load.dtype is theirs.dtype
+        return isinstance(load, Load)
+
     def padded(self, blocking: Blocking) -> list[Role]:
         """The roles whose partial tiles are computed whole, on packed inputs that end in zeros."""
         blocks = blocking.tiles, blocking.panels, blocking.depth * (len(self.steps) == 1)

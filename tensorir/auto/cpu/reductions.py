@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from tensorir.auto.cpu import maps
+from tensorir.auto.cpu.layouts import packed_layout
 from tensorir.auto.cpu.planner import Plan
 from tensorir.auto.cpu.plans import Group, Level, Tier, first
 from tensorir.auto.sketch import AnchorStage, Sketch
@@ -63,7 +64,8 @@ class Applier:
         start = next(n for n, x in enumerate(levels) if x.tier > Tier.SHARED and x.group[0].reduces)
         start = min(start, first(levels, Tier.TILE))
         copies: list[BlockRV] = []
-        if kernel.terms.can_cache:
+        is_update = self.nest.shared and not (self.nest.block.init or kernel.tile.rows)
+        if kernel.terms.can_cache and not (is_update and not kernel.padded(self.blocking)):
             groups = [kernel.groups[role] for role in kernel.padded(self.blocking)]
             padded = [loop for loop, x in zip(loops, levels, strict=True) if x.group in groups]
             axes = self._handles(self._output_layout(start))
@@ -156,6 +158,8 @@ class Applier:
         for found in kernel.terms.inputs:
             if (position := kernel.pack_position(found, self.blocking, self.levels)) is None:
                 continue
+            if found.buffers[0] in self.sketch.layouts and kernel.is_relaid(found) and not position:
+                self.sketch.layouts[found.buffers[0]] = packed_layout(kernel, found, self.levels)
             scope, dtype = "global", None
             if kernel.micro and kernel.micro.description:
                 theirs = kernel.micro.description.operands[kernel.side(found) or A].buffer

@@ -11,10 +11,10 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tensorir.auto.cpu import factoring, groups, maps, versions
+from tensorir.auto.cpu import attention, factoring, groups, maps, versions
 from tensorir.auto.cpu.axes import with_even_strides
 from tensorir.auto.cpu.groups import Group
-from tensorir.auto.cpu.planner import Intrinsics, plan_reduction
+from tensorir.auto.cpu.planner import Options, plan_reduction
 from tensorir.auto.cpu.reductions import Applier
 from tensorir.auto.cpu.spreading import spread_terms
 from tensorir.auto.sketch import AnchorStage, Sketch
@@ -41,6 +41,11 @@ def schedule_function(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
 def _schedule_scope(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
     containers = {b: x for b, x in names.items() if child_blocks(sketch.sch.get(b).body)}
     leaves = {block: name for block, name in names.items() if block not in containers}
+    for plan in [
+        *attention.plan_attention(describe(sketch, leaves), sketch.machine, sketch.choices)
+    ]:
+        merged = sketch.attempt(_in_one_pass, sketch, plan) or ()
+        leaves = {b: name for b, name in leaves.items() if sketch.has(b) and b not in merged}
     dense = inlining.skip_inserted_zeros(sketch, leaves)
     wide = accumulators.widen(sketch, dense)
     graph = _factored(sketch, inlining.inline_maps(sketch, wide))
@@ -52,6 +57,17 @@ def _schedule_scope(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
     for block, name in containers.items():
         _schedule_container(sketch, block, name)
     _parallelize_shared_loops(sketch, [b for b, nest in graph.nests.items() if not nest.is_whole])
+
+
+def _in_one_pass(sketch: Sketch, plan: attention.Attention) -> list[BlockRV]:
+    """Returns the blocks that it has scheduled."""
+    outer, blocks = attention.apply_attention(sketch, plan)
+    names = {block: f"{plan.name}/{position}" for position, block in enumerate(blocks)}
+    work = _scalar_work(sketch.sch.get(outer[0])) / sketch.machine.vector_bytes
+    for stage in grouping.stages(describe(sketch, names)):
+        _schedule_stage(sketch, stage)
+    sketch.parallelize(outer, work)
+    return blocks
 
 
 def _factored(sketch: Sketch, graph: Graph) -> Graph:
@@ -164,8 +180,9 @@ def _in_parts(sketch: Sketch, stage: AnchorStage) -> bool:
 def _reduce(sketch: Sketch, stage: AnchorStage) -> bool:
     def run(name: str, may_copy: bool) -> bool:
         nest = with_even_strides(sketch, stage.block)
-        offered = Intrinsics(tuple(sketch.allowed_intrinsics().items()), bool(sketch.intrinsics))
-        plan = plan_reduction(nest, sketch.machine, offered, may_copy, sketch.choices, name)
+        offered = tuple(sketch.allowed_intrinsics().items())
+        options = Options(offered, bool(sketch.intrinsics), may_copy, frozenset(sketch.layouts))
+        plan = plan_reduction(nest, sketch.machine, options, sketch.choices, name)
         if plan is not None:
             outer = Applier(sketch, stage, plan).apply()
             sketch.parallelize(outer if nest.is_whole else (), plan.cycles * sketch.machine.cores)

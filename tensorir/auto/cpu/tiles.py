@@ -38,6 +38,8 @@ def vector_kernels(update: Update, machine: Machine) -> Iterator[Kernel]:
     # A narrow sum that was left for an intrinsic must keep its order.
     if nest.has_narrow_sum or not nest.commutes:
         return
+    if not nest.block.init and any(axis.reduces for axis in nest.shared):  # rfactor needs them all.
+        return
     pairs = [(columns, rows) for columns in spatial for rows in partners(columns)] or [((), ())]
     for depth, (columns, rows) in itertools.product(_depth_groups(nest, lanes), pairs):
         terms = update.split(rows, columns)

@@ -147,6 +147,7 @@ class Nest:
         self.commutes = all(
             a.reduction for a in accesses if a.is_write and a.stmt not in block.init
         )
+        self.temporaries = {a.buffer for a in accesses if a.memory.is_temporary}
         self.has_narrow_sum = any(a.reduction and a.reduction.is_narrow for a in accesses)
 
         found: dict[object, Operand] = {}
