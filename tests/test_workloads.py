@@ -2,16 +2,17 @@
 
 import pytest
 from support import assert_round_trips
-from workloads import WORKLOADS
+from workloads import HELD_OUT, WORKLOADS
 
 import tensorir
 
-each_workload = pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)
+KERNELS = WORKLOADS | HELD_OUT
+each_workload = pytest.mark.parametrize("workload", KERNELS.values(), ids=KERNELS)
 
 
 def test_every_kernel_file_is_a_workload():
     folder = WORKLOADS["softmax"].path.parent
-    assert {path.stem for path in folder.glob("*.py")} == set(WORKLOADS)
+    assert {path.stem for path in folder.glob("*.py")} == set(KERNELS)
 
 
 @each_workload

@@ -64,6 +64,25 @@ _FLOPS = {
     "sin_cos": 0,
 }
 
+# The planner was not developed on these, so they show how it does on other programs.
+_HELD_OUT_FLOPS = {
+    "conv1d_stride2": 1_327_104_000,
+    "depthwise_5x5_swish": 5_644_800,
+    "patch_embedding": 231_211_008,
+    "rms_norm": 0,
+    "attention_bias": 134_217_728,
+    "attention_window": 470_024_192,
+    "group_norm_silu": 0,
+    "log_softmax": 0,
+    "lora": 102_236_160,
+    "lstm_cell": 33_554_432,
+    "int8_weights_m2": 46_137_344,
+    "codebook_distances": 196_608_000,
+    "pixel_shuffle": 0,
+    "linear_recurrence": 0,
+    "transition": 205_520_896,
+}
+
 _BYTES = {"embedding": (2 * 512 + 256) * 768 * 4}
 
 # The values of symbolic sizes for a run. The compiler is not told them.
@@ -128,4 +147,4 @@ class Workload:
 
 
 WORKLOADS = {name: Workload(name, flops, _BYTES.get(name, 0)) for name, flops in _FLOPS.items()}
-HELD_OUT = {}
+HELD_OUT = {name: Workload(name, flops) for name, flops in _HELD_OUT_FLOPS.items()}

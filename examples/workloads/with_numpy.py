@@ -239,3 +239,90 @@ def scaled_matmul(A, B, Y):
 def sin_cos(X, Y):
     x = X * np.float32(100)
     np.add(np.sin(x), np.cos(x), out=Y)
+
+
+def conv1d_stride2(X, W, Y):
+    win = sliding_window_view(np.pad(X, ((0, 0), (1, 1))), 3, axis=1)[:, ::2]
+    np.matmul(W.reshape(384, -1), win.transpose(0, 2, 1).reshape(-1, 1500), out=Y)
+
+
+def depthwise_5x5_swish(X, W, Y):
+    win = sliding_window_view(np.pad(X, ((0, 0), (2, 2), (2, 2))), (5, 5), axis=(1, 2))
+    conv = np.einsum("chwrs,crs->chw", win[:, ::2, ::2], W)
+    np.divide(conv, 1 + np.exp(-conv), out=Y)
+
+
+def patch_embedding(X, W, Bias, Y):
+    patches = X.reshape(3, 14, 16, 14, 16).transpose(1, 3, 0, 2, 4).reshape(196, 768)
+    np.matmul(patches, W.reshape(768, 768).T, out=Y)
+    Y += Bias
+
+
+def rms_norm(X, Gain, Y):
+    np.multiply(X, 1 / np.sqrt(np.einsum("ij,ij->i", X, X) / 4096 + 1e-6)[:, None], out=Y)
+    Y *= Gain
+
+
+def attention_bias(Q, K, V, Bias, Y):
+    s = Q @ K.transpose(0, 2, 1) + Bias
+    s -= s.max(axis=2, keepdims=True)
+    np.exp(s, out=s)
+    np.divide(s @ V, s.sum(axis=2, keepdims=True), out=Y)
+
+
+def attention_window(Q, K, V, Y):
+    s = Q @ K.transpose(0, 2, 1) * np.float32(0.09)
+    s[:, ~(np.tri(1024, dtype=bool) & ~np.tri(1024, k=-256, dtype=bool))] = -1e9
+    s -= s.max(axis=2, keepdims=True)
+    np.exp(s, out=s)
+    np.divide(s @ V, s.sum(axis=2, keepdims=True), out=Y)
+
+
+def group_norm_silu(X, Gamma, Beta, Y):
+    x = X.reshape(32, -1)
+    x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+    x = x.reshape(X.shape) * Gamma[:, None, None] + Beta[:, None, None]
+    np.divide(x, 1 + np.exp(-x), out=Y)
+
+
+def log_softmax(X, Y):
+    np.subtract(X, X.max(axis=1, keepdims=True), out=Y)
+    Y -= np.log(np.exp(Y).sum(axis=1, keepdims=True))
+
+
+def lora(X, W, Down, Up, Y):
+    np.matmul(X, W.T, out=Y)
+    Y += X @ Down.T @ Up.T * 2
+
+
+def lstm_cell(X, W, Cell, Y):
+    i, f, g, o = np.split(X @ W.T, 4, axis=1)
+    state = Cell / (1 + np.exp(-f)) + np.tanh(g) / (1 + np.exp(-i))
+    np.divide(np.tanh(state), 1 + np.exp(-o), out=Y)
+
+
+def int8_weights_m2(X, W, Scale, Y):
+    np.multiply(X @ W.astype(np.float32).T, Scale, out=Y)
+
+
+def codebook_distances(X, Code, Y):
+    np.matmul(X * -2, Code.T, out=Y)
+    Y += np.einsum("ik,ik->i", X, X)[:, None]
+    Y += np.einsum("jk,jk->j", Code, Code)
+
+
+def pixel_shuffle(X, Y):
+    Y.reshape(16, 96, 2, 96, 2)[...] = X.reshape(16, 2, 2, 96, 96).transpose(0, 3, 1, 4, 2)
+
+
+def linear_recurrence(Gate, X, Y):
+    Y[0] = X[0]
+    for t in range(1, 512):
+        np.multiply(Y[t - 1], Gate[t], out=Y[t])
+        Y[t] += X[t]
+
+
+def transition(X, Scale, Shift, W, Y):
+    act = np.maximum(X * Scale[:, None, None] + Shift[:, None, None], 0)
+    conv = (W @ act.reshape(256, -1)).reshape(128, 28, 2, 56).sum(2)
+    np.multiply(conv[..., ::2] + conv[..., 1::2], 0.25, out=Y)

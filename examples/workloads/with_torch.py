@@ -186,3 +186,69 @@ def scaled_matmul(A, B):
 def sin_cos(X):
     x = X * 100
     return x.sin() + x.cos()
+
+
+def conv1d_stride2(X, W):
+    return F.conv1d(X[None], W, stride=2, padding=1)[0]
+
+
+def depthwise_5x5_swish(X, W):
+    return F.silu(F.conv2d(X[None], W[:, None], stride=2, padding=2, groups=144))[0]
+
+
+def patch_embedding(X, W, Bias):
+    return F.conv2d(X[None], W, Bias, stride=16).reshape(768, 196).T
+
+
+def rms_norm(X, Gain):
+    return F.rms_norm(X, (4096,), Gain, 1e-6)
+
+
+def attention_bias(Q, K, V, Bias):
+    return F.scaled_dot_product_attention(Q[None], K[None], V[None], Bias[None], scale=1.0)[0]
+
+
+def attention_window(Q, K, V):
+    seen = torch.ones(1024, 1024, dtype=torch.bool).tril().triu(-255)
+    return F.scaled_dot_product_attention(Q[None], K[None], V[None], seen, scale=0.09)[0]
+
+
+def group_norm_silu(X, Gamma, Beta):
+    return F.silu(F.group_norm(X[None], 32, Gamma, Beta))[0]
+
+
+def log_softmax(X):
+    return torch.log_softmax(X, 1)
+
+
+def lora(X, W, Down, Up):
+    return torch.addmm(X @ W.T, X @ Down.T, Up.T, alpha=2)
+
+
+def lstm_cell(X, W, Cell):
+    i, f, g, o = (X @ W.T).chunk(4, 1)
+    return o.sigmoid() * (f.sigmoid() * Cell + i.sigmoid() * g.tanh()).tanh()
+
+
+def int8_weights_m2(X, W, Scale):
+    return torch._weight_int8pack_mm(X, W, Scale)
+
+
+def codebook_distances(X, Code):
+    return torch.addmm(Code.square().sum(1), X, Code.T, alpha=-2).add_(X.square().sum(1, True))
+
+
+def pixel_shuffle(X):
+    return F.pixel_shuffle(X, 2)
+
+
+def linear_recurrence(Gate, X):
+    rows = [X[0]]
+    for gate, x in zip(Gate[1:], X[1:], strict=True):
+        rows.append(torch.addcmul(x, gate, rows[-1]))
+    return torch.stack(rows)
+
+
+def transition(X, Scale, Shift, W):
+    act = torch.addcmul(Shift[:, None, None], X, Scale[:, None, None]).relu_()
+    return F.avg_pool2d(F.conv2d(act[None], W[:, :, None, None]), 2)[0]

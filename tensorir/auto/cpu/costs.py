@@ -331,7 +331,11 @@ class Costs:
             if call is not None:
                 own = stream.footprints[call]
                 run = part.run if own.pieces <= self.machine.streams else own.run
-                weight += self.machine.stream_start / max(run, 64) * (part.moved > size // 8)
+                weight += (
+                    self.machine.stream_start
+                    / max(run, 64)
+                    * (stream.footprints[0].moved > size // 4)
+                )
             total += part.moved * runs[level] * weight
         return total
 

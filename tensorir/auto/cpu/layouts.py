@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from tensorir import arith
 from tensorir.arith import Facts, Poly
-from tensorir.auto.cpu.plans import Kernel, Level
+from tensorir.auto.cpu.plans import Blocking, Kernel
 from tensorir.auto.stages.terms import Input
 from tensorir.ir import Var
 from tensorir.schedule import IndexMap
 
 
-def packed_layout(kernel: Kernel, found: Input, levels: Sequence[Level]) -> IndexMap | None:
+def packed_layout(kernel: Kernel, found: Input) -> IndexMap | None:
     """None if an element would be stored more than once, as a window's are."""
-    (load,) = found.loads
+    (load,), levels = found.loads, kernel.levels(Blocking("whole", "whole", "columns", 0, 0, 0))
     cell = [Var(f"i{n}") for n in range(len(load.indices))]
     facts = kernel.nest.facts
     equations = [(index, arith.variable(x)) for index, x in zip(load.indices, cell, strict=True)]

@@ -159,7 +159,7 @@ class Applier:
             if (position := kernel.pack_position(found, self.blocking, self.levels)) is None:
                 continue
             if found.buffers[0] in self.sketch.layouts and kernel.is_relaid(found) and not position:
-                self.sketch.layouts[found.buffers[0]] = packed_layout(kernel, found, self.levels)
+                self.sketch.layouts[found.buffers[0]] = packed_layout(kernel, found)
             scope, dtype = "global", None
             if kernel.micro and kernel.micro.description:
                 theirs = kernel.micro.description.operands[kernel.side(found) or A].buffer
