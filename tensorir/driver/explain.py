@@ -92,7 +92,7 @@ def _temporaries(lowered: PrimFunc) -> Iterator[str]:
 def _checks(lowered: PrimFunc) -> Iterator[str]:
     for node in (*body_exprs(lowered.body), *substmts(lowered.body)):
         match node:
-            case Call(calls.CHECK_BOUNDS, (_, _, StringImm(message))):
+            case Call(calls.CHECK_BOUNDS, (_, _, StringImm(message), *_)):
                 yield _describe_check(message, "an index is in bounds")
             case Assert(condition, message):
                 yield _describe_check(message, f"{condition}")

@@ -310,7 +310,9 @@ class Expressions:
 
         return _Code([_strict(advance, data.data[0], offset.index[0])])
 
-    def _check_bounds(self, node: ir.Call, index: _Code, extent: _Code, message: _Code) -> _Code:
+    def _check_bounds(
+        self, node: ir.Call, index: _Code, extent: _Code, message: _Code, mask: _Code | None = None
+    ) -> _Code:
         site = self.scope.site(node)
 
         def check(value: int, limit: int, text: str) -> int:
@@ -318,8 +320,13 @@ class Expressions:
                 raise site.error(f"{text}: the index {value} is out of bounds for extent {limit}")
             return value
 
-        checked = _strict(check, index.index[0], extent.index[0], message.data[0])
-        return _Code([_wrapped(checked, node.dtype)], [checked])
+        lanes = [_strict(check, lane, extent.index[0], message.data[0]) for lane in index.index]
+        if mask is not None:
+            lanes = [*map(_choice, mask.data, lanes, index.index)]
+        if len(checks := lanes) > 1:  # Every lane is checked, whichever of them are used.
+            every = self._once(lambda frame: [lane(frame) for lane in checks])
+            lanes = [_strict(operator.itemgetter(k), every) for k in range(len(checks))]
+        return _Code([_wrapped(lane, node.dtype.scalar) for lane in lanes], lanes)
 
     def _call_func(self, node: ir.Call, _: _Code, *args: _Code) -> _Code:
         name = node.args[0]

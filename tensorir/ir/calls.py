@@ -58,7 +58,8 @@ HINTS: frozenset[str] = frozenset(
     }
 )
 
-# (index, extent, message): the index, or a KernelError unless 0 <= index < extent. Scalar only.
+# (index, extent, message): the index, or a KernelError unless 0 <= index < extent. For a vector
+# index, the error names the first bad lane, and a fourth argument may mask the lanes to check.
 CHECK_BOUNDS = "check_bounds"
 
 # The bits of tvm_access_ptr's mask.

@@ -334,10 +334,14 @@ def _assume(cond: object) -> Expr:
     return build.once(values.walked(values.truth(cond)), lambda x: Call("assume", (x,), BOOL))
 
 
-def _check_bounds(index: object, extent: object, message: object) -> Expr:
-    checked, size = values.integer(index, "an index"), values.integer(extent, "an extent")
-    text = StringImm(values.text(message, "a message"))
-    return Call(calls.CHECK_BOUNDS, (checked, size, text), checked.dtype)
+def _check_bounds(index: object, extent: object, message: object, mask: object = None) -> Expr:
+    is_vector = isinstance(index, Expr) and index.dtype.is_integer and index.dtype.lanes > 1
+    checked = expression(index) if is_vector else values.integer(index, "an index")
+    size, text = values.integer(extent, "an extent"), StringImm(values.text(message, "a message"))
+    masks = () if mask is None else (expression(mask),)
+    if masks and not (is_vector and masks[0].dtype is BOOL.with_lanes(checked.dtype.lanes)):
+        raise ScriptError(f"a {masks[0].dtype} cannot mask the check of a {checked.dtype} index")
+    return Call(calls.CHECK_BOUNDS, (checked, size, text, *masks), checked.dtype)
 
 
 def _storage_sync(

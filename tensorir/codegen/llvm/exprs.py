@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 from tensorir import ir
 from tensorir.codegen.llvm import arithmetic, memory
 from tensorir.codegen.llvm.calls import emit_call
+from tensorir.codegen.llvm.checks import check_lanes
 from tensorir.codegen.llvm.frame import Frame
 from tensorir.codegen.llvm.memory import Place
 from tensorir.codegen.llvm.writer import Value, llvm_type
@@ -164,6 +165,9 @@ class Expressions:
         return (yield node.value).broadcast(node.lanes)
 
     def _shuffle(self, node: ir.Shuffle) -> Steps[Value]:
+        numbers = [part.value for part in node.vectors if type(part) is ir.IntImm]
+        if len(numbers) == len(node.vectors) and 1 < len(numbers) <= len(node.indices):
+            return self.code.constants([numbers[i] for i in node.indices], node.dtype.scalar)
         sources = []
         for vector in node.vectors:
             sources.append((yield vector).fenced())
@@ -209,6 +213,11 @@ class Expressions:
         args = []
         for arg in node.args:
             args.append((yield arg))
+        if node.op == calls.CHECK_BOUNDS and node.dtype.lanes > 1:
+            index, extent, _, *mask = args
+            message = node.args[2]
+            assert isinstance(message, ir.StringImm)
+            return check_lanes(self.frame, message.value, index, extent, *mask)
         if node.op == calls.CHECK_BOUNDS:
             args[0] = settled(args[0], node.args[0])
         if node.op in calls.EFFECTFUL:

@@ -21,9 +21,13 @@ from tensorir.lowering.common.simplify import simplify
 from tensorir.lowering.common.sized_calls import passing_sizes
 from tensorir.lowering.common.storage_checks import verify_storage
 from tensorir.lowering.common.unroll import unroll
+from tensorir.lowering.cpu.hoist_checks import hoist_checks
+from tensorir.lowering.cpu.interleave import interleave_stores
 from tensorir.lowering.cpu.prefetch import prefetch_stores
+from tensorir.lowering.cpu.shuffles import shuffle_accesses
 from tensorir.lowering.cpu.tails import split_tails
 from tensorir.lowering.cpu.transposes import transpose_loads
+from tensorir.lowering.cpu.trim_tiles import trim_tiles
 from tensorir.lowering.cpu.vectorize import vectorize
 from tensorir.target import Target
 
@@ -57,10 +61,14 @@ def stages(
         "settle_loop_kinds": partial(settle_loop_kinds, vector_bits=target.vector_bits),
         "split_tails": split_tails,
         "simplify": simplify,
-        "vectorize": vectorize,
-        "transpose_loads": partial(transpose_loads, context=context),
+        "trim_tiles": trim_tiles,
+        "hoist_checks": partial(hoist_checks, context=context),
+        "vectorize": partial(vectorize, target=target),
         "reuse_memory": reuse_memory,
         "unroll": unroll,
+        "interleave_stores": partial(interleave_stores, context=context),
+        "transpose_loads": partial(transpose_loads, context=context),
+        "shuffle_accesses": shuffle_accesses,
     }
     if is_in_bounds or not check_bounds:
         passes["insert_bounds_checks"] = lambda func: func

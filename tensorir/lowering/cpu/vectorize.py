@@ -15,8 +15,11 @@ from tensorir.analysis.sites import Site
 from tensorir.arith import Poly
 from tensorir.ir import (
     BOOL,
+    COMPARISONS,
+    FALSE,
     INT32,
     INT64,
+    TRUE,
     Allocate,
     Assert,
     Binary,
@@ -26,6 +29,7 @@ from tensorir.ir import (
     Buffer,
     Call,
     Cast,
+    DType,
     Evaluate,
     Expr,
     For,
@@ -37,6 +41,7 @@ from tensorir.ir import (
     PrimFunc,
     Ramp,
     Select,
+    Shuffle,
     Stmt,
     Store,
     Var,
@@ -44,12 +49,27 @@ from tensorir.ir import (
     build,
     calls,
 )
-from tensorir.ir.rewrite import is_index_comparison, rebuilt
-from tensorir.ir.traverse import body_exprs, fold_expr, subexprs, substmts, variables
+from tensorir.ir.integers import OPERATORS
+from tensorir.ir.rewrite import as_data, is_index_comparison, rebuilt
+from tensorir.ir.traverse import fold_expr, subexprs, substmts, variables
 from tensorir.lowering.common.remarks import remark
+from tensorir.lowering.cpu.lanes import (
+    Pattern,
+    any_lane,
+    both,
+    constant_lanes,
+    constants,
+    inverted,
+    over_lanes,
+    pattern_of,
+    zero_unless,
+)
+from tensorir.lowering.cpu.vector_costs import access_notes, has_too_many_branches
+from tensorir.target import Target
 
 _MAX_MASK_DEPTH = 40
 _MAX_INDEX_NODES = 200  # of a nonlinear index; each subexpression is tested for linearity
+_ARITHMETIC = Binary | Cast | Var | IntImm
 _OBSTACLES = {
     For: "the bounds of an inner loop differ between lanes",
     While: "it contains a while loop",
@@ -58,11 +78,15 @@ _OBSTACLES = {
 }
 
 
-def vectorize(func: PrimFunc) -> PrimFunc:
-    return _Finder().function(func)
+def vectorize(func: PrimFunc, target: Target) -> PrimFunc:
+    return _Finder(target).function(func)
 
 
 class _Finder(SiteRewriter):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+
     def stmt(self, stmt: Stmt) -> Body:
         if not isinstance(stmt, For) or stmt.kind != "vectorized":
             bodies = [self.nested(stmt, slot) for slot in range(len(stmt.bodies))]
@@ -70,25 +94,13 @@ class _Finder(SiteRewriter):
         try:
             lanes = _Lanes(stmt)
             body = lanes.body(stmt.body, self.site.inside(stmt), None)
+            if has_too_many_branches(body, self.site.path, self.target):
+                raise _NoVectorForm("its masked accesses would need too many branches")
         except _NoVectorForm as obstacle:
             remark(stmt, f"stays a loop, as {obstacle}")
             return (replace(stmt, kind="serial"),)
-        remark(stmt, f"vectors of {lanes.lanes}{_costs(body)}")
+        remark(stmt, f"vectors of {lanes.lanes}{access_notes(body)}")
         return body
-
-
-def _costs(body: Body) -> str:
-    """Notes for the remark on the accesses that are masked, strided or gathered."""
-    notes = []
-    for node in (*body_exprs(body), *substmts(body)):
-        if isinstance(node, Load | Store) and (index := node.indices[0]).dtype.lanes > 1:
-            if not isinstance(index, Ramp):
-                notes.append(f"{node.buffer.name} is indexed by lane")
-            elif not build.equals(index.stride, 1):
-                notes.append(f"{node.buffer.name} is strided")
-            elif node.predicate is not None:
-                notes.append(f"{node.buffer.name} is masked")
-    return "".join(f"; {note}" for note in dict.fromkeys(notes))
 
 
 class _NoVectorForm(Exception):
@@ -105,10 +117,15 @@ class _Lanes:
         self.var, self.start, self.lanes = loop.loop_var, loop.min, loop.extent.value
         self.lets: dict[Var, Var] = {}
         self.private: dict[Buffer, Buffer] = {}
+        self.nonempty: set[Expr] = set()  # the masks that are known to have an active lane
         self.depth = 0
 
     def wide(self, value: Expr) -> Expr:
         return value if value.dtype.lanes > 1 else Broadcast(value, self.lanes)
+
+    def is_reached(self, mask: Expr | None) -> Expr:
+        """Whether any lane is active."""
+        return TRUE if mask is None or mask in self.nonempty else any_lane(mask)
 
     def body(self, body: Body, start: Site, mask: Expr | None) -> Body:
         placed = start.statements(body)
@@ -149,10 +166,22 @@ class _Lanes:
             arms = enumerate(branch.bodies)
             bodies = [self.body(arm, site.inside(branch, i), mask) for i, arm in arms]
             return (If(condition, *bodies),)
-        taken = Var("mask", BOOL.with_lanes(self.lanes), is_data=True)
-        yes = self.body(branch.then_case, site, _both(mask, taken))
-        no = self.body(branch.else_case, site, _both(mask, Not(taken)))
-        return Bind(taken, condition), *yes, *no
+        lets = []
+        if constant_lanes(condition) is None:
+            lets.append(Bind(Var("mask", condition.dtype, is_data=True), condition))
+            condition = lets[0].var
+        yes = self.masked(branch.then_case, site, both(mask, condition))
+        no = self.masked(branch.else_case, site, both(mask, inverted(condition)))
+        return *lets, *yes, *no
+
+    def masked(self, body: Body, site: Site, mask: Expr) -> Body:
+        """A body that contains a loop is skipped when no lane is active."""
+        if (is_reached := self.is_reached(mask)) is FALSE:
+            return ()
+        if is_reached is TRUE or not any(isinstance(stmt, For) for stmt in substmts(body)):
+            return self.body(body, site, mask)
+        self.nonempty.add(mask)
+        return (If(is_reached, self.body(body, site, mask)),)
 
     def store(self, store: Store, site: Site, mask: Expr | None) -> Store:
         buffer, index = self.element(store.buffer, store.indices[0], site, mask)
@@ -177,8 +206,10 @@ class _Lanes:
         def whole(node: Expr) -> Expr | None:
             if node.dtype.lanes > 1:
                 raise _NoVectorForm("it already contains vector operations")
-            if node.is_index:
-                return self.ramp(node)
+            if node.is_index and (line := self.ramp(node)) is not None:
+                return line
+            if (known := self.known_lanes(node, site)) is not None:
+                return known
             if isinstance(node, Load):
                 return self.load(node, site, mask)
             if isinstance(node, Let):
@@ -191,9 +222,9 @@ class _Lanes:
         def combine(node: Expr, operands: Sequence[Expr]) -> Expr:
             if isinstance(node, Var):
                 return self.lets.get(node, node)
+            if isinstance(node, Call) and node.op == calls.CHECK_BOUNDS:
+                return self.check(node.dtype, operands, mask)
             if isinstance(node, Call) and node.op not in calls.LANEWISE | {"reinterpret"}:
-                if node.op == calls.CHECK_BOUNDS:
-                    raise _NoVectorForm("an index needs a run-time bounds check")
                 raise _NoVectorForm(f"T.{node.op} has no vector form")
             if all(operand.dtype.lanes == 1 for operand in operands):
                 return rebuilt(node, operands)
@@ -232,6 +263,56 @@ class _Lanes:
         first, step = (arith.to_expr(part, INT64) for part in line)
         return first if line[1] == 0 else Ramp(first, step, self.lanes)
 
+    def known_lanes(self, node: Expr, site: Site) -> Expr | None:
+        """An integer such as `j // 2` or a condition such as `j % 2 == 0`, by constant vectors."""
+        if not isinstance(node, Binary | Cast | Var) or node.tree_size > _MAX_INDEX_NODES:
+            return None
+        is_test = isinstance(node, Binary) and node.op in COMPARISONS
+        parts = list(subexprs(*(node.children if is_test else (node,))))
+        if not all(isinstance(x, _ARITHMETIC) and x.dtype.is_integer for x in parts):
+            return None
+        varying = {var for var, new in self.lets.items() if new.dtype.lanes > 1}
+        if self.var not in parts and varying.isdisjoint(parts):
+            return None
+        facts = site.facts
+        read = arith.index_poly if is_index_comparison(node) or node.is_index else arith.data_poly
+        if is_test:
+            poly = read(node.children[0], facts) - read(node.children[1], facts)
+        else:
+            poly = read(node, facts)
+        if not varying.isdisjoint(poly.variables):
+            return None
+        start = arith.index_poly(self.start, facts)
+        pattern = over_lanes(poly, self.var, [start + i for i in range(self.lanes)], facts)
+        if pattern is None:
+            return None
+        if not is_test:
+            return _simplest(pattern, node.dtype)
+        gaps = constant_lanes(pattern.vector())
+        if gaps is None or not isinstance(node, Binary):
+            return None
+        bits = [int(OPERATORS[node.op](gap, 0)) for gap in gaps]
+        return constants(bits[:1] if len(set(bits)) == 1 else bits, BOOL)
+
+    def check(self, dtype: DType, operands: Sequence[Expr], mask: Expr | None) -> Expr:
+        """A bounds check. It fails only for an active lane, and keeps a regular index regular."""
+        index, extent, message = operands
+        if extent.dtype.lanes > 1:
+            raise _NoVectorForm("the size of a buffer differs between lanes")
+        if index.dtype.lanes == 1:
+            return zero_unless(self.is_reached(mask), Call(calls.CHECK_BOUNDS, (*operands,), dtype))
+        arguments = (index, extent, message, *([] if mask is None else [mask]))
+        checked = Call(calls.CHECK_BOUNDS, arguments, index.dtype)
+        pattern = pattern_of(index)
+        if pattern is None or any(offset.terms for offset in pattern.offsets):
+            return checked
+        steps = [offset - pattern.offsets[0] for offset in pattern.offsets]
+        low, high = min(step.const for step in steps), max(step.const for step in steps)
+        lowest = pattern.at(pattern.offsets[0] + low)
+        is_inside = build.all_of([lowest >= 0, lowest < extent - (high - low)])
+        first = Select(is_inside, pattern.at(pattern.offsets[0]), Shuffle((checked,), (0,)))
+        return _simplest(Pattern(first, tuple(steps)), dtype)
+
     def tail_mask(self, comparison: Expr) -> Expr | None:
         """Compute `lane + offset < size` in 32-bit lanes, which need half as many registers."""
         assert isinstance(comparison, Binary)
@@ -249,7 +330,9 @@ class _Lanes:
         buffer, index = self.element(load.buffer, load.indices[0], site, mask)
         if mask is None or _is_inside(load, site):
             return Load(buffer, (index,))
-        return Load(buffer, (self.wide(index),), mask)
+        if index.dtype.lanes > 1:
+            return Load(buffer, (index,), mask)
+        return zero_unless(self.is_reached(mask), Load(buffer, (index,)))
 
     def lazy(self, node: Select | Binary, site: Site, mask: Expr | None) -> Expr:
         source, *arms = node.children
@@ -260,7 +343,7 @@ class _Lanes:
             if is_uniform:
                 values.append(self.expr(arm, site.given(source, holds), mask))
             else:
-                active = _both(mask, condition if holds else Not(condition))
+                active = both(mask, condition if holds else inverted(condition))
                 values.append(self.expr(arm, site, active))
         if is_uniform and all(value.dtype.lanes == 1 for value in values):
             return rebuilt(node, [condition, *values])
@@ -268,7 +351,22 @@ class _Lanes:
             other = self.wide(IntImm(int(node.op == "or"), BOOL))
             yes, no = (other, values[0]) if node.op == "or" else (values[0], other)
             return Select(condition, yes, no)
-        return node.with_children([condition, *map(self.wide, values)])
+        result = node.with_children([condition, *map(self.wide, values)])
+        if isinstance(result, Binary):
+            a, b = constant_lanes(result.a), constant_lanes(result.b)
+            if a is not None and b is not None:
+                return constants([*map(OPERATORS[result.op], a, b)], BOOL)
+        return result
+
+
+def _simplest(pattern: Pattern, dtype: DType) -> Expr:
+    """A pattern as a scalar or a ramp, if it is one."""
+    first, second = pattern.offsets[0], pattern.offsets[1]
+    step = second - first
+    if any(offset != first + step * i for i, offset in enumerate(pattern.offsets)):
+        return pattern.vector(dtype)
+    base, stride = (build.cast(dtype, x) for x in (pattern.at(first), arith.to_expr(step, INT64)))
+    return as_data(base) if step == 0 else Ramp(base, stride, len(pattern.offsets))
 
 
 def _moved_ramp(op: str, a: Expr, b: Expr) -> Ramp | None:
@@ -280,10 +378,6 @@ def _moved_ramp(op: str, a: Expr, b: Expr) -> Ramp | None:
     if op == "*":
         return Ramp(a.base * b, a.stride * b, a.lanes)
     return Ramp(a.base + b if op == "+" else a.base - b, a.stride, a.lanes)
-
-
-def _both(outer: Expr | None, inner: Expr) -> Expr:
-    return inner if outer is None else Binary("&", outer, inner)
 
 
 def _is_inside(node: Load | Store, site: Site) -> bool:
