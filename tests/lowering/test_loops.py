@@ -63,10 +63,9 @@ def test_a_symbolic_extent_becomes_full_vectors_and_a_masked_one(kernel, size):
 def test_only_the_last_tile_pays_for_its_guard(kernel):
     body = "for t in range(5):\n  for i in T.vectorized(8):\n    if t * 8 + i < 37:\n      B[t * 8 + i] = 1"
     mod = kernel(PAIR, body)
-    full, _, partial = tensorir.lower(mod).script().partition("else:")
-    assert "B[t * 8:t * 8 + 8] =" in full
-    assert "predicate=" not in full
-    assert "predicate=" in partial
+    lowered = tensorir.lower(mod).script()
+    assert re.findall(r"T.Broadcast\(1, (\d+)\)", lowered) == ["8", "5"]
+    assert "predicate=" not in lowered and "if " not in lowered
     assert_same_results(mod, mod)
 
 

@@ -35,8 +35,8 @@ def test_an_unrolled_strided_load_becomes_shuffles(kernel, rows, lanes, dtype):
     "statement",
     [
         "B[i, j] = A[j, i * 2]",
-        "B[i, j] = T.if_then_else(i < 5, Narrow[j, i], 0.0)",
-        "A[j, i + 1] = A[j, i] + 1.0",
+        "B[i, j] = T.if_then_else(A[0, 0] < 2.0 and i < 5, Narrow[j, i], 0.0)",
+        "B[i, j] = A[j, i]\n    A[0, 7] = 1.0",
     ],
     ids=["not adjacent", "conditional", "overwritten"],
 )

@@ -1,6 +1,6 @@
 """Emit loads and stores: contiguous, reversed, strided or gathered, with or without a mask."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tensorir.codegen.llvm.arithmetic import from_stored, stored_type, to_stored
 from tensorir.codegen.llvm.writer import Value, llvm_type, when, zero_unless
@@ -112,14 +112,6 @@ def _load_masked(place: Place, stored: DType, mask: Value) -> Value:
     if place.direction:
         pointer = f"ptr align {place.align} {_lowest(place, inbounds=False).text}"
         return _in_order(place, code.call(stored, "@llvm.masked.load", [pointer, mask, zero]))
-    if place.is_short_ramp and place.stride == 2:
-        lanes, off = range(place.count), Value(code, mask.dtype, "zeroinitializer")
-        halves = []
-        for start in 0, place.count:
-            wanted = [place.count if (start + i) % 2 else (start + i) // 2 for i in lanes]
-            half = replace(place, start=place.start + start, stride=1)
-            halves.append(_load_masked(half, stored, mask.shuffle(wanted, off)))
-        return halves[0].shuffle([2 * i for i in lanes], halves[1])
     return code.call(stored, "@llvm.masked.gather", [place.addresses(), mask, zero])
 
 

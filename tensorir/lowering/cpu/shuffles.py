@@ -6,7 +6,7 @@ A load reads only between two elements that its lanes use, or where it is proved
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorir import arith
@@ -38,6 +38,8 @@ _WIDEST_STRIDE = 4
 _WIDEST_GAP = 8  # elements between two that one load reads
 _MOST_LOADS = 64
 _IN_REGISTERS = 512  # bytes; overlapping loads would force such a temporary into memory
+
+_Span = tuple[Poly, int]  # the first offset and the width of a contiguous load
 
 
 def shuffle_accesses(func: PrimFunc) -> PrimFunc:
@@ -86,11 +88,10 @@ def _runs(offsets: Sequence[Poly], gap: int) -> list[_Run]:
     return runs
 
 
-def _covering(run: _Run, width: int, low: int, high: int | None) -> Iterator[Poly]:
-    """The starts of loads of `width` that cover a run, from `low` and not past `high`."""
+def _covering(run: _Run, width: int, low: int, high: int | None) -> list[_Span]:
+    """Loads of `width` that cover a run, from `low` and not past `high`."""
     starts = dict.fromkeys(column - (column - low) % width for column in run.columns)
-    for start in starts:
-        yield run.row + (start if high is None else min(start, high - width + 1))
+    return [(run.row + (x if high is None else min(x, high - width + 1)), width) for x in starts]
 
 
 def _power_of_two_above(count: int) -> int:
@@ -123,23 +124,28 @@ class _Shuffler(SiteRewriter):
         if not used or (is_ramp and load.predicate is None and self.is_small(load.buffer)):
             return load
         runs = _runs(used, _WIDEST_GAP)
-        shortest = min(run.length for run in runs)
-        width = _power_of_two_above(min(shortest, len(active)))
-        lows = [self.padded_start(load.buffer, pattern, run, width) for run in runs]
-        if None in lows and width > shortest:
-            width, lows = width // 2, [None] * len(runs)
-        starts: list[Poly] = []
-        for run, low in zip(runs, lows, strict=True):
-            limits = (run.columns[0], run.columns[-1]) if low is None else (low, None)
-            starts += _covering(run, width, *limits)
-        if len(starts) > max(len(used) // 2, _WIDEST_STRIDE):
-            starts, width = list(dict.fromkeys(used)), 1  # Still faster than most CPUs' gather.
-        if len(starts) > _MOST_LOADS:
+        spans = [span for run in runs for span in self.spans(load.buffer, pattern, run)]
+        if len(spans) > max(len(used) // 2, _WIDEST_STRIDE):
+            spans = [(offset, 1) for offset in dict.fromkeys(used)]  # faster than most gathers
+        if len(spans) > _MOST_LOADS:
             return load
-        parts = tuple(Load(load.buffer, (pattern.span(start, width),)) for start in starts)
-        places = _places(starts, width)
+        widest = max(width for _, width in spans)
+        parts: list[Expr] = []
+        for start, width in spans:
+            part = Load(load.buffer, (pattern.span(start, width),))
+            repeated = tuple(lane % width for lane in range(widest))
+            parts.append(part if width == widest else Shuffle((part,), repeated))
+        places = _places(spans)
         order = tuple(places.get(offset, 0) for offset in pattern.offsets)
-        return zero_unless(load.predicate, Shuffle(parts, order))
+        return zero_unless(load.predicate, Shuffle(tuple(parts), order))
+
+    def spans(self, buffer: Buffer, pattern: Pattern, run: _Run) -> list[_Span]:
+        """Loads that cover a run. They overlap unless they can safely reach past its ends."""
+        width = _power_of_two_above(min(run.length, len(pattern.offsets)))
+        if (low := self.padded_start(buffer, pattern, run, width)) is not None:
+            return _covering(run, width, low, None)
+        width = width // 2 if width > run.length else width
+        return _covering(run, width, run.columns[0], run.columns[-1])
 
     def padded_start(self, buffer: Buffer, pattern: Pattern, run: _Run, width: int) -> int | None:
         """Where whole loads that cover a run can start, so that they are provably in bounds."""
@@ -163,12 +169,13 @@ class _Shuffler(SiteRewriter):
         return is_small and self.site.placement(buffer).memory.is_temporary
 
 
-def _places(starts: Sequence[Poly], width: int) -> dict[Poly, int]:
-    """For each offset, its first lane in the concatenation of the loads."""
+def _places(spans: Sequence[_Span]) -> dict[Poly, int]:
+    """For each offset, its first lane in the concatenation of the loads, padded to one width."""
     places: dict[Poly, int] = {}
-    for position, start in enumerate(starts):
+    widest = max(width for _, width in spans)
+    for position, (start, width) in enumerate(spans):
         for lane in range(width):
-            places.setdefault(start + lane, position * width + lane)
+            places.setdefault(start + lane, position * widest + lane)
     return places
 
 
@@ -176,20 +183,20 @@ def _masked(load: Load, pattern: Pattern, mask: Expr) -> Expr:
     """Masked contiguous loads, in which an element is read if an active lane uses it."""
     lanes, runs = len(pattern.offsets), _runs(pattern.offsets, _WIDEST_GAP)
     width = _power_of_two_above(min(lanes, *(run.length for run in runs)))
-    starts = [start for run in runs for start in _covering(run, width, run.columns[0], None)]
+    spans = [span for run in runs for span in _covering(run, width, run.columns[0], None)]
     # Few CPUs have masked loads of narrow elements, so there each element costs a branch.
     spread = _WIDEST_STRIDE if load.dtype.bits >= 32 else 2
-    if width == 1 or len(starts) > _WIDEST_STRIDE or len(starts) * width > spread * lanes:
+    if width == 1 or len(spans) > _WIDEST_STRIDE or len(spans) * width > spread * lanes:
         return load
-    places = _places(starts, width)
+    places = _places(spans)
     order = tuple(places[offset] for offset in pattern.offsets)
-    users: list[list[int]] = [[] for _ in range(len(starts) * width)]
+    users: list[list[int]] = [[] for _ in range(len(spans) * width)]
     for lane, place in enumerate(order):
         users[place].append(lane)
     if max(map(len, users)) > _WIDEST_GAP:
         return load
     sources, parts = (mask, build.const(0, BOOL.with_lanes(lanes))), []
-    for position, start in enumerate(starts):
+    for position, (start, _) in enumerate(spans):
         own = users[position * width : (position + 1) * width]
         picks: list[Expr] = [
             Shuffle(sources, tuple(user[rank] if rank < len(user) else lanes for user in own))

@@ -6,7 +6,7 @@ stores under it. A loop that contains something with no vector form stays serial
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from tensorir import arith
@@ -53,6 +53,7 @@ from tensorir.ir.integers import OPERATORS
 from tensorir.ir.rewrite import as_data, is_index_comparison, rebuilt
 from tensorir.ir.traverse import fold_expr, subexprs, substmts, variables
 from tensorir.lowering.common.remarks import remark
+from tensorir.lowering.cpu.dead_lanes import stores_with_dead_lanes
 from tensorir.lowering.cpu.lanes import (
     Pattern,
     any_lane,
@@ -79,20 +80,20 @@ _OBSTACLES = {
 
 
 def vectorize(func: PrimFunc, target: Target) -> PrimFunc:
-    return _Finder(target).function(func)
+    return _Finder(target, stores_with_dead_lanes(func)).function(func)
 
 
 class _Finder(SiteRewriter):
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, unmasked: Set[Stmt]) -> None:
         super().__init__()
-        self.target = target
+        self.target, self.unmasked = target, unmasked
 
     def stmt(self, stmt: Stmt) -> Body:
         if not isinstance(stmt, For) or stmt.kind != "vectorized":
             bodies = [self.nested(stmt, slot) for slot in range(len(stmt.bodies))]
             return (stmt.with_bodies(bodies),)
         try:
-            lanes = _Lanes(stmt)
+            lanes = _Lanes(stmt, self.unmasked)
             body = lanes.body(stmt.body, self.site.inside(stmt), None)
             if has_too_many_branches(body, self.site.path, self.target):
                 raise _NoVectorForm("its masked accesses would need too many branches")
@@ -111,10 +112,11 @@ class _Lanes:
     """Vectorizes one loop body. A uniform expression stays a scalar. A `site` does not assume the
     conditions that became masks, so what it proves holds in every lane."""
 
-    def __init__(self, loop: For) -> None:
+    def __init__(self, loop: For, unmasked: Set[Stmt]) -> None:
         if not isinstance(loop.extent, IntImm) or not loop.min.is_index:
             raise _NoVectorForm("its bounds are not constants")
         self.var, self.start, self.lanes = loop.loop_var, loop.min, loop.extent.value
+        self.unmasked = unmasked  # the stores whose inactive lanes may write anything
         self.lets: dict[Var, Var] = {}
         self.private: dict[Buffer, Buffer] = {}
         self.nonempty: set[Expr] = set()  # the masks that are known to have an active lane
@@ -189,6 +191,8 @@ class _Lanes:
         index = self.wide(index)
         is_dense = isinstance(index, Ramp) and index.stride == IntImm(1, INT64)
         if mask is not None and is_dense and _is_own(store, site):
+            if store in self.unmasked:
+                return Store(buffer, (index,), value)
             # A masked store would keep an accumulator out of the registers.
             return Store(buffer, (index,), Select(mask, value, Load(buffer, (index,))))
         return Store(buffer, (index,), value, mask)
