@@ -60,7 +60,9 @@ LOOKUP = 'Table: T.Buffer((5, 100)), Ids: T.Buffer((3,), "int32"), Y: T.Buffer((
 
 
 def test_a_uniform_check_runs_once_outside_the_vector_loop(kernel):
-    mod = kernel(LOOKUP, "for i in range(3):\n for j in T.vectorized(100):\n  Y[i, j] = Table[Ids[i], j]")
+    mod = kernel(
+        LOOKUP, "for i in range(3):\n for j in T.vectorized(100):\n  Y[i, j] = Table[Ids[i], j]"
+    )
     table, _, y = random_arguments(mod)
     body = lowered_alike(mod, [table, np.array([4, 0, 2], "int32"), y], each_pass=True)
     assert_contiguous(body)
@@ -86,7 +88,10 @@ def test_only_an_active_lane_fails_a_check(kernel, body):
     assert "j" not in [x.loop_var.name for x in nodes(lowered_alike(mod, [a, at, b]), For)]
     b[3] = 1
     messages = []
-    for run in tensorir.build(mod), tensorir.build(kernel(buffers, body.replace("T.vectorized", "range"))):
+    for run in (
+        tensorir.build(mod),
+        tensorir.build(kernel(buffers, body.replace("T.vectorized", "range"))),
+    ):
         with pytest.raises(KernelError) as failure:
             run(a, at, b.copy())
         messages.append(str(failure.value))
@@ -137,7 +142,9 @@ def values_of(index, extent):
 def test_a_pattern_of_lanes_becomes_contiguous_loads(kernel, index):
     buffers = f"A: T.Buffer(({max(values_of(index, 64)) + 1},)), B: T.Buffer((64,))"
     spelt = index.replace("j", "(i * 8 + j)")
-    mod = kernel(buffers, f"for i in range(8):\n for j in T.vectorized(8):\n  B[i * 8 + j] = A[{spelt}]")
+    mod = kernel(
+        buffers, f"for i in range(8):\n for j in T.vectorized(8):\n  B[i * 8 + j] = A[{spelt}]"
+    )
     body = lowered_alike(mod)
     assert_contiguous(body)
     assert len(nodes(body, Load)) <= 4
@@ -145,23 +152,32 @@ def test_a_pattern_of_lanes_becomes_contiguous_loads(kernel, index):
 
 def test_a_condition_on_the_lane_is_a_constant_and_needs_no_masked_load(kernel):
     value = "T.if_then_else(j % 2 == 0, -A[j + 1], A[j - 1])"
-    mod = kernel("A: T.Buffer((96,)), B: T.Buffer((96,))", f"for j in T.vectorized(96):\n B[j] = {value}")
+    mod = kernel(
+        "A: T.Buffer((96,)), B: T.Buffer((96,))", f"for j in T.vectorized(96):\n B[j] = {value}"
+    )
     assert_contiguous(lowered_alike(mod, each_pass=True))
 
 
 @pytest.mark.parametrize(("dtype", "count"), [("uint8", 2), ("uint32", 8)])
 def test_four_bit_weights(kernel, dtype, count):
-    buffers = f'W: T.Buffer(("(n + {count - 1}) // {count}",), "{dtype}"), B: T.Buffer(("n",), "int32")'
+    buffers = (
+        f'W: T.Buffer(("(n + {count - 1}) // {count}",), "{dtype}"), B: T.Buffer(("n",), "int32")'
+    )
     value = f'T.Cast("int32", (W[k // {count}] >> k % {count} * 4) & 15)'
     mod = kernel(buffers, f"for k in T.vectorized(B.shape[0]):\n B[k] = {value}")
-    weights = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=-(-75 // count), dtype=dtype)
+    weights = np.random.default_rng(0).integers(
+        np.iinfo(dtype).max, size=-(-75 // count), dtype=dtype
+    )
     assert_contiguous(lowered_alike(mod, [weights, np.zeros(75, "int32")]), masks=True)
 
 
 @pytest.mark.parametrize("count", [2, 3, 4])
 def test_strided_stores_are_interleaved(kernel, count):
     loops = f"for p in T.unroll({count}):\n for j in T.vectorized(8):\n  "
-    mod = kernel(f"A: T.Buffer(({count}, 8)), B: T.Buffer(({count * 8},))", loops + f"B[j * {count} + p] = A[p, j]")
+    mod = kernel(
+        f"A: T.Buffer(({count}, 8)), B: T.Buffer(({count * 8},))",
+        loops + f"B[j * {count} + p] = A[p, j]",
+    )
     body = lowered_alike(mod)
     assert_contiguous(body)
     assert len(nodes(body, Store)) == 1
@@ -204,7 +220,10 @@ def test_symbolic_tails_neither_mask_nor_blend_the_accumulators(kernel):
     mod = tiled_product(kernel, "m", "n", 5)
     body = lowered_alike(mod, m=5, n=13)
     assert not nodes(body, Select)
-    assert {x.buffer.name for x in nodes(body, Load | Store) if x.predicate is not None} == {"B", "C"}
+    assert {x.buffer.name for x in nodes(body, Load | Store) if x.predicate is not None} == {
+        "B",
+        "C",
+    }
     assert "alloca" not in tensorir.build(mod, AVX2).get_source()
 
 
@@ -229,7 +248,9 @@ def test_the_tail_of_a_dot_product_keeps_the_other_lanes(kernel, size):
 def test_a_masked_loop_is_skipped_when_no_lane_is_active(kernel):
     body = "for j in T.vectorized(8):\n if B[j] > 0.0:\n  for k in range(N[0]):\n   B[j] += 1.0"
     mod = kernel('N: T.Buffer((1,), "int64"), B: T.Buffer((8,))', body)
-    (branch,) = nodes(lowered_alike(mod, [np.array([3]), np.linspace(-1, 1, 8, dtype="float32")]), If)
+    (branch,) = nodes(
+        lowered_alike(mod, [np.array([3]), np.linspace(-1, 1, 8, dtype="float32")]), If
+    )
     assert nodes(branch.then_case, For)
 
 
@@ -242,9 +263,9 @@ def test_many_emulated_masks_leave_the_partial_tile_a_loop(kernel):
 
 def packing(kernel, dtype, rows, lanes, steps, group, scatter=False):
     """Copy between a matrix and a panel of `lanes` rows that is padded with zeros."""
-    buffers = f'W: T.Buffer(({rows}, {steps * group}), "{dtype}"), P: T.Buffer(({steps}, {lanes * group}), "{dtype}")'
+    buffers = f'W: T.Buffer(({rows!r}, {steps * group}), "{dtype}"), P: T.Buffer(({steps}, {lanes * group}), "{dtype}")'
     loops = f"for k in T.unroll({steps}):\n for f in T.vectorized({lanes * group}):\n  "
-    element, is_inside = f"W[f // {group}, k * {group} + f % {group}]", f"f < {rows * group}"
+    element, is_inside = f"W[f // {group}, k * {group} + f % {group}]", f"f // {group} < W.shape[0]"
     if scatter:
         return kernel(buffers, f"{loops}if {is_inside}:\n   {element} = P[k, f]")
     return kernel(buffers, f"{loops}P[k, f] = T.if_then_else({is_inside}, {element}, T.{dtype}(0))")
@@ -267,6 +288,11 @@ def test_packing_a_panel_transposes_squares(kernel, dtype, rows, lanes, steps, g
     assert all(x.indices[0].dtype.lanes > group for x in nodes(body, Load | Store))
 
 
+@pytest.mark.parametrize(("dtype", "group"), [("float32", 1), ("int8", 4)])
+def test_a_panel_with_a_symbolic_number_of_rows_tests_each_row(kernel, dtype, group):
+    assert_contiguous(lowered_alike(packing(kernel, dtype, "n", 8, 4, group), n=5))
+
+
 @pytest.mark.parametrize("n", [0, 1])
 def test_a_transposed_load_keeps_its_uniform_condition(kernel, n):
     buffers = 'W: T.Buffer(("n", 8, 8)), P: T.Buffer((8, 8))'
@@ -277,7 +303,9 @@ def test_a_transposed_load_keeps_its_uniform_condition(kernel, n):
 
 def test_four_rows_are_interleaved_by_shuffles(kernel):
     buffers = 'W: T.Buffer((4, "n + 8"), "int8"), N: T.Buffer(("n",)), P: T.Buffer((32,), "int8")'
-    body = lowered_alike(kernel(buffers, "for f in T.vectorized(32):\n P[f] = W[f % 4, f // 4]"), n=3)
+    body = lowered_alike(
+        kernel(buffers, "for f in T.vectorized(32):\n P[f] = W[f % 4, f // 4]"), n=3
+    )
     assert_contiguous(body)
     assert len(nodes(body, Load)) == 4
 
@@ -289,7 +317,9 @@ def test_a_scan_along_rows_transposes_loads_and_stores(kernel):
             for i in T.vectorized(8):
                 Y[i, j0 * 8 + j] = T.if_then_else(j0 * 8 + j == 0, 0.0, Y[i, j0 * 8 + j - 1]) + X[i, j0 * 8 + j]
     """
-    lowered = lowered_alike(kernel("X: T.Buffer((8, 16)), Y: T.Buffer((8, 16))", body), each_pass=True)
+    lowered = lowered_alike(
+        kernel("X: T.Buffer((8, 16)), Y: T.Buffer((8, 16))", body), each_pass=True
+    )
     assert [is_contiguous(x) for x in nodes(lowered, Load | Store)].count(False) == 1
 
 
@@ -299,10 +329,19 @@ DTYPES = ["int8", "uint16", "int32", "float32", "float64"]
 def random_pattern(kernel, choose):
     extent, lanes, dtype = choose(range(1, 70)), choose([2, 3, 4, 8, 12, 16, 32]), choose(DTYPES)
     a, b, c = choose(range(1, 6)), choose(range(1, 9)), choose(range(5))
-    forms = [f"(j * {a} + {c}) // {b}", f"j // {b} * {a * b} + j % {b}", f"j ^ {b}", f"(j + {c}) % {b}"]
+    forms = [
+        f"(j * {a} + {c}) // {b}",
+        f"j // {b} * {a * b} + j % {b}",
+        f"j ^ {b}",
+        f"(j + {c}) % {b}",
+    ]
     index = choose([*forms, *PATTERNS, f"j % {b} * 70 + j // {b}"])
-    condition = choose(["True", "True", f"j % {b} == 0", f"j % 4 > {c % 3}", "C[j] > 0", f"j >= {b}"])
-    used = [x for j, x in enumerate(values_of(index, extent)) if "C" in condition or eval(condition)] or [0]
+    condition = choose(
+        ["True", "True", f"j % {b} == 0", f"j % 4 > {c % 3}", "C[j] > 0", f"j >= {b}"]
+    )
+    used = [
+        x for j, x in enumerate(values_of(index, extent)) if "C" in condition or eval(condition)
+    ] or [0]
     element = f"A[({index}) - {min(used)}]"
     statement = choose([
         f"B[j] = T.if_then_else({condition}, {element}, B[j])",
@@ -310,7 +349,9 @@ def random_pattern(kernel, choose):
         f"if {condition}:\n     {element} = B[j]" if len(set(used)) == len(used) else "B[j] = A[0]",
     ])  # fmt: skip
     n, m = choose([extent, "n"]), choose([max(used) - min(used) + 1, "m"])
-    buffers = f'A: T.Buffer(({m!r},), "{dtype}"), B: T.Buffer(({n!r},), "{dtype}"), C: T.Buffer(({n!r},))'
+    buffers = (
+        f'A: T.Buffer(({m!r},), "{dtype}"), B: T.Buffer(({n!r},), "{dtype}"), C: T.Buffer(({n!r},))'
+    )
     statement = re.sub(r"\bj\b", f"(i * {lanes} + j)", statement)
     loops = f"for i in range((B.shape[0] + {lanes - 1}) // {lanes}):\n for j in T.vectorized({lanes}):\n"
     mod = kernel(buffers, f"{loops}  if i * {lanes} + j < B.shape[0]:\n    {statement}")
@@ -320,7 +361,11 @@ def random_pattern(kernel, choose):
 
 def random_columns(kernel, choose):
     """Strided loads and stores of one array, which may overlap from one iteration to the next."""
-    lanes, steps, pitch = choose([2, 4, 6, 8, 16]), choose(range(2, 19)), choose([2, 3, 4, 5, 8, 20])
+    lanes, steps, pitch = (
+        choose([2, 4, 6, 8, 16]),
+        choose(range(2, 19)),
+        choose([2, 3, 4, 5, 8, 20]),
+    )
     dtype, group = choose(DTYPES), choose([1, 1, 2, 4])
 
     def element(name, shift):
@@ -331,8 +376,13 @@ def random_columns(kernel, choose):
     buffers = ", ".join(f'{name}: T.Buffer(({size},), "{dtype}")' for name in "AB")
     lines = []
     for _ in range(choose([1, 1, 2])):
-        value = " + ".join(element(choose("AAB"), choose([0, group, 1])) for _ in range(choose([1, 2])))
-        lines += [f" for j in T.vectorized({lanes * group}):", f"  {element('B', choose([0, group]))} = {value}"]
+        value = " + ".join(
+            element(choose("AAB"), choose([0, group, 1])) for _ in range(choose([1, 2]))
+        )
+        lines += [
+            f" for j in T.vectorized({lanes * group}):",
+            f"  {element('B', choose([0, group]))} = {value}",
+        ]
     return kernel(buffers, "\n".join([f"for k in T.unroll({steps}):", *lines])), {}
 
 
@@ -345,8 +395,10 @@ def random_product(kernel, choose):
 
 def random_packing(kernel, choose):
     lanes = choose([2, 4, 6, 8, 16])
-    shape = choose(range(1, lanes + 1)), lanes, choose(range(1, 19)), choose([1, 2, 4])
-    return packing(kernel, choose(DTYPES), *shape, choose([False, True])), {}
+    rows, is_symbolic = choose(range(1, lanes + 1)), choose([False, True])
+    shape = "n" if is_symbolic else rows, lanes, choose(range(1, 19)), choose([1, 2, 4])
+    mod = packing(kernel, choose(DTYPES), *shape, choose([False, True]))
+    return mod, {"n": rows} if is_symbolic else {}
 
 
 @pytest.mark.slow

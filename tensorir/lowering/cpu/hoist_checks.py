@@ -123,9 +123,17 @@ def _first_checks(body: Body) -> Iterator[Expr | None]:
 
 
 class _Moved(Rewriter):
+    """Replaces the checks that have moved with their variables."""
+
     def __init__(self) -> None:
         super().__init__()
         self.values: dict[Expr, Expr] = {}
+
+    def stmt(self, stmt: Stmt) -> Body:
+        if isinstance(stmt, Bind) and stmt.value in self.values:
+            self.values[stmt.var] = self.values[stmt.value]
+            return ()
+        return super().stmt(stmt)
 
     def expr(self, root: Expr) -> Expr:
         return fold_expr(root, rebuilt, self.values.get)

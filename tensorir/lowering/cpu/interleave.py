@@ -2,7 +2,7 @@
 
 A strided store is delayed until its neighbours have been computed. Until then, a load of the same
 elements takes the stored value, and any other access that may overlap it makes it happen first.
-`transposes.py` has the terms.
+`columns.py` has the terms.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from tensorir.analysis.sites import Site
 from tensorir.arith import Poly
 from tensorir.ir import Address, Body, Buffer, Expr, Load, PrimFunc, Shuffle, Stmt, Store
 from tensorir.ir.traverse import own_exprs, subexprs
-from tensorir.lowering.cpu.transposes import (
+from tensorir.lowering.cpu.columns import (
     Decided,
     Given,
     Matrix,

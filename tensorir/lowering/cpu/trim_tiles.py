@@ -13,8 +13,10 @@ from tensorir.analysis.rewriter import SiteRewriter
 from tensorir.analysis.sites import leaves
 from tensorir.arith import Facts, Poly
 from tensorir.ir import INT64, Body, Expr, For, If, IntImm, PrimFunc, Stmt, Var, build
+from tensorir.ir.integers import evaluate
 from tensorir.ir.rewrite import fresh_copy, is_index_comparison
-from tensorir.ir.traverse import substmts
+from tensorir.ir.traverse import substmts, variables
+from tensorir.lowering.common.unroll import require_small
 from tensorir.lowering.cpu.tails import TILE_KINDS
 
 
@@ -52,16 +54,20 @@ def _linear(condition: Expr, var: Var, facts: Facts) -> tuple[int, Poly] | None:
 def _trimmed(loop: For, branch: If) -> Body:
     if not isinstance(loop.min, IntImm) or not isinstance(loop.extent, IntImm):
         return (loop,)
-    start, stop, others = loop.min.value, loop.min.value + loop.extent.value, []
+    require_small((loop,))
+    start, stop = loop.min.value, loop.min.value + loop.extent.value
+    others: list[Expr] = []
     for part in build.conjuncts(branch.condition):
-        line = _linear(part, loop.loop_var, Facts())
         # A condition after one with loads must stay there, since those loads may fail a check.
-        if line is None or line[1].terms or not all(map(is_index_comparison, others)):
-            others.append(part)
-        elif line[0] > 0:
-            start = max(start, -(line[1].const // line[0]))
-        else:
-            stop = min(stop, line[1].const // -line[0] + 1)
+        is_free = all(map(is_index_comparison, (*others, part)))
+        if is_free and variables(part) == [loop.loop_var]:
+            values = [x for x in range(start, stop) if evaluate(part, {loop.loop_var: x})]
+            start, stop = (values[0], values[-1] + 1) if values else (0, 0)
+            if len(values) == stop - start:
+                continue
+        others.append(part)
+    if stop - start == loop.extent.value and len(others) == len(build.conjuncts(branch.condition)):
+        return (loop,)
     body = (If(build.all_of(others), branch.then_case),) if others else branch.then_case
     if stop - start <= 1:
         return fresh_copy(body, {loop.loop_var: IntImm(start, INT64)}) if stop > start else ()

@@ -15,7 +15,6 @@ from tensorir.analysis.sites import Site
 from tensorir.arith import Poly
 from tensorir.ir import (
     BOOL,
-    COMPARISONS,
     FALSE,
     INT32,
     INT64,
@@ -29,7 +28,6 @@ from tensorir.ir import (
     Buffer,
     Call,
     Cast,
-    DType,
     Evaluate,
     Expr,
     For,
@@ -41,7 +39,6 @@ from tensorir.ir import (
     PrimFunc,
     Ramp,
     Select,
-    Shuffle,
     Stmt,
     Store,
     Var,
@@ -50,27 +47,23 @@ from tensorir.ir import (
     calls,
 )
 from tensorir.ir.integers import OPERATORS
-from tensorir.ir.rewrite import as_data, is_index_comparison, rebuilt
+from tensorir.ir.rewrite import is_index_comparison, rebuilt
 from tensorir.ir.traverse import fold_expr, subexprs, substmts, variables
 from tensorir.lowering.common.remarks import remark
 from tensorir.lowering.cpu.dead_lanes import stores_with_dead_lanes
+from tensorir.lowering.cpu.lane_values import MAX_INDEX_NODES, checked_lanes, known_lanes
 from tensorir.lowering.cpu.lanes import (
-    Pattern,
     any_lane,
     both,
     constant_lanes,
     constants,
     inverted,
-    over_lanes,
-    pattern_of,
     zero_unless,
 )
 from tensorir.lowering.cpu.vector_costs import access_notes, has_too_many_branches
 from tensorir.target import Target
 
 _MAX_MASK_DEPTH = 40
-_MAX_INDEX_NODES = 200  # of a nonlinear index; each subexpression is tested for linearity
-_ARITHMETIC = Binary | Cast | Var | IntImm
 _OBSTACLES = {
     For: "the bounds of an inner loop differ between lanes",
     While: "it contains a while loop",
@@ -116,6 +109,7 @@ class _Lanes:
         if not isinstance(loop.extent, IntImm) or not loop.min.is_index:
             raise _NoVectorForm("its bounds are not constants")
         self.var, self.start, self.lanes = loop.loop_var, loop.min, loop.extent.value
+        self.loop = loop
         self.unmasked = unmasked  # the stores whose inactive lanes may write anything
         self.lets: dict[Var, Var] = {}
         self.private: dict[Buffer, Buffer] = {}
@@ -212,7 +206,7 @@ class _Lanes:
                 raise _NoVectorForm("it already contains vector operations")
             if node.is_index and (line := self.ramp(node)) is not None:
                 return line
-            if (known := self.known_lanes(node, site)) is not None:
+            if (known := known_lanes(node, self.loop, self.lets, site.facts)) is not None:
                 return known
             if isinstance(node, Load):
                 return self.load(node, site, mask)
@@ -227,7 +221,7 @@ class _Lanes:
             if isinstance(node, Var):
                 return self.lets.get(node, node)
             if isinstance(node, Call) and node.op == calls.CHECK_BOUNDS:
-                return self.check(node.dtype, operands, mask)
+                return self.check(node, operands, mask)
             if isinstance(node, Call) and node.op not in calls.LANEWISE | {"reinterpret"}:
                 raise _NoVectorForm(f"T.{node.op} has no vector form")
             if all(operand.dtype.lanes == 1 for operand in operands):
@@ -261,61 +255,20 @@ class _Lanes:
         if self.var not in variables(index):
             return index
         if (line := self.linear(index)) is None:
-            if sum(1 for _ in subexprs(index)) > _MAX_INDEX_NODES:
+            if sum(1 for _ in subexprs(index)) > MAX_INDEX_NODES:
                 raise _NoVectorForm("an index expression is too large")
             return None
         first, step = (arith.to_expr(part, INT64) for part in line)
         return first if line[1] == 0 else Ramp(first, step, self.lanes)
 
-    def known_lanes(self, node: Expr, site: Site) -> Expr | None:
-        """An integer such as `j // 2` or a condition such as `j % 2 == 0`, by constant vectors."""
-        if not isinstance(node, Binary | Cast | Var) or node.tree_size > _MAX_INDEX_NODES:
-            return None
-        is_test = isinstance(node, Binary) and node.op in COMPARISONS
-        parts = list(subexprs(*(node.children if is_test else (node,))))
-        if not all(isinstance(x, _ARITHMETIC) and x.dtype.is_integer for x in parts):
-            return None
-        varying = {var for var, new in self.lets.items() if new.dtype.lanes > 1}
-        if self.var not in parts and varying.isdisjoint(parts):
-            return None
-        facts = site.facts
-        read = arith.index_poly if is_index_comparison(node) or node.is_index else arith.data_poly
-        if is_test:
-            poly = read(node.children[0], facts) - read(node.children[1], facts)
-        else:
-            poly = read(node, facts)
-        if not varying.isdisjoint(poly.variables):
-            return None
-        start = arith.index_poly(self.start, facts)
-        pattern = over_lanes(poly, self.var, [start + i for i in range(self.lanes)], facts)
-        if pattern is None:
-            return None
-        if not is_test:
-            return _simplest(pattern, node.dtype)
-        gaps = constant_lanes(pattern.vector())
-        if gaps is None or not isinstance(node, Binary):
-            return None
-        bits = [int(OPERATORS[node.op](gap, 0)) for gap in gaps]
-        return constants(bits[:1] if len(set(bits)) == 1 else bits, BOOL)
-
-    def check(self, dtype: DType, operands: Sequence[Expr], mask: Expr | None) -> Expr:
-        """A bounds check. It fails only for an active lane, and keeps a regular index regular."""
+    def check(self, node: Call, operands: Sequence[Expr], mask: Expr | None) -> Expr:
+        """A bounds check, which fails only if a lane that makes it is active."""
         index, extent, message = operands
         if extent.dtype.lanes > 1:
             raise _NoVectorForm("the size of a buffer differs between lanes")
-        if index.dtype.lanes == 1:
-            return zero_unless(self.is_reached(mask), Call(calls.CHECK_BOUNDS, (*operands,), dtype))
-        arguments = (index, extent, message, *([] if mask is None else [mask]))
-        checked = Call(calls.CHECK_BOUNDS, arguments, index.dtype)
-        pattern = pattern_of(index)
-        if pattern is None or any(offset.terms for offset in pattern.offsets):
-            return checked
-        steps = [offset - pattern.offsets[0] for offset in pattern.offsets]
-        low, high = min(step.const for step in steps), max(step.const for step in steps)
-        lowest = pattern.at(pattern.offsets[0] + low)
-        is_inside = build.all_of([lowest >= 0, lowest < extent - (high - low)])
-        first = Select(is_inside, pattern.at(pattern.offsets[0]), Shuffle((checked,), (0,)))
-        return _simplest(Pattern(first, tuple(steps)), dtype)
+        if index.dtype.lanes > 1:
+            return checked_lanes(index, extent, message, mask)
+        return zero_unless(self.is_reached(mask), rebuilt(node, operands))
 
     def tail_mask(self, comparison: Expr) -> Expr | None:
         """Compute `lane + offset < size` in 32-bit lanes, which need half as many registers."""
@@ -361,16 +314,6 @@ class _Lanes:
             if a is not None and b is not None:
                 return constants([*map(OPERATORS[result.op], a, b)], BOOL)
         return result
-
-
-def _simplest(pattern: Pattern, dtype: DType) -> Expr:
-    """A pattern as a scalar or a ramp, if it is one."""
-    first, second = pattern.offsets[0], pattern.offsets[1]
-    step = second - first
-    if any(offset != first + step * i for i, offset in enumerate(pattern.offsets)):
-        return pattern.vector(dtype)
-    base, stride = (build.cast(dtype, x) for x in (pattern.at(first), arith.to_expr(step, INT64)))
-    return as_data(base) if step == 0 else Ramp(base, stride, len(pattern.offsets))
 
 
 def _moved_ramp(op: str, a: Expr, b: Expr) -> Ramp | None:
