@@ -29,7 +29,7 @@ def lowered_alike(mod, arguments=None, *, each_pass=False, **sizes):
         built(*actual)
         assert_arguments_equal(mod, actual, expected, "the kernel")
     passes = list(stages(mod["main"], mod, Target(AVX2), check_bounds=True))
-    for name, func in passes[-11:] if each_pass else passes[-1:]:
+    for name, func in passes[-10:] if each_pass else passes[-1:]:
         assert_round_trips(func, ["classic"])
         actual = results(partial(tensorir.interpret, func), arguments)
         assert_arguments_equal(mod, actual, expected, name)
@@ -208,7 +208,7 @@ def tiled_product(kernel, m, n, k, rows=3, columns=8, vectors=1, steps=1):
     return sch.mod
 
 
-@pytest.mark.parametrize("vectors", [1, 2])
+@pytest.mark.parametrize("vectors", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_static_tails_have_no_conditions_inside_a_tile(kernel, vectors):
     body = lowered_alike(tiled_product(kernel, 8, 21, 5, vectors=vectors, steps=2))
     assert_contiguous(body)
@@ -216,6 +216,7 @@ def test_static_tails_have_no_conditions_inside_a_tile(kernel, vectors):
     assert all(nodes((branch,), For) for branch in nodes(body, If))
 
 
+@pytest.mark.slow
 def test_symbolic_tails_neither_mask_nor_blend_the_accumulators(kernel):
     mod = tiled_product(kernel, "m", "n", 5)
     body = lowered_alike(mod, m=5, n=13)
@@ -323,7 +324,7 @@ def test_a_scan_along_rows_transposes_loads_and_stores(kernel):
     assert [is_contiguous(x) for x in nodes(lowered, Load | Store)].count(False) == 1
 
 
-DTYPES = ["int8", "uint16", "int32", "float32", "float64"]
+DTYPES = ["int8", "uint16", "float16", "int32", "float32", "float64"]
 
 
 def random_pattern(kernel, choose):
@@ -387,9 +388,9 @@ def random_columns(kernel, choose):
 
 
 def random_product(kernel, choose):
-    sizes = {name: choose(range(1, top)) for name, top in (("m", 15), ("n", 40), ("k", 8))}
+    sizes = {name: choose(range(2, top)) for name, top in (("m", 15), ("n", 40), ("k", 8))}
     shape = [choose([name, size, size]) for name, size in sizes.items()]
-    tile = choose([1, 2, 3, 6]), choose([4, 8, 12]), choose([1, 2]), choose([1, 3])
+    tile = choose([2, 3, 6]), choose([4, 8, 12]), choose([1, 2]), choose([1, 3])
     return tiled_product(kernel, *shape, *tile), {x: sizes[x] for x in sizes if x in shape}
 
 

@@ -33,12 +33,14 @@ from tensorir.ir import (
     Var,
     calls,
 )
+from tensorir.ir.dtype import MAX_LANES
 from tensorir.ir.rewrite import Rewriter, updated
 from tensorir.ir.traverse import body_exprs, own_exprs, subexprs, substmts
 from tensorir.lowering.cpu.lanes import Pattern, pattern_of
 
 _SQUARE_BYTES = 16  # in one row
 _MOST_ROWS = 64
+_MOST_LANES = MAX_LANES // 4  # so that four interleaved columns fit in one vector
 
 
 class Matrix(NamedTuple):
@@ -75,7 +77,7 @@ def column_of(access: Load | Store) -> tuple[Matrix, int] | None:
     if not is_strided(access) or (pattern := pattern_of(access.indices[0])) is None:
         return None
     base, offsets = arith.index_poly(pattern.base, Facts()), pattern.offsets
-    if not pattern.base.is_index or not arith.is_expressible(base):
+    if not pattern.base.is_index or not arith.is_expressible(base) or len(offsets) > _MOST_LANES:
         return None
     group = next((i for i, offset in enumerate(offsets) if offset != offsets[0] + i), len(offsets))
     if len(offsets) % group or group.bit_count() > 1 or not 1 < len(offsets) // group <= _MOST_ROWS:

@@ -31,6 +31,7 @@ from tensorir.ir import (
     build,
     calls,
 )
+from tensorir.ir.dtype import MAX_LANES
 from tensorir.ir.traverse import body_exprs, own_exprs, subexprs, substmts
 from tensorir.lowering.cpu.lanes import Pattern, constant_lanes, pattern_of, zero_unless
 
@@ -47,7 +48,7 @@ def shuffle_accesses(func: PrimFunc) -> PrimFunc:
     return _Shuffler().function(func) if any(map(_is_irregular, nodes)) else func
 
 
-def _is_irregular(node: Expr | Stmt) -> bool:
+def _is_irregular(node: object) -> bool:
     """Whether it is a vector access that the code generator would not emit as one instruction."""
     if not isinstance(node, Load | Store) or node.buffer.dtype.lanes > 1:
         return False
@@ -127,9 +128,9 @@ class _Shuffler(SiteRewriter):
         spans = [span for run in runs for span in self.spans(load.buffer, pattern, run)]
         if len(spans) > max(len(used) // 2, _WIDEST_STRIDE):
             spans = [(offset, 1) for offset in dict.fromkeys(used)]  # faster than most gathers
-        if len(spans) > _MOST_LOADS:
-            return load
         widest = max(width for _, width in spans)
+        if len(spans) > _MOST_LOADS or _power_of_two_above(len(spans)) * widest > 2 * MAX_LANES:
+            return load  # The code generator joins the parts into two vectors.
         parts: list[Expr] = []
         for start, width in spans:
             part = Load(load.buffer, (pattern.span(start, width),))
@@ -186,7 +187,11 @@ def _masked(load: Load, pattern: Pattern, mask: Expr) -> Expr:
     spans = [span for run in runs for span in _covering(run, width, run.columns[0], None)]
     # Few CPUs have masked loads of narrow elements, so there each element costs a branch.
     spread = _WIDEST_STRIDE if load.dtype.bits >= 32 else 2
-    if width == 1 or len(spans) > _WIDEST_STRIDE or len(spans) * width > spread * lanes:
+    if (
+        width == 1
+        or len(spans) > _WIDEST_STRIDE
+        or len(spans) * width > min(spread * lanes, MAX_LANES)
+    ):
         return load
     places = _places(spans)
     order = tuple(places[offset] for offset in pattern.offsets)
