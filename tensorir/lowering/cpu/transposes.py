@@ -1,28 +1,29 @@
-"""Turn the strided vector loads of an unrolled loop into contiguous ones and shuffles.
+"""Combine neighbouring strided vector loads into contiguous ones and shuffles.
 
-If each iteration loads the elements adjacent to the previous one's, the vectors of four iterations
-are the columns of 4 x 4 squares. Most CPUs can transpose those within 128-bit lanes.
+The rows of a square are loaded where its first column is used. `columns.py` has the terms.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import cache, partial
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from tensorir import arith
 from tensorir.analysis.effects import Context
-from tensorir.analysis.sites import memory_map
-from tensorir.arith import Facts
+from tensorir.analysis.sites import Site
+from tensorir.arith import Facts, Poly
+from tensorir.arith.guards import guard_expr
 from tensorir.ir import (
-    INT64,
+    FALSE,
+    TRUE,
+    Binary,
     Bind,
     Body,
     Buffer,
+    Call,
     Expr,
-    For,
-    If,
-    IntImm,
+    Let,
     Load,
     PrimFunc,
     Ramp,
@@ -31,110 +32,189 @@ from tensorir.ir import (
     Stmt,
     Store,
     Var,
-    calls,
+    build,
 )
-from tensorir.ir.rewrite import Rewriter, fresh_copy, map_stmts, substitute, updated
-from tensorir.ir.traverse import defined_variables, own_exprs, substmts, variables
-
-_SIDE = 4
-_MOST_LANES = 32
-
-
-MayAlias = Callable[[Buffer, Buffer], bool]
+from tensorir.ir.rewrite import is_index_comparison, rebuilt
+from tensorir.ir.traverse import fold_expr, own_exprs, subexprs
+from tensorir.lowering.cpu.columns import (
+    Decided,
+    Given,
+    Matrix,
+    column_of,
+    is_strided,
+    map_straight_lines,
+    named,
+    transposed,
+)
+from tensorir.lowering.cpu.lanes import constant_lanes, zero_unless
 
 
 def transpose_loads(func: PrimFunc, context: Context) -> PrimFunc:
-    memory = cache(lambda: memory_map(func, context))
-    visit = partial(_in_squares, may_alias=lambda a, b: memory().may_alias(a, b))
-    return updated(func, body=map_stmts(func.body, visit))
+    return map_straight_lines(func, context, Load, _with_squares)
 
 
-def _in_squares(loop: Stmt, may_alias: MayAlias) -> Body:
-    if not isinstance(loop, For) or loop.kind != "unroll" or not isinstance(loop.extent, IntImm):
-        return (loop,)
-    is_tiled = loop.extent.value % _SIDE == 0 and loop.min.is_index
-    if not is_tiled or not (loads := [*_columns(loop, may_alias)]):
-        return (loop,)
-    square = Var(f"{loop.loop_var.name}_square", INT64)
-    first = loop.min + square * _SIDE
-    body: list[Stmt] = []
-    columns = {load: _transposed(load, {loop.loop_var: first}, body) for load in loads}
-    for step in range(_SIDE):
-        given = _Given({load: vectors[step] for load, vectors in columns.items()})
-        body += fresh_copy(given.body(loop.body), {loop.loop_var: first + step})
-    start, count = IntImm(0, INT64), IntImm(loop.extent.value // _SIDE, INT64)
-    return (replace(loop, loop_var=square, min=start, extent=count, body=tuple(body)),)
+@dataclass(frozen=True)
+class _Source:
+    """The loads with one source see the same memory, under the same conditions."""
+
+    matrix: Matrix
+    guard: tuple[Poly, ...]
+    mask: Expr | None
+    writes: int  # how many earlier stores of the line may have changed the buffer
 
 
-def _columns(loop: For, may_alias: MayAlias) -> Iterator[Load]:
-    """The strided loads that advance one element per iteration, from memory the loop only reads."""
-    stmts = list(substmts(loop.body))
-    if not all(isinstance(stmt, Store | Bind | If) for stmt in stmts) or calls.has_effects(
-        *(x for stmt in stmts for x in own_exprs(stmt))
-    ):
-        return
-    written = {stmt.buffer for stmt in stmts if isinstance(stmt, Store)}
-    own, counter = set(defined_variables(loop.body)), arith.variable(loop.loop_var).atom
-    pending = [stmt.value for stmt in loop.body if isinstance(stmt, Store | Bind)]
+def _with_squares(line: Body, site: Site) -> Body:
+    line = Decided(site.facts).body(line)
+    may_alias, written = site.scope.memory.may_alias, dict[Buffer, int]()
+    uses: list[dict[Load, tuple[_Source, int]]] = []
+    columns: dict[_Source, set[int]] = {}
+    masks = _Masks()
+    for stmt in line:
+        uses.append({})
+        for load, guard in _certain_loads(stmt, site.facts):
+            if (found := column_of(load)) is None:
+                continue
+            mask = load.predicate
+            if mask is not None and not (
+                (mask := masks.shared(mask)) is not None and _selects_rows(mask, found[0])
+            ):
+                continue
+            writes = sum(n for buffer, n in written.items() if may_alias(buffer, load.buffer))
+            source = _Source(found[0], guard, mask, writes)
+            uses[-1][load] = source, found[1]
+            columns.setdefault(source, set()).add(found[1])
+        if isinstance(stmt, Store):
+            written[stmt.buffer] = written.get(stmt.buffer, 0) + 1
+        elif isinstance(stmt, Bind):
+            masks.bind(stmt)
+    squares = {source: _squares(source, found) for source, found in columns.items()}
+    result: list[Stmt] = []
+    loaded: dict[tuple[_Source, range], list[Expr]] = {}
+    for stmt, used in zip(line, uses, strict=True):
+        values = {}
+        for load, (source, column) in used.items():
+            if (square := squares[source].get(column)) is not None:
+                if (source, square) not in loaded:
+                    loaded[source, square] = _load_square(source, square, result)
+                values[load] = loaded[source, square][square.index(column)]
+        result.append(Given(values).parts(stmt) if values else stmt)
+    return tuple(result)
+
+
+def _certain_loads(stmt: Stmt, facts: Facts) -> Iterator[tuple[Load, tuple[Poly, ...]]]:
+    """The strided loads of a statement, each with the condition on indices under which it runs.
+    A load that appears under several conditions is left out."""
+    guards: dict[Load, set[tuple[Poly, ...] | None]] = {}
+    pending: list[tuple[Expr, tuple[Poly, ...] | None]] = [(x, ()) for x in own_exprs(stmt)]
     seen = set()
     while pending:
-        node = pending.pop()
-        if id(node) in seen:
+        node, guard = pending.pop()
+        if (id(node), guard) in seen:
             continue
-        seen.add(id(node))
-        is_lazy = isinstance(node, Select) or getattr(node, "op", "") in ("and", "or")
-        pending += node.children[:1] if is_lazy else node.children
-        if not isinstance(node, Load) or node.predicate is not None:
+        seen.add((id(node), guard))
+        if isinstance(node, Load) and is_strided(node):
+            guards.setdefault(node, set()).add(guard)
+        if isinstance(node, Select) and node.condition.dtype.lanes == 1:
+            pending.append((node.condition, guard))
+            for arm, holds in (node.true_value, True), (node.false_value, False):
+                pending.append((arm, _given(guard, node.condition, holds, facts)))
+        elif isinstance(node, Let) or (isinstance(node, Binary) and node.op in ("and", "or")):
+            pending += (node.children[0], guard), (node.children[1], None)
+        else:
+            pending += ((child, guard) for child in node.children)
+    for load, (guard, *others) in guards.items():
+        if guard is not None and not others:
+            yield load, guard
+
+
+def _given(
+    outer: tuple[Poly, ...] | None, condition: Expr, holds: bool, facts: Facts
+) -> tuple[Poly, ...] | None:
+    if outer is None or not all(map(is_index_comparison, build.conjuncts(condition))):
+        return None
+    guard = arith.read_guard(condition, facts, holds)
+    polys = tuple(x for x in guard if isinstance(x, Poly) and arith.is_expressible(x))
+    return outer + polys if len(polys) == len(guard) else None
+
+
+def _squares(source: _Source, columns: set[int]) -> dict[int, range]:
+    """The columns of the square to take each column from. The last square may overlap another."""
+    matrix, group = source.matrix, source.matrix.group
+    chosen: dict[int, range] = {}
+    for first in sorted(column for column in columns if column - group not in columns):
+        count = next(n for n in itertools.count() if first + n * group not in columns)
+        side, pitch = matrix.side_for(count), matrix.pitch
+        if not side or (pitch is not None and abs(pitch) < max(side * group, 4)):
             continue
-        ramp = node.indices[0]
-        if not isinstance(ramp, Ramp) or node.buffer.dtype.lanes > 1 or counter is None:
-            continue
-        if not _SIDE <= ramp.lanes <= _MOST_LANES:
-            continue
-        if isinstance(ramp.stride, IntImm) and abs(ramp.stride.value) <= 1:
-            continue
-        is_fixed = ramp.stride.is_index and loop.loop_var not in variables(ramp.stride)
-        if is_fixed and ramp.base.is_index and own.isdisjoint(variables(ramp)):
-            step, rest = arith.index_poly(ramp.base, Facts()).factor(counter)
-            is_column = step == 1 and loop.loop_var not in rest.variables
-            if is_column and not any(may_alias(node.buffer, other) for other in written):
-                yield node
+        for position in range(count):
+            start = first + min(position - position % side, count - side) * group
+            chosen[first + position * group] = range(start, start + side * group, group)
+    return chosen
 
 
-def _transposed(load: Load, start: dict[Var, Expr], lets: list[Stmt]) -> list[Expr]:
-    """The values of a load in four consecutive iterations. Appends their bindings to `lets`."""
-    ramp = substitute(load.indices[0], start)
-    assert isinstance(ramp, Ramp)
-    lanes, one = -(-ramp.lanes // _SIDE) * _SIDE, IntImm(1, INT64)
-
-    def named(vectors: tuple[Expr, ...], order: tuple[int, ...]) -> Expr:
-        value = Shuffle(vectors, order)
-        lets.append(Bind(var := Var("square", value.dtype, is_data=True), value))
-        return var
-
-    def rows(first: int) -> Expr:
-        real = (min(lane, ramp.lanes - 1) for lane in range(first, lanes, _SIDE))
-        starts = (ramp.base + ramp.stride * lane for lane in real)
-        parts = tuple(Load(load.buffer, (Ramp(base, one, _SIDE),)) for base in starts)
-        return named(parts, tuple(range(lanes)))
-
-    def mixed(a: Expr, b: Expr, pattern: tuple[int, ...]) -> Expr:
-        """Apply `pattern` to each group of four lanes: 0 to 3 select from `a`, 4 to 7 from `b`."""
-        groups = range(0, lanes, _SIDE)
-        return named((a, b), tuple(g + p % 4 + lanes * (p // 4) for g in groups for p in pattern))
-
-    a, b, c, d = map(rows, range(_SIDE))
-    halves = [(mixed(a, b, p), mixed(c, d, p)) for p in ((0, 4, 1, 5), (2, 6, 3, 7))]
-    columns = [mixed(x, y, p) for x, y in halves for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
-    if lanes == ramp.lanes:
+def _load_square(source: _Source, square: range, lets: list[Stmt]) -> list[Expr]:
+    """The values of adjacent columns. Appends their bindings to `lets`."""
+    matrix, side = source.matrix, len(square)
+    zeros = build.const(0, matrix.buffer.dtype.with_lanes(side * matrix.group))
+    rows = []
+    for row, is_active in zip(matrix.rows, _active_rows(source, lets), strict=True):
+        load = Load(matrix.buffer, (matrix.span(row, square.start, side),))
+        rows.append(zeros if is_active is FALSE else zero_unless(is_active, load))
+    rows += [zeros] * (-len(rows) % side)
+    condition = guard_expr(source.guard) if source.guard else None
+    order = tuple(range(len(rows) * matrix.group))
+    joined = (Shuffle(tuple(rows[first::side]), order) for first in range(side))
+    vectors = [named(zero_unless(condition, vector), lets) for vector in joined]
+    columns = transposed(vectors, matrix.group, lets)
+    if len(rows) == len(matrix.rows):
         return columns
-    return [named((column,), tuple(range(ramp.lanes))) for column in columns]
+    return [Shuffle((column,), order[: len(matrix.rows) * matrix.group]) for column in columns]
 
 
-class _Given(Rewriter):
-    def __init__(self, values: dict[Load, Expr]) -> None:
-        super().__init__()
-        self.values = values
+def _active_rows(source: _Source, lets: list[Stmt]) -> list[Expr]:
+    group, count = source.matrix.group, len(source.matrix.rows)
+    if source.mask is None:
+        return [TRUE] * count
+    if (known := constant_lanes(source.mask)) is not None:
+        return [TRUE if bit else FALSE for bit in known[::group]]
+    mask = named(source.mask, lets, "mask")
+    return [Shuffle((mask,), (row * group,)) for row in range(count)]
 
-    def node(self, node: Expr) -> Expr:
-        return self.values.get(node, node) if isinstance(node, Load) else node
+
+class _Masks:
+    """Gives equal masks one node. Each copy of an unrolled body computes its own."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[object, Expr] = {}
+        self.lets: dict[Expr, Expr] = {}
+
+    def bind(self, let: Bind) -> None:
+        if let.var.dtype.kind == "bool" and (mask := self.shared(let.value)) is not None:
+            self.lets[let.var] = mask
+
+    def shared(self, mask: Expr) -> Expr | None:
+        """None if its value may change from one statement to the next."""
+        if any(isinstance(node, Load | Call | Let) for node in subexprs(mask)):
+            return None
+        return fold_expr(mask, self._interned, self.lets.get)
+
+    def _interned(self, node: Expr, operands: Sequence[Expr]) -> Expr:
+        if not operands:
+            return self.nodes.setdefault(node, node)
+        detail = node.indices if isinstance(node, Shuffle) else getattr(node, "op", "")
+        key = (type(node), node.dtype, detail, *map(id, operands))
+        return self.nodes.setdefault(key, rebuilt(node, operands))
+
+
+def _selects_rows(mask: Expr, matrix: Matrix) -> bool:
+    """Whether a mask is the same in all the lanes of each row."""
+    group = matrix.group
+    if mask.dtype.lanes != len(matrix.rows) * group:
+        return False
+    for node in subexprs(mask) if group > 1 else ():
+        if (known := constant_lanes(node)) is not None:
+            if any(value != known[lane - lane % group] for lane, value in enumerate(known)):
+                return False
+        elif node.dtype.lanes > 1 and isinstance(node, Ramp | Shuffle | Var):
+            return False
+    return True

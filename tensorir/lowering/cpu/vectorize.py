@@ -6,7 +6,7 @@ stores under it. A loop that contains something with no vector form stays serial
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from tensorir import arith
@@ -15,8 +15,10 @@ from tensorir.analysis.sites import Site
 from tensorir.arith import Poly
 from tensorir.ir import (
     BOOL,
+    FALSE,
     INT32,
     INT64,
+    TRUE,
     Allocate,
     Assert,
     Binary,
@@ -44,12 +46,24 @@ from tensorir.ir import (
     build,
     calls,
 )
+from tensorir.ir.integers import OPERATORS
 from tensorir.ir.rewrite import is_index_comparison, rebuilt
-from tensorir.ir.traverse import body_exprs, fold_expr, subexprs, substmts, variables
+from tensorir.ir.traverse import fold_expr, subexprs, substmts, variables
 from tensorir.lowering.common.remarks import remark
+from tensorir.lowering.cpu.dead_lanes import stores_with_dead_lanes
+from tensorir.lowering.cpu.lane_values import MAX_INDEX_NODES, checked_lanes, known_lanes
+from tensorir.lowering.cpu.lanes import (
+    any_lane,
+    both,
+    constant_lanes,
+    constants,
+    inverted,
+    zero_unless,
+)
+from tensorir.lowering.cpu.vector_costs import access_notes, has_too_many_branches
+from tensorir.target import Target
 
 _MAX_MASK_DEPTH = 40
-_MAX_INDEX_NODES = 200  # of a nonlinear index; each subexpression is tested for linearity
 _OBSTACLES = {
     For: "the bounds of an inner loop differ between lanes",
     While: "it contains a while loop",
@@ -58,37 +72,29 @@ _OBSTACLES = {
 }
 
 
-def vectorize(func: PrimFunc) -> PrimFunc:
-    return _Finder().function(func)
+def vectorize(func: PrimFunc, target: Target) -> PrimFunc:
+    return _Finder(target, stores_with_dead_lanes(func)).function(func)
 
 
 class _Finder(SiteRewriter):
+    def __init__(self, target: Target, unmasked: Set[Stmt]) -> None:
+        super().__init__()
+        self.target, self.unmasked = target, unmasked
+
     def stmt(self, stmt: Stmt) -> Body:
         if not isinstance(stmt, For) or stmt.kind != "vectorized":
             bodies = [self.nested(stmt, slot) for slot in range(len(stmt.bodies))]
             return (stmt.with_bodies(bodies),)
         try:
-            lanes = _Lanes(stmt)
+            lanes = _Lanes(stmt, self.unmasked)
             body = lanes.body(stmt.body, self.site.inside(stmt), None)
+            if has_too_many_branches(body, self.site.path, self.target):
+                raise _NoVectorForm("its masked accesses would need too many branches")
         except _NoVectorForm as obstacle:
             remark(stmt, f"stays a loop, as {obstacle}")
             return (replace(stmt, kind="serial"),)
-        remark(stmt, f"vectors of {lanes.lanes}{_costs(body)}")
+        remark(stmt, f"vectors of {lanes.lanes}{access_notes(body)}")
         return body
-
-
-def _costs(body: Body) -> str:
-    """Notes for the remark on the accesses that are masked, strided or gathered."""
-    notes = []
-    for node in (*body_exprs(body), *substmts(body)):
-        if isinstance(node, Load | Store) and (index := node.indices[0]).dtype.lanes > 1:
-            if not isinstance(index, Ramp):
-                notes.append(f"{node.buffer.name} is indexed by lane")
-            elif not build.equals(index.stride, 1):
-                notes.append(f"{node.buffer.name} is strided")
-            elif node.predicate is not None:
-                notes.append(f"{node.buffer.name} is masked")
-    return "".join(f"; {note}" for note in dict.fromkeys(notes))
 
 
 class _NoVectorForm(Exception):
@@ -99,16 +105,23 @@ class _Lanes:
     """Vectorizes one loop body. A uniform expression stays a scalar. A `site` does not assume the
     conditions that became masks, so what it proves holds in every lane."""
 
-    def __init__(self, loop: For) -> None:
+    def __init__(self, loop: For, unmasked: Set[Stmt]) -> None:
         if not isinstance(loop.extent, IntImm) or not loop.min.is_index:
             raise _NoVectorForm("its bounds are not constants")
         self.var, self.start, self.lanes = loop.loop_var, loop.min, loop.extent.value
+        self.loop = loop
+        self.unmasked = unmasked  # the stores whose inactive lanes may write anything
         self.lets: dict[Var, Var] = {}
         self.private: dict[Buffer, Buffer] = {}
+        self.nonempty: set[Expr] = set()  # the masks that are known to have an active lane
         self.depth = 0
 
     def wide(self, value: Expr) -> Expr:
         return value if value.dtype.lanes > 1 else Broadcast(value, self.lanes)
+
+    def is_reached(self, mask: Expr | None) -> Expr:
+        """Whether any lane is active."""
+        return TRUE if mask is None or mask in self.nonempty else any_lane(mask)
 
     def body(self, body: Body, start: Site, mask: Expr | None) -> Body:
         placed = start.statements(body)
@@ -149,10 +162,22 @@ class _Lanes:
             arms = enumerate(branch.bodies)
             bodies = [self.body(arm, site.inside(branch, i), mask) for i, arm in arms]
             return (If(condition, *bodies),)
-        taken = Var("mask", BOOL.with_lanes(self.lanes), is_data=True)
-        yes = self.body(branch.then_case, site, _both(mask, taken))
-        no = self.body(branch.else_case, site, _both(mask, Not(taken)))
-        return Bind(taken, condition), *yes, *no
+        lets = []
+        if constant_lanes(condition) is None:
+            lets.append(Bind(Var("mask", condition.dtype, is_data=True), condition))
+            condition = lets[0].var
+        yes = self.masked(branch.then_case, site, both(mask, condition))
+        no = self.masked(branch.else_case, site, both(mask, inverted(condition)))
+        return *lets, *yes, *no
+
+    def masked(self, body: Body, site: Site, mask: Expr) -> Body:
+        """A body that contains a loop is skipped when no lane is active."""
+        if (is_reached := self.is_reached(mask)) is FALSE:
+            return ()
+        if is_reached is TRUE or not any(isinstance(stmt, For) for stmt in substmts(body)):
+            return self.body(body, site, mask)
+        self.nonempty.add(mask)
+        return (If(is_reached, self.body(body, site, mask)),)
 
     def store(self, store: Store, site: Site, mask: Expr | None) -> Store:
         buffer, index = self.element(store.buffer, store.indices[0], site, mask)
@@ -160,6 +185,8 @@ class _Lanes:
         index = self.wide(index)
         is_dense = isinstance(index, Ramp) and index.stride == IntImm(1, INT64)
         if mask is not None and is_dense and _is_own(store, site):
+            if store in self.unmasked:
+                return Store(buffer, (index,), value)
             # A masked store would keep an accumulator out of the registers.
             return Store(buffer, (index,), Select(mask, value, Load(buffer, (index,))))
         return Store(buffer, (index,), value, mask)
@@ -177,8 +204,10 @@ class _Lanes:
         def whole(node: Expr) -> Expr | None:
             if node.dtype.lanes > 1:
                 raise _NoVectorForm("it already contains vector operations")
-            if node.is_index:
-                return self.ramp(node)
+            if node.is_index and (line := self.ramp(node)) is not None:
+                return line
+            if (known := known_lanes(node, self.loop, self.lets, site.facts)) is not None:
+                return known
             if isinstance(node, Load):
                 return self.load(node, site, mask)
             if isinstance(node, Let):
@@ -191,9 +220,9 @@ class _Lanes:
         def combine(node: Expr, operands: Sequence[Expr]) -> Expr:
             if isinstance(node, Var):
                 return self.lets.get(node, node)
+            if isinstance(node, Call) and node.op == calls.CHECK_BOUNDS:
+                return self.check(node, operands, mask)
             if isinstance(node, Call) and node.op not in calls.LANEWISE | {"reinterpret"}:
-                if node.op == calls.CHECK_BOUNDS:
-                    raise _NoVectorForm("an index needs a run-time bounds check")
                 raise _NoVectorForm(f"T.{node.op} has no vector form")
             if all(operand.dtype.lanes == 1 for operand in operands):
                 return rebuilt(node, operands)
@@ -226,11 +255,20 @@ class _Lanes:
         if self.var not in variables(index):
             return index
         if (line := self.linear(index)) is None:
-            if sum(1 for _ in subexprs(index)) > _MAX_INDEX_NODES:
+            if sum(1 for _ in subexprs(index)) > MAX_INDEX_NODES:
                 raise _NoVectorForm("an index expression is too large")
             return None
         first, step = (arith.to_expr(part, INT64) for part in line)
         return first if line[1] == 0 else Ramp(first, step, self.lanes)
+
+    def check(self, node: Call, operands: Sequence[Expr], mask: Expr | None) -> Expr:
+        """A bounds check, which fails only if a lane that makes it is active."""
+        index, extent, message = operands
+        if extent.dtype.lanes > 1:
+            raise _NoVectorForm("the size of a buffer differs between lanes")
+        if index.dtype.lanes > 1:
+            return checked_lanes(index, extent, message, mask)
+        return zero_unless(self.is_reached(mask), rebuilt(node, operands))
 
     def tail_mask(self, comparison: Expr) -> Expr | None:
         """Compute `lane + offset < size` in 32-bit lanes, which need half as many registers."""
@@ -249,7 +287,9 @@ class _Lanes:
         buffer, index = self.element(load.buffer, load.indices[0], site, mask)
         if mask is None or _is_inside(load, site):
             return Load(buffer, (index,))
-        return Load(buffer, (self.wide(index),), mask)
+        if index.dtype.lanes > 1:
+            return Load(buffer, (index,), mask)
+        return zero_unless(self.is_reached(mask), Load(buffer, (index,)))
 
     def lazy(self, node: Select | Binary, site: Site, mask: Expr | None) -> Expr:
         source, *arms = node.children
@@ -260,7 +300,7 @@ class _Lanes:
             if is_uniform:
                 values.append(self.expr(arm, site.given(source, holds), mask))
             else:
-                active = _both(mask, condition if holds else Not(condition))
+                active = both(mask, condition if holds else inverted(condition))
                 values.append(self.expr(arm, site, active))
         if is_uniform and all(value.dtype.lanes == 1 for value in values):
             return rebuilt(node, [condition, *values])
@@ -268,7 +308,12 @@ class _Lanes:
             other = self.wide(IntImm(int(node.op == "or"), BOOL))
             yes, no = (other, values[0]) if node.op == "or" else (values[0], other)
             return Select(condition, yes, no)
-        return node.with_children([condition, *map(self.wide, values)])
+        result = node.with_children([condition, *map(self.wide, values)])
+        if isinstance(result, Binary):
+            a, b = constant_lanes(result.a), constant_lanes(result.b)
+            if a is not None and b is not None:
+                return constants([*map(OPERATORS[result.op], a, b)], BOOL)
+        return result
 
 
 def _moved_ramp(op: str, a: Expr, b: Expr) -> Ramp | None:
@@ -280,10 +325,6 @@ def _moved_ramp(op: str, a: Expr, b: Expr) -> Ramp | None:
     if op == "*":
         return Ramp(a.base * b, a.stride * b, a.lanes)
     return Ramp(a.base + b if op == "+" else a.base - b, a.stride, a.lanes)
-
-
-def _both(outer: Expr | None, inner: Expr) -> Expr:
-    return inner if outer is None else Binary("&", outer, inner)
 
 
 def _is_inside(node: Load | Store, site: Site) -> bool:
