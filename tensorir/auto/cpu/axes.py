@@ -12,7 +12,47 @@ from tensorir.schedule.handles import BlockRV
 
 def reshaped(sketch: Sketch, block: BlockRV) -> Nest:
     """Split and fuse loops so that each has constant strides and the innermost is long."""
-    return _with_long_runs(sketch, block, with_even_strides(sketch, block))
+    nest = sketch.nest(block)
+    if not (nest.axes and _is_shuffled(nest, nest.axes[-1])):
+        nest = with_even_strides(sketch, block)
+    return _with_whole_words(sketch, block, _with_long_runs(sketch, block, nest))
+
+
+def _is_shuffled(nest: Nest, axis: Axis) -> bool:
+    """Whether an axis can be vectorized as it is, with shuffles for the inputs that divide it."""
+    is_plain = all(x.stride(axis) == 1 for x in nest.outputs) and axis.size >= 8
+    return is_plain and all(x.stride(axis) in (0, 1) or _stays_near(x, axis) for x in nest.inputs)
+
+
+def _stays_near(operand: Operand, axis: Axis) -> bool:
+    """Whether only the last index uses an axis, and divides it by no more than a vector's lanes."""
+    *others, last = operand.indices
+    divisions = [a for a in last.atoms if a.kind in ("//", "%") and a.varies({axis.var})]
+    is_short = all((atom.args[1].value or 9) <= 8 for atom in divisions)
+    is_even = operand.stride(axis) is not None or last.is_data
+    return is_short and not (is_even or any(index.varies({axis.var}) for index in others))
+
+
+def _with_whole_words(sketch: Sketch, block: BlockRV, nest: Nest) -> Nest:
+    """Fuse the last two loops of a copy that interleaves narrow elements for a dot product."""
+    if len(nest.axes) < 2 or len(nest.outputs) != 1 or nest.axes[-1].is_symbolic:
+        return nest
+    outer, inner = nest.axes[-2:]
+    is_word = inner.size * nest.outputs[0].buffer.dtype.bytes in (4, 8) and inner.size < outer.size
+    if not is_word or outer.is_symbolic or not nest.outputs[0].continues(outer, inner):
+        return nest
+    sketch.sch.fuse(*sketch.sch.get_loops(block)[nest.around.index(outer.loop) :])
+    return sketch.nest(block)
+
+
+def interleaved_group(nest: Nest) -> int:
+    """The elements in a word, if the last loop runs over words and the elements in each; or 1."""
+    last = nest.axes[-1]
+    if any(x.stride(last) != 1 or x.buffer.dtype.bytes >= 4 for x in nest.outputs):
+        return 1
+    atoms = [a for x in nest.inputs for a in x.offset.atoms if a.kind in ("//", "%")]
+    sizes = {a.args[1].value or 1 for a in atoms if a.args[0].weight(last.var) == 1}
+    return max((size for size in sizes if size <= 8), default=1)
 
 
 def with_even_strides(sketch: Sketch, block: BlockRV) -> Nest:
@@ -68,11 +108,17 @@ def _with_long_runs(sketch: Sketch, block: BlockRV, nest: Nest) -> Nest:
 
 def _continues(nest: Nest, outer: Axis, inner: Axis) -> bool:
     """Whether two axes are contiguous in every operand, so that they can be fused."""
-    if any(x.is_symbolic or x.is_guarded or x.is_scan for x in (outer, inner)):
+    if inner.is_symbolic or outer.is_scan or inner.is_scan:
         return False
-    conditions = (poly for x in nest.operands for poly in x.conditions)
-    is_tested = any(poly.varies({outer.var, inner.var}) for poly in conditions)
-    return not is_tested and all(x.continues(outer, inner) for x in nest.operands)
+    for poly in (*nest.guards, *(poly for x in nest.operands for poly in x.conditions)):
+        (long, rest), (short, other) = poly.factor(outer.var), poly.factor(inner.var)
+        if (
+            long != short * inner.size
+            or outer.var in rest.variables
+            or inner.var in other.variables
+        ):
+            return False
+    return all(x.continues(outer, inner) for x in nest.operands)
 
 
 def vector_axis(nest: Nest, axes: list[Axis], lanes: int) -> Axis:
@@ -86,8 +132,8 @@ def vector_axis(nest: Nest, axes: list[Axis], lanes: int) -> Axis:
             if stride in (0, 1, -1):
                 total += vectors
             elif operand in nest.outputs:
-                total += 3 if stride is None else 1.5
-            elif stride == 2:
+                total += 3 if stride is None else 3 * vectors if 0 < stride <= 4 else 1.5
+            elif stride in (2, 3, 4) or _stays_near(operand, axis):
                 total += 3 * vectors
             else:
                 total += 2 if stride is None else 0.4 if _along(nest, operand, axis) else 1
@@ -96,12 +142,14 @@ def vector_axis(nest: Nest, axes: list[Axis], lanes: int) -> Axis:
     return min(reversed(axes), key=cost)
 
 
-def _along(nest: Nest, operand: Operand, vector: Axis) -> Axis | None:
+def _along(nest: Nest, operand: Operand, vector: Axis, group: int = 1) -> Axis | None:
     """The axis along which an operand is contiguous, if a transpose can produce its vectors."""
-    found = [x for x in nest.spatial if operand.stride(x) == 1 and x.size >= 4]
+    found = [x for x in nest.spatial if operand.stride(x) == group and x.size >= 4]
     return found[0] if found and vector.size >= 4 and not vector.reduces else None
 
 
-def transposed_axis(nest: Nest, vector: Axis) -> Axis | None:
-    strided = [x for x in nest.inputs if x.stride(vector) not in (None, -1, 0, 1, 2)]
-    return next(filter(None, (_along(nest, operand, vector) for operand in strided)), None)
+def transposed_axis(nest: Nest, vector: Axis, group: int) -> Axis | None:
+    """`group` is the number of consecutive lanes that are contiguous in the inputs."""
+    near = (-1, 0, 1, 2) if group > 1 else (None, -1, 0, 1, 2)
+    strided = [x for x in nest.inputs if x.stride(vector) not in near]
+    return next(filter(None, (_along(nest, x, vector, group) for x in strided)), None)

@@ -74,7 +74,7 @@ class Applier:
         packs = self._pack_inputs()
         if epilogue := self.stage.epilogue:
             if not (copies and self.sketch.succeeds(sch.reverse_compute_inline, epilogue)):
-                self.sketch.attempt(maps.schedule_alone, self.sketch, epilogue)
+                self.sketch.attempt(maps.schedule, self.sketch, epilogue)
         if sch.get(self.block).init and not (kernel.micro and kernel.micro.has_init):
             copies.insert(0, sch.decompose_reduction(self.block, loops[start]))
         if kernel.micro:
@@ -82,10 +82,11 @@ class Applier:
         else:
             self._unroll_tile()
         for copy in copies:
-            maps.schedule(self.sketch, copy, unroll=True)
+            maps.schedule(self.sketch, copy, "tile")
         if copies and levels[start].tier > Tier.DEPTH:
             self._prefetch(copies[-1])
-        self._schedule_packs(packs)
+        for pack in packs:
+            maps.schedule(self.sketch, pack, "pack")
 
     def _output_layout(self, start: int) -> list[list[int]]:
         levels, micro, tile = self.levels, self.kernel.micro, first(self.levels, Tier.TILE)
@@ -130,8 +131,9 @@ class Applier:
             sch.decompose_reduction(self.block, self.loops[start])
         self._add_lanes(total)
         for follower in followers[1:]:
-            maps.schedule(self.sketch, follower, unroll=True)
-        self._schedule_packs(packs)
+            maps.schedule(self.sketch, follower, "tile")
+        for pack in packs:
+            maps.schedule(self.sketch, pack, "pack")
 
     def _add_lanes(self, block: BlockRV) -> None:
         """Reduce the lanes of several results at once; lowering transposes them in registers."""
@@ -153,7 +155,7 @@ class Applier:
     def _handles(self, layout: Sequence[Sequence[int]]) -> list[list[LoopRV]]:
         return [[self.loops[n] for n in axis] for axis in layout]
 
-    def _pack_inputs(self) -> list[tuple[BlockRV, int]]:
+    def _pack_inputs(self) -> list[BlockRV]:
         kernel, packs = self.kernel, []
         for found in kernel.terms.inputs:
             if (position := kernel.pack_position(found, self.blocking, self.levels)) is None:
@@ -168,14 +170,8 @@ class Applier:
             loop = self.loops[position] if position else self.sketch.outermost(self.loops[0])
             reads = [region.buffer for region in self.sch.get(self.block).reads]
             keys = [("read", reads.index(x)) if x in reads else x.name for x in found.buffers]
-            packs.append((self.sch.pack_read(self.block, keys, loop, axes, scope, dtype), position))
+            packs.append(self.sch.pack_read(self.block, keys, loop, axes, scope, dtype))
         return packs
-
-    def _schedule_packs(self, packs: Sequence[tuple[BlockRV, int]]) -> None:
-        for copy, position in packs:
-            work = self.sketch.work(self.sketch.nest(copy))
-            outer = maps.schedule(self.sketch, copy, is_root=not position, follows_input=True)
-            self.sketch.parallelize(() if position else outer, work)
 
     def _unroll_tile(self) -> None:
         tile, lanes = first(self.levels, Tier.TILE), self.sketch.machine.lanes(self.nest.dtype)

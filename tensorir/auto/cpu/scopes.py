@@ -22,7 +22,7 @@ from tensorir.auto.stages import accumulators, grouping, inlining
 from tensorir.auto.stages.graph import Graph, describe
 from tensorir.auto.stages.nest import estimate, volume
 from tensorir.errors import ScheduleError
-from tensorir.ir import For, Stmt
+from tensorir.ir import For, If, Stmt
 from tensorir.schedule.handles import BlockRV, LoopRV
 from tensorir.schedule.primitives.queries import child_blocks
 
@@ -156,8 +156,15 @@ def _schedule_with_feeders(sketch: Sketch, stage: AnchorStage) -> None:
 def _schedule_stage(sketch: Sketch, stage: AnchorStage) -> None:
     nest = sketch.nest(stage.block)
     is_flat = nest.is_scalar and not any(stmt.bodies for stmt in nest.block.body)
+    # A block that seldom does more than test a value, such as one that recomputes NaNs.
+    is_flat |= (
+        [type(stmt) for stmt in nest.block.body] == [If]
+        and nest.has_loops
+        and nest.is_scalar
+        and not nest.reducing
+    )
     if is_flat and nest.axes and nest.outputs:
-        if not nest.reducing and sketch.succeeds(maps.schedule_alone, sketch, stage.block):
+        if not nest.reducing and sketch.succeeds(maps.schedule, sketch, stage.block):
             return
         if nest.reducing and sketch.attempt(_in_parts, sketch, stage):
             return

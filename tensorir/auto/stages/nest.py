@@ -162,6 +162,8 @@ class Nest:
         self.outputs = [x for x in self.operands if isinstance(x.node, Store)]
         self.inputs = [x for x in self.operands if isinstance(x.node, Load)]
 
+        guards = guard_polys(arith.read_guard(block.predicate, site.facts))
+        self.guards = [poly for poly in guards if poly is not None]
         guarded = set(variables(block.predicate))
         scans = variables(*(it.binding for it in block.iter_vars if it.kind == "scan"))
         axes = []
