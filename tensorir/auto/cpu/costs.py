@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tensorir.auto.cost.footprints import Footprint, Layout, spread
 from tensorir.auto.cost.machine import PAGE, Machine
 from tensorir.auto.cpu.plans import Blocking, Group, Kernel, Level, Tier, first
-from tensorir.auto.stages.matching import A, B, Role
+from tensorir.auto.stages.matching import ROLES, A, B, Role
 from tensorir.auto.stages.nest import Axis, Operand, ceildiv, volume
 from tensorir.auto.stages.terms import Input
 from tensorir.ir import Buffer
@@ -18,6 +18,7 @@ from tensorir.ir import Buffer
 _CONTENTION = 0.06  # the cycles that a load takes from the arithmetic
 _UNRATED = 0.45  # the share of the peak that an intrinsic without a speed is assumed to reach
 _SCALAR_COPY, _INDEXED_COPY = 1.5, 3  # cycles for an element, with a stride and with a division
+_CODE, _COPY = 0.0004, 0.01  # the speed that a vector of code, and a copy, must gain to be compiled
 _USABLE = 0.75  # of a cache, which misses before it is full
 _EXPOSED_NEAR, _EXPOSED_FAR = 0.1, 0.6  # the share of the transfers from L2, and from beyond it,
 # that the arithmetic does not hide
@@ -138,7 +139,9 @@ class Costs:
             for n, width in parts(Role.COLUMN)
             if m and n
         )
-        return total * volume(kernel.others) * volume(nest.shared)
+        cut = [role for role in ROLES if kernel.is_ragged(role) and role not in padded]
+        code = 0 if kernel.micro else kernel.vectors(self.lanes) * 3 ** len(cut)
+        return total * volume(kernel.others) * volume(nest.shared) * (1 + _CODE * code)
 
     @cached_property
     def _ending(self) -> float:
@@ -154,6 +157,9 @@ class Costs:
             each = copy_cost(nest.outputs[0], kernel.vector, tile.width, rows, self.lanes)
         calls = volume(x for group in kernel.steps[:-1] for x in group) if kernel.micro else 0
         spills = calls * results / self.lanes
+        rows = kernel.groups[Role.ROW]
+        if not all(all(map(x.continues, rows, rows[1:])) for x in nest.operands):
+            spills += 3 * tile.height  # Each row's address takes a division.
         return results * each * len(nest.outputs) + spills + 4 + loops * self.machine.branch_miss
 
     def _copy(self, found: Input, last: Level) -> float:
@@ -287,7 +293,8 @@ class Costs:
         near = self._misses(streams, runs, machine.l1, None) / machine.l2_bandwidth
         far = self._misses(streams, runs, machine.l2, first(levels, Tier.STEP)) / self.bandwidth
         busy += max(compute + near * _EXPOSED_NEAR + far * _EXPOSED_FAR, near, far + compute * 0.2)
-        return ahead + min(busy, self._in_parallel(busy, runs[tasks_end]))
+        copies = len(packed) + (first(levels, Tier.DEPTH) < first(levels, Tier.ROWS))
+        return (ahead + min(busy, self._in_parallel(busy, runs[tasks_end]))) * (1 + _COPY * copies)
 
     def _arithmetic(self, packed: frozenset[int], padded: tuple[Role, ...]) -> float:
         if (packed, padded) not in self._computed:

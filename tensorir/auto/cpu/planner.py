@@ -21,7 +21,7 @@ from tensorir.ir import Buffer
 
 _SHORTLIST = 6  # the tiles for which blockings are searched
 _OFFERED = 24  # the tiles that a search may try
-_VECTOR_CODE = 1.04  # An intrinsic wins a close call, since its author has tuned it.
+_VECTOR_CODE = 1.03  # An intrinsic wins a close call, since its author has tuned it.
 
 
 class Plan(NamedTuple):

@@ -224,6 +224,16 @@ class Kernel:
         is_padded = Role.COLUMN in ragged and self.tile.lanes == "columns" and is_packed
         return [Role.COLUMN] if is_padded and self.terms.can_cache else []
 
+    def cut_short(self, blocking: Blocking) -> list[Role]:
+        """The roles whose partial tiles get code of their own."""
+        return [r for r in ROLES if self.is_ragged(r) and r not in self.padded(blocking)]
+
+    def vectors(self, lanes: int) -> int:
+        """The accumulators of a tile."""
+        if self.tile.lanes == "depth":
+            return self.tile.height * self.tile.width * ceildiv(self.tile.step, lanes)
+        return self.tile.height * ceildiv(self.tile.width, lanes)
+
     def can_read_in_place(self, side: int) -> bool:
         """Vector code reads anything. An intrinsic needs a plain array in its own layout."""
         if self.micro is None or self.micro.description is None:

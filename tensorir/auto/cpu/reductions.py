@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from tensorir.auto.cpu import maps
 from tensorir.auto.cpu.layouts import packed_layout
 from tensorir.auto.cpu.planner import Plan
-from tensorir.auto.cpu.plans import Group, Level, Tier, first
+from tensorir.auto.cpu.plans import Group, Tier, first
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages.matching import A, C
-from tensorir.auto.stages.nest import ceildiv, volume
+from tensorir.auto.stages.nest import volume
 from tensorir.errors import ScheduleError
-from tensorir.ir import For, IntImm
-from tensorir.lowering.cpu.prefetch import PREFETCH
+from tensorir.ir import IntImm
+from tensorir.lowering.cpu.prefetch import PREFETCH, PREFETCH_LOADS
 from tensorir.schedule.handles import BlockRV, LoopRV
 
-_UNROLLED = 128  # The innermost step is unrolled if it then updates no more vectors than this.
+_UNROLLED = 96  # The innermost step is unrolled if it then updates no more vectors than this.
 
 
 class Applier:
@@ -179,10 +179,22 @@ class Applier:
             self.sch.unroll(loop)
         if tile < len(self.levels):
             self.sch.vectorize(self.loops[-1])
-        shape = self.kernel.tile
-        vectors = shape.height * ceildiv(shape.width * shape.step, lanes)
-        last: Level = self.levels[tile - 1]
-        loop: For = self.sch.get(self.loops[tile - 1])
-        is_short = last.count <= 8 and last.count * vectors <= _UNROLLED
-        if last.tier == Tier.STEP and is_short and isinstance(loop.extent, IntImm):
+        steps = self.levels[tile - 1]
+        versions = 2 ** len(self.kernel.cut_short(self.blocking))
+        is_short = (
+            steps.count <= 8 and steps.count * self.kernel.vectors(lanes) * versions <= _UNROLLED
+        )
+        is_known = isinstance(self.sch.get(self.loops[tile - 1]).extent, IntImm)
+        if steps.tier == Tier.STEP and is_short and is_known:
             self.sch.unroll(self.loops[tile - 1])
+        else:
+            self._prefetch_loads()
+
+    def _prefetch_loads(self) -> None:
+        """The hardware usually follows the streams, so only a search chooses a distance."""
+        position, nest = first(self.levels, Tier.TILE) - 1, self.nest
+        size = max((nest.footprint(x, nest.axes) for x in nest.inputs), default=0)
+        if size > self.sketch.machine.l2 and self.levels[position].tier == Tier.STEP:
+            costs = {0: 1.0, 4: 1.1, 8: 1.05, 16: 1.05, 64: 1.1}
+            if distance := self.sketch.choices.choose(f"{self.stage.name}.prefetch_loads", costs):
+                self.sch.annotate(self.loops[position], PREFETCH_LOADS, distance)

@@ -66,11 +66,12 @@ def _heights(
     if volume(nest.reducing) < 32:  # A large tile would be mostly code to compile.
         registers = registers * 3 // 4
     most = min((registers - held - spare) // (vectors * len(nest.outputs)), _MOST_ROWS)
-    if any(axis.is_symbolic or axis.is_guarded for axis in rows):
+    is_even = all(all(map(x.continues, rows, rows[1:])) for x in nest.operands)
+    if not is_even or any(axis.is_symbolic or axis.is_guarded for axis in rows):
         most = min(most, 8)
     size = volume(rows)
     if most < 1:
-        return {1} if vectors == 1 else set()
+        return {1} if vectors * len(nest.outputs) + spare < registers or vectors == 1 else set()
     even = next(n for n in range(most, 0, -1) if size % n == 0)
     return {_at_most(most, rows), ceildiv(size, ceildiv(size, most)), even}
 

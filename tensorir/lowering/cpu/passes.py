@@ -23,7 +23,7 @@ from tensorir.lowering.common.storage_checks import verify_storage
 from tensorir.lowering.common.unroll import unroll
 from tensorir.lowering.cpu.hoist_checks import hoist_checks
 from tensorir.lowering.cpu.interleave import interleave_stores
-from tensorir.lowering.cpu.prefetch import prefetch_stores
+from tensorir.lowering.cpu.prefetch import insert_prefetches
 from tensorir.lowering.cpu.shuffles import shuffle_accesses
 from tensorir.lowering.cpu.tails import split_tails
 from tensorir.lowering.cpu.transposes import transpose_loads
@@ -57,7 +57,7 @@ def stages(
             place_allocations, context=context, alignments=alignments, private=private
         ),
         "flatten": flatten,
-        "prefetch_stores": prefetch_stores,
+        "insert_prefetches": insert_prefetches,
         "settle_loop_kinds": partial(settle_loop_kinds, vector_bits=target.vector_bits),
         "split_tails": split_tails,
         "simplify": simplify,
