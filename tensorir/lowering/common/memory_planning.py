@@ -11,8 +11,8 @@ from typing import NamedTuple
 from tensorir import arith
 from tensorir.analysis.escapes import Escape, escapes_in
 from tensorir.arith import Facts, Poly
-from tensorir.ir import Body, Buffer, Var
-from tensorir.ir.traverse import body_exprs, used_buffers
+from tensorir.ir import HANDLE, Address, Block, Body, Buffer, Load, Stmt, Store, Var
+from tensorir.ir.traverse import own_exprs, subexprs, substmts
 
 
 class Placement(NamedTuple):
@@ -27,6 +27,21 @@ class Placement(NamedTuple):
         return self.start + self.size
 
 
+def pointers_used(stmts: Iterable[Stmt]) -> set[Var]:
+    """The `data` of the buffers that statements use, and their other pointers. Nested statements
+    count only if they are listed too."""
+    found: set[Var] = set()
+    for stmt in stmts:
+        for node in (stmt, *subexprs(*own_exprs(stmt))):
+            if isinstance(node, Load | Store | Address):
+                found.add(node.buffer.data)
+            elif isinstance(node, Var) and node.dtype is HANDLE:
+                found.add(node)
+            elif isinstance(node, Block):
+                found.update(view.source.buffer.data for view in node.match_buffers)
+    return found
+
+
 def live_ranges(
     body: Body, buffers: Sequence[Buffer], pinned: Escape = Escape.BOUND
 ) -> dict[Buffer, range]:
@@ -36,8 +51,7 @@ def live_ranges(
         return {}
     uses: dict[Var, list[int]] = {}
     for position, stmt in enumerate(body):
-        pointers = [node for node in body_exprs((stmt,)) if isinstance(node, Var)]
-        for data in {*pointers, *(buffer.data for buffer in used_buffers((stmt,)))}:
+        for data in pointers_used(substmts((stmt,))):
             uses.setdefault(data, []).append(position)
     escapes, always = escapes_in(body), [0, len(body)]
     spans = {b: always if escapes[b.data] >= pinned else uses.get(b.data, always) for b in buffers}
@@ -49,8 +63,11 @@ def linear_scan(
 ) -> list[Placement]:
     """Call `place(buffer, those still live)` for each buffer, in the order of their first uses."""
     placed: list[Placement] = []
+    live: list[Placement] = []
     for buffer in sorted(lives, key=lambda buffer: lives[buffer].start):
-        placed.append(place(buffer, [x for x in placed if lives[buffer].start in lives[x.buffer]]))
+        live = [other for other in live if lives[buffer].start in lives[other.buffer]]
+        placed.append(place(buffer, live))
+        live = [*live, placed[-1]]
     return placed
 
 

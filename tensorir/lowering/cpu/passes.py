@@ -10,6 +10,7 @@ from tensorir.ir import IRModule, PrimFunc
 from tensorir.lowering.common.allocations import place_allocations, requested_alignments
 from tensorir.lowering.common.bounds_checks import insert_bounds_checks, verify_bounds
 from tensorir.lowering.common.concurrency import verify_concurrency
+from tensorir.lowering.common.conditional_allocations import allocate_conditionally
 from tensorir.lowering.common.continues import structure_continues
 from tensorir.lowering.common.expand_operations import expand_operations
 from tensorir.lowering.common.flatten import flatten
@@ -59,6 +60,7 @@ def stages(
         "simplify": simplify,
         "vectorize": vectorize,
         "transpose_loads": partial(transpose_loads, context=context),
+        "allocate_conditionally": allocate_conditionally,
         "reuse_memory": reuse_memory,
         "unroll": unroll,
     }
