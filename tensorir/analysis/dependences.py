@@ -137,6 +137,39 @@ def forced_equal(a: Access, b: Access, depth: int) -> set[Var]:
     return equal
 
 
+def separating_loops(accesses: Sequence[Access], loops: Sequence[Var]) -> set[Var]:
+    """`forced_equal` for every pair of some accesses to one memory at once, in linear time.
+
+    `loops` are consecutive loops around all of them. It may miss what a test of each pair proves.
+    """
+    first = accesses[0]
+    if not any(access.is_write for access in accesses):
+        return set(loops)
+    if len(accesses) == 1 or any(a.buffer is not first.buffer or not a.indices for a in accesses):
+        return set()
+    depth = first.site.time.index(loops[-1]) + 1
+    inner = [set(access.free(depth)) for access in accesses]
+    ranges = {var: ends for var, ends in first.site.facts.ranges.items() if var not in inner[0]}
+    equations, unknowns = [], set(loops)
+    for indices in zip(*(access.indices or () for access in accesses), strict=True):
+        # Where the indices differ only by bounded terms, those form one more digit.
+        parts = [index.split(free) for index, free in zip(indices, inner, strict=True)]
+        number = Poly(parts[0][1].terms)
+        if not number.terms or any(fixed.terms != number.terms for _, fixed in parts):
+            continue
+        rests = zip(accesses, parts, strict=True)
+        spans = [a.site.facts.interval(varying + fixed.const) for a, (varying, fixed) in rests]
+        low, high = min(span[0] for span in spans), max(span[1] for span in spans)
+        if not (isinstance(low, int) and isinstance(high, int)) or low > high:
+            continue
+        if low < high:
+            unknowns.add(rest := Var("rest", INT64))
+            ranges[rest] = Poly.of(low), Poly.of(high)
+            number += variable(rest)
+        equations.append((number, variable(Var("cell", INT64))))
+    return set(loops) & arith.solve(equations, unknowns, Facts(ranges)).keys()
+
+
 def _divides_by_size(index: Poly, loops: Set[Var]) -> bool:
     return any(atom.args and atom.args[1].terms and atom.varies(loops) for atom in index.atoms)
 
@@ -220,6 +253,15 @@ def may_meet(a: Access, b: Access, depth: int, differing: Var | None = None) -> 
 def meet_with_different(a: Access, b: Access, value: Poly) -> Conflict | None:
     """Can the two access the same element while `value` is smaller for `a` than for `b`?"""
     return search(a, b, a.memory.born, lambda later: (earlier([value], later),))
+
+
+def evidently_kept(accesses: Sequence[Access], loops: Sequence[Var], keys: Sequence[Poly]) -> bool:
+    """Whether `separating_loops` proves that `reversed_by` holds for no two accesses."""
+    old = [*map(variable, loops)]
+    if set(keys) != set(old):
+        return False
+    equal = set(map(variable, separating_loops(accesses, loops)))
+    return [var for var in old if var not in equal] == [key for key in keys if key not in equal]
 
 
 def reversed_by(

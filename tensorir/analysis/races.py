@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
-from tensorir.analysis.accesses import Access
+from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.allocation import is_private
-from tensorir.analysis.dependences import Conflict, carried_by, conflicting_pairs
+from tensorir.analysis.dependences import Conflict, carried_by, conflicting_pairs, separating_loops
 from tensorir.analysis.memory import WORLD, Memory
 from tensorir.ir import Call, For, calls
 
@@ -39,6 +39,9 @@ def races(loop: For, inside: Sequence[Access], private: Set[Memory]) -> Iterator
     """
     var = loop.loop_var
     inside = [a for a in inside if var in a.site.time and a.memory not in private]
+    groups = by_memory(inside).items()
+    apart = {memory for memory, group in groups if var in separating_loops(group, [var])}
+    inside = [access for access in inside if access.memory not in apart]
     for a, b in conflicting_pairs(inside, inside):
         if loop.thread.startswith("threadIdx") and _reduce_together(a, b):
             continue  # The threads of a block can do a cross-thread reduction.

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from tensorir.analysis import races
-from tensorir.analysis.accesses import Access
+from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.allocation import is_private
 from tensorir.analysis.dependences import (
     Conflict,
     common_depth,
     conflicting_pairs,
     distinct,
+    evidently_kept,
     may_meet,
     may_precede,
     reversed_by,
@@ -85,6 +86,9 @@ class Permuted(Reordered):
     def check(self, before: Program, after: Program) -> None:
         program, loops = self.program, self.loops
         inside = [a for a in program.accesses_in(self.inner) if loops[-1] in a.site.time]
+        groups = by_memory(inside).items()
+        kept = {memory for memory, group in groups if evidently_kept(group, loops, self.keys)}
+        inside = [access for access in inside if access.memory not in kept]
         for a, b in conflicting_pairs(inside, inside):
             conflict = reversed_by(a, b, loops, self.keys)
             if conflict and not is_private(program.memories[a.memory], loops[-1]):
