@@ -76,6 +76,13 @@ class Escapes(dict[Var, Escape]):
             for value in values if self[var] == Escape.LEAKED else ():
                 self._note(value, Escape.LEAKED)
 
+    def include(self, other: Escapes) -> None:
+        """Add the escapes of another body, which uses no pointer that this one defines."""
+        for data, level in other.items():
+            self[data] = max(self[data], level)
+        for data, blocks in other.viewers.items():
+            self.viewers.setdefault(data, set()).update(blocks)
+
     def __missing__(self, data: Var) -> Escape:
         return Escape.NONE
 

@@ -150,11 +150,11 @@ class _Namer:
 
     def _is_unchanged(self, buffer: Buffer, region: _Region) -> bool:
         site = self.access.site
+        memories = {place.memory for place in site.placements(buffer)}
         known = region.stored.intersection(site.scope.memory.places)
         has_unknown_target = not region.views.isdisjoint(region.stored - known)
         if region.has_effects or has_unknown_target or buffer in region.declared:
             return False
-        memories = {place.memory for place in site.placements(buffer)}
         return not any(x.memory in memories for out in known for x in site.placements(out))
 
     def modular(self, node: Expr) -> Poly | None:

@@ -7,10 +7,9 @@ buffer whose strides overlap, or whose address varies in a loop, is expressed in
 
 from __future__ import annotations
 
-import copy
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -39,6 +38,7 @@ from tensorir.ir import (
 from tensorir.ir.pointers import pointer_targets
 from tensorir.ir.traverse import substmts, variables
 
+ROOT_DEPTH = 2  # the `born` of a buffer that the root block allocates
 _MAX_TARGETS = 32  # of one pointer
 _ZERO = Poly.of(0)
 _MAYBE: Guard = (None,)
@@ -116,7 +116,10 @@ class MemoryMap:
     used, and may be queried only while the walk is in its scope."""
 
     def __init__(self, func: PrimFunc, context: Context, facts: Facts) -> None:
-        self.func, self.context = func, context
+        self.func, self.context, self._facts = func, context, facts
+        self.in_root: Mapping[Var, Buffer] | None = None  # see `for_version`
+        self._escapes: Escapes | None = None
+        self.depends_on_body = False  # whether the placement of a parameter does
         self.places: dict[Buffer, tuple[Placement, ...]] = {}
         self.pointers: dict[Var, tuple[Pointer, ...]] = {}
         self.views: dict[Var, tuple[Buffer, Block]] = {}
@@ -137,15 +140,29 @@ class MemoryMap:
             if isinstance(param := func.params[mine], Buffer):
                 self.places[param] += (self.overlay(param, other, facts, ()),)
 
-    def knowing(self, other: MemoryMap) -> MemoryMap:
-        """A copy of this map with the definitions from an earlier version of the function."""
-        new = copy.copy(self)
-        new.places, new.pointers, new.views = other.places, other.pointers, other.views
+    def for_version(
+        self, func: PrimFunc, in_root: Mapping[Var, Buffer], escapes: Escapes
+    ) -> MemoryMap:
+        """A copy for another version of the function. `in_root` has the buffers that its root block
+        allocates, by their `data`. Each is added when it is first used."""
+        new = object.__new__(MemoryMap)
+        vars(new).update(vars(self))
+        new.func, new.in_root, new._escapes = func, in_root, escapes
+        new.places, new.pointers = self.places.copy(), self.pointers.copy()
+        new.views, new.conditions = self.views.copy(), self.conditions.copy()
+        new.unsettled = self.unsettled.copy()
         return new
 
     @property
     def escapes(self) -> Escapes:
+        if self._escapes is not None:
+            return self._escapes
         return escapes_in(self.func.body, self.context.has_leaks and bool(self.context.callees))
+
+    def _add_from_root(self, data: Var) -> None:
+        if self.in_root and data not in self.pointers and data in self.in_root:
+            memory = Memory(self.in_root[data], ROOT_DEPTH, is_temporary=True)
+            self.allocate(memory, self._facts)
 
     def allocate(self, memory: Memory, facts: Facts, is_vetted: bool = False) -> None:
         buffer = memory.owner
@@ -161,6 +178,7 @@ class MemoryMap:
         elements overlap, and overlap in an input is harmless."""
         if any(isinstance(stride, Var) for stride in buffer.strides) or is_injective(buffer, facts):
             return True
+        self.depends_on_body = True
         stmts = [*substmts(self.func.body)]
         written = [stmt.buffer for stmt in stmts if isinstance(stmt, Store)]
         written += [v.source.buffer for s in stmts if isinstance(s, Block) for v in s.match_buffers]
@@ -189,6 +207,7 @@ class MemoryMap:
 
     def placements(self, buffer: Buffer, facts: Facts) -> tuple[Placement, ...]:
         """A buffer has several if its pointer is selected, or if callers may alias it."""
+        self._add_from_root(buffer.data)
         if buffer not in self.places:
             self.declare(buffer, facts, ())
         return self.places[buffer]
@@ -237,6 +256,7 @@ class MemoryMap:
             first = self._addresses(view, [_ZERO] * len(view.shape), facts)
             yield from (pointer._replace(start=pointer.start - back) for pointer in first)
         else:
+            self._add_from_root(base)
             yield from self.pointers.setdefault(base, (Pointer(_unsized(base), _ZERO),))
 
     def _addresses(self, buffer: Buffer, cell: Sequence[Poly], facts: Facts) -> Iterator[Pointer]:

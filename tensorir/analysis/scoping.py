@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from tensorir.ir import (
     Address,
     Allocate,
@@ -23,8 +25,11 @@ from tensorir.ir.traverse import own_exprs, subexprs
 
 def stray_name(func: PrimFunc) -> Var | Buffer | None:
     """A variable or buffer that is used where it is not defined, if there is one."""
-    known = {name for param in func.params for name in _defined_by(param)}
-    return _first_stray(func.body, known)
+    return next(stray_names(func.body, parameter_names(func)), None)
+
+
+def parameter_names(func: PrimFunc) -> set[Var | Buffer]:
+    return {name for param in func.params for name in _defined_by(param)}
 
 
 def _defined_by(name: Var | Buffer) -> list[Var | Buffer]:
@@ -33,7 +38,8 @@ def _defined_by(name: Var | Buffer) -> list[Var | Buffer]:
     return [name, name.data, *(size for size in name.layout if isinstance(size, Var))]
 
 
-def _first_stray(body: Body, known: set[Var | Buffer]) -> Var | Buffer | None:
+def stray_names(body: Body, known: set[Var | Buffer]) -> Iterator[Var | Buffer]:
+    """Each use of a name that is neither in `known` nor defined in the body."""
     added: list[Var | Buffer] = []
     for stmt in body:
         inner: list[Var | Buffer] = []
@@ -48,11 +54,9 @@ def _first_stray(body: Body, known: set[Var | Buffer]) -> Var | Buffer | None:
             used += [claim.buffer for claim in (*stmt.reads, *stmt.writes)]
         inner = [name for name in inner if name not in known]
         known.update(inner)
-        stray = _stray_in(used, own_exprs(stmt), known)
+        yield from _stray_in(used, own_exprs(stmt), known)
         for nested in stmt.bodies:
-            stray = _first_stray(nested, known) if stray is None else stray
-        if stray is not None:
-            return stray
+            yield from stray_names(nested, known)
         known.difference_update(inner)
         if isinstance(stmt, Bind):
             added.append(stmt.var)
@@ -60,12 +64,11 @@ def _first_stray(body: Body, known: set[Var | Buffer]) -> Var | Buffer | None:
             added += [name for name in (stmt.buffer, stmt.buffer.data) if name not in known]
         known.update(added[-2:])
     known.difference_update(added)
-    return None
 
 
 def _stray_in(
     used: list[Var | Buffer], exprs: tuple[Expr, ...], known: set[Var | Buffer]
-) -> Var | Buffer | None:
+) -> list[Var | Buffer]:
     local = set()
     for node in subexprs(*exprs):
         if isinstance(node, Var):
@@ -74,4 +77,4 @@ def _stray_in(
             used.append(node.buffer)
         elif isinstance(node, Let):
             local.add(node.var)
-    return next((name for name in used if name not in known and name not in local), None)
+    return [name for name in used if name not in known and name not in local]

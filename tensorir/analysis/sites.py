@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from tensorir import arith
@@ -206,7 +207,8 @@ class Site(NamedTuple):
         else:
             site = site._replace(facts=site.facts.with_values(values))
         facts = site.facts
-        for buffer in block.alloc_buffers:
+        is_deferred = len(self.path) == 1 and self.scope.memory.in_root is not None
+        for buffer in () if is_deferred else block.alloc_buffers:
             self.scope.memory.allocate(Memory(buffer, len(site.time), is_temporary=True), facts)
         for view in block.match_buffers:
             self.scope.memory.match(view, block, facts)
@@ -306,10 +308,14 @@ def memory_map(func: PrimFunc, context: Context = ALONE) -> MemoryMap:
 
 def site_of(start: Site, path: tuple[Stmt, ...]) -> Site:
     """The site of the last statement of a path, given the start of the function."""
-    site, body = start, start.scope.memory.func.body
-    for parent, child in zip((None, *path), path, strict=False):
-        if parent is not None:
-            slot = next(i for i, inner in enumerate(parent.bodies) if child in inner)
-            site, body = site.inside(parent, slot), parent.bodies[slot]
-        site = next(found for stmt, found in site.statements(body) if stmt is child)
+    body = start.scope.memory.func.body
+    return site_along(next(site for stmt, site in start.statements(body) if stmt is path[0]), path)
+
+
+def site_along(site: Site, path: tuple[Stmt, ...]) -> Site:
+    """The site of the last statement of a path, given that of the first."""
+    for parent, child in pairwise(path):
+        slot = next(i for i, inner in enumerate(parent.bodies) if child in inner)
+        inside = site.inside(parent, slot).statements(parent.bodies[slot])
+        site = next(found for stmt, found in inside if stmt is child)
     return site

@@ -21,7 +21,7 @@ MAX_GROWTH = 10_000
 def require_no_jumps(program: Program, *nodes: For | Block, may_continue: bool = False) -> None:
     """Require that no jump exits a node, or one of its iterations, early. The function may end in a
     return. With `may_continue`, the caller keeps each iteration's statements together."""
-    for node in nodes:
+    for node in nodes if program.outline.has_jumps else ():
         stmts = [stmt for body in node.bodies for stmt in body]
         is_root = isinstance(node, Block) and not program.ancestors(node)
         if is_root and stmts and isinstance(stmts[-1], Jump):

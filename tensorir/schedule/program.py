@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, TypeVar, dataclass_transform
 
-from tensorir.analysis.access_cache import recalled_accesses
-from tensorir.analysis.accesses import Access, by_memory
+from tensorir.analysis.accesses import Access, by_memory, collect
 from tensorir.analysis.effects import ALONE, Context
-from tensorir.analysis.memory import Memory
-from tensorir.analysis.sites import Site, site_of
+from tensorir.analysis.memory import WORLD, Memory
+from tensorir.analysis.outline import Outline
+from tensorir.analysis.rewriter import SiteRewriter
+from tensorir.analysis.sites import EVERY_BLOCK, Site
+from tensorir.analysis.top_level import TopLevel
 from tensorir.errors import ScheduleError
 from tensorir.ir import Block, Body, Buffer, Expr, For, Jump, PrimFunc, Stmt, Var, printer
-from tensorir.ir.rewrite import fresh_copy
+from tensorir.ir.rewrite import fresh_copy, updated
 from tensorir.ir.traverse import defined_variables, variables, view_variables
 from tensorir.schedule.signatures import with_signature
 
@@ -27,50 +29,101 @@ class Program:
     """Analyses are computed on demand and cached. An edit copies only the path to the root.
 
     `framed` blocks keep their iterators in the analysis (see `Site.of`). If `is_checked` is false,
-    `verify` skips the legality checks.
+    `verify` skips the legality checks. `earlier` is the outline of any other version, whose
+    analyses are kept for the top-level statements that both have.
     """
 
     func: PrimFunc
     framed: frozenset[int] = frozenset()
     is_checked: bool = True
     context: Context = ALONE
+    earlier: Outline | None = field(default=None, compare=False, repr=False)
 
     @cached_property
-    def paths(self) -> dict[int, Path]:
+    def outline(self) -> Outline:
+        earlier = self.earlier
+        if earlier is not None and earlier.func is self.func and earlier.context is self.context:
+            return earlier
+        outline = Outline(self.func, self.context, earlier)
+        object.__setattr__(self, "earlier", outline)  # for the programs that are made from this one
+        return outline
+
+    @property
+    def paths(self) -> Mapping[int, Path]:
         """The path from the root to each loop and block, by id, in program order."""
-        found = {}
-        pending: list[Path] = [(stmt,) for stmt in reversed(self.func.body)]
-        while pending:
-            path = pending.pop()
-            if isinstance(path[-1], For | Block):
-                found[path[-1].id] = path
-            for body in reversed(path[-1].bodies):
-                pending += [(*path, stmt) for stmt in reversed(body) if stmt.bodies]
-        return found
+        return self.outline
 
     @cached_property
     def accesses(self) -> list[Access]:
-        return recalled_accesses(self.func, self.framed, self.context)
+        """Every access. Its cost grows with the function, unlike that of the queries below."""
+        if self.outline.is_separable:
+            return self._accesses_of(self.outline.parts)
+        return collect(self.func.body, Site.of(self.func, self.framed, self.context))
 
     @cached_property
-    def memories(self) -> dict[Memory, list[Access]]:
+    def _by_part(self) -> dict[TopLevel, list[Access]]:
+        return {}
+
+    def _accesses_of(self, parts: Iterable[TopLevel]) -> list[Access]:
+        found: list[Access] = []
+        for part in parts:
+            if part not in self._by_part:
+                self._by_part[part] = self.outline.accesses(part, self.framed)
+            found += self._by_part[part]
+        return found
+
+    def _candidates(self, used: set[Var], written: set[Var] | None = None) -> list[Access]:
+        """At least the accesses to the memories whose `data` is in `used`, and the writes to those
+        in `written`."""
+        if not self.outline.is_separable or WORLD.owner.data in used.union(written or ()):
+            return self.accesses
+        return self._accesses_of(self.outline.parts_using(used, written))
+
+    @property
+    def memories(self) -> Mapping[Memory, list[Access]]:
+        return _ByMemory(self) if self.outline.is_separable else self._by_memory
+
+    @cached_property
+    def _by_memory(self) -> dict[Memory, list[Access]]:
         return by_memory(self.accesses)
 
     def accesses_in(self, *nodes: Stmt | Expr) -> list[Access]:
         """The accesses of some statements, including nested ones, or of some loads and calls."""
+        outline = self.outline
         own = {self.now(node) if isinstance(node, For | Block) else node for node in nodes}
+        if outline.is_separable and outline.root not in own:
+            parts = {outline.part_with(x.id) for x in own if isinstance(x, For | Block)}
+            if rest := {x for x in own if not isinstance(x, For | Block)}:
+                parts.update(x for x in outline.parts if not rest.isdisjoint(x.uses.nodes))
+            near = self._accesses_of(outline.in_order(parts))
+        else:
+            near = self.accesses
         return [
-            a
-            for a in self.accesses
-            if a.stmt in own or a.node in own or not own.isdisjoint(a.site.path)
+            a for a in near if a.stmt in own or a.node in own or not own.isdisjoint(a.site.path)
         ]
 
     def accesses_besides(self, *groups: Iterable[Access]) -> list[Access]:
         excluded = set[Access]().union(*groups)
         return [access for access in self.accesses if access not in excluded]
 
+    def conflicting_with(self, *groups: Iterable[Access]) -> list[Access]:
+        """The other accesses to what the groups write, and the other writes to what they read."""
+        own = set[Access]().union(*groups)
+        written = {access.memory.owner.data for access in own if access.is_write}
+        read = {access.memory.owner.data for access in own} - written
+        return [
+            a
+            for a in self._candidates(written, read)
+            if a not in own
+            if a.memory.owner.data in written or (a.is_write and a.memory.owner.data in read)
+        ]
+
     def accesses_to(self, buffer: Buffer) -> list[Access]:
-        return [access for access in self.accesses if access.memory.owner.data is buffer.data]
+        return [a for a in self._candidates({buffer.data}) if a.memory.owner.data is buffer.data]
+
+    def writes_to(self, memories: Set[Memory]) -> list[Access]:
+        near = self._candidates(set(), {memory.owner.data for memory in memories})
+        return [access for access in near if access.is_write and access.memory in memories]
 
     def now(self, node: Node) -> Node:
         """The current version of a loop or block from an earlier program."""
@@ -113,7 +166,7 @@ class Program:
         return next(stmt for stmt in reversed(shared) if isinstance(stmt, For | Block))
 
     def site(self, node: For | Block) -> Site:
-        return site_of(Site.of(self.func, self.framed, self.context), self.paths[node.id])
+        return self.outline.site(self.paths[node.id], self.framed)
 
     def inside(self, node: For | Block) -> Site:
         return self.site(node).inside(self.now(node))
@@ -125,6 +178,8 @@ class Program:
 
     def copy_of(self, body: Body, place: For | Block, values: Mapping[Var, Expr]) -> Body:
         """Copy statements located at `place`, with `values` substituted and fresh definitions."""
+        if not view_variables(body):
+            return fresh_copy(body, values)
         around = [stmt.with_bodies([()] * len(stmt.bodies)) for stmt in self.ancestors(place)]
         known = {
             *view_variables(tuple(around)),
@@ -135,8 +190,33 @@ class Program:
         own = {var: replace(var) for var in view_variables(body) if var not in known}
         return fresh_copy(body, {**own, **values})
 
+    def rewritten(self, rewriter: SiteRewriter, *only: Buffer | Stmt) -> Program:
+        """Apply a rewriter that changes only the uses of some buffers, or what is inside some
+        top-level statements. It may be spared the rest of the function."""
+        outline, root = self.outline, self.outline.root
+        if root is None or not outline.is_separable or root in only:
+            return self.with_func(rewriter.function(self.func))
+        parts = {outline.part_of(stmt) for stmt in only if isinstance(stmt, Stmt)}
+        if buffers := {buffer.data for buffer in only if isinstance(buffer, Buffer)}:
+            parts.update(outline.parts_using(buffers))
+        new = {}
+        for part in outline.in_order(parts):
+            rewriter.site = outline.site((root, part.stmt), EVERY_BLOCK)
+            new[part] = rewriter.stmt(part.stmt)
+        return self.with_parts(new)
+
+    def with_parts(self, new: Mapping[TopLevel, Body]) -> Program:
+        """Replace some top-level statements of a separable function."""
+        outline, root = self.outline, self.outline.root
+        assert root is not None
+        body = list(root.body)
+        for part in reversed(outline.in_order(set(new))):
+            body[outline.position(part) : outline.position(part) + 1] = new[part]
+        new_root = updated(root, body=tuple(body))
+        return self if new_root is root else self.with_body((new_root,))
+
     def with_func(self, func: PrimFunc) -> Program:
-        return replace(self, func=func)
+        return Program(func, self.framed, self.is_checked, self.context, self.earlier)
 
     def with_body(self, body: Body) -> Program:
         return self.with_func(replace(self.func, body=body))
@@ -168,6 +248,24 @@ class Program:
 
     def refuse(self, cause: str, *places: object, hint: str = "") -> NoReturn:
         raise ScheduleError(cause, place=lambda: printer.excerpt(self.func, places), hint=hint)
+
+
+class _ByMemory(Mapping[Memory, list[Access]]):
+    """A program's accesses by memory, each group found when it is asked for."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def __getitem__(self, memory: Memory) -> list[Access]:
+        if found := [a for a in self._program.accesses_to(memory.owner) if a.memory == memory]:
+            return found
+        raise KeyError(memory)
+
+    def __iter__(self) -> Iterator[Memory]:
+        return iter(by_memory(self._program.accesses))
+
+    def __len__(self) -> int:
+        return len(by_memory(self._program.accesses))
 
 
 def _spliced(body: Body, old: Stmt, new: Iterable[Stmt]) -> Body:

@@ -64,7 +64,7 @@ def redirect(
     rewriter = _ToNew(accesses, new, reindex)
     rewriter.scopes = program.framed
     rewriter.only = {access.node for access in accesses} if only_these else None
-    return program.with_func(rewriter.function(program.func))
+    return program.rewritten(rewriter, *{(*a.site.path, a.stmt)[:2][-1] for a in accesses})
 
 
 class _ToNew(Redirect):
@@ -140,7 +140,7 @@ def tidied(program: Program, block: Block) -> Program:
         def exact(self, index: Expr) -> Expr:
             return tidy(index, self.site.facts) if isinstance(self.current, Store) else index
 
-    return program.with_func(Tidy().function(program.func))
+    return program.rewritten(Tidy(), program.paths[block.id][:2][-1])
 
 
 def divisions(index: Expr) -> int:

@@ -70,9 +70,9 @@ def first_free_position(parent: For | Block, before: int) -> int:
 def accesses_in_scope(program: Program, scope: Block, buffer: Buffer) -> list[Access]:
     """Every access within a scope to the memory of a buffer. If the buffer is a view or an alias,
     the loads and stores that name it are given in its own coordinates, once each."""
-    inside = [a for a in program.accesses if scope in a.site.path and a.stmt is not scope]
-    found = [access for access in inside if access.memory.owner.data is buffer.data]
+    found = [a for a in program.accesses_to(buffer) if scope in a.site.path and a.stmt is not scope]
     if not found or found[0].memory.owner is not buffer:
+        inside = [a for a in program.accesses if scope in a.site.path and a.stmt is not scope]
         memories = {access.memory for access in inside if access.named is buffer}
         own = {a.node: a for a in inside[::-1] if a.named is buffer and type(a.node) is not Call}
         found = [
@@ -104,7 +104,7 @@ def redirectable(program: Program, accesses: Sequence[Access], buffer: Buffer) -
         if any(view.source.buffer is buffer for view in stmt.match_buffers)
     }
     memories, uses = {a.memory for a in chosen}, {(a.stmt, a.node, a.is_write) for a in chosen}
-    for access in (a for a in program.accesses if viewers and a.memory in memories):
+    for access in (a for a in program.accesses_in(*viewers) if a.memory in memories):
         is_chosen = (access.stmt, access.node, access.is_write) in uses
         if not is_chosen and not viewers.isdisjoint(access.site.path):
             cause = f"a block that views {buffer.name} both reads and writes it"

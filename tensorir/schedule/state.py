@@ -21,6 +21,7 @@ from tensorir.ir import Block, Buffer, Expr, For, IntImm, IRModule, PrimFunc, Va
 from tensorir.ir.expr import Foreign
 from tensorir.schedule import arguments, diffs, encoding
 from tensorir.schedule.encoding import Name
+from tensorir.schedule.handle_table import NO_HANDLES, HandleTable
 from tensorir.schedule.handles import INLINE, ROOT, BlockRV, ExprRV, Handle, LoopRV
 from tensorir.schedule.index_map import IndexMap
 from tensorir.schedule.primitives import queries
@@ -40,8 +41,7 @@ class _Version:
     working_on: str | None
     previous: _Version | None = None
     step: Instruction | None = None
-    outputs: tuple[Handle, ...] = ()
-    handles_made: int = 0
+    handles: HandleTable = NO_HANDLES
 
     def history(self) -> Iterator[_Version]:
         """This version and those before it, newest first."""
@@ -223,9 +223,7 @@ class ScheduleState:
 
     def _handle_of(self, var: Var) -> ExprRV | None:
         """The handle of a size, or the sampled number that a symbol stands for."""
-        handles = (handle for version in self._version.history() for handle in version.outputs)
-        found = (handle for handle in handles if isinstance(handle, ExprRV))
-        return next((x for x in found if x.symbol is var or x.value is var), None)
+        return self._version.handles.for_variable(var)
 
     def _program(self, name: str | None) -> Program:
         if name is None:
@@ -234,8 +232,10 @@ class ScheduleState:
         if name not in self.mod.functions:
             hint = did_you_mean(name, self.mod.functions)
             raise ScheduleError(f'the module has no function "{name}"', hint=hint)
-        if name not in self._programs or self._programs[name].func is not self.mod[name]:
+        if name not in self._programs:
             self._programs[name] = Program(self.mod[name], context=self._contexts()[name])
+        elif self._programs[name].func is not self.mod[name]:
+            self._programs[name] = self._programs[name].with_func(self.mod[name])
         return self._programs[name]
 
     def _resolve(self, handle: LoopRV | BlockRV | str) -> For | Block | int:
@@ -258,11 +258,13 @@ class ScheduleState:
         return None
 
     def _step_that_replaced(self, handle: LoopRV | BlockRV) -> str | None:
-        last = None
+        last, program = None, None
         for version in self._version.history():
             func = version.mod.functions.get(handle.function)
-            if func is not None and handle.id in Program(func).paths and last is not None:
-                return last.name
+            if func is not None:
+                program = program.with_func(func) if program else Program(func)
+                if handle.id in program.paths and last is not None:
+                    return last.name
             last = version.step
         return None
 
@@ -331,11 +333,11 @@ class ScheduleState:
         is_location = step == "sample_compute_location"
         outputs = tuple(_handle(item, function, is_location, self) for item in as_list(result))
         letters = {LoopRV: "l", BlockRV: "b", ExprRV: "v"}
-        names = [f"{letters[type(h)]}{version.handles_made + i}" for i, h in enumerate(outputs)]
+        names = [f"{letters[type(h)]}{n}" for n, h in enumerate(outputs, version.handles.size)]
         inst = Instruction(step, recorded, tuple(names), isinstance(result, list), self._is_checked)
-        made = version.handles_made + len(outputs)
+        handles = version.handles.extended(outputs, names)
         mod = version.mod if mod is None else mod
-        self._version = _Version(mod, version.working_on, version, inst, outputs, made)
+        self._version = _Version(mod, version.working_on, version, inst, handles)
         return list(outputs) if isinstance(result, list) else outputs[0] if outputs else None
 
     def _recorded(self, leaf: object, function: str = "") -> object:
@@ -345,14 +347,8 @@ class ScheduleState:
                 encoding.require_recordable(root)
             return encoding.map_parameters(leaf, lambda var: self._recorded_symbol(var, function))
         if isinstance(leaf, Handle):
-            for version in self._version.history():
-                for position, output in enumerate(version.outputs):
-                    if output is leaf and version.step is not None:
-                        return Name(version.step.outputs[position])
-            # Its lookup was undone, or was made on a copy, so use an equal handle.
-            for version in self._version.history():
-                if leaf in version.outputs and version.step is not None:
-                    return Name(version.step.outputs[version.outputs.index(leaf)])
+            if (name := self._version.handles.name_of(leaf)) is not None:
+                return Name(name)
             if isinstance(leaf, ExprRV):
                 return self._recorded(leaf.value, function)
             return self._looked_up_again(leaf)

@@ -52,7 +52,7 @@ def compute_inline(program: Program, block: Block) -> Edit:
 
     cell, iterators = iterators_by_cell(program, block, store.indices, variables(store.value))
     inliner = _Inliner(store.buffer, cell, iterators, store.value)
-    both = program.with_func(inliner.function(program.func))
+    both = program.rewritten(inliner, store.buffer)
     change = OnDemand(program, both, block, inliner.loads)
     return Edit(without_buffer(both.replace(block), store.buffer), None, [change])
 
@@ -170,4 +170,9 @@ def without_buffer(program: Program, buffer: Buffer) -> Program:
             stmt = with_signature(stmt)
         return (stmt,)
 
-    return program.with_body(map_stmts(program.func.body, drop))
+    outline = program.outline
+    if not outline.is_separable:
+        return program.with_body(map_stmts(program.func.body, drop))
+    parts = outline.parts_using({buffer.data})
+    program = program.with_parts({part: map_stmts((part.stmt,), drop) for part in parts})
+    return program.with_body(drop(program.func.body[0]))

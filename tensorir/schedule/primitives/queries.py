@@ -14,9 +14,11 @@ from tensorir.schedule.program import Edit, Program
 
 
 def find_block(program: Program, name: str) -> Block:
-    blocks = [path[-1] for path in program.paths.values() if isinstance(path[-1], Block)]
-    found = [block for block in blocks if block.name_hint == name]
+    outline = program.outline
+    near = (x for part in outline.parts if name in part.block_names for x in part.stmts)
+    found = [x for x in (outline.root, *near) if isinstance(x, Block) and x.name_hint == name]
     if not found:
+        blocks = [path[-1] for path in program.paths.values() if isinstance(path[-1], Block)]
         names = [block.name_hint for block in blocks]
         listing = ", ".join(f'"{known}"' for known in names[:12])
         if len(names) > 12:
@@ -81,9 +83,11 @@ def _neighbours(program: Program, block: Block, producers: bool) -> list[Block]:
     found = [
         other
         for access in mine
-        for other in program.memories[access.memory]
+        if producers or access.is_write
+        for other in (
+            program.writes_to({access.memory}) if producers else program.memories[access.memory]
+        )
         if not other.under(block) and is_written_before(other, access) == producers
-        if (other if producers else access).is_write
     ]
     return blocks_making(found, program.scope(block))
 

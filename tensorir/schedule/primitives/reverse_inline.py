@@ -9,6 +9,7 @@ from tensorir import arith
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access
 from tensorir.analysis.accumulations import fusable, with_rounded_products
+from tensorir.analysis.dependences import is_written_before
 from tensorir.analysis.domains import unproved
 from tensorir.arith import Facts, Guard, variable
 from tensorir.arith.guards import all_zero, guard_expr, substitute_guard
@@ -69,9 +70,9 @@ def reverse_compute_inline(program: Program, block: Block) -> Edit:
     is_read = all_zero(x - variable(axis) for x, axis in zip(indices, cell, strict=True))
     is_wanted = substitute_guard(instances.guard + is_read, solved, facts)
     folder = _Folder(block, store, read.buffer, cell, iterators, is_wanted)
-    both = program.with_func(folder.function(program.func))
+    both = program.rewritten(folder, read.buffer)
     old = [a for a in both.accesses_in(block) if a.memory.owner is not read.buffer]
-    new = [access for access in both.accesses_besides(old) if access.node in folder.made]
+    new = [a for a in both.accesses_in(*folder.made) if a.node in folder.made and a not in old]
     changes = [Folded(instances, read, writes), Moved(both, old, new)]
     return Edit(without_buffer(both.replace(block), read.buffer), None, changes)
 
@@ -80,9 +81,10 @@ def _require_single_producer(program: Program, block: Block) -> tuple[Access, li
     """The block's read of the most recently written temporary, and all other accesses to it."""
     mine = program.accesses_in(block)
     scope = program.scope(block)
-    earlier = program.accesses[: program.accesses.index(mine[0])]
-    inputs = {access.memory for access in mine if not access.is_write}
-    feeds = [a for a in earlier if a.is_write and a.memory in inputs and a.under(scope)]
+    writes = program.writes_to({access.memory for access in mine if not access.is_write})
+    feeds = [
+        a for a in writes if a not in mine and is_written_before(a, mine[0]) and a.under(scope)
+    ]
     if not feeds:
         program.refuse(f"{name_of(block)} has no producer", block)
     preconditions.require_temporary(program, feeds[-1], "reverse_compute_at keeps both outputs.")

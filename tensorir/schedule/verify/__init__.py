@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tensorir.analysis.races import CONCURRENT
-from tensorir.analysis.scoping import stray_name
 from tensorir.errors import ScheduleError
 from tensorir.ir import For
 from tensorir.ir.stmt import MAX_NESTING
@@ -23,11 +22,11 @@ from tensorir.schedule.verify.reordered import Concurrent
 def verify(before: Program, edit: Edit) -> Program:
     """Return the edited program, or raise `ScheduleError` if its results might differ."""
     after = _plain(edit.program)
-    if max(map(len, after.paths.values()), default=0) >= MAX_NESTING:
+    if after.outline.depth >= MAX_NESTING:
         raise ScheduleError(f"loops and blocks would be nested {MAX_NESTING} deep or more")
     _check(before, after, *edit.changes)
     if edit.may_reorder:
-        if (name := stray_name(after.func)) is not None and stray_name(before.func) is None:
+        if (name := after.outline.stray_name) is not None and before.outline.stray_name is None:
             raise ScheduleError(f"{name.name} would be used where it is not defined")
         _check(before, after, *_changed_concurrent_loops(before, after))
         if edit.keeps_calls:
@@ -52,7 +51,8 @@ def _check(before: Program, after: Program, *changes: Change) -> None:
 
 
 def _changed_concurrent_loops(before: Program, after: Program) -> Iterator[Concurrent]:
-    for key, path in after.paths.items():
+    changed = after.outline.parts_not_in(before.outline)
+    for key, path in (item for part in changed for item in part.paths.items()):
         loop, is_same = path[-1], key in before.paths and before.paths[key][-1] is path[-1]
         if isinstance(loop, For) and loop.kind in CONCURRENT and not is_same:
             yield Concurrent(loop)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ from tensorir.analysis.dependences import common_depth, conflicting_pairs, may_m
 from tensorir.arith import variable
 from tensorir.arith.poly import variables_in
 from tensorir.ir import Block, Buffer, Call, Expr, For, Load, Var, calls
-from tensorir.ir.traverse import fold_expr, own_exprs, subexprs, substmts
+from tensorir.ir.traverse import own_exprs, subexprs
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.program import Change, Program, name_of
 from tensorir.schedule.verify.conflicts import (
@@ -35,23 +34,12 @@ class Rewritten(Recomputed):
     """Any edit. Each call with effects must appear in the text as many times as it did."""
 
     def check(self, before: Program, after: Program) -> None:
-        if old := _effectful_calls(before):
-            was, now = (Counter(map(calls.name_of, x)) for x in (old, _effectful_calls(after)))
+        if old := before.outline.effectful_calls:
+            was, now = (
+                Counter(map(calls.name_of, x)) for x in (old, after.outline.effectful_calls)
+            )
             changed = (was - now) + (now - was)
             require_no_calls(before, (call for call in old if calls.name_of(call) in changed))
-
-
-def _effectful_calls(program: Program) -> list[Call]:
-    """A node that is shared is evaluated at each use, and so is listed once for each."""
-
-    def gather(node: Expr, below: Sequence[list[Call]]) -> list[Call]:
-        found = [*itertools.chain(*below)]
-        return [*found, node] if isinstance(node, Call) and calls.is_effectful(node) else found
-
-    roots = [x for stmt in substmts(program.func.body) for x in own_exprs(stmt) if not x.is_index]
-    if not calls.has_effects(*roots):
-        return []
-    return [call for root in roots for call in fold_expr(root, gather)]
 
 
 def reevaluated(program: Program, *heads: For | Block) -> list[Change]:
@@ -110,7 +98,7 @@ class OnDemand(Recomputed):
         both, instances = self.both, self.instances
         old = both.accesses_in(self.producer)
         new = [a for a in both.accesses_in(*self.new) if not a.under(both.now(self.producer))]
-        others = both.accesses_besides(old, new)
+        others = both.conflicting_with(old, new)
         require_no_effects(both, old)
         depth = len(both.site(self.producer).time)
         outputs = {a.memory for a in old if a.is_write and a.memory.born <= depth}
@@ -185,7 +173,7 @@ class Regenerated(Recomputed):
         instances.require_replayable()
         moved = Instances(both, instances.block, self.outer)
         old, new = both.accesses_in(self.original), both.accesses_in(instances.block)
-        others = both.accesses_besides(old, new)
+        others = both.conflicting_with(old, new)
         _require_same_instances(instances, moved, old, new)
         outputs = {access.memory for access in old if access.is_write}
         writes = [access for access in others if access.is_write]

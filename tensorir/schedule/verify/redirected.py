@@ -11,7 +11,6 @@ from tensorir.analysis.coverage import Gap, reads_unwritten, uncovered
 from tensorir.analysis.dependences import conflicting_pairs, may_meet
 from tensorir.analysis.escapes import Escape, escapes_in
 from tensorir.ir import Block, Buffer, Call, For, Var
-from tensorir.ir.traverse import substmts
 from tensorir.schedule.instances import Instances
 from tensorir.schedule.program import Change, Program
 from tensorir.schedule.verify.conflicts import (
@@ -46,7 +45,8 @@ class Cached(Redirected):
         nothing else may read it."""
         both, depth = self.both, len(self.both.inside(self.parent).time)
         keys = {_key(access) for access in self.accesses}
-        cached = [access for access in both.accesses if _key(access) in keys]
+        near = both.accesses_in(*(access.node for access in self.accesses))
+        cached = [access for access in near if _key(access) in keys]
         require_distinct_elements(both, cached)
         if self.result is not None and self.copy_out is not None:
             _require_copied_exactly(self, self.result, self.copy_out, depth)
@@ -158,7 +158,7 @@ class Redeclared(Redirected):
                 f"{buffer.name} is a parameter, and the callers of {func.name} pass the old layout"
             )
             program.refuse(cause, hint="Use cache_read or cache_write, and transform the copy.")
-        blocks = [stmt for stmt in substmts(func.body) if isinstance(stmt, Block)]
-        is_viewed = any(view.source.buffer is buffer for x in blocks for view in x.match_buffers)
-        if is_viewed or escapes_in(func.body)[buffer.data] >= Escape.PASSED:
+        outline = program.outline
+        escapes = outline.escapes if outline.is_separable else escapes_in(func.body)
+        if buffer.data in escapes.viewers or escapes[buffer.data] >= Escape.PASSED:
             program.refuse(f"{buffer.name} is also reached through a view or a pointer")

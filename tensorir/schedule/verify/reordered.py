@@ -43,7 +43,7 @@ class Moved(Reordered):
     new: Sequence[Access]
 
     def check(self, before: Program, after: Program) -> None:
-        others = self.both.accesses_besides(self.old, self.new)
+        others = self.both.conflicting_with(self.old, self.new)
         require_order_kept(self.both, self.old, self.new, others)
 
 
@@ -105,7 +105,8 @@ class Interleaved(Reordered):
     def check(self, before: Program, after: Program) -> None:
         """Require that no access moves ahead of a conflicting one from an earlier statement."""
         positions, depth = self.positions, len(after.inside(self.parent).time)
-        accesses = [access for access in after.accesses if access.stmt in positions]
+        simple = [x for x in positions if not isinstance(x, For | Block) or x.id in after.paths]
+        accesses = [access for access in after.accesses_in(*simple) if access.stmt in positions]
         for a, b in conflicting_pairs(accesses, accesses):
             if positions[a.stmt] > positions[b.stmt] and (conflict := may_precede(a, b, depth)):
                 conflict = conflict._replace(first=conflict.second, second=conflict.first)

@@ -25,8 +25,7 @@ def read_settled_values(
     element from scratch, without interruption, from values that have the same property.
     """
     prefix = reads[0].site.time[:depth]
-    accesses = program.memories[reads[0].memory]
-    writes = [a for a in accesses if a.is_write and a.site.time[:depth] == prefix]
+    writes = [a for a in program.writes_to({reads[0].memory}) if a.site.time[:depth] == prefix]
     if not writes:
         return True
     block = writes[0].block
