@@ -21,6 +21,7 @@ from tensorir.errors import BuildError
 from tensorir.ir import Buffer, IRModule, PrimFunc, as_module
 from tensorir.lowering.accelerator import Lowered, lower_for_accelerator
 from tensorir.lowering.cpu import lower_function
+from tensorir.lowering.cpu.constant_tables import pack_constant_tables
 from tensorir.lowering.gpu import lower_for_gpu
 from tensorir.runtime import Kernel
 from tensorir.runtime.call.kernel import CompilerHooks, Reduced, aliases_of
@@ -165,6 +166,7 @@ def _program(module: IRModule, target: Target, check_bounds: bool, messages: lis
         messages += package.contents["warnings"]
         return _from_package(package, target)
 
+    module = module if target.gpu else pack_constant_tables(module)
     with captured_warnings(messages):
         lowered = lower(module, target, check_bounds=check_bounds)
     imported = imports_of(module, target)

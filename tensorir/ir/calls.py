@@ -61,6 +61,9 @@ HINTS: frozenset[str] = frozenset(
 # (index, extent, message): the index, or a KernelError unless 0 <= index < extent. Scalar only.
 CHECK_BOUNDS = "check_bounds"
 
+# (bytes in hexadecimal, index): an element of a constant array. Only a build makes these calls.
+TABLE_ELEMENT = "table_element"
+
 # The bits of tvm_access_ptr's mask.
 READ, WRITE = 1, 2
 
@@ -77,7 +80,7 @@ class Effects(NamedTuple):
 
 
 _BUILTINS = {
-    **dict.fromkeys((*PURE, *HINTS, CHECK_BOUNDS), Effects()),
+    **dict.fromkeys((*PURE, *HINTS, CHECK_BOUNDS, TABLE_ELEMENT), Effects()),
     **dict.fromkeys(("call_pure_extern", "call_llvm_pure_intrin"), Effects((READ,))),
     **dict.fromkeys(  # Copies on a GPU.
         ("ptx_cp_async", "ptx_ldmatrix", "tvm_load_matrix_sync", "mma_store"),

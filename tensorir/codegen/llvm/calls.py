@@ -93,6 +93,11 @@ def _check_bounds(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
     return index
 
 
+def _table_element(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
+    table = Value(frame.code, HANDLE, frame.code.module.constant(bytes.fromhex(_text(call, 0))))
+    return memory.load(memory.Place(table, call.dtype, args[1]), None)
+
+
 def _call_sibling(frame: Frame, call: Call, callee: PrimFunc, args: Sequence[Value]) -> Value:
     code, name = frame.code, callee.name
     expected = [HANDLE if isinstance(param, Buffer) else param.dtype for param in callee.params]
@@ -223,6 +228,7 @@ _OTHERS: dict[str, Callable[[Frame, Call, Sequence[Value]], Value]] = {
     "tvm_access_ptr": _access_ptr,
     "prefetch": _prefetch,
     calls.CHECK_BOUNDS: _check_bounds,
+    calls.TABLE_ELEMENT: _table_element,
     "call_extern": _call_extern,
     "call_pure_extern": _call_extern,
     "call_llvm_intrin": _call_intrinsic,
