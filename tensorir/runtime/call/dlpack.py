@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,18 @@ class _Versioned(ctypes.Structure):
     )
 
 
+class _Exchange(ctypes.Structure):
+    """The table of C functions that an array type may offer since DLPack 1.2."""
+
+    _fields_ = (
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("previous", c_void_p),
+        ("managed", c_void_p * 3),
+        ("describe", c_void_p),
+    )
+
+
 _name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
@@ -75,6 +88,17 @@ def describe(array: Any, stream: int) -> tuple[int, Layout]:
     if export.is_copy:  # It would be freed while the kernel is still queued.
         raise BufferError("Its library exports it only as a copy.")
     return export.start, export.layout
+
+
+@cache
+def describer(kind: type) -> int:
+    """The address of `int (PyObject *, DLTensor *)`, which describes an array of this type without
+    copying or synchronizing it, or 0 if the type has no such function."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if type(capsule).__name__ != "PyCapsule" or _name(capsule) != b"dlpack_exchange_api":
+        return 0
+    table = _Exchange.from_address(_pointer(capsule, b"dlpack_exchange_api"))
+    return int(table.describe or 0) if table.major == 1 else 0
 
 
 def host_array(array: Any) -> Array:

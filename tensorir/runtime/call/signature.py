@@ -8,6 +8,7 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -102,6 +103,12 @@ class Signature:
     def mark_written(self, args: Sequence[object]) -> None:
         """Tell the outputs' libraries that a call may have changed them."""
         torch_tensors.mark_written([args[position] for position in self.written])
+
+    def bind_some(self, args: Mapping[int, object]) -> tuple[dict[int, Layout], dict[Var, int]]:
+        """Check some arguments, by position, and return the arrays' layouts and the sizes."""
+        values = {n: _value(self.params[n], arg) for n, arg in args.items()}
+        found = {n: layout_of(x) if isinstance(x, np.ndarray) else x for n, x in values.items()}
+        return {n: x for n, x in found.items() if isinstance(x, Layout)}, self.check_layouts(found)
 
     def bind(self, args: Sequence[object]) -> Binding:
         """Check and convert the arguments of a call on the CPU."""
@@ -199,10 +206,15 @@ def as_array(param: Buffer | Var, arg: Any) -> Array:
     raise mismatch(param, "an array in CPU memory", type(arg).__name__, hint)
 
 
+@lru_cache(maxsize=64)
+def _type_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # numpy computes it in Python each time.
+
+
 def _require_type(param: Buffer, array: Layout) -> None:
     dtype = param.dtype.scalar
     # Compare names, so that this need not import ml_dtypes, which is slow to load.
-    if array.dtype.name != dtype or not array.dtype.isnative:
+    if _type_name(array.dtype) != dtype or not array.dtype.isnative:
         got = array.dtype if array.dtype.isnative else f"{array.dtype.name} in swapped byte order"
         hint = f'Convert it: x.astype("{dtype}"), or x.to in PyTorch.'
         raise mismatch(param, f"dtype {dtype}", got, hint)

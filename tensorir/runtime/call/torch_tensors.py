@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -66,6 +66,29 @@ def plain(arg: Any) -> Any:
             "torch.no_grad(), or make the kernel a custom operator."
         )
     return arg.detach()
+
+
+def storage_ends(args: Sequence[Any]) -> tuple[list[int], int]:
+    """For each ordinary tensor among the arguments, the address at which its storage ends, and 0
+    for every other argument. Also the address of the C function that describes such a tensor.
+
+    It leaves to `plain` every tensor that `plain` might refuse, except one that is out of the
+    bounds of its storage, or that the C function cannot describe or describes as having no memory.
+    """
+    torch = sys.modules.get("torch")
+    describe = dlpack.describer(torch.Tensor) if hasattr(torch, "nn") and torch else 0
+    if torch and describe and torch.autograd.forward_ad._current_level < 0 and not _is_traced():
+        kinds, records = (torch.Tensor, torch.nn.Parameter), torch.is_grad_enabled()
+        with suppress(RuntimeError):  # One has no storage.
+            return [
+                start + storage.nbytes()
+                if type(x) in kinds
+                and not (x.is_neg() or (records and x.requires_grad))
+                and (start := (storage := x.untyped_storage()).data_ptr())
+                else 0
+                for x in args
+            ], describe
+    return [0] * len(args), 0
 
 
 def _is_traced() -> bool:

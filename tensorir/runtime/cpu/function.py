@@ -2,14 +2,14 @@
 
 Python checks the arguments, and native/entry.ll is a fast path for layouts that have passed. It
 looks up a call's dtypes, shapes and strides in the cache of plans, checks what depends on addresses
-and scalar values, and runs the function. In every other case it falls back to `call`.
+and scalar values, and runs the function. If it cannot read an argument, it is tried again with
+hints, and then with numpy views. In every other case it falls back to `call`.
 """
 
 from __future__ import annotations
 
 import ctypes
 import struct
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
@@ -18,20 +18,17 @@ import numpy as np
 from tensorir import ir
 from tensorir.errors import ArgumentError
 from tensorir.ir import HANDLE, VOID, Buffer, PrimFunc, Var, calls
-from tensorir.ir.arrays import Array, address, layout_of
+from tensorir.ir.arrays import Array, address
 from tensorir.ir.traverse import own_exprs, subexprs
 from tensorir.runtime.call.overlap import place
-from tensorir.runtime.call.rules import array_shape
 from tensorir.runtime.call.signature import Binding, Signature, as_array, data_offset
-from tensorir.runtime.call.torch_tensors import uncompiled
+from tensorir.runtime.call.torch_tensors import storage_ends, uncompiled
 from tensorir.runtime.cpu.abi import Library, Outcome, PackedFunction
+from tensorir.runtime.cpu.plans import Planner, float_bits, words
 from tensorir.runtime.cpu.thread_pool import ThreadPool
 
-_MAX_PLANS = 1024
 _BRIEF_STEPS = 20_000  # a few microseconds' worth
 
-# What entry.ll reads: a parameter's kind is its rank, or one of these.
-_INTEGER, _FLOAT = -1, -2
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
 
 
@@ -67,13 +64,18 @@ class CompiledFunction:
         self._may_alias = cache(may_alias)
         self._pool = pool
         self._keeps_gil = keeps_gil
-        self._plans: dict[bytes, bytes] = {}
+        self._untyped = [  # The buffer protocol has no format for these dtypes.
+            (position, str(param.dtype.scalar))
+            for position, param in enumerate(signature.params)
+            if isinstance(param, Buffer) and param.dtype.startswith(("bfloat", "float8"))
+        ]
 
     @uncompiled
     def call(self, /, *args: object, **keywords: object) -> object:
         signature = self.signature
         arranged = signature.arrange(args, keywords)
-        binding = self._bind(arranged)
+        binding = signature.bind(arranged)
+        self._configure()
         place(signature, binding, self._may_alias)
         slots = [
             _slot(param, value, binding)
@@ -82,7 +84,7 @@ class CompiledFunction:
         slots += [binding.sizes[size] for size in signature.implicit_sizes]
         signature.mark_written(arranged)
         outcome = Outcome()
-        self._packed(outcome, _words(slots))
+        self._packed(outcome, words(slots))
         return self._finish(bytes(outcome))
 
     def with_native_entry(self, entry: int) -> Callable[..., object]:
@@ -90,32 +92,39 @@ class CompiledFunction:
         params = self.signature.params
         if any(isinstance(param, Var) and param.dtype is HANDLE for param in params):
             return self.call
-        kinds = [_kind(param) for param in params]
-        header = [
-            self._address,
-            len(params),
-            len(self.signature.implicit_sizes),
-            sum(2 + 2 * max(kind, 0) for kind in kinds),  # the words in a key
-            self._keeps_gil,
-            self.signature.returns is not VOID,
-        ]
+        planner = Planner(self.signature)
 
-        def builtin(otherwise: Callable[..., object]) -> Callable[..., object]:
-            state = (_words(header + kinds), self._plans, self._plan, otherwise, self._finish)
+        @uncompiled
+        def plan(key: bytes, *args: object) -> bytes:
+            found = planner.plan(key, args)
+            self._configure()
+            return found
+
+        def builtin(otherwise: Callable[..., object], has_hints: bool) -> Callable[..., object]:
+            counts = len(params), len(self.signature.implicit_sizes), planner.key_words
+            flags = self._keeps_gil, self.signature.returns is not VOID, has_hints
+            header = words([self._address, *counts, *flags, *planner.kinds])
+            state = header, planner.plans, plan, otherwise, self._finish
             made: Callable[..., object] = _new_builtin(_method(entry), state, None)
             return made
 
-        return builtin(partial(self._with_views, builtin(self.call)))
+        def with_views(*args: object) -> object:
+            """Convert the arrays that entry.ll cannot read, such as other libraries' DLPack."""
+            pairs = zip(params, args[:-1], strict=True)
+            views = [as_array(p, x) if isinstance(p, Buffer) else x for p, x in pairs]
+            return last(*views, self._hints(views))
+
+        last = builtin(lambda *args: self.call(*args[:-1]), has_hints=True)
+        return builtin(partial(self._with_hints, builtin(with_views, True)), has_hints=False)
 
     @uncompiled
-    def _with_views(
+    def _with_hints(
         self, native: Callable[..., object], /, *args: object, **keywords: object
     ) -> object:
-        """entry.ll handles neither keywords nor DLPack, so convert those and try it again."""
+        """Try entry.ll again, without keywords, and with hints on how to read the arrays."""
         arranged = self.signature.arrange(args, keywords)
-        pairs = zip(self.signature.params, arranged, strict=True)
         try:
-            result = native(*[as_array(p, x) if isinstance(p, Buffer) else x for p, x in pairs])
+            result = native(*arranged, self._hints(arranged))
         except BaseException as error:
             if not isinstance(error, ArgumentError):
                 self.signature.mark_written(arranged)
@@ -123,33 +132,18 @@ class CompiledFunction:
         self.signature.mark_written(arranged)
         return result
 
-    def _bind(self, args: Sequence[object]) -> Binding:
-        binding = self.signature.bind(args)
+    def _hints(self, args: Sequence[object]) -> bytes:
+        hints, describe = storage_ends(args)
+        for position, name in self._untyped:
+            array = args[position]
+            if type(array) is np.ndarray:
+                dtype = array.dtype
+                hints[position] = -(dtype.type.__name__ == name and dtype.isnative)
+        return struct.pack(f"{len(hints) + 1}q", *hints, describe)
+
+    def _configure(self) -> None:
         if self._pool:
             self._pool.configure()
-        return binding
-
-    @uncompiled
-    def _plan(self, *args: object) -> bytes:
-        """The plan that entry.ll caches for this layout: a rule per parameter, then the sizes."""
-        signature, binding = self.signature, self._bind(args)
-        words: list[int] = []
-        for position, param in enumerate(signature.params):
-            if isinstance(param, Buffer):
-                array = np.asarray(binding.values[position])
-                words += [*layout_of(array).span, data_offset(param, binding.sizes)]
-                words += [max(param.align, 1), position in signature.written]
-            elif param.dtype.is_float:  # The bit patterns of non-negative floats are ordered.
-                limit = min(param.dtype.float_format.overflow, sys.float_info.max)
-                words += [0, _bits(limit) - 1, 2**63 - 1, 0, 0]
-            elif param in signature.layout_variables:
-                words += [binding.sizes[param], binding.sizes[param], -1, 0, 0]
-            else:
-                least, greatest = param.dtype.limits
-                words += [least, min(greatest, 2**63 - 1), -1, 0, 0]
-        if len(self._plans) >= _MAX_PLANS:
-            self._plans.clear()
-        return _words(words + [binding.sizes[size] for size in signature.implicit_sizes])
 
     def _finish(self, data: bytes) -> object:
         """Raise the failure in an outcome, or return its result."""
@@ -159,7 +153,7 @@ class CompiledFunction:
         if returns is VOID:
             return None
         if returns.is_float:
-            return struct.unpack("d", _words([outcome.result]))[0]
+            return struct.unpack("d", words([outcome.result]))[0]
         return bool(outcome.result) if returns.kind == "bool" else returns.wrap(outcome.result)
 
 
@@ -171,25 +165,11 @@ def _method(entry: int) -> _MethodDef:
     return method
 
 
-def _kind(param: Buffer | Var) -> int:
-    if isinstance(param, Buffer):
-        return len(array_shape(param))
-    return _FLOAT if param.dtype.is_float else _INTEGER
-
-
-def _words(values: Sequence[int]) -> bytes:
-    return struct.pack(f"{len(values)}Q", *(value % 2**64 for value in values))
-
-
-def _bits(value: float) -> int:
-    return int(struct.unpack("Q", struct.pack("d", value))[0])
-
-
 def _slot(param: Buffer | Var, value: Array | int | float, binding: Binding) -> int:
     if isinstance(value, np.ndarray):
         offset = data_offset(param, binding.sizes) if isinstance(param, Buffer) else 0
         return address(value) - offset
-    return _bits(value) if isinstance(value, float) else value
+    return float_bits(value) if isinstance(value, float) else value
 
 
 def is_brief(func: PrimFunc) -> bool:

@@ -3,8 +3,16 @@
 ; (header, plans, plan, call, finish).
 
 ; The packed function, the numbers of parameters, implicit sizes and words in a key, whether to keep
-; the GIL, whether there is a result, and each parameter's kind: a rank, -1 (integer) or -2 (float).
-%Header = type { ptr, i64, i64, i64, i64, i64, [0 x i64] }
+; the GIL, whether there is a result, whether a call has hints, and each parameter's kind: a rank,
+; -1 (integer) or -2 (float).
+%Header = type { ptr, i64, i64, i64, i64, i64, i64, [0 x i64] }
+
+; The hints are one more argument, with a word that says how to read each parameter: 0 as usual, -1
+; as a buffer whose dtype Python has checked, and otherwise as a PyTorch tensor whose storage ends at
+; that address. A last word is the address of the function that describes such a tensor.
+
+; DLTensor: data, device type and number, ndim, dtype, shape, strides in elements, byte offset.
+%Tensor = type { i64, i32, i32, i32, i32, ptr, ptr, i64 }
 
 ; A plan is a rule for each parameter, then the implicit sizes.
 ; An array's rule: where its bytes begin and end, its offset, its alignment, and whether it is
@@ -38,12 +46,15 @@ declare ptr @memcpy(ptr, ptr, i64)
 declare ptr @memset(ptr, i32, i64)
 declare ptr @strncpy(ptr, ptr, i64)
 
-define ptr @tensorir_entry(ptr %self, ptr %args, i64 %count, ptr %keywords) nounwind {
+define ptr @tensorir_entry(ptr %self, ptr %args, i64 %given, ptr %keywords) nounwind {
 entry:
   %header.object = call ptr @PyTuple_GetItem(ptr %self, i64 0)
   %header = call ptr @PyBytes_AsString(ptr %header.object)
   %expected.at = getelementptr %Header, ptr %header, i64 0, i32 1
   %expected = load i64, ptr %expected.at
+  %hinted.at = getelementptr %Header, ptr %header, i64 0, i32 6
+  %hinted = load i64, ptr %hinted.at
+  %count = sub i64 %given, %hinted
   %right.count = icmp eq i64 %count, %expected
   %positional = icmp eq ptr %keywords, null
   %plain = and i1 %right.count, %positional
@@ -52,7 +63,7 @@ entry:
 read:
   %sizes.at = getelementptr %Header, ptr %header, i64 0, i32 2
   %words.at = getelementptr %Header, ptr %header, i64 0, i32 3
-  %kinds = getelementptr %Header, ptr %header, i64 0, i32 6
+  %kinds = getelementptr %Header, ptr %header, i64 0, i32 7
   %sizes = load i64, ptr %sizes.at
   %words = load i64, ptr %words.at
   %slot.count = add i64 %count, %sizes
@@ -61,7 +72,21 @@ read:
   %views = alloca %View, i64 %count
   %view.bytes = mul i64 %count, 80
   call ptr @memset(ptr %views, i32 0, i64 %view.bytes)
-  %readable = call i1 @read_arguments(ptr %args, i64 %count, ptr %kinds, ptr %views, ptr %slots, ptr %key)
+  %has.hints = icmp ne i64 %hinted, 0
+  br i1 %has.hints, label %given.hints, label %no.hints
+given.hints:
+  %last.at = getelementptr ptr, ptr %args, i64 %count
+  %last = load ptr, ptr %last.at
+  %own.hints = call ptr @PyBytes_AsString(ptr %last)
+  br label %describe
+no.hints:
+  %zeros = alloca i64, i64 %count
+  %zero.bytes = mul i64 %count, 8
+  call ptr @memset(ptr %zeros, i32 0, i64 %zero.bytes)
+  br label %describe
+describe:
+  %hints = phi ptr [ %own.hints, %given.hints ], [ %zeros, %no.hints ]
+  %readable = call i1 @read_arguments(ptr %args, i64 %count, ptr %kinds, ptr %hints, ptr %views, ptr %slots, ptr %key)
   br i1 %readable, label %look.up, label %give.up
 look.up:
   %plan.object = call ptr @find_plan(ptr %self, ptr %args, i64 %count, ptr %key, i64 %words)
@@ -69,7 +94,7 @@ look.up:
   br i1 %refused, label %give.up, label %check
 check:
   %plan = call ptr @PyBytes_AsString(ptr %plan.object)
-  %obeyed = call i1 @apply_rules(ptr %plan, i64 %count, ptr %views, ptr %slots)
+  %obeyed = call i1 @apply_rules(ptr %plan, i64 %count, ptr %hints, ptr %views, ptr %slots)
   %sizes.from = getelementptr %Rule, ptr %plan, i64 %count
   %sizes.to = getelementptr i64, ptr %slots, i64 %count
   %size.bytes = mul i64 %sizes, 8
@@ -90,13 +115,14 @@ raise:
   ret ptr null
 in.python:
   %call = call ptr @PyTuple_GetItem(ptr %self, i64 3)
-  %python.result = call ptr @PyObject_Vectorcall(ptr %call, ptr %args, i64 %count, ptr %keywords)
+  %python.result = call ptr @PyObject_Vectorcall(ptr %call, ptr %args, i64 %given, ptr %keywords)
   ret ptr %python.result
 }
 
 ; Fills in the views, the scalars' slots, and the key: all that the rules in Python depend on.
-define internal i1 @read_arguments(ptr %args, i64 %count, ptr %kinds, ptr %views, ptr %slots, ptr %key) nounwind {
+define internal i1 @read_arguments(ptr %args, i64 %count, ptr %kinds, ptr %hints, ptr %views, ptr %slots, ptr %key) nounwind {
 entry:
+  %described = alloca %Tensor
   br label %loop
 loop:
   %i = phi i64 [ 0, %entry ], [ %next, %record ]
@@ -115,7 +141,23 @@ argument:
 
 array:
   %view = getelementptr %View, ptr %views, i64 %i
-  %error = call i32 @PyObject_GetBuffer(ptr %arg, ptr %view, i32 28) ; PyBUF_RECORDS_RO
+  %hint.at = getelementptr i64, ptr %hints, i64 %i
+  %hint = load i64, ptr %hint.at
+  %is.tensor = icmp sgt i64 %hint, 0
+  %is.untyped = icmp slt i64 %hint, 0
+  br i1 %is.tensor, label %tensor, label %buffer
+tensor:
+  %describer.at = getelementptr i64, ptr %hints, i64 %count
+  %describer = load ptr, ptr %describer.at
+  %status = call i32 %describer(ptr %arg, ptr %described)
+  %is.described = icmp eq i32 %status, 0
+  br i1 %is.described, label %convert, label %no
+convert:
+  %is.converted = call i1 @view_tensor(ptr %described, ptr %view)
+  br i1 %is.converted, label %inspect, label %no
+buffer:
+  %flags = select i1 %is.untyped, i32 24, i32 28 ; PyBUF_STRIDES, or PyBUF_RECORDS_RO
+  %error = call i32 @PyObject_GetBuffer(ptr %arg, ptr %view, i32 %flags)
   %exported = icmp eq i32 %error, 0
   br i1 %exported, label %inspect, label %no
 inspect:
@@ -126,7 +168,8 @@ inspect:
   %strides.at = getelementptr %View, ptr %view, i64 0, i32 8
   %readonly = load i32, ptr %readonly.at
   %rank = load i32, ptr %rank.at
-  %format = load ptr, ptr %format.at
+  %own.format = load ptr, ptr %format.at
+  %format = select i1 %is.untyped, ptr @no_arguments, ptr %own.format
   %shape = load ptr, ptr %shape.at
   %strides = load ptr, ptr %strides.at
   %wide.rank = zext i32 %rank to i64
@@ -140,7 +183,8 @@ inspect:
   br i1 %usable, label %describe, label %no
 describe:
   call ptr @strncpy(ptr %cursor, ptr %format, i64 8)
-  %flag = zext i32 %readonly to i64
+  %writability = zext i32 %readonly to i64
+  %flag = select i1 %is.tensor, i64 2, i64 %writability
   store i64 %flag, ptr %second
   %bytes = mul i64 %kind, 8
   %middle = getelementptr i8, ptr %third, i64 %bytes
@@ -184,6 +228,43 @@ no:
   ret i1 false
 }
 
+; Fills in a view, with no owner, of a tensor that has memory on the CPU. Its strides count elements.
+; Its format is the DLPack code and width as a string, and its length only says that it is not empty.
+define internal i1 @view_tensor(ptr %tensor, ptr %view) nounwind {
+  %device.at = getelementptr %Tensor, ptr %tensor, i64 0, i32 1
+  %rank.at = getelementptr %Tensor, ptr %tensor, i64 0, i32 3
+  %dtype.at = getelementptr %Tensor, ptr %tensor, i64 0, i32 4
+  %shape.at = getelementptr %Tensor, ptr %tensor, i64 0, i32 5
+  %strides.at = getelementptr %Tensor, ptr %tensor, i64 0, i32 6
+  %offset.at = getelementptr %Tensor, ptr %tensor, i64 0, i32 7
+  %data = load i64, ptr %tensor
+  %device = load i32, ptr %device.at
+  %rank = load i32, ptr %rank.at
+  %dtype = load i32, ptr %dtype.at
+  %shape = load ptr, ptr %shape.at
+  %strides = load ptr, ptr %strides.at
+  %offset = load i64, ptr %offset.at
+  %length.to = getelementptr %View, ptr %view, i64 0, i32 2
+  %rank.to = getelementptr %View, ptr %view, i64 0, i32 5
+  %format.to = getelementptr %View, ptr %view, i64 0, i32 6
+  %shape.to = getelementptr %View, ptr %view, i64 0, i32 7
+  %strides.to = getelementptr %View, ptr %view, i64 0, i32 8
+  %text = getelementptr %View, ptr %view, i64 0, i32 10
+  %address = add i64 %data, %offset
+  %nonzero.code = add i32 %dtype, 1
+  store i64 %address, ptr %view
+  store i64 1, ptr %length.to
+  store i32 %rank, ptr %rank.to
+  store i32 %nonzero.code, ptr %text
+  store ptr %text, ptr %format.to
+  store ptr %shape, ptr %shape.to
+  store ptr %strides, ptr %strides.to
+  %on.cpu = icmp eq i32 %device, 1
+  %has.memory = icmp ne i64 %data, 0
+  %usable = and i1 %on.cpu, %has.memory
+  ret i1 %usable
+}
+
 ; The plan for a key, made in Python if the key is new; or null, with an exception set.
 ; The caller owns the reference. Without the GIL, another thread could free a borrowed one.
 define internal ptr @find_plan(ptr %self, ptr %args, i64 %count, ptr %words, i64 %word.count) nounwind {
@@ -200,7 +281,13 @@ look:
 ask:
   call void @PyErr_Clear()
   %planner = call ptr @PyTuple_GetItem(ptr %self, i64 2)
-  %made = call ptr @PyObject_Vectorcall(ptr %planner, ptr %args, i64 %count, ptr null)
+  %with.key = add i64 %count, 1
+  %list = alloca ptr, i64 %with.key
+  %rest = getelementptr ptr, ptr %list, i64 1
+  %arg.bytes = mul i64 %count, 8
+  store ptr %key, ptr %list
+  call ptr @memcpy(ptr %rest, ptr %args, i64 %arg.bytes)
+  %made = call ptr @PyObject_Vectorcall(ptr %planner, ptr %list, i64 %with.key, ptr null)
   %refused = icmp eq ptr %made, null
   br i1 %refused, label %fail, label %remember
 remember:
@@ -220,7 +307,7 @@ fail:
 }
 
 ; Whether every argument obeys its rule. It also moves each array's slot back by its offset.
-define internal i1 @apply_rules(ptr %plan, i64 %count, ptr %views, ptr %slots) nounwind {
+define internal i1 @apply_rules(ptr %plan, i64 %count, ptr %hints, ptr %views, ptr %slots) nounwind {
 entry:
   br label %loop
 loop:
@@ -253,10 +340,16 @@ array:
   store i64 %data, ptr %slot
   %past = urem i64 %value, %align
   %is.aligned = icmp eq i64 %past, 0
-  br i1 %is.aligned, label %aligned, label %no
-aligned:
   %begin = add i64 %value, %low
   %end = add i64 %value, %high
+  %hint.at = getelementptr i64, ptr %hints, i64 %i
+  %hint = load i64, ptr %hint.at
+  %is.buffer = icmp sle i64 %hint, 0
+  %in.storage = icmp ule i64 %end, %hint
+  %is.backed = or i1 %is.buffer, %in.storage
+  %is.placed = and i1 %is.aligned, %is.backed
+  br i1 %is.placed, label %aligned, label %no
+aligned:
   %written = load i64, ptr %written.at
   %is.output = icmp ne i64 %written, 0
   br i1 %is.output, label %others, label %loop
