@@ -22,7 +22,7 @@ from tensorir.ir import (
     Var,
 )
 from tensorir.ir.pointers import pointer_targets
-from tensorir.ir.traverse import own_exprs, subexprs, substmts
+from tensorir.ir.traverse import data_nodes, own_exprs, substmts
 
 
 class Escape(IntEnum):
@@ -47,7 +47,7 @@ class Escapes(dict[Var, Escape]):
         sources: dict[Var, list[Expr]] = {}
         compared: set[Expr] = set()
         for stmt in substmts(body):
-            for node in (stmt, *subexprs(*own_exprs(stmt))):
+            for node in (stmt, *data_nodes(*own_exprs(stmt))):
                 match node:
                     case Var(dtype=dtype) | Address(dtype=dtype) if dtype is HANDLE:
                         self._note(node, Escape.ADDRESSED)

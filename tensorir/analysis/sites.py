@@ -18,6 +18,7 @@ from tensorir.ir import (
     BOOL,
     HANDLE,
     INT64,
+    TRUE,
     Allocate,
     Bind,
     Block,
@@ -80,16 +81,11 @@ class Site(NamedTuple):
         An iterator is normally replaced by its binding. The iterators of the blocks whose ids are
         in `framed` stay variables instead, and range like loops over the values of their bindings.
         """
-        facts = Facts()
-        guard: list[Poly] = []
-        for size in dict.fromkeys(size for buffer in func.buffers for size in buffer.shape):
-            guard += [poly] if (poly := arith.index_poly(size, facts)).terms else []
-            if isinstance(size, Var):
-                facts = facts.with_range(size, Poly.of(0), Poly.of(size.dtype.limits[1]))
+        facts, guard = _on_entry(func.buffers)
         has_jumps = any(isinstance(stmt, Jump) for stmt in substmts(func.body))
         scope = Scope(MemoryMap(func, context, facts), has_jumps, framed)
         composite = [poly for poly in guard if poly.atom is None]
-        return Site(facts.assuming(composite), tuple(guard), (), (), scope)
+        return Site(facts.assuming(composite), guard, (), (), scope)
 
     @property
     def loops(self) -> tuple[Var, ...]:
@@ -100,9 +96,10 @@ class Site(NamedTuple):
         """For a statement directly inside a block or a branch, which body contains it."""
         return self.time[-2]
 
-    def at(self, moment: int) -> Site:
+    def at(self, moment: int | Var) -> Site:
         """A moment within the statement at this site."""
-        return self._replace(time=(*self.time, moment))
+        facts, guard, time, path, scope, uncertain = self
+        return Site(facts, guard, (*time, moment), path, scope, uncertain)
 
     def poly(self, index: Expr) -> Poly:
         return arith.index_poly(index, self.facts)
@@ -140,12 +137,17 @@ class Site(NamedTuple):
         return Site(facts, self.guard + guard, self.time, self.path, self.scope, depth)
 
     def given(self, condition: Expr, holds: bool = True) -> Site:
+        if condition is TRUE and holds:
+            return self
         return self.assuming(arith.read_guard(condition, self.facts, holds))
 
     def ranging(self, var: Var, low: Poly, extent: Poly) -> Site:
         """Add a variable that takes each value of a range, in no particular order."""
         high, value = low + extent - 1, arith.variable(var)
-        return self._extended(self.facts.with_range(var, low, high), (value - low, high - value))
+        facts, guard = self.facts.with_range(var, low, high), (value - low, high - value)
+        if var.is_data or low.terms or high.terms:
+            return self._extended(facts, guard)
+        return Site(facts, self.guard + guard, *self[2:])
 
     def statements(self, body: Body) -> Iterator[tuple[Stmt, Site]]:
         """The statements of a body that starts here, each with its site."""
@@ -170,7 +172,8 @@ class Site(NamedTuple):
     def inside(self, stmt: Stmt, slot: int = -1) -> Site:
         """The start of one of the bodies of the statement that is here; by default, the last."""
         slot %= len(stmt.bodies)
-        site = self._replace(path=(*self.path, stmt))
+        facts, guard, time, path, scope, uncertain = self
+        site = Site(facts, guard, time, (*path, stmt), scope, uncertain)
         if isinstance(stmt, For | While):
             site = site.at(EFFECT)._iterating(stmt)
             if self.scope.has_jumps and jumps_out(stmt.body) - {"continue"}:
@@ -182,7 +185,7 @@ class Site(NamedTuple):
             site = site._entering(stmt)
             if slot == INIT:
                 site = site.assuming(first_step(stmt, site.facts))
-        return site._replace(time=(*site.time, slot))
+        return site.at(slot)
 
     def through(self, loops: Iterable[Stmt]) -> Site:
         """The start of the innermost body of a nest that is here."""
@@ -196,7 +199,7 @@ class Site(NamedTuple):
         low, extent = self.polys((loop.min, loop.extent))
         if extent == 1:
             return self._replace(facts=self.facts.with_values({loop.loop_var: low}))
-        return self.ranging(loop.loop_var, low, extent)._replace(time=(*self.time, loop.loop_var))
+        return self.ranging(loop.loop_var, low, extent).at(loop.loop_var)
 
     def _entering(self, block: Block) -> Site:
         site = self.given(block.predicate)
@@ -224,8 +227,20 @@ class Site(NamedTuple):
             low, high = arith.bounds(binding, set(self.loops), self.facts)
             if low is None or high is None:
                 low, high = map(Poly.of, INT64.limits)
-            site = site.ranging(var, low, high - low + 1)._replace(time=(*site.time, var))
+            site = site.ranging(var, low, high - low + 1).at(var)
         return site
+
+
+@functools.lru_cache(maxsize=8)
+def _on_entry(buffers: tuple[Buffer, ...]) -> tuple[Facts, tuple[Poly, ...]]:
+    """The ranges of the parameters' sizes, and the guard that none is negative."""
+    facts = Facts()
+    guard: list[Poly] = []
+    for size in dict.fromkeys(size for buffer in buffers for size in buffer.shape):
+        guard += [poly] if (poly := arith.index_poly(size, facts)).terms else []
+        if isinstance(size, Var):
+            facts = facts.with_range(size, Poly.of(0), Poly.of(size.dtype.limits[1]))
+    return facts, tuple(guard)
 
 
 def _with_few_disjunctions(guard: Guard, outer: Guard) -> Guard:

@@ -28,7 +28,7 @@ from tensorir.ir import (
     Var,
     calls,
 )
-from tensorir.ir.traverse import fold_expr, own_exprs, subexprs
+from tensorir.ir.traverse import data_nodes, fold_expr, own_exprs
 
 Path = tuple[Stmt, ...]
 
@@ -83,7 +83,7 @@ class TopLevel:
             pointers.update(view.source.buffer.data for view in block.match_buffers)
         roots = [x for stmt in self.stmts for x in own_exprs(stmt) if not x.is_index]
         has_effects = False
-        for node in subexprs(*roots):
+        for node in data_nodes(*roots):
             if type(node) is Load:
                 nodes.add(node)
                 used.add(node.buffer.data)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from tensorir.arith.facts import Facts
@@ -53,6 +54,7 @@ def ceildiv(a: Poly, b: Poly, facts: Facts) -> Poly:
     return floordiv(a + b - 1, b, facts)
 
 
+@lru_cache(512)
 def _divmod(a: Poly, b: Poly, facts: Facts) -> tuple[Poly, Poly]:
     if b == 0 or a == 0:
         return Poly.of(0), Poly.of(0)

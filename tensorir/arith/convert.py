@@ -27,12 +27,7 @@ def index_poly(expr: Expr, facts: Facts) -> Poly:
         return _read(expr, facts, exact=False)
     if type(expr) is Var:
         return facts.values.get(expr) or variable(expr)
-    if expr not in facts.polys:
-        poly = _read(expr, facts, exact=True)
-        if poly.is_data:
-            return poly
-        facts.polys[expr] = poly
-    return facts.polys[expr]
+    return facts.polys.get(expr) or _read(expr, facts, exact=True)
 
 
 def data_poly(expr: Expr, facts: Facts) -> Poly:
@@ -41,11 +36,15 @@ def data_poly(expr: Expr, facts: Facts) -> Poly:
 
 
 def _read(expr: Expr, facts: Facts, exact: bool) -> Poly:
+    known = facts.polys
+
     def shortcut(node: Expr) -> Poly | None:
         if type(node) is IntImm:
             return Poly.of(node.value)
         if exact:
-            return (facts.values.get(node) or variable(node)) if type(node) is Var else None
+            return (
+                (facts.values.get(node) or variable(node)) if type(node) is Var else known.get(node)
+            )
         operands = node.children[1:] if isinstance(node, Select) else node.children
         if isinstance(node, Var | Binary | Cast | Select) and all(map(_is_integer, operands)):
             return None if _is_integer(node) else _unknown(node)
@@ -57,9 +56,8 @@ def _read(expr: Expr, facts: Facts, exact: bool) -> Poly:
         value = _apply(node, operands, facts)
         if value is None:
             return _unknown(node)
-        if (exact or (node.dtype is INT64 and _is_of_ranges(value, facts))) and fits_64_bits(
-            value, facts
-        ):
+        is_wide = exact or (node.dtype is INT64 and _is_of_ranges(value, facts))
+        if is_wide and fits_64_bits(value, facts):
             return value
         if isinstance(node, Binary) and node.op == "^":  # It cannot overflow.
             return value
@@ -67,8 +65,13 @@ def _read(expr: Expr, facts: Facts, exact: bool) -> Poly:
         fits = facts.within(value - least, Poly.of(greatest - least + 1))
         return value if fits else _unknown(node, exact)
 
+    def remember(node: Expr, operands: Sequence[Poly]) -> Poly:
+        if not (value := combine(node, operands)).is_data:
+            known[node] = value
+        return value
+
     result = shortcut(expr)
-    return fold_expr(expr, combine, shortcut) if result is None else result
+    return fold_expr(expr, remember if exact else combine, shortcut) if result is None else result
 
 
 def _is_integer(node: Expr) -> bool:

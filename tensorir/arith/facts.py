@@ -4,41 +4,49 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from functools import lru_cache
+from types import MappingProxyType
+from typing import Any
 
 from tensorir.arith.poly import Atom, Interval, Poly, compound
 from tensorir.ir import Expr, Var
 
 _PROOF_STEPS = 80  # Real proofs take under 20.
+_KEPT = 512  # the recent results of each way to extend a `Facts`
+_EMPTY: Mapping[Var, Any] = MappingProxyType({})
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Facts:
     """`ranges` holds inclusive bounds, outermost variable first; `constraints` are `>= 0`;
-    `values` are variables that stand for something else, such as a block's iterators."""
+    `values` are variables that stand for something else, such as a block's iterators.
 
-    ranges: Mapping[Var, tuple[Poly, Poly]] = field(default_factory=dict)
-    constraints: tuple[Poly, ...] = ()
-    values: Mapping[Var, Poly] = field(default_factory=dict)
-    polys: dict[Expr, Poly] = field(default_factory=dict, init=False)  # index_poly's memo
-    _intervals: dict[Atom, Interval] = field(default_factory=dict, init=False)
+    It is immutable, and remembers its answers. Extending one in the same way again gives the same
+    object, so a second walk through the same loops finds the answers of the first.
+    """
+
+    __slots__ = ("_intervals", "_proved", "constraints", "magnitudes", "polys", "ranges", "values")
+
+    def __init__(
+        self,
+        ranges: Mapping[Var, tuple[Poly, Poly]] = _EMPTY,
+        constraints: tuple[Poly, ...] = (),
+        values: Mapping[Var, Poly] = _EMPTY,
+    ) -> None:
+        self.ranges, self.constraints, self.values = ranges, constraints, values
+        self.polys: dict[Expr, Poly] = {}  # index_poly's memo
+        self.magnitudes: dict[Atom, float] = {}  # fits_64_bits's memo
+        self._intervals: dict[Atom, Interval] = {}
+        self._proved: dict[Poly, bool] = {}
 
     def with_range(self, var: Var, low: Poly, high: Poly) -> Facts:
-        facts = Facts({**self.ranges, var: (low, high)}, self.constraints, self.values)
-        if low.value is not None and high.value is not None:
-            return facts
-        # Inside a loop, the loop is known not to be empty.
-        return facts.assuming([high - low])
+        return _with_range(self, var, low, high)
 
     def with_values(self, values: Mapping[Var, Poly]) -> Facts:
-        facts = Facts(self.ranges, self.constraints, {**self.values, **values})
-        object.__setattr__(facts, "_intervals", self._intervals)
-        return facts
+        return _with_values(self, tuple(values.items())) if values else self
 
     def assuming(self, constraints: Iterable[Poly]) -> Facts:
-        new = [found for given in constraints for found in self._consequences(given)]
-        new = [found for found in dict.fromkeys(new) if found not in self.constraints]
-        return Facts(self.ranges, (*self.constraints, *new), self.values) if new else self
+        given = tuple(constraints)
+        return _assuming(self, given) if given else self
 
     def _consequences(self, constraint: Poly) -> Iterator[Poly]:
         if not constraint.terms:
@@ -69,6 +77,13 @@ class Facts:
         low: float = poly.const
         high: float = poly.const
         for monomial, coefficient in poly.terms.items():
+            if len(monomial) == 1:
+                least, most = self._atom(monomial[0])
+                if type(least) is type(most) is type(low) is type(high) is int:
+                    if coefficient < 0:
+                        least, most = most, least
+                    low, high = low + coefficient * least, high + coefficient * most
+                    continue
             term: Interval = (coefficient, coefficient)
             for atom in monomial:
                 term = _product(term, self._atom(atom))
@@ -120,7 +135,11 @@ class Facts:
         return int(low) if low == high else None
 
     def nonnegative(self, poly: Poly) -> bool:
-        return _Proof(self).holds(poly)
+        if not poly.terms:
+            return poly.const >= 0
+        if (known := self._proved.get(poly)) is None:
+            known = self._proved[poly] = _Proof(self).holds(poly)
+        return known
 
     def at_most(self, a: Poly, b: Poly) -> bool:
         return self.nonnegative(b - a)
@@ -145,6 +164,29 @@ class Facts:
             middle = (low + high) // 2
             low, high = (low, middle) if self.at_most(poly, Poly.of(middle)) else (middle + 1, high)
         return high
+
+
+@lru_cache(_KEPT)
+def _with_range(outer: Facts, var: Var, low: Poly, high: Poly) -> Facts:
+    facts = Facts({**outer.ranges, var: (low, high)}, outer.constraints, outer.values)
+    if not (low.terms or high.terms):
+        return facts
+    return facts.assuming([high - low])  # Inside a loop, the loop is known not to be empty.
+
+
+@lru_cache(_KEPT)
+def _with_values(outer: Facts, values: tuple[tuple[Var, Poly], ...]) -> Facts:
+    facts = Facts(outer.ranges, outer.constraints, {**outer.values, **dict(values)})
+    facts._intervals, facts._proved = outer._intervals, outer._proved
+    facts.magnitudes = outer.magnitudes
+    return facts
+
+
+@lru_cache(_KEPT)
+def _assuming(outer: Facts, constraints: tuple[Poly, ...]) -> Facts:
+    new = [found for given in constraints for found in outer._consequences(given)]
+    new = [found for found in dict.fromkeys(new) if found not in outer.constraints]
+    return Facts(outer.ranges, (*outer.constraints, *new), outer.values) if new else outer
 
 
 class _Proof:

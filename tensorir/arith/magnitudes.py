@@ -23,7 +23,11 @@ def fits_64_bits(poly: Poly, facts: Facts) -> bool:
 def _of_poly(poly: Poly, facts: Facts) -> float:
     total: float = abs(poly.const)
     for monomial, coefficient in poly.terms.items():
-        total += min(abs(coefficient), 2**64) * _of_product(monomial, facts)
+        is_single = len(monomial) == 1
+        bound = (
+            min(_of_atom(monomial[0], facts), 2**64) if is_single else _of_product(monomial, facts)
+        )
+        total += min(abs(coefficient), 2**64) * bound
     return min(total, 2**64)
 
 
@@ -43,6 +47,12 @@ def _of_product(monomial: Monomial, facts: Facts) -> float:
 
 
 def _of_atom(atom: Atom, facts: Facts) -> float:
+    if (known := facts.magnitudes.get(atom)) is None:
+        known = facts.magnitudes[atom] = _by_definition(atom, facts)
+    return known
+
+
+def _by_definition(atom: Atom, facts: Facts) -> float:
     if (var := atom.var) is not None:
         if _is_size(atom, facts):
             return _SIZE

@@ -6,6 +6,8 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import replace
+from itertools import chain
+from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -68,9 +70,11 @@ class Atom:
         return f"{self.kind}{self.args}" if self.args else str(self.source)
 
 
+_is_data = attrgetter("is_data")
 _atoms: WeakValueDictionary[object, Atom] = WeakValueDictionary()
 
 
+@functools.lru_cache(1024)
 def variable(var: Var) -> Poly:
     found = _atoms.get(var) or _atoms.setdefault(var, Atom("var", source=var))
     return Poly({(found,): 1})
@@ -148,23 +152,33 @@ class Poly:
 
     @property
     def atoms(self) -> list[Atom]:
-        return list(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
+        return [*dict.fromkeys(chain.from_iterable(self.terms))]
 
     @property
     def variables(self) -> frozenset[Var]:
-        return variables_in(self.atoms)
+        return frozenset().union(*[a.variables for monomial in self.terms for a in monomial])
 
     @property
     def is_data(self) -> bool:
-        return any(atom.is_data for monomial in self.terms for atom in monomial)
+        return any(map(_is_data, chain.from_iterable(self.terms)))
 
     def varies(self, free: Set[Var]) -> bool:
-        return any(atom.varies(free) for monomial in self.terms for atom in monomial)
+        for monomial in self.terms:
+            for atom in monomial:
+                if atom.is_data or not atom.variables.isdisjoint(free):
+                    return True
+        return False
 
     def split(self, free: Set[Var]) -> tuple[Poly, Poly]:
         """The terms that vary with `free`, and the rest."""
-        varying = {m: c for m, c in self.terms.items() if any(atom.varies(free) for atom in m)}
-        fixed = {m: c for m, c in self.terms.items() if m not in varying}
+        varying, fixed = {}, {}
+        for monomial, coefficient in self.terms.items():
+            for atom in monomial:
+                if atom.is_data or not atom.variables.isdisjoint(free):
+                    varying[monomial] = coefficient
+                    break
+            else:
+                fixed[monomial] = coefficient
         return Poly(varying), Poly(fixed, self.const)
 
     def map_atoms(self, value: Callable[[Atom], Poly]) -> Poly:
@@ -202,6 +216,10 @@ class Poly:
     def divide(self, divisor: Poly) -> tuple[Poly, Poly]:
         """`(q, r)` such that this is `q * divisor + r`, with every term that divides in `q`.
         A constant divisor also floor-divides the constant term."""
+        if not divisor.terms:
+            size, terms = divisor.const, self.terms.items()
+            quotient = Poly({m: c // size for m, c in terms if not c % size}, self.const // size)
+            return quotient, Poly({m: c for m, c in terms if c % size}, self.const % size)
         lead, scale = max(divisor.items(), key=lambda term: (len(term[0]), _order(term[0])))
         multiples = []
         for monomial, coefficient in self.items():
@@ -236,8 +254,10 @@ class Poly:
 
     def __mul__(self, other: Poly | int) -> Poly:
         if isinstance(other, int):
-            if other == 0:
-                return Poly({})
+            if other == 1:
+                return self
+            if other == 0 or not self.terms:
+                return Poly({}, self.const * other)
             return Poly({m: c * other for m, c in self.terms.items()}, self.const * other)
         if not other.terms:
             return self * other.const
@@ -253,7 +273,17 @@ class Poly:
         return self * -1
 
     def __sub__(self, other: Poly | int) -> Poly:
-        return self + -other if isinstance(other, int) or other.terms else self + -other.const
+        if isinstance(other, int):
+            return Poly(self.terms, self.const - other)
+        if not other.terms:
+            return Poly(self.terms, self.const - other.const)
+        terms = dict(self.terms)
+        for monomial, coefficient in other.terms.items():
+            if total := terms.get(monomial, 0) - coefficient:
+                terms[monomial] = total
+            else:
+                del terms[monomial]
+        return Poly(terms, self.const - other.const)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Poly):

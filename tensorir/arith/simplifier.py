@@ -8,13 +8,12 @@ from tensorir.arith.guards import assume, decide, read_guard
 from tensorir.ir import FALSE, TRUE, Expr, IntImm, Var, build
 from tensorir.ir.rewrite import is_index_comparison
 
-NOTHING_KNOWN = Facts()
 
-
-def simplify(index: Expr, facts: Facts = NOTHING_KNOWN) -> Expr:
+def simplify(index: Expr, facts: Facts | None = None) -> Expr:
     """The canonical form of an expression in an index position."""
     if not index.is_index or type(index) is IntImm:
         return index
+    facts = facts or Facts()
     if type(index) is Var and index not in facts.values:
         return index
     poly = index_poly(index, facts)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tensorir.errors import ScriptError
 from tensorir.ir.dtype import BOOL, HANDLE, INT32, SCALAR_NAMES, VOID, DType
 from tensorir.ir.expr import Call, Expr, StringImm
-from tensorir.ir.traverse import subexprs
+from tensorir.ir.traverse import data_nodes
 
 # Lane by lane on floats; arguments and result have one type. Name -> number of arguments.
 FLOAT_MATH = {
@@ -119,7 +119,7 @@ def name_of(call: Call) -> str:
 
 
 def has_effects(*roots: Expr) -> bool:
-    return any(isinstance(node, Call) and is_effectful(node) for node in subexprs(*roots))
+    return any(isinstance(node, Call) and is_effectful(node) for node in data_nodes(*roots))
 
 
 def builtin_effects(op: str) -> Effects:

@@ -39,6 +39,22 @@ def subexprs(*roots: Expr) -> Iterator[Expr]:
         yield node
 
 
+def data_nodes(*roots: Expr) -> Iterator[Expr]:
+    """`subexprs` without the index expressions, which contain no load, call or pointer."""
+    seen: set[int] = set()
+    pending = list(reversed(roots))
+    while pending:
+        node = pending.pop()
+        if node.is_index:
+            continue
+        if children := node.children:
+            if id(node) in seen:
+                continue
+            seen.add(id(node))
+            pending += reversed(children)
+        yield node
+
+
 def fold_expr(
     root: Expr,
     combine: Callable[[Expr, Sequence[R]], R],
@@ -48,19 +64,23 @@ def fold_expr(
 
     Where `shortcut(node)` gives a result, the node's children are not visited.
     """
+    if not root.children:
+        result = None if shortcut is None else shortcut(root)
+        return combine(root, ()) if result is None else result
     done: dict[int, R] = {}
     pending: list[tuple[Expr, tuple[Expr, ...] | None]] = [(root, None)]
     while pending:
         node, children = pending.pop()
         if children is not None:
-            done[id(node)] = combine(node, [done[id(child)] for child in children])
+            done[id(node)] = combine(node, [*map(done.__getitem__, map(id, children))])
         elif id(node) in done:
             continue
         elif shortcut is not None and (result := shortcut(node)) is not None:
             done[id(node)] = result
         elif children := node.children:
             pending.append((node, children))
-            pending += [(child, None) for child in reversed(children)]
+            for child in reversed(children):
+                pending.append((child, None))
         else:
             done[id(node)] = combine(node, ())
     return done[id(root)]
@@ -154,7 +174,7 @@ def used_buffers(body: Body) -> list[Buffer]:
     """The buffers that a body loads, stores, points into or matches."""
     found: list[Buffer] = []
     for stmt in substmts(body):
-        found += [n.buffer for n in subexprs(*own_exprs(stmt)) if isinstance(n, Load | Address)]
+        found += [n.buffer for n in data_nodes(*own_exprs(stmt)) if isinstance(n, Load | Address)]
         if isinstance(stmt, Store):
             found.append(stmt.buffer)
         elif isinstance(stmt, Block):

@@ -12,7 +12,7 @@ from tensorir import arith
 from tensorir.analysis.escapes import Escape, escapes_in
 from tensorir.arith import Facts, Poly
 from tensorir.ir import HANDLE, Address, Block, Body, Buffer, Load, Stmt, Store, Var
-from tensorir.ir.traverse import own_exprs, subexprs, substmts
+from tensorir.ir.traverse import data_nodes, own_exprs, substmts
 
 
 class Placement(NamedTuple):
@@ -32,7 +32,7 @@ def pointers_used(stmts: Iterable[Stmt]) -> set[Var]:
     count only if they are listed too."""
     found: set[Var] = set()
     for stmt in stmts:
-        for node in (stmt, *subexprs(*own_exprs(stmt))):
+        for node in (stmt, *data_nodes(*own_exprs(stmt))):
             if isinstance(node, Load | Store | Address):
                 found.add(node.buffer.data)
             elif isinstance(node, Var) and node.dtype is HANDLE:
