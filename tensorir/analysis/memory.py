@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -118,7 +118,7 @@ class MemoryMap:
     def __init__(self, func: PrimFunc, context: Context, facts: Facts) -> None:
         self.func, self.context, self._facts = func, context, facts
         self.in_root: Mapping[Var, Buffer] | None = None  # see `for_version`
-        self._escapes: Escapes | None = None
+        self._escapes: Callable[[], Escapes] | None = None
         self.depends_on_body = False  # whether the placement of a parameter does
         self.places: dict[Buffer, tuple[Placement, ...]] = {}
         self.pointers: dict[Var, tuple[Pointer, ...]] = {}
@@ -141,7 +141,7 @@ class MemoryMap:
                 self.places[param] += (self.overlay(param, other, facts, ()),)
 
     def for_version(
-        self, func: PrimFunc, in_root: Mapping[Var, Buffer], escapes: Escapes
+        self, func: PrimFunc, in_root: Mapping[Var, Buffer], escapes: Callable[[], Escapes]
     ) -> MemoryMap:
         """A copy for another version of the function. `in_root` has the buffers that its root block
         allocates, by their `data`. Each is added when it is first used."""
@@ -156,7 +156,7 @@ class MemoryMap:
     @property
     def escapes(self) -> Escapes:
         if self._escapes is not None:
-            return self._escapes
+            return self._escapes()
         return escapes_in(self.func.body, self.context.has_leaks and bool(self.context.callees))
 
     def _add_from_root(self, data: Var) -> None:

@@ -6,14 +6,14 @@ version by comparing the two lists, and for the unchanged statements it only cop
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain
-from operator import attrgetter
+from itertools import chain, compress, count
+from operator import attrgetter, is_not
 
 from tensorir.analysis.accesses import Access, own_accesses
 from tensorir.analysis.effects import Context
-from tensorir.analysis.escapes import Escape, Escapes
+from tensorir.analysis.escapes import Escapes
 from tensorir.analysis.memory import MemoryMap
 from tensorir.analysis.scoping import parameter_names, stray_name
 from tensorir.analysis.sites import BODY, EFFECT, Scope, Site, site_along, site_of, walk
@@ -29,6 +29,7 @@ class Outline(Mapping[int, Path]):
         self.func, self.context = func, context
         if earlier and (earlier.func.params is not func.params or earlier.context is not context):
             earlier = None
+        self._positions: dict[Stmt, int] = {}
         self.root = root = _plain_root(func)
         self._prefix: Path = (root,) if root else ()
         self._start: Site = earlier._start if earlier else Site.of(func, (), context)
@@ -37,25 +38,32 @@ class Outline(Mapping[int, Path]):
         self._index_allocations(root.alloc_buffers if root else (), earlier)
 
     def _index_statements(self, body: Path, earlier: Outline | None) -> None:
-        known = earlier._known if earlier else {}
-        now = set(body)
-        self._known: dict[Stmt, TopLevel] = known.copy()
+        was = earlier.parts if earlier else []
+        start, end = _common_ends(earlier._body if earlier else (), body)
+        known = {part.stmt: part for part in was[start : len(was) - end]}
+        middle = [known.get(stmt) or top_level(stmt) for stmt in body[start : len(body) - end]]
+        self._body: Path = body
+        self.parts: list[TopLevel] = was[:start] + middle + was[len(was) - end :]
+        removed, added = (
+            set(known.values()).difference(middle),
+            set(middle).difference(known.values()),
+        )
         self._owners: dict[int, TopLevel] = earlier._owners.copy() if earlier else {}
-        self._count: int = earlier._count if earlier else 0
-        for stmt in known.keys() - now:
-            part = self._known.pop(stmt)
-            self._count -= len(part.paths)
-            for key in part.paths:
-                self._owners.pop(key, None)
-        for stmt in now.difference(known):
-            part = self._known[stmt] = top_level(stmt)
-            self._count += len(part.paths)
+        for key in (key for part in removed for key in part.paths):
+            self._owners.pop(key, None)
+        for part in added:
             self._owners.update(dict.fromkeys(part.paths, part))
-        self._body = body
-        self.parts: list[TopLevel] = [*map(self._known.__getitem__, body)]
-        self._has_repeats = len(now) != len(body)
-        if self._count != len(self._owners):  # An id is, or was, in several statements.
+        self._unusual: set[TopLevel] = (earlier._unusual if earlier else set()) - removed
+        self._unusual.update(part for part in added if part.is_unusual)
+        # A statement or an id may appear twice, though no step leaves a function like that.
+        self._ids: int = (earlier._ids if earlier else 0) + _count_ids(middle)
+        self._ids -= _count_ids(was[start : len(was) - end])
+        self._has_repeats: bool = self._ids != len(self._owners)
+        has_no_id = any(not part.paths for part in middle)
+        if self._has_repeats or has_no_id or (earlier and earlier._has_repeats):
             self._owners = {key: part for part in self.parts for key in part.paths}
+            self._unusual = {part for part in self.parts if part.is_unusual}
+            self._has_repeats = self._ids != len(self._owners) or len(set(body)) != len(body)
 
     def _index_allocations(self, buffers: Sequence[Buffer], earlier: Outline | None) -> None:
         self._buffers: Sequence[Buffer] = buffers
@@ -92,47 +100,50 @@ class Outline(Mapping[int, Path]):
         return self._owners[key]
 
     def part_of(self, stmt: Stmt) -> TopLevel:
-        return self._known[stmt]
+        return self.parts[self._position(stmt)]
 
     def parts_using(self, used: set[Var], written: set[Var] | None = None) -> list[TopLevel]:
         """Those that may access one of the buffers in `used`, or write one of those in `written`.
         Buffers are given by their `data`."""
-        if not written and len(used) == 1:
-            (data,) = used
-            return [part for part in self.parts if data in part.uses.used]
-        return [
-            part
-            for part in self.parts
-            if not (used.isdisjoint(part.uses.used) and part.uses.written.isdisjoint(written or ()))
-        ]
+        found: set[TopLevel] = set()
+        for data in used:
+            found.update([part for part in self.parts if data in part.used])
+        for data in written or ():
+            found.update([part for part in self.parts if data in part.written])
+        return self.in_order(found)
 
     def parts_not_in(self, other: Outline) -> list[TopLevel]:
-        new = self._known.keys() - other._known.keys()
-        return [self._known[stmt] for stmt in sorted(new, key=self._positions.__getitem__)]
+        start, end = _common_ends(other._body, self._body)
+        old = set(other._body[start : len(other._body) - end])
+        return [x for x in self.parts[start : len(self.parts) - end] if x.stmt not in old]
 
     def in_order(self, parts: set[TopLevel]) -> list[TopLevel]:
         return sorted(parts, key=self.position) if len(parts) > 1 else [*parts]
 
     def position(self, part: TopLevel) -> int:
-        return self._positions[part.stmt]
+        return self._position(part.stmt)
 
-    @cached_property
-    def _positions(self) -> dict[object, int]:
-        return dict(zip(self._body, range(len(self._body)), strict=True))
+    def _position(self, stmt: Stmt) -> int:
+        if stmt not in self._positions:  # A few searches cost less than a table.
+            if len(self._positions) < _MAX_SEARCHES:
+                self._positions[stmt] = self._body.index(stmt)
+            else:
+                self._positions = dict(zip(self._body, count()))
+        return self._positions[stmt]
+
+    def depth_of(self, parts: Iterable[TopLevel]) -> int:
+        """The length of the longest path into some top-level statements."""
+        return len(self._prefix) + max((part.depth for part in parts), default=0)
 
     @property
-    def depth(self) -> int:
-        """The length of the longest path."""
-        return len(self._prefix) + max(map(attrgetter("depth"), self.parts), default=0)
-
-    @cached_property
     def has_jumps(self) -> bool:
-        return any(map(attrgetter("has_jumps"), self.parts))
+        return any(map(attrgetter("has_jumps"), self._unusual))
 
     @property
     def effectful_calls(self) -> list[Call]:
         own = effectful_calls(own_exprs(self.root)) if self.root and not self._are_plain else []
-        return [*own, *chain.from_iterable(map(attrgetter("uses.effectful_calls"), self.parts))]
+        parts = filter(attrgetter("effectful_calls"), self.parts if self._unusual else ())
+        return [*own, *(call for part in parts for call in part.effectful_calls)]
 
     @property
     def stray_name(self) -> Var | Buffer | None:
@@ -150,16 +161,15 @@ class Outline(Mapping[int, Path]):
         context = self.context
         if not (self.root and self._are_plain) or self._has_repeats:
             return False
-        if context.aliases or context.has_leaks or any(map(_affects_others, self.parts)):
+        if context.aliases or context.has_leaks or any(map(_affects_others, self._unusual)):
             return False
-        is_leaked = Escape.LEAKED in self.escapes.values()
-        return not (is_leaked or self._start.scope.memory.depends_on_body)
+        return not self._start.scope.memory.depends_on_body
 
     @cached_property
     def escapes(self) -> Escapes:
         """The same as `Escapes` of the whole body, if no statement defines a name for another."""
         found = Escapes(())
-        for part in filter(attrgetter("uses.has_pointers"), self.parts):
+        for part in self._unusual:
             found.include(part.escapes)
         return found
 
@@ -170,17 +180,17 @@ class Outline(Mapping[int, Path]):
         scope = Scope(self._memory_map(self._start.scope.memory), False, framed)
         if len(path) == 1:
             return self._start._replace(time=(0,), scope=scope)
-        return site_along(self._site_at(self._positions[path[1]], scope), path[1:])
+        return site_along(self._site_at(self._position(path[1]), scope), path[1:])
 
     def accesses(self, part: TopLevel, framed: frozenset[int]) -> list[Access]:
         """The accesses of a top-level statement of a separable function."""
-        own = {x: self._allocated[x] for x in part.uses.used if x in self._allocated}
+        own = {x: self._allocated[x] for x in part.used if x in self._allocated}
         key = self._start.scope.memory, framed.intersection(part.paths), frozenset(own.values())
         if (found := part.accesses.get(key)) is None:
             if len(part.accesses) >= _MAX_ANALYSES:
                 part.accesses.clear()
             # The cached sites refer to nothing whose size grows with the function's.
-            memory = self._start.scope.memory.for_version(self.func, own, part.escapes)
+            memory = self._start.scope.memory.for_version(self.func, own, lambda: part.escapes)
             site = self._site_at(0, Scope(memory, False, framed))
             inner = (
                 walk(body, site.inside(part.stmt, n))
@@ -196,7 +206,7 @@ class Outline(Mapping[int, Path]):
         return [_moved(access, start) for access in found]
 
     def _memory_map(self, known: MemoryMap) -> MemoryMap:
-        return known.for_version(self.func, self._allocated, self.escapes)
+        return known.for_version(self.func, self._allocated, lambda: self.escapes)
 
     def _site_at(self, position: int, scope: Scope) -> Site:
         start = self._start
@@ -204,7 +214,20 @@ class Outline(Mapping[int, Path]):
 
 
 _MAX_ANALYSES = 8  # that are kept for one statement
+_MAX_SEARCHES = 8
 _affects_others = attrgetter("affects_others")
+
+
+def _common_ends(a: Path, b: Path) -> tuple[int, int]:
+    """The lengths of the longest common prefix, and of the longest common suffix after it."""
+    most = min(len(a), len(b))
+    start = next(compress(count(), map(is_not, a, b)), most)
+    end = next(compress(count(), map(is_not, reversed(a), reversed(b))), most)
+    return start, min(end, most - start)
+
+
+def _count_ids(parts: Iterable[TopLevel]) -> int:
+    return sum(len(part.paths) for part in parts)
 
 
 def _plain_root(func: PrimFunc) -> Block | None:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import NamedTuple
 
 from tensorir.analysis.accesses import Access
-from tensorir.analysis.escapes import Escapes
+from tensorir.analysis.escapes import Escape, Escapes
 from tensorir.analysis.scoping import stray_names
 from tensorir.ir import (
     HANDLE,
@@ -33,18 +32,8 @@ from tensorir.ir.traverse import data_nodes, fold_expr, own_exprs
 Path = tuple[Stmt, ...]
 
 
-class Uses(NamedTuple):
-    """Buffers are given by their `data`."""
-
-    nodes: frozenset[Stmt | Expr]  # the statements, loads and calls
-    used: frozenset[Var]  # the buffers that it mentions, in signatures too
-    written: frozenset[Var]  # those that it stores to, views, or has a pointer into
-    has_pointers: bool  # or views
-    effectful_calls: list[Call]
-
-
 class TopLevel:
-    """Each property is computed once, and is shared by all the versions that have the statement."""
+    """It is computed once, and shared by all the versions of a function that have the statement."""
 
     def __init__(self, stmt: Stmt) -> None:
         self.stmt = stmt
@@ -61,22 +50,17 @@ class TopLevel:
         self.depth = max(map(len, self.paths.values()), default=0)
         self.block_names = {x.name_hint for x in self.stmts if isinstance(x, Block)}
         self.has_jumps = any(isinstance(x, Jump) for x in self.stmts)
-        self.affects_others = self.has_jumps or isinstance(stmt, Bind | Allocate | DeclBuffer)
+        self._find_uses()
+        leaks = self.has_pointers and Escape.LEAKED in self.escapes.values()
+        defines = isinstance(stmt, Bind | Allocate | DeclBuffer)
+        self.affects_others = self.has_jumps or leaks or defines
+        # A usual one only loads and stores buffers by name.
+        self.is_unusual = self.affects_others or self.has_pointers or bool(self.effectful_calls)
         self.accesses: dict[object, list[Access]] = {}  # by what else they depend on
 
-    @cached_property
-    def free_names(self) -> frozenset[Var | Buffer]:
-        return frozenset(stray_names((self.stmt,), set()))
-
-    @cached_property
-    def escapes(self) -> Escapes:
-        return Escapes((self.stmt,))
-
-    @cached_property
-    def uses(self) -> Uses:
-        nodes: set[Stmt | Expr] = set(self.stmts)
+    def _find_uses(self) -> None:
+        self.nodes: set[Stmt | Expr] = set(self.stmts)  # with the loads and the calls
         used, pointers = set[Var](), set[Var]()
-        stored = {stmt.buffer.data for stmt in self.stmts if isinstance(stmt, Store)}
         for block in (stmt for stmt in self.stmts if isinstance(stmt, Block)):
             used.update(claim.buffer.data for claim in (*block.reads, *block.writes))
             used.update(buffer.data for buffer in block.alloc_buffers)
@@ -85,18 +69,28 @@ class TopLevel:
         has_effects = False
         for node in data_nodes(*roots):
             if type(node) is Load:
-                nodes.add(node)
+                self.nodes.add(node)
                 used.add(node.buffer.data)
             elif type(node) is Call:
-                nodes.add(node)
+                self.nodes.add(node)
                 has_effects = has_effects or calls.is_effectful(node)
             elif type(node) is Address:
                 pointers.add(node.buffer.data)
             elif type(node) is Var and node.dtype is HANDLE:
                 pointers.add(node)
-        written = frozenset(stored | pointers)
-        effectful = effectful_calls(roots) if has_effects else []
-        return Uses(frozenset(nodes), written | used, written, bool(pointers), effectful)
+        self.has_pointers = bool(pointers)  # or views
+        self.effectful_calls = effectful_calls(roots) if has_effects else []
+        # The `data` of each buffer that it may write, and of each that it mentions in any way.
+        self.written = pointers | {x.buffer.data for x in self.stmts if isinstance(x, Store)}
+        self.used = used | self.written
+
+    @cached_property
+    def free_names(self) -> frozenset[Var | Buffer]:
+        return frozenset(stray_names((self.stmt,), set()))
+
+    @cached_property
+    def escapes(self) -> Escapes:
+        return Escapes((self.stmt,))
 
 
 top_level = lru_cache(maxsize=512)(TopLevel)

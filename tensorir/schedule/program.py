@@ -94,7 +94,7 @@ class Program:
         if outline.is_separable and outline.root not in own:
             parts = {outline.part_with(x.id) for x in own if isinstance(x, For | Block)}
             if rest := {x for x in own if not isinstance(x, For | Block)}:
-                parts.update(x for x in outline.parts if not rest.isdisjoint(x.uses.nodes))
+                parts.update(x for x in outline.parts if not rest.isdisjoint(x.nodes))
             near = self._accesses_of(outline.in_order(parts))
         else:
             near = self.accesses

@@ -81,6 +81,25 @@ def test_the_kept_analyses_equal_fresh_ones():
         assert [path[-1] for path in program.paths.values()] == nodes
 
 
+def test_a_pointer_that_one_nest_leaks_is_seen_from_another():
+    sch = tensorir.Schedule(
+        tensorir.parse("""
+@T.prim_func
+def main(A: T.Buffer((8,), "int32"), Slot: T.Buffer((1,), "uint64"), B: T.Buffer((8,), "int32")):
+    for i in range(1):
+        Slot[0] = T.reinterpret("uint64", T.address_of(A[1]))
+    for j in range(7):
+        with T.block("shift"):
+            v = T.axis.spatial(7, j)
+            pointer = T.reinterpret("handle", Slot[0])
+            Next = T.decl_buffer((7,), "int32", data=pointer)
+            A[v] = Next[v] + B[v]
+""")
+    )
+    with pytest.raises(tensorir.ScheduleError, match="might share A"):
+        sch.parallel(*sch.get_loops("shift"))
+
+
 def parallel_statements(count, last_row="i"):
     shape = f'T.Buffer((9, {count}), "int32")'
     rows = ["i"] * (count - 1) + [last_row]

@@ -119,7 +119,7 @@ class _Folder(Redirect):
         super().__init__()
         self.consumer, self.pattern, self.target = consumer, store, buffer
         self.cell, self.iterators, self.is_wanted = cell, iterators, is_wanted
-        self.made: set[object] = set()
+        self.made: set[Stmt | Expr] = set()
 
     def stmt(self, stmt: Stmt) -> Body:
         if stmt is self.consumer:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tensorir.analysis.races import CONCURRENT
+from tensorir.analysis.top_level import TopLevel
 from tensorir.errors import ScheduleError
 from tensorir.ir import For
 from tensorir.ir.stmt import MAX_NESTING
@@ -22,13 +23,14 @@ from tensorir.schedule.verify.reordered import Concurrent
 def verify(before: Program, edit: Edit) -> Program:
     """Return the edited program, or raise `ScheduleError` if its results might differ."""
     after = _plain(edit.program)
-    if after.outline.depth >= MAX_NESTING:
+    changed = after.outline.parts_not_in(before.outline)
+    if after.outline.depth_of(changed) >= MAX_NESTING:
         raise ScheduleError(f"loops and blocks would be nested {MAX_NESTING} deep or more")
     _check(before, after, *edit.changes)
     if edit.may_reorder:
         if (name := after.outline.stray_name) is not None and before.outline.stray_name is None:
             raise ScheduleError(f"{name.name} would be used where it is not defined")
-        _check(before, after, *_changed_concurrent_loops(before, after))
+        _check(before, after, *_changed_concurrent_loops(before, changed))
         if edit.keeps_calls:
             _check(before, after, Rewritten())
     return after
@@ -50,8 +52,7 @@ def _check(before: Program, after: Program, *changes: Change) -> None:
         change.check(before, after)
 
 
-def _changed_concurrent_loops(before: Program, after: Program) -> Iterator[Concurrent]:
-    changed = after.outline.parts_not_in(before.outline)
+def _changed_concurrent_loops(before: Program, changed: list[TopLevel]) -> Iterator[Concurrent]:
     for key, path in (item for part in changed for item in part.paths.items()):
         loop, is_same = path[-1], key in before.paths and before.paths[key][-1] is path[-1]
         if isinstance(loop, For) and loop.kind in CONCURRENT and not is_same:
