@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorir import arith
 from tensorir.analysis import dependences
-from tensorir.analysis.accesses import Access
+from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.dependences import Execution
 from tensorir.analysis.polyhedra import find_point
 from tensorir.analysis.sites import is_exact
@@ -43,10 +43,12 @@ def uncovered(
     """Find an element that a target accesses and no cover does, with `depth` entries of the time
     fixed. If `ordered`, the cover must run first. None proves that there is no such element
     within the buffer's bounds."""
+    groups = by_memory(covers)
+    certain = {memory: [*filter(is_certain, group)] for memory, group in groups.items()}
     for target in dependences.distinct(targets):
         reach = max(depth, target.memory.born) if ordered else depth
-        own = [cover for cover in covers if cover.memory == target.memory]
-        gap = _gap(target, [*filter(is_certain, own)], reach, ordered)
+        own = groups.get(target.memory, [])
+        gap = _gap(target, certain.get(target.memory, []), reach, ordered)
         if gap and not (ordered and _is_covered_nearby(target, own, reach, gap)):
             return gap
     return None
@@ -114,8 +116,10 @@ def _own_guard(cover: Access, target: Access, depth: int) -> Guard:
 
 def _covers_evidently(cover: Access, target: Access, depth: int, ordered: bool) -> bool:
     """Guess the covering execution from the mixed-radix digits of the indices, and check it."""
+    if ordered and not dependences.is_written_before(cover, target):
+        return False
     pairs = dependences.comparable_indices(cover, target, depth)
-    if pairs is None or (ordered and not dependences.is_written_before(cover, target)):
+    if pairs is None or any(x.const != y.const and not (x.terms or y.terms) for x, y in pairs):
         return False
     facts, ranges = target.site.facts, cover.site.facts.ranges
     shared = dependences.shared_loops(cover, target, depth)

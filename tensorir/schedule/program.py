@@ -193,8 +193,10 @@ class Program:
     def rewritten(self, rewriter: SiteRewriter, *only: Buffer | Stmt) -> Program:
         """Apply a rewriter that changes only the uses of some buffers, or what is inside some
         top-level statements. It may be spared the rest of the function."""
-        outline, root = self.outline, self.outline.root
+        outline, root, renamed = self.outline, self.outline.root, dict(rewriter.buffers)
         if root is None or not outline.is_separable or root in only:
+            return self.with_func(rewriter.function(self.func))
+        if renamed and (root.reads or root.writes):
             return self.with_func(rewriter.function(self.func))
         parts = {outline.part_of(stmt) for stmt in only if isinstance(stmt, Stmt)}
         if buffers := {buffer.data for buffer in only if isinstance(buffer, Buffer)}:
@@ -203,7 +205,11 @@ class Program:
         for part in outline.in_order(parts):
             rewriter.site = outline.site((root, part.stmt), EVERY_BLOCK)
             new[part] = rewriter.stmt(part.stmt)
-        return self.with_parts(new)
+        program = self.with_parts(new)
+        if renamed.keys().isdisjoint(root.alloc_buffers):
+            return program
+        allocated = tuple(map(renamed.get, root.alloc_buffers, root.alloc_buffers))
+        return program.update(root, alloc_buffers=allocated)
 
     def with_parts(self, new: Mapping[TopLevel, Body]) -> Program:
         """Replace some top-level statements of a separable function."""

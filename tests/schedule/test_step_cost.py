@@ -33,6 +33,8 @@ def schedule(sch, n):
     sch.parallel(outer)
     sch.decompose_reduction(block, k)
     sch.unroll(inner)
+    sch.transform_layout(block, ("write", 0), lambda i, j: (j, i))
+    sch.set_scope(block, 0, "global")
 
 
 def python_calls(run):

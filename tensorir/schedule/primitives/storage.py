@@ -9,6 +9,7 @@ from typing import Any
 from tensorir import arith
 from tensorir.analysis.allocation import ALIGNMENT
 from tensorir.analysis.reductions import Reduction, widened
+from tensorir.analysis.rewriter import SiteRewriter
 from tensorir.interpreter import scalars
 from tensorir.ir import (
     FLOAT32,
@@ -53,8 +54,12 @@ def set_scope(
     if storage_scope == old.scope:
         return Edit(program)
     new = replace(old, name=operands.scoped_name(old, storage_scope), scope=storage_scope)
-    body = rescoped(Substitution({}, {old: new}).body(program.func.body))
-    return Edit(program.with_body(body), may_reorder=False)
+
+    class Rescope(SiteRewriter):
+        def stmt(self, stmt: Stmt) -> Body:
+            return rescoped(Substitution({}, {old: new}).stmt(stmt))
+
+    return Edit(program.rewritten(Rescope({old: new}), old), may_reorder=False)
 
 
 def unsafe_set_dtype(program: Program, block: Block, buffer_index: int, dtype: str) -> Edit:
@@ -114,7 +119,7 @@ def _retyped(program: Program, old: Buffer, new: Buffer, rewritten: Mapping[Stmt
             stored = new.dtype.scalar.with_lanes(store.value.dtype.lanes)
             return replace(store, value=build.cast(stored, store.value))
 
-    result = program.with_func(Convert({old: new}).function(program.func))
+    result = program.rewritten(Convert({old: new}), old)
     return Edit(result, None, [Redeclared(old)])
 
 

@@ -77,7 +77,8 @@ def transform_layout(
     preconditions.require_plain(program, accesses, old)
     preconditions.require_known_shape(program, old)
     preconditions.require_scalar(program, accesses)
-    index_map = index_map.with_positive_divisors(old.shape, Site.of(program.func).facts)
+    on_entry = program.outline.site(program.paths[block.id][:1], ()).facts
+    index_map = index_map.with_positive_divisors(old.shape, on_entry)
     new = replace(old, shape=index_map.map_shape(old.shape))
     blocks = (stmt for stmt in accesses[0].site.path if isinstance(stmt, Block))
     holder = next((x for x in blocks if old in x.alloc_buffers), None)
@@ -224,7 +225,7 @@ def redeclared(program: Program, old: Buffer, new: Buffer, reindex: Reindexing) 
                 stmt = with_signature(stmt)  # Its signature lists a buffer that it does not use.
             return super().stmt(stmt)
 
-    func = Swap({old: new}).function(program.func)
+    func = program.rewritten(Swap({old: new}), old).func
     params = tuple(new if param is old else param for param in func.params)
     passed = (param.layout if isinstance(param, Buffer) else (param,) for param in params)
     lost = set(variables(*old.shape)).difference(*passed)
