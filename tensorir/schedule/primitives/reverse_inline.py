@@ -164,7 +164,8 @@ class _Folder(Redirect):
         may_fuse = fusable(self.current if is_copy and isinstance(self.current, Store) else written)
         new = with_rounded_products(Store(new.buffer, new.indices, value), may_fuse)
         theirs = set(subexprs(store.value))
-        self.made.update(n for n in (new, *subexprs(value, *new.indices)) if n not in theirs)
+        self.made.add(new)
+        self.made.update(node for node in subexprs(value, *new.indices) if node not in theirs)
         return new
 
 
