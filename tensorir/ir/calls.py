@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tensorir.errors import ScriptError
 from tensorir.ir.dtype import BOOL, HANDLE, INT32, SCALAR_NAMES, VOID, DType
 from tensorir.ir.expr import Call, Expr, StringImm
-from tensorir.ir.traverse import subexprs
+from tensorir.ir.traverse import data_nodes
 
 # Lane by lane on floats; arguments and result have one type. Name -> number of arguments.
 FLOAT_MATH = {
@@ -62,6 +62,9 @@ HINTS: frozenset[str] = frozenset(
 # index, the error names the first bad lane, and a fourth argument may mask the lanes to check.
 CHECK_BOUNDS = "check_bounds"
 
+# (bytes in hexadecimal, index): an element of a constant array. Only a build makes these calls.
+TABLE_ELEMENT = "table_element"
+
 # The bits of tvm_access_ptr's mask.
 READ, WRITE = 1, 2
 
@@ -78,7 +81,7 @@ class Effects(NamedTuple):
 
 
 _BUILTINS = {
-    **dict.fromkeys((*PURE, *HINTS, CHECK_BOUNDS), Effects()),
+    **dict.fromkeys((*PURE, *HINTS, CHECK_BOUNDS, TABLE_ELEMENT), Effects()),
     **dict.fromkeys(("call_pure_extern", "call_llvm_pure_intrin"), Effects((READ,))),
     **dict.fromkeys(  # Copies on a GPU.
         ("ptx_cp_async", "ptx_ldmatrix", "tvm_load_matrix_sync", "mma_store"),
@@ -117,7 +120,7 @@ def name_of(call: Call) -> str:
 
 
 def has_effects(*roots: Expr) -> bool:
-    return any(isinstance(node, Call) and is_effectful(node) for node in subexprs(*roots))
+    return any(isinstance(node, Call) and is_effectful(node) for node in data_nodes(*roots))
 
 
 def builtin_effects(op: str) -> Effects:

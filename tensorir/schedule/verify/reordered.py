@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from tensorir.analysis import races
-from tensorir.analysis.accesses import Access
+from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.allocation import is_private
 from tensorir.analysis.dependences import (
     Conflict,
     common_depth,
     conflicting_pairs,
     distinct,
+    evidently_kept,
     may_meet,
     may_precede,
     reversed_by,
@@ -42,7 +43,7 @@ class Moved(Reordered):
     new: Sequence[Access]
 
     def check(self, before: Program, after: Program) -> None:
-        others = self.both.accesses_besides(self.old, self.new)
+        others = self.both.conflicting_with(self.old, self.new)
         require_order_kept(self.both, self.old, self.new, others)
 
 
@@ -85,6 +86,9 @@ class Permuted(Reordered):
     def check(self, before: Program, after: Program) -> None:
         program, loops = self.program, self.loops
         inside = [a for a in program.accesses_in(self.inner) if loops[-1] in a.site.time]
+        groups = by_memory(inside).items()
+        kept = {memory for memory, group in groups if evidently_kept(group, loops, self.keys)}
+        inside = [access for access in inside if access.memory not in kept]
         for a, b in conflicting_pairs(inside, inside):
             conflict = reversed_by(a, b, loops, self.keys)
             if conflict and not is_private(program.memories[a.memory], loops[-1]):
@@ -101,7 +105,8 @@ class Interleaved(Reordered):
     def check(self, before: Program, after: Program) -> None:
         """Require that no access moves ahead of a conflicting one from an earlier statement."""
         positions, depth = self.positions, len(after.inside(self.parent).time)
-        accesses = [access for access in after.accesses if access.stmt in positions]
+        simple = [x for x in positions if not isinstance(x, For | Block) or x.id in after.paths]
+        accesses = [access for access in after.accesses_in(*simple) if access.stmt in positions]
         for a, b in conflicting_pairs(accesses, accesses):
             if positions[a.stmt] > positions[b.stmt] and (conflict := may_precede(a, b, depth)):
                 conflict = conflict._replace(first=conflict.second, second=conflict.first)
