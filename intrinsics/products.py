@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from string import Template
 from typing import NamedTuple
 
@@ -64,12 +65,12 @@ class Product:
         them. `fields` fill placeholders in `body`, as do this product's sizes and types."""
         (a, b, c), description = self._description()
         sizes = {"depth": "int32"}
-        desc = function("main", (a, b, c), description, sizes)
+        desc = partial(function, "main", (a, b, c), description, sizes)
         fields |= {f"{operand}_type": dtype for operand, dtype in self.types._asdict().items()}
         text = Template(body).substitute(vars(self), **fields)
         operands = a._replace(strides=strides[0]), b._replace(strides=strides[1]), c
-        sizes |= dict.fromkeys([*strides[0], *strides[1]], "int64")
-        impl = function("main", operands, text, sizes)
+        sizes = sizes | dict.fromkeys([*strides[0], *strides[1]], "int64")
+        impl = partial(function, "main", operands, text, sizes)
         speed = self.rows * self.columns * self.group * self.steps / cycles  # multiply-adds/cycle
         tensorir.TensorIntrin.register(name, desc, impl, features=features, speed=speed)
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from types import FunctionType
 
 from tensorir.errors import ScheduleError, TensorIRError, did_you_mean
 from tensorir.interpreter import can_interpret, interpret
 from tensorir.ir import Block, Body, Buffer, For, IntImm, IRModule, PrimFunc, Var, structural_equal
 from tensorir.ir.traverse import substmts, variables
 from tensorir.target import Target, TargetSpec, plugins
+
+Source = PrimFunc | IRModule | Callable[[], PrimFunc]
 
 _LARGE_SIZES = 1031, 263, 71, 37, 19, 11, 5
 _INTERPRETED_STEPS = 2500  # A few hundredths of a second.
@@ -29,22 +33,39 @@ class TensorIntrin:
     intrinsic on targets that have all its `features`, and ranks it by `speed`.
     """
 
-    desc: PrimFunc
-    impl: PrimFunc
+    name: str
+    sources: tuple[Source, Source]  # of the description and of the implementation
     features: frozenset[str] = frozenset()
     speed: float | None = None  # iterations of the description in one cycle
+
+    @cached_property
+    def desc(self) -> PrimFunc:
+        return _as_function(self.sources[0], "description")
+
+    @cached_property
+    def impl(self) -> PrimFunc:
+        impl = _as_function(self.sources[1], "implementation")
+        if not structural_equal(outline(self.desc), outline(impl), map_free_vars=True):
+            raise TensorIRError(
+                f'the description and the implementation of "{self.name}" take different parameters',
+                hint="Types, shapes and scopes must agree; only strides and offsets may differ.",
+            )
+        return impl
 
     @staticmethod
     def register(
         name: str,
-        desc: PrimFunc,
-        impl: PrimFunc,
+        desc: Source,
+        impl: Source,
         override: bool = False,
         *,
         features: Iterable[str] = (),
         speed: float | None = None,
     ) -> TensorIntrin:
-        """Register an intrinsic. Repeating an equal one, as in a notebook, needs no `override`."""
+        """Register an intrinsic. Repeating an equal one, as in a notebook, needs no `override`.
+
+        A function without parameters is called for its program when that is first needed.
+        """
         if not isinstance(name, str):
             raise TensorIRError(f"an intrinsic's name must be a string, not {type(name).__name__}")
         is_list = isinstance(features, Iterable) and not isinstance(features, str)
@@ -53,9 +74,10 @@ class TensorIntrin:
             raise TensorIRError(f'features must be names such as "avx2", not {features!r}')
         if speed is not None and not (isinstance(speed, int | float) and 0 < speed < math.inf):
             raise TensorIRError(f"speed must be a positive number, not {speed!r}")
-        pair = _as_function(desc, "description"), _as_function(impl, "implementation")
-        intrin = TensorIntrin(*pair, frozenset(str(x).removeprefix("+") for x in names), speed)
-        intrin._require_same_parameters(name)
+        required = frozenset(str(x).removeprefix("+") for x in names)
+        intrin = TensorIntrin(name, (desc, impl), required, speed)
+        if not all(map(_is_deferred, intrin.sources)):
+            _ = intrin.desc, intrin.impl  # A fault is reported now.
         with _lock:
             old = _registry.get(name)
             differs = old and not structural_equal((old.desc, old.impl), (intrin.desc, intrin.impl))
@@ -108,13 +130,6 @@ class TensorIntrin:
             )
             yield from ((a, b) for a, b in pairs if isinstance(a, Var) and isinstance(b, Var))
 
-    def _require_same_parameters(self, name: str) -> None:
-        if not structural_equal(outline(self.desc), outline(self.impl), map_free_vars=True):
-            raise TensorIRError(
-                f'the description and the implementation of "{name}" take different parameters',
-                hint="Types, shapes and scopes must agree; only strides and offsets may differ.",
-            )
-
     def require_faithful(self, name: str) -> None:
         """Test the implementation against the description, once, if both can be interpreted."""
         if self._difference:
@@ -165,7 +180,13 @@ def outline(func: PrimFunc) -> list[object]:
     return [(p.dtype, p.scope, p.shape) if isinstance(p, Buffer) else p for p in func.params]
 
 
-def _as_function(program: object, role: str) -> PrimFunc:
+def _is_deferred(source: object) -> bool:
+    is_function = isinstance(source, FunctionType | partial)
+    return is_function and not inspect.signature(source).parameters  # type: ignore[arg-type]
+
+
+def _as_function(source: object, role: str) -> PrimFunc:
+    program = source() if callable(source) and _is_deferred(source) else source
     func = program.entry if isinstance(program, IRModule) else program
     if not isinstance(func, PrimFunc):
         raise TensorIRError(

@@ -170,8 +170,19 @@ class MicroKernel:
     speed: float | None  # multiply-adds in a cycle
     description: Contraction | None = None
     scopes: tuple[str, ...] = ("global",) * 3  # of C, A and B
-    takes_any_strides: bool = True
-    has_init: bool = False
+    intrin: TensorIntrin | None = None
+
+    @property
+    def has_init(self) -> bool:
+        return self.intrin is not None and self.intrin.has_init
+
+    @functools.cached_property
+    def takes_any_strides(self) -> bool:
+        if self.intrin is None:
+            return True
+        impl = self.intrin.impl
+        is_passed = max(Escapes(impl.body).values(), default=0) >= Escape.PASSED
+        return not is_passed and not any(buffer.strides for buffer in impl.buffers)
 
     def tile(self, role: Role) -> int:
         """The tile's size along a role; extents are padded to a multiple of it."""
@@ -284,7 +295,5 @@ def micro_kernel(name: str, intrin: TensorIntrin) -> MicroKernel | None:
         intrin.speed,
         found,
         scopes=tuple(operand.buffer.scope for operand in found.operands),
-        takes_any_strides=max(Escapes(intrin.impl.body).values(), default=0) < Escape.PASSED
-        and not any(buffer.strides for buffer in intrin.impl.buffers),
-        has_init=intrin.has_init,
+        intrin=intrin,
     )
