@@ -23,7 +23,7 @@ class Machine:
     cores: int
     l1: int  # bytes of data cache for one core
     l2: int
-    l3: int  # for all cores
+    l3: int = _USUAL_CACHES[3]  # for all cores
 
     fma_ports: int = 2  # vector multiply-adds that start in a cycle
     vector_ports: int = 3  # vector operations of any kind

@@ -198,7 +198,7 @@ class Costs:
             ):
                 used = [n for group in kernel.layout(found, levels, 0) for n in group]
                 total += math.prod(levels[n].count for n in used) * self._copy(
-                    found, levels[used[-1]]
+                    found, levels[used[-1] if used else -1]
                 )
             packed = frozenset(side for side in sides if sides[side])
             options.append(total + self.arithmetic(packed, kernel.padded(blocking)))
@@ -264,7 +264,7 @@ class Costs:
             size = self._stored_bytes(found)
             streams.append(dense(used, size, position))
             elements = math.prod(levels[n].count for n in used)
-            cost = elements * self._copy(found, levels[used[-1]])
+            cost = elements * self._copy(found, levels[used[-1] if used else -1])
             cost += sum(
                 self._fetch(x, self.layouts[x].footprint(extents[position])) for x in found.loads
             )

@@ -167,7 +167,8 @@ class Applier:
                 theirs = kernel.micro.description.operands[kernel.side(found) or A].buffer
                 scope, dtype = theirs.scope, str(theirs.dtype)
             axes = self._handles(kernel.layout(found, self.levels, position))
-            loop = self.loops[position] if position else self.sketch.outermost(self.loops[0])
+            is_first = not position and self.nest.made_inside.keys().isdisjoint(found.buffers)
+            loop = self.sketch.outermost(self.loops[0]) if is_first else self.loops[position]
             reads = [region.buffer for region in self.sch.get(self.block).reads]
             keys = [("read", reads.index(x)) if x in reads else x.name for x in found.buffers]
             packs.append(self.sch.pack_read(self.block, keys, loop, axes, scope, dtype))

@@ -60,6 +60,11 @@ class Graph:
             return None
         return reader if self.nests[reader].outer_loops == nest.outer_loops else None
 
+    def is_only_writer(self, block: BlockRV) -> bool:
+        """Whether a block's first output is a temporary that nothing else writes."""
+        users = self._users.get(self.nests[block].outputs[0].buffer, [])
+        return {user for user, is_write in users if is_write} == {block.id}
+
     def is_written_between(self, first: BlockRV, last: BlockRV) -> bool:
         """Whether a block between these two writes an input of the last."""
         span = range(self.positions[first] + 1, self.positions[last])

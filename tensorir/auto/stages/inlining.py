@@ -79,7 +79,7 @@ def plan_inlining(graph: Graph, machine: Machine, choices: Choices) -> Iterator[
     model = _GPU if target.gpu else _CPU._replace(packs_any=not target.accelerator)
     loads = {b: _Load(x.arithmetic, len(x.inputs), _irregular(x)) for b, x in graph.nests.items()}
     for block, nest in graph.nests.items():
-        if not nest.is_map or nest.outputs[0].buffer in graph.program.func.params:
+        if not nest.is_map or not graph.is_only_writer(block):
             continue
         own, readers = loads[block], {x: graph.nests[x] for x in graph.readers(block)}
         if not readers or any(loads[x].arithmetic + own.arithmetic > _MOST_WORK for x in readers):

@@ -167,7 +167,8 @@ class Nest:
         guarded = set(variables(block.predicate))
         scans = variables(*(it.binding for it in block.iter_vars if it.kind == "scan"))
         axes = []
-        for loop in visible_loops(program, block):
+        self._visible = visible_loops(program, block)
+        for loop in self._visible:
             var, extent = loop.loop_var, arith.index_poly(loop.extent, site.facts)
             moves = any(i.varies({var}) for x in self.outputs for i in x.indices)
             if extent != 1:
@@ -192,10 +193,12 @@ class Nest:
     def made_inside(self) -> dict[Buffer, int]:
         """For each buffer that a shared loop writes, how many of the shared axes are around that."""
         depths: dict[Buffer, int] = {}
-        for depth, axis in enumerate(self.shared, 1):
-            stores = (stmt for stmt in substmts(axis.loop.body) if isinstance(stmt, Store))
-            views = (x for s in substmts(axis.loop.body) if isinstance(s, Block) for x in s.writes)
-            depths |= dict.fromkeys((x.buffer for x in (*stores, *views)), depth)  # type: ignore[attr-defined]
+        for position, loop in enumerate(self._visible[: len(self._visible) - len(self.loops)]):
+            depth = sum(axis.loop in self._visible[: position + 1] for axis in self.shared)
+            for stmt in substmts(loop.body):
+                regions = stmt.writes if isinstance(stmt, Block) else ()
+                depths |= {region.buffer: depth for region in regions}
+                depths |= {stmt.buffer: depth} if isinstance(stmt, Store) else {}
         return depths
 
     @property

@@ -1,4 +1,4 @@
-"""What the rules make of model kernels, at small and awkward sizes."""
+"""What the planner makes of model kernels, at small and awkward sizes."""
 
 import logging
 
@@ -151,7 +151,7 @@ def test_an_iterator_that_is_bound_to_zero():
     sch.fuse(*sch.get_loops("conv")[:2], preserve_unit_iters=False)
     assert sch.get("conv").iter_vars[0].binding == 0
     taken = steps(scheduled(sch.mod, intrinsics=["x86.gemm_f32_avx2_6x16"]))
-    assert {"pad_einsum", "tensorize"} <= set(taken)
+    assert {"pack_write", "tensorize"} <= set(taken)
 
 
 def test_a_faulty_intrinsic_falls_back_with_a_warning():
