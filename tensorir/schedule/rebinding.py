@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from tensorir import arith
 from tensorir.arith import Facts
-from tensorir.ir import Block, Expr, For, IterKind, Var
+from tensorir.ir import Binary, Block, Cast, Expr, For, IterKind, Var, build
+from tensorir.ir.dtype import INT64
 from tensorir.ir.rewrite import IndexRewriter, substitute
-from tensorir.ir.traverse import variables
+from tensorir.ir.traverse import subexprs, variables
 from tensorir.schedule import nests
 from tensorir.schedule.primitives.decompose_reduction import first_iteration
 from tensorir.schedule.program import Program, name_of
@@ -34,6 +35,8 @@ class LoopView:
         if not all(it.binding.is_index for it in block.iter_vars):
             program.refuse(f"an iterator of {name_of(block)} is bound to data", block)
         self.loops = visible_loops(program, block)
+        for loop in (x for x in self.loops if not x.min.is_index):
+            program.refuse(f"the start of {name_of(loop)} depends on data", loop)
         self.kinds: dict[Var, IterKind] = {}
         for it in sorted(block.iter_vars, key=lambda it: it.kind != "spatial"):
             self.kinds |= dict.fromkeys(variables(it.binding), it.kind)
@@ -73,6 +76,20 @@ class _InLoops(IndexRewriter):
         return arith.simplify(substitute(index, self.bindings), self.facts)
 
     def wrapping(self, index: Expr) -> Expr:
-        index = substitute(index, self.bindings)
-        may_wrap = arith.data_poly(index, self.facts).is_data
+        index = substitute(index, {var: self._as_data(var) for var in variables(index)})
+        may_wrap = not index.is_index or arith.data_poly(index, self.facts).is_data
         return index if may_wrap else arith.simplify(index, self.facts)
+
+    def _as_data(self, var: Var) -> Expr:
+        """A binding is exact. As data, it would differ if an operand of a division wrapped."""
+        binding = self.bindings.get(var, var)
+        nodes = (x for x in subexprs(binding) if isinstance(x, Binary))
+        operands = (x for node in nodes if node.op not in ("+", "-", "*") for x in node.children)
+        if var.dtype is not INT64:
+            may_wrap = any(arith.data_poly(x, self.facts).is_data for x in operands)
+        else:  # Its binding may widen the result of 32-bit arithmetic.
+            casts = (x.value for x in subexprs(binding) if isinstance(x, Cast))
+            may_wrap = any(arith.data_poly(x, self.facts).is_data for x in casts)
+        if not may_wrap:
+            return binding
+        return build.cast(var.dtype, arith.to_expr(arith.index_poly(binding, self.facts), INT64))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
+from tensorir import arith
+from tensorir.analysis.dependences import conflicting_pairs, may_meet
 from tensorir.analysis.reductions import reduction_of
 from tensorir.ir import (
     Binary,
@@ -15,6 +17,7 @@ from tensorir.ir import (
     Call,
     Expr,
     FloatImm,
+    For,
     If,
     IntImm,
     IterVar,
@@ -23,11 +26,13 @@ from tensorir.ir import (
     Store,
     Var,
     build,
+    structural_equal,
 )
 from tensorir.ir.dtype import BOOL
 from tensorir.ir.rewrite import Substitution, fresh_copy
-from tensorir.ir.traverse import subexprs, variables
+from tensorir.ir.traverse import body_exprs, variables
 from tensorir.schedule import nests
+from tensorir.schedule.instances import Instances
 from tensorir.schedule.primitives.padding import require_whole_loops
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.signatures import with_signature
@@ -88,8 +93,8 @@ def factor_out(program: Program, block: Block, shifts: list[int]) -> Edit:
     loops = require_whole_loops(program, block)
     top, site = nests.outermost(loops.values(), block), program.site(block)
     update = reduction_of(block.body[0])
-    if update is None or update.op != "+" or not update.terms:
-        program.refuse(f"{name_of(block)} is not a sum", block)
+    if update is None or update.op != "+" or not update.terms or update.cells[0].dtype.lanes > 1:
+        program.refuse(f"{name_of(block)} is not a sum of scalars", block)
     (cell,), (term,) = update.cells, update.terms
     reducing = [it for it in block.iter_vars if it.kind == "reduce"]
     spatial = [it for it in block.iter_vars if it.kind != "reduce"]
@@ -102,13 +107,15 @@ def factor_out(program: Program, block: Block, shifts: list[int]) -> Edit:
         program.refuse(f"nothing can be moved out of `{term}` exactly", block, hint=hint)
     if not steps.isdisjoint(variables(*cell.indices)) or not reducing:
         program.refuse(f"{name_of(block)} does not sum over its reduce iterators", block)
-    start = _require_start(program, block, cell, is_float)
+    _require_one_sum_per_element(program, block, loops, steps)
+    start = _require_start(program, block, cell, steps)
     extents = [loops[it.var].extent for it in reducing]
     if not all(program.site(top).facts.nonnegative(site.poly(x) - 1) for x in extents):
         program.refuse(f"the sum of {name_of(block)} may be empty", block)
 
     nest: list[Body] = []
     sums: list[Load] = []
+    facts = program.inside(scope).facts
 
     def in_loops(name: str, iterators: Sequence[IterVar], body: Body, init: Body = ()) -> Body:
         used = {it.var for it in iterators}
@@ -117,7 +124,8 @@ def factor_out(program: Program, block: Block, shifts: list[int]) -> Edit:
 
     def summed(suffix: str, value: Expr) -> Load:
         own = [it for it in spatial if it.var in variables(value) or suffix == "products"]
-        shape = [loops[it.var].extent for it in own] or [IntImm(1)]
+        sizes = (build.binary("max", loops[it.var].extent, 0) for it in own)
+        shape = [arith.simplify(size, facts) for size in sizes] or [IntImm(1)]
         buffer = build.new_buffer(f"{cell.buffer.name}_{suffix}", cell.dtype, shape)
         total = Load(buffer, tuple(it.var for it in own) or (IntImm(0),))
         init = Store(buffer, total.indices, build.const(0, cell.dtype))
@@ -140,7 +148,8 @@ def factor_out(program: Program, block: Block, shifts: list[int]) -> Edit:
     )
     if is_float:  # The sum may overflow before it is scaled, so such a result is computed again.
         again = Substitution({it.var: it.binding for it in reducing}).body(block.body)
-        again = nests.nest([x for var, x in loops.items() if var in steps], again)
+        serial = [For(x.loop_var, x.min, x.extent, ()) for var, x in loops.items() if var in steps]
+        again = nests.nest(serial, again)
         is_suspect = Not(Call("isfinite", (cell,), BOOL))
         rerun = If(is_suspect, (Store(cell.buffer, cell.indices, start), *again))
         nest.append(in_loops(f"{block.name_hint}_overflow", spatial, (rerun,)))
@@ -155,21 +164,38 @@ def factor_out(program: Program, block: Block, shifts: list[int]) -> Edit:
     return Edit(result, blocks, changes)
 
 
-def _require_start(program: Program, block: Block, cell: Load, is_float: bool) -> Expr:
-    """The value to which the terms are added."""
-    if not block.init and not is_float:
+def _require_one_sum_per_element(
+    program: Program, block: Block, loops: Mapping[Var, For], steps: Set[Var]
+) -> None:
+    """Require that the reduce iterators alone tell the terms of an element apart."""
+    counters = {loop.loop_var for loop in loops.values()}
+    for node in body_exprs((*block.init, *block.body)):
+        if isinstance(node, Var) and node in counters:
+            cause = f"{name_of(block)} uses the loop variable {node.name} instead of an iterator"
+            program.refuse(cause, block)
+    outer = {loop.loop_var for loop in program.loops(block)}
+    for loop in (x for x in loops.values() if not outer.isdisjoint(variables(x.extent))):
+        program.refuse(f"the extent of {name_of(loop)} depends on an outer loop", loop)
+    for var in (x for x in Instances(program, block).carried if x not in steps):
+        cause = f"different values of {var.name} may use one element of the output"
+        program.refuse(cause, block, hint="Declare it as a reduce iterator, if it is one.")
+
+
+def _require_start(program: Program, block: Block, cell: Load, steps: Set[Var]) -> Expr:
+    """The value to which the terms are added. A sum of floats may need it twice."""
+    if not block.init and not cell.dtype.is_float:
         return cell
-    (init, *others), steps = (
-        block.init or (None,),
-        [x.var for x in block.iter_vars if x.kind == "reduce"],
-    )
+    init = block.init[0] if len(block.init) == 1 else None
     if (
-        others
-        or not isinstance(init, Store)
-        or (init.buffer, init.indices) != (cell.buffer, cell.indices)
-        or any(
-            x in steps or getattr(x, "buffer", None) is cell.buffer for x in subexprs(init.value)
-        )
+        not isinstance(init, Store)
+        or init.predicate is not None
+        or not structural_equal(Load(init.buffer, init.indices), cell)
+        or not steps.isdisjoint(variables(init.value))
     ):
         program.refuse(f"{name_of(block)} needs an init that only sets its result", block)
+    accesses = program.accesses_in(block)
+    reads = [access for access in accesses if access.stmt is init and not access.is_write]
+    for read, write in conflicting_pairs(reads, [a for a in accesses if a.is_write]):
+        if may_meet(read, write, 0):
+            program.refuse(f"the init of {name_of(block)} reads the block's output", read.node)
     return init.value

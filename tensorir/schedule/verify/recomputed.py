@@ -62,15 +62,17 @@ def reevaluated(program: Program, *heads: For | Block) -> list[Change]:
 
 
 class Speculated(Recomputed):
-    """New blocks run even when the loops of the block that they replace are empty."""
+    """New blocks run where the block that they replace did not, as when its loops are empty."""
 
     program: Program
     blocks: Sequence[Block]
+    when: str = "when a loop is empty"
+    hint: str = "Specialize the sizes first."
 
     def check(self, before: Program, after: Program) -> None:
         for access in bounds.doubtful(self.program.accesses_in(*self.blocks)):
-            cause = f"{access.buffer.name} might be read out of bounds when a loop is empty"
-            self.program.refuse(cause, access.node, hint="Specialize the sizes first.")
+            cause = f"{access.buffer.name} might be read out of bounds {self.when}"
+            self.program.refuse(cause, access.node, hint=self.hint)
 
 
 class Hoisted(Recomputed):

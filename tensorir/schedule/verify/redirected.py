@@ -131,29 +131,28 @@ class Reindexed(Redirected):
 
 
 class Packed(Redirected):
-    """While a loop runs, a block's output is in a cache with an element for each of `axes`. Those
-    must be different elements of the output, and nothing else in the loop may access them."""
+    """While a loop runs, a block's output is in a cache, which `copy_out` then stores. Each of its
+    instances must store a different element, and nothing in the loop may access those."""
 
     program: Program
-    block: Block
     loop: For
-    buffer: Buffer
-    axes: Sequence[For]
+    copy_out: Block
 
     def check(self, before: Program, after: Program) -> None:
-        program, depth = self.program, len(self.program.site(self.loop).time)
-        inside = program.accesses_in(self.loop)
-        own = [a for a in inside if a.under(self.block) and (a.named or a.buffer) is self.buffer]
-        require_distinct_elements(program, own)
-        writes = [access for access in own if access.is_write][-1:]
-        for write, other in conflicting_pairs(writes, [a for a in inside if a not in own]):
+        """The copy may store elements that the block skips, so it is the one to compare."""
+        program, depth = self.program, len(self.program.site(self.loop).time) - 1
+        writes = [access for access in program.accesses_in(self.copy_out) if access.is_write]
+        require_distinct_elements(program, writes)
+        for write, other in conflicting_pairs(writes, program.accesses_in(self.loop)):
             if may_meet(write, other, depth):
-                cause = f"{races.actor(other)} may use {self.buffer.name} while it is in the cache"
+                name = (write.named or write.buffer).name
+                cause = f"{races.actor(other)} may use {name} while it is in the cache"
                 program.refuse(cause, other.node, hint="Choose an inner loop.")
-        for write, loop in itertools.product(writes, self.axes):
+        axes = program.all_loops(self.copy_out)[len(program.all_loops(self.loop)) :]
+        for write, loop in itertools.product(writes, axes):
             if not loop.is_unit and may_meet(write, write, depth, loop.loop_var):
                 cause = f"different values of {loop.loop_var.name} may write one element of "
-                program.refuse(cause + self.buffer.name, write.node)
+                program.refuse(cause + (write.named or write.buffer).name, write.node)
 
 
 class Realigned(Redirected):
