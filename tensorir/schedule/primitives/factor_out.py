@@ -66,15 +66,15 @@ def factored(term: Expr, steps: Set[Var], shifts: Sequence[int] = (0, 0)) -> Fac
         offset = None
         if isinstance(node, Binary) and node.op in ("+", "-") and node.dtype.is_integer:
             if is_fixed(node.b):
-                node, offset = node.a, node.b if node.op == "+" else build.negate(node.b)
+                offset = node.b if node.op == "+" else build.negate(node.b)
+                node = node.a
             elif is_fixed(node.a) and node.op == "+":
-                node, offset = node.b, node.a
+                offset = node.a
+                node = node.b
         if shift:
             amount = IntImm(node.dtype.wrap(shift), node.dtype)
-            node, offset = (
-                node + amount,
-                build.negate(amount) if offset is None else offset - amount,
-            )
+            node += amount
+            offset = build.negate(amount) if offset is None else offset - amount
         return node, offset
 
     scale = None

@@ -10,6 +10,7 @@ from collections.abc import Set
 from tensorir import arith
 from tensorir.ir import (
     TRUE,
+    Address,
     Binary,
     Bind,
     Block,
@@ -50,6 +51,8 @@ def pack_read(
     if not sources:
         program.refuse("there are no buffers to pack", block)
     value = _largest_part(loops, set(sources))
+    if not loops.always_runs:
+        _require_initialized_indices(loops, value)
     stored = value if dtype is None else _require_narrowed(loops, value, DType(dtype))
     cell = loops.cache(sources[0], "pack", storage_scope, stored.dtype)
     store = Store(cell.buffer, cell.indices, stored)
@@ -141,6 +144,15 @@ def _can_be_hoisted(loops: PackedLoops, value: Expr) -> bool:
     is_number = value.dtype.lanes == 1 and value.dtype.kind not in ("handle", "void")
     is_invariant = loops.reusing.isdisjoint(variables(value))
     return is_number and is_invariant and loops.is_visible_outside(value)
+
+
+def _require_initialized_indices(loops: PackedLoops, value: Expr) -> None:
+    """Where the block does not run, a temporary may hold no value, and so cannot give an index."""
+    indices = (i for x in subexprs(value) if isinstance(x, Load | Address) for i in x.indices)
+    for node in subexprs(*indices):
+        if isinstance(node, Load) and node.buffer not in loops.program.func.buffers:
+            cause = f"{node.buffer.name} is used in an index, and might be uninitialized"
+            loops.program.refuse(f"{cause} when {name_of(loops.block)} does not run", loops.block)
 
 
 def _require_narrowed(loops: PackedLoops, value: Expr, dtype: DType) -> Expr:

@@ -66,7 +66,7 @@ def test_a_padded_tile_with_packed_operands():
 @pytest.mark.parametrize(("rows", "depth"), [("n", 6), (8, "n")])
 def test_symbolic_and_empty_loops(rows, depth, n):
     with interpreted(reduction(init="3", rows=rows, depth=depth), n=n) as sch:
-        i, k = sch.get_loops("C")
+        i, _ = sch.get_loops("C")
         pad_steps(sch)
         sch.pack_read("C", ["A"], i, [[i, *sch.get_loops("C")[1:]]])
 
@@ -124,7 +124,7 @@ def test_blocks_inside_blocks():
 def test_bools():
     with accepted(reduction("C[vi] or (A[vi, vk] and B[vk])", "False", dtype="bool")) as sch:
         i, k = sch.get_loops("C")
-        i0, i1 = sch.split(i, [None, 3])
+        _, i1 = sch.split(i, [None, 3])
         sch.pack_write("C", i1, [[i1]], padded=[i1])
         with refused(sch, "no expression of A alone that is always evaluated"):
             sch.pack_read("C", ["A"], i1, [[i1, k]])
@@ -232,6 +232,22 @@ def test_a_read_is_not_hoisted_past_its_guard(skip, cause):
     i, k = sch.get_loops("C")
     with refused(sch, cause):
         sch.pack_read("C", ["B"], i, [[k]])
+
+
+def test_an_index_that_may_be_uninitialized_is_not_hoisted():
+    body = """
+        Index = T.alloc_buffer((6,), "int32")
+        for k in range(3):
+            Index[k] = B[k]
+        for i, k in T.grid(8, 6):
+            if k < 3:
+                with T.block("C"):
+                    C[i] = C[i] + A[0, Index[k] % 6]
+    """
+    sch = Schedule(program(body, "int32"))
+    i, k = sch.get_loops("C")
+    with refused(sch, "Index is used in an index, and might be uninitialized"):
+        sch.pack_read("C", ["A", "Index"], i, [[k]])
 
 
 # Writing
