@@ -10,7 +10,9 @@ from support.fuzz.steps import Code, function_of_indices, step
 from support.fuzz.survey import constant, survey
 from support.fuzz.tiles import TILE, tile_for
 from tensorir import ir
+from tensorir.analysis.reductions import reduction_of
 from tensorir.ir.traverse import variables
+from tensorir.schedule.primitives.factor_out import factored
 
 SCOPES = ("global", "global", "local", "local", "shared")
 WIDER = {
@@ -37,6 +39,22 @@ def weight(value):
 
 def _pads(block):
     return any(isinstance(getattr(stmt, "value", None), ir.Select) for stmt in block.node.body)
+
+
+def _is_flat(block):
+    is_plain = all(isinstance(stmt, ir.Store | ir.Bind) for stmt in block.node.body)
+    return is_plain and bool(block.loops)
+
+
+def _sums_products(block):
+    """Whether it is an unsplit sum of products of integers, or of products with a scale."""
+    node = block.node
+    update = reduction_of(node.body[0]) if block.reduces and len(node.body) == 1 else None
+    if update is None or update.op != "+" or len(block.loops) != len(node.iter_vars):
+        return False
+    parts = [factored(term, set()) for term in update.terms if term.dtype.is_float]
+    is_product = any(getattr(term, "op", "") == "*" for term in update.terms)
+    return is_product and all(found and found.scale is not None for found in parts)
 
 
 class Chooser:
@@ -200,6 +218,14 @@ class Chooser:
         factors = self.rng.choice([[1], [2], [None, 1], [2, None], [1, 1], [1, None, 1]])
         yield step("loop_partition", loop.code, factors, **self.options(preserve_unit_iters=False))
 
+    @weight(1.5)
+    def multiversion(self):
+        sizes = variables(*(size for buffer in self.func.buffers for size in buffer.shape))
+        size = step("get_size", self.pick(sizes).name)
+        block = self.block(lambda block: not block.node.init)
+        limits = sorted(self.rng.sample(range(8), self.rng.choice([1, 1, 2])))
+        yield step("multiversion", (block.parent if self.chance(0.5) else block).code, size, limits)
+
     @weight(1)
     def add_unit_loop(self):
         yield step("add_unit_loop", (self.loop() if self.chance(0.5) else self.block()).code)
@@ -313,6 +339,46 @@ class Chooser:
         mapping = self.index_map(len(its), [constant(it.dom.extent) for it in its], used)
         yield step(f"reindex_cache_{side}", block.code, position, self.rng.choice(SCOPES), mapping)
 
+    def _packing(self, block, side, position):
+        """One of a block's loops, and in some groups, those inside it that index a buffer."""
+        first = self.pick(range(len(block.loops)))
+        region = getattr(block.node, side + "s")[position].region
+        mentioned = variables(*(span.min for span in region))
+        bindings = (it.binding for it in block.node.iter_vars if it.var in mentioned)
+        used = {*mentioned, *variables(*bindings)}
+        extra = 0.2 if side == "read" else 0.03
+        inner = [x for x in block.loops[first:] if x.node.loop_var in used or self.chance(extra)]
+        axes = []
+        for loop in self.rng.sample(inner, len(inner)):
+            if not axes or self.chance(0.6):
+                axes.append([])
+            axes[-1].append(loop.code)
+        return block.loops[first].code, axes
+
+    @weight(6)
+    def pack_read(self):
+        block, position, buffer = self.access(
+            "read", lambda b, x: _is_flat(b) and x not in b.writes
+        )
+        keys = [("read", k) for k in range(len(block.reads)) if k != position and self.chance(0.1)]
+        loop, axes = self._packing(block, "read", position)
+        options = self.options(storage_scope="local", dtype=str(buffer.dtype))
+        if "dtype" in options and self.chance(0.5):
+            options["dtype"] = self.rng.choice(["int8", "uint8", "int16", "int64"])
+        yield step("pack_read", block.code, [("read", position), *keys], loop, axes, **options)
+
+    @weight(7)
+    def pack_write(self):
+        block, position, _ = self.access("write", lambda block, _: _is_flat(block))
+        if self.chance(0.4):  # It is likely to leave a predicate, for padding to remove.
+            factors = [None, self.rng.choice([2, 3, 4])]
+            yield step("split", self.pick(block.loops).code, factors=factors)
+            block = self.again(block)
+        loop, axes = self._packing(block, "write", min(position, len(block.writes) - 1))
+        tested = variables(block.node.predicate)
+        padded = [x.code for x in block.loops if x.node.loop_var in tested and self.chance(0.5)]
+        yield step("pack_write", block.code, loop, axes, self.rng.choice(SCOPES), padded)
+
     @weight(5)
     def transform_layout(self):
         side = self.rng.choice(["read", "write", "write"])
@@ -360,6 +426,13 @@ class Chooser:
             len(self.pick(block.writes).shape),
         )
         yield step("rfactor", loop.code, self.rng.randint(-1, rank))
+
+    @weight(6)
+    def factor_out(self):
+        block = self.block(_sums_products)
+        is_float = any(buffer.dtype.is_float for buffer in block.writes)
+        shifts = [0 if is_float else self.rng.choice([0, 3, 128, -128]) for _ in range(2)]
+        yield step("factor_out", block.code, shifts)
 
     @weight(2)
     def pad_einsum(self):

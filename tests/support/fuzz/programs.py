@@ -164,6 +164,21 @@ def matmul(w):
     _reduce(w, "mm", [i, j], [k], (f"{x} * {y}", x_bound * y_bound), dtype, plain=w.chance(0.7))
 
 
+def scaled_product(w):
+    """A matrix product with zero points or a scale, as a quantized model or attention has."""
+    a = w.source(2, fixed=True)
+    i, j, k = Axis("vi", a.shape[0]), Axis("vj", w.extent()), Axis("vk", a.shape[1], "reduce")
+    dtype = a.dtype if is_float(a.dtype) or a.dtype == "int64" else "int32"
+    x, x_bound = w.load(a, ["vi", "vk"], dtype)
+    y, y_bound = w.load(w.input([k.extent, j.extent], a.dtype), ["vk", "vj"], dtype)
+    if is_float(dtype):
+        text = f"{x} * {y} * {w.const(dtype, w.rng.choice([2, -2]))}"
+    else:
+        zero, _ = w.load(w.input([j.extent], dtype), ["vj"], dtype)
+        text = f"({x} - {w.const(dtype)}) * ({y} + {zero})" + f" * {zero}" * w.chance(0.3)
+    _reduce(w, "scaled", [i, j], [k], (text, 2 * x_bound * y_bound), dtype, plain=w.chance(0.7))
+
+
 def convolution(w):
     source = w.source(1, 2, fixed=True)
     widths, shape = _window(w, source)
@@ -391,5 +406,5 @@ STAGES = {
     elementwise: 7, plain_sum: 2, rearrange: 4, reshape: 1, stencil: 3, pad: 3,
     reduction: 5, matmul: 5, convolution: 3, argmax: 1, gather: 1, scatter: 1,
     sweep: 2, overwrite: 2, triangle: 1, time_steps: 1, shared_loop: 2, nested: 2,
-    loose_statement: 1, transposed_convolution: 2,
+    loose_statement: 1, transposed_convolution: 2, scaled_product: 3,
 }  # fmt: skip

@@ -15,7 +15,7 @@ from tensorir.analysis.reductions import reduction_of
 from tensorir.ir.traverse import substmts
 
 # The gate does not ask whether these change the order: they always may.
-_REGROUPING = {"rfactor", "decompose_dilation", "tensorize", "bind", "pad_einsum"}
+_REGROUPING = {"rfactor", "decompose_dilation", "tensorize", "bind", "pad_einsum", "factor_out"}
 
 
 def inexact(rng, array):
