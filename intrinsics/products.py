@@ -6,6 +6,7 @@ implementation, as a TVMScript template with placeholders such as `$rows`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -105,5 +106,7 @@ class Product:
 
 
 def step_cycles(instructions: int, loads: int) -> float:
-    """Assumes two multiply-adds and two loads per cycle, with a little contention between them."""
-    return max(instructions, loads) / 2 + loads * 0.06
+    """Assumes two multiply-adds and two loads per cycle. Where those limits are close, each delays
+    the other."""
+    busy = math.pow(instructions**6 + loads**6, 1 / 6) / 2
+    return busy + 0.15 * loads * min(loads / instructions, 1)

@@ -83,7 +83,9 @@ def convolution(rng):
 
 def attention(rng):
     queries, keys = (rng.choice([1, 4, 33, 64, 100, name]) for name in "mn")
-    return k.attention(rng.choice([1, 3]), queries, keys, rng.choice([8, 20, 32]), rng.random() < 0.5)
+    return k.attention(
+        rng.choice([1, 3]), queries, keys, rng.choice([8, 20, 32]), rng.random() < 0.5
+    )
 
 
 def chain(rng):

@@ -56,7 +56,9 @@ def check_kernel(seed, choices):
     return kernels[1]
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 60))])
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 60))]
+)
 def test_any_plan_of_a_model_kernel_keeps_the_meaning(seed, monkeypatch):
     monkeypatch.setattr("tensorir.auto.sketch._LEAST_PARALLEL_WORK", 0)
     check_kernel(seed, AtRandom(seed) if seed % 2 else Choices())

@@ -34,7 +34,7 @@ class Machine:
     l2_bandwidth: int = 32  # bytes in a cycle, for one core
     l3_bandwidth: int = 12
     memory_bandwidth: int = 5
-    streams: int = 16  # the sequences of addresses that the hardware prefetcher follows
+    streams: int = 12  # the sequences of addresses that the hardware prefetcher follows
     stream_start: int = 256  # the bytes that could arrive while it picks one up
     branch_miss: int = 16
     launch: int = 4000  # starting and ending a parallel loop

@@ -7,20 +7,22 @@ from collections.abc import Mapping, Sequence, Set
 from functools import cached_property
 from typing import NamedTuple
 
+from tensorir.analysis.reductions import reduction_of
 from tensorir.auto.cost.footprints import Footprint, Layout, spread
-from tensorir.auto.cost.machine import PAGE, Machine
+from tensorir.auto.cost.machine import LINE, PAGE, Machine
 from tensorir.auto.cpu.plans import Blocking, Group, Kernel, Level, Tier, first
 from tensorir.auto.stages.matching import ROLES, A, B, Role
 from tensorir.auto.stages.nest import Axis, Operand, ceildiv, volume
 from tensorir.auto.stages.terms import Input
 from tensorir.ir import Buffer
 
-_CONTENTION = 0.06  # the cycles that a load takes from the arithmetic
+_CONTENTION = 0.15  # the cycles that a load takes from the arithmetic
 _UNRATED = 0.45  # the share of the peak that an intrinsic without a speed is assumed to reach
 _SCALAR_COPY, _INDEXED_COPY = 1.5, 3  # cycles for an element, with a stride and with a division
 _CODE, _COPY = 0.0004, 0.01  # the speed that a vector of code, and a copy, must gain to be compiled
-_USABLE = 0.75  # of a cache, which misses before it is full
-_EXPOSED_NEAR, _EXPOSED_FAR = 0.1, 0.6  # the share of the transfers from L2, and from beyond it,
+_STORE_WAITS = 0.4  # Stores wait in a buffer.
+_USABLE = 0.4, 0.9  # A cache starts to miss when it is this full, and then always does.
+_EXPOSED_NEAR, _EXPOSED_FAR = 0.15, 0.45  # the share of the transfers from L2, and from beyond it,
 # that the arithmetic does not hide
 
 
@@ -58,6 +60,7 @@ class _Stream(NamedTuple):
 
     footprints: Sequence[Footprint]
     start: int = 0  # The levels before this one find it in the cache, since it is made there.
+    waits: float = 1  # the share of a miss's latency that stalls the core
 
 
 class Costs:
@@ -98,25 +101,56 @@ class Costs:
             axes = uses.axes if isinstance(uses, Input) else {*filter(uses.uses, kernel.nest.axes)}
             return math.prod(n for r, n in counts.items() if not axes.isdisjoint(kernel.groups[r]))
 
+        size, fused = tile.step if is_dot else tile.width, results
+        fused += 3 * counts[Role.DEPTH] * (len(kernel.nest.outputs) > 1)  # an argmax's indices
         for found in kernel.terms.inputs:
             if kernel.side(found) in packed:
                 loads += copies(found)
             elif found.uses(kernel.nest.axes):
-                loads += sum(
-                    copies(x)
-                    * access_cost(x, kernel.vector, tile.step if is_dot else tile.width, lanes)
-                    for x in found.loads
-                )
-                others += copies(found) * (
-                    found.work + bool(found.work and not found.uses(kernel.vector))
-                )
-        return _CONTENTION * loads + max(
-            results / machine.fma_ports,
-            (results + others) / machine.vector_ports,
+                for load in found.loads:
+                    cost = access_cost(load, kernel.vector, size, lanes)
+                    loads += copies(load) * (cost + 0.5 * (cost == 1 and self._is_unaligned(load)))
+                    fused += copies(load) * (cost - 1) + self._spills(load)  # Shuffles share ports.
+                is_scalar = bool(found.work) and not found.uses(kernel.vector)
+                others += copies(found) * (found.work + is_scalar)
+        # Where two limits are close, each delays the other. So they are combined by a norm.
+        limits = (
+            max(fused / machine.fma_ports, (fused + others) / machine.vector_ports),
             loads / machine.load_ports,
-            (results + others + loads + 2) / machine.issue_width,
-            machine.fma_latency,
+            self._latency,
         )
+        issued = (fused + others + loads + 2) / machine.issue_width
+        busy = max(math.pow(sum(limit**6 for limit in limits), 1 / 6), issued)
+        return busy + _CONTENTION * loads * min(loads / results, 1)
+
+    def _is_unaligned(self, load: Operand) -> bool:
+        """Whether some of its vectors span two cache lines."""
+        axes = (axis for axis in self.kernel.nest.axes if axis not in self.kernel.vector)
+        is_vector = any(map(load.uses, self.kernel.vector))
+        return is_vector and any((load.stride(axis) or 0) % self.lanes for axis in axes)
+
+    def _spills(self, load: Operand) -> int:
+        """If a step's window overlaps the last one's, LLVM keeps what they share in registers. With
+        a large tile it then has too few."""
+        kernel = self.kernel
+        rows, step, vectors = (
+            kernel.groups[Role.ROW],
+            kernel.steps[-1][-1],
+            kernel.vectors(self.lanes),
+        )
+        slides = len(rows) == 1 and load.uses(step) and load.stride(rows[0]) == load.stride(step)
+        return (
+            vectors // 2
+            if slides and vectors + kernel.tile.height + 2 > self.machine.registers
+            else 0
+        )
+
+    @cached_property
+    def _latency(self) -> int:
+        """Of one step. A sum waits only for its last addition, and a selection for all of its work."""
+        block, work = self.kernel.nest.block, self.kernel.terms.work
+        update = reduction_of(block.body[-1], block)
+        return self.machine.fma_latency + (0 if update and update.op == "+" else 2 * work)
 
     def arithmetic(self, packed: frozenset[int], padded: Sequence[Role] = ()) -> float:
         """All steps of all tiles, and the start and the end of each tile."""
@@ -248,7 +282,9 @@ class Costs:
                 sizes.append(sizes[-1] * (levels[n].count if n in used else 1))
             return _Stream([Footprint(1, size) for size in reversed(sizes)], start)
 
-        streams = [in_place(output) for output in kernel.nest.outputs]
+        # Results are written once, so it does not matter if they evict each other.
+        written = ([x._replace(pitch=0) for x in in_place(y).footprints] for y in kernel.nest.outputs)
+        streams = [_Stream(footprints, waits=_STORE_WAITS) for footprints in written]
         busy = ahead = 0.0
         packed, tasks_end, crowded = set(), first(levels, Tier.DEPTH), 0
         tasks_end = first(levels, Tier.OUTER) if kernel.nest.shared else tasks_end
@@ -268,7 +304,9 @@ class Costs:
             cost += sum(
                 self._fetch(x, self.layouts[x].footprint(extents[position])) for x in found.loads
             )
-            cost += elements * size / self.bandwidth * (elements * size > machine.l2 * _USABLE)
+            cost += (
+                1.5 * elements * size / self.bandwidth * (elements * size > machine.l2 * _USABLE[1])
+            )
             if position:
                 busy, tasks_end = busy + cost * runs[position], min(tasks_end, position)
             elif found not in self.free:
@@ -290,8 +328,11 @@ class Costs:
             vectors = kernel.tile.height * ceildiv(kernel.tile.width, self.lanes)
             compute += tiles * (levels[blocks].count + 1) * (vectors + 4)
 
-        near = self._misses(streams, runs, machine.l1, None) / machine.l2_bandwidth
-        far = self._misses(streams, runs, machine.l2, first(levels, Tier.STEP)) / self.bandwidth
+        call = first(levels, Tier.STEP)
+        near, far = (
+            sum(self._misses(streams, runs, size * share, call) for share in _USABLE) / 2 / rate
+            for size, rate in ((machine.l1, machine.l2_bandwidth), (machine.l2, self.bandwidth))
+        )
         busy += max(compute + near * _EXPOSED_NEAR + far * _EXPOSED_FAR, near, far + compute * 0.2)
         copies = len(packed) + (first(levels, Tier.DEPTH) < first(levels, Tier.ROWS))
         return (ahead + min(busy, self._in_parallel(busy, runs[tasks_end]))) * (1 + _COPY * copies)
@@ -313,37 +354,33 @@ class Costs:
             return part.moved / self.machine.l2_bandwidth * _EXPOSED_FAR
         return (
             part.moved
-            * (1 + self.machine.stream_start / max(part.run, 64))
+            * (1 + self.machine.stream_start / max(part.run, LINE))
             / self.bandwidth
             * _EXPOSED_FAR
         )
 
     def _misses(
-        self, streams: Sequence[_Stream], runs: Sequence[int], size: int, call: int | None
+        self, streams: Sequence[_Stream], runs: Sequence[int], size: float, call: int
     ) -> float:
-        """The bytes that come into a cache. One iteration of some level is the most that it holds, so
-        each run of that level fetches its footprint once.
+        """The bytes that come into a cache. It holds one iteration of some level and no more, so each
+        run of that level fetches its footprint once.
 
-        With `call`, the level at which a tile's loops start, short runs count for more. The prefetcher
-        follows a few of them from one tile to the next.
+        Short runs of bytes count for more. The prefetcher follows a few of them from one tile to the
+        next; `call` is the level at which a tile's loops start.
         """
         fits = len(runs) - 1
-        while fits and sum(x.footprints[fits - 1].occupied for x in streams) <= size * _USABLE:
+        while fits and sum(x.footprints[fits - 1].occupied for x in streams) <= size:
             fits -= 1
-        level, total = max(fits - 1, 0), 0.0
-        for stream in streams:
-            if stream.start > level:
-                continue
-            part, weight = stream.footprints[level], 1.0
-            if call is not None:
-                own = stream.footprints[call]
-                run = part.run if own.pieces <= self.machine.streams else own.run
-                weight += (
-                    self.machine.stream_start
-                    / max(run, 64)
-                    * (stream.footprints[0].moved > size // 4)
-                )
-            total += part.moved * runs[level] * weight
+        level, total = min(max(fits - 1, 0), call), 0.0
+        for stream in (stream for stream in streams if stream.start <= level):
+            part, own = stream.footprints[level], stream.footprints[call]
+            run = part.run if own.pieces <= self.machine.streams else own.run
+            waits = stream.waits * (stream.footprints[0].moved > size / 2)
+            total += (
+                part.moved
+                * runs[level]
+                * (1 + waits * self.machine.stream_start / max(run, LINE))
+            )
         return total
 
     def _in_parallel(self, cycles: float, tasks: int) -> float:

@@ -21,7 +21,7 @@ from tensorir.ir import Buffer
 
 _SHORTLIST = 6  # the tiles for which blockings are searched
 _OFFERED = 24  # the tiles that a search may try
-_VECTOR_CODE = 1.03  # An intrinsic wins a close call, since its author has tuned it.
+_VECTOR_CODE = 1.01  # An intrinsic wins a close call, since its author has tuned it.
 
 
 class Plan(NamedTuple):
@@ -130,7 +130,7 @@ def _starts(model: Costs, options: Mapping[str, Sequence[Any]]) -> Iterator[Bloc
                 b, a, "output", 0, 0, nearest("tiles", rows / machine.enough_tasks, rows)
             )
         # A large input that is read once streams best in a few long rows.
-        depth = nearest("depth", machine.streams // 2, volume(kernel.steps[0]))
+        depth = nearest("depth", 8, volume(kernel.steps[0]))
         yield Blocking(options["b"][0], a, "columns", depth, nearest("panels", shares, columns), 0)
 
 
@@ -173,11 +173,9 @@ def _depths(kernel: Kernel, machine: Machine) -> list[int]:
     ):
         return [0]
     each = volume(kernel.nest.reducing) / count
-    wanted = [
-        round(terms / each) for terms in (machine.streams // 2, machine.streams, 256, 512, 1024)
-    ]
+    wanted = [round(terms / each) for terms in (4, 8, 16, 256, 512, 1024)]
     if is_symbolic:
-        return [0, *(size for size in wanted[:2] if size)]
+        return [0, *(size for size in wanted[:3] if size)]
     sizes = _even_parts(count, [ceildiv(count, size) for size in wanted if size])
     exact = (size for size in sizes if count % size == 0 or is_depth or not micro)
     return [0, *(size for size in exact if size < count)]

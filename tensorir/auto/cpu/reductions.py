@@ -126,9 +126,11 @@ class Applier:
         for follower in followers if start > len(self.nest.shared) else ():
             sch.reverse_compute_at(follower, self.loops[start - 1])
         packs = self._pack_inputs()
-        self._unroll_tile()
         if sch.get(self.block).init:
-            sch.decompose_reduction(self.block, self.loops[start])
+            maps.schedule(
+                self.sketch, sch.decompose_reduction(self.block, self.loops[start]), "tile"
+            )
+        self._unroll_tile()
         self._add_lanes(total)
         for follower in followers[1:]:
             maps.schedule(self.sketch, follower, "tile")
@@ -178,24 +180,39 @@ class Applier:
         tile, lanes = first(self.levels, Tier.TILE), self.sketch.machine.lanes(self.nest.dtype)
         for loop in self.loops[tile:-1]:
             self.sch.unroll(loop)
+        if len(self.nest.outputs) > 1 and self.levels[-1].count > lanes:
+            # LLVM packs a mask that is wider than a register, and unpacks it for each use.
+            pieces, self.loops[-1] = self.sch.split(self.loops[-1], [None, lanes])
+            self.sch.unroll(pieces)
         if tile < len(self.levels):
             self.sch.vectorize(self.loops[-1])
-        steps = self.levels[tile - 1]
-        versions = 2 ** len(self.kernel.cut_short(self.blocking))
-        is_short = (
-            steps.count <= 8 and steps.count * self.kernel.vectors(lanes) * versions <= _UNROLLED
-        )
-        is_known = isinstance(self.sch.get(self.loops[tile - 1]).extent, IntImm)
-        if steps.tier == Tier.STEP and is_short and is_known:
-            self.sch.unroll(self.loops[tile - 1])
-        else:
-            self._prefetch_loads()
+        steps, loop = self.levels[tile - 1], self.loops[tile - 1]
+        size = self.kernel.vectors(lanes) * 2 ** len(self.kernel.cut_short(self.blocking))
+        if steps.tier != Tier.STEP:
+            return
+        is_known = isinstance(self.sch.get(loop).extent, IntImm)
+        if is_known and steps.count <= 9 and steps.count * size <= _UNROLLED:
+            self.sch.unroll(loop)
+            return
+        self._prefetch_loads()
+        # A few steps in each iteration save the loop's own instructions.
+        counts = [n for n in (4, 2) if is_known and steps.count % n == 0 and n * size <= _UNROLLED]
+        if counts and self.kernel.tile.height > 1:
+            costs = {counts[0]: 1.0, 1: 1.03}
+            if (count := self.sketch.choices.choose(f"{self.stage.name}.unroll", costs)) > 1:
+                self.sch.unroll(self.sch.split(loop, [None, count])[1])
 
     def _prefetch_loads(self) -> None:
-        """The hardware usually follows the streams, so only a search chooses a distance."""
-        position, nest = first(self.levels, Tier.TILE) - 1, self.nest
-        size = max((nest.footprint(x, nest.axes) for x in nest.inputs), default=0)
-        if size > self.sketch.machine.l2 and self.levels[position].tier == Tier.STEP:
-            costs = {0: 1.0, 4: 1.1, 8: 1.05, 16: 1.05, 64: 1.1}
-            if distance := self.sketch.choices.choose(f"{self.stage.name}.prefetch_loads", costs):
-                self.sch.annotate(self.loops[position], PREFETCH_LOADS, distance)
+        """The hardware follows long streams. Short rows from memory gain from fetching the next
+        tile's, which follow them."""
+        position, nest, machine = first(self.levels, Tier.TILE) - 1, self.nest, self.sketch.machine
+        largest = max(nest.inputs, key=lambda x: nest.footprint(x, nest.axes), default=None)
+        if largest is None or (size := nest.footprint(largest, nest.axes)) <= machine.l2:
+            return
+        costs, tile = {0: 1.0, 8: 1.1, 32: 1.2}, self.kernel.tile
+        if tile.lanes == "depth" and len(self.kernel.steps) == 1 and tile.height == 1:
+            is_short = nest.footprint(largest, nest.reducing) * tile.width <= machine.l1
+            is_far = machine.far_bandwidth(size) == machine.memory_bandwidth
+            costs[self.levels[position].count * tile.width] = 0.9 if is_short and is_far else 1.1
+        if distance := self.sketch.choices.choose(f"{self.stage.name}.prefetch_loads", costs):
+            self.sch.annotate(self.loops[position], PREFETCH_LOADS, distance)

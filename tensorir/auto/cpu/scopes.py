@@ -163,7 +163,9 @@ def _schedule_stage(sketch: Sketch, stage: AnchorStage) -> None:
         and nest.is_scalar
         and not nest.reducing
     )
-    is_tiny = not nest.spatial and volume(nest.axes) < 64 and not any(x.is_symbolic for x in nest.axes)
+    is_tiny = (
+        not nest.spatial and volume(nest.axes) < 64 and not any(x.is_symbolic for x in nest.axes)
+    )
     if is_flat and nest.outputs and not is_tiny:
         if not nest.reducing and sketch.succeeds(maps.schedule, sketch, stage.block):
             return

@@ -45,7 +45,7 @@ def vector_kernels(update: Update, machine: Machine) -> Iterator[Kernel]:
         terms = update.split(rows, columns)
         is_shared = any(not x.uses(rows) for x in terms.inputs if x.uses(columns))
         rows = rows if is_shared else ()
-        registers = (machine.registers - 1) // len(nest.outputs) - (terms.work > 1) * 3
+        registers = (machine.registers - 1 - (terms.work > 1) * 3) // len(nest.outputs)
         for height in sorted({_at_most(n, rows) for n in (1, 2, 3, 4, 6)}):
             fitting = (registers - (height if rows else 0) - 1) // height
             fitting = (registers - 1) // (height + 1) if fitting < height else fitting
