@@ -1,6 +1,7 @@
 """Intrinsics for AArch64. The accumulator tiles use 24 of its 32 vector registers."""
 
 from tensorir.intrinsics.gemm import register_dot_gemm, register_gemm
+from tensorir.intrinsics.gemv import register_gemv
 from tensorir.intrinsics.products import F16, F32, S8S8, U8S8, U8U8, Product, Types, step_cycles
 
 # One instruction multiplies two rows of 8 bytes by two columns, and a register holds the 2 by 2
@@ -37,6 +38,7 @@ register_gemm("arm.gemm_f16_neon", Product(F16, 6, 32), 8, ["neon", "fullfp16"],
 _NEON = "llvm.aarch64.neon"
 register_dot_gemm("arm.gemm_s8s8_sdot", Product(S8S8, 6, 16), 4, ["dotprod"], f"{_NEON}.sdot")
 register_dot_gemm("arm.gemm_u8u8_udot", Product(U8U8, 6, 16), 4, ["dotprod"], f"{_NEON}.udot")
+register_gemv("arm.gemv_s8s8_sdot", S8S8, 4, ["dotprod"], f"{_NEON}.sdot")
 _register_matrix_gemm("arm.gemm_s8s8_smmla", S8S8, f"{_NEON}.smmla")
 _register_matrix_gemm("arm.gemm_u8u8_ummla", U8U8, f"{_NEON}.ummla")
 _register_matrix_gemm("arm.gemm_u8s8_usmmla", U8S8, f"{_NEON}.usmmla")

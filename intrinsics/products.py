@@ -29,6 +29,7 @@ F16 = Types("float16", "float16", "float16")
 BF16 = Types("bfloat16", "bfloat16", "float32")
 S8S8 = Types("int8", "int8", "int32")
 S16S16 = Types("int16", "int16", "int32")
+S8U8 = Types("int8", "uint8", "int32")
 U8S8 = Types("uint8", "int8", "int32")
 U8U8 = Types("uint8", "uint8", "int32")
 

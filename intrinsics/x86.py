@@ -7,7 +7,8 @@ from tensorir.intrinsics.gemm import (
     register_pairs_gemm,
     register_widening_gemm,
 )
-from tensorir.intrinsics.products import BF16, F32, S8S8, S16S16, U8S8, Product
+from tensorir.intrinsics.gemv import register_gemv
+from tensorir.intrinsics.products import BF16, F32, S8S8, S8U8, S16S16, U8S8, Product
 
 _AVX2 = 8, ["avx2", "fma"]  # lanes and features; AVX2 has 16 registers
 _AVX512 = 16, ["avx512f"]  # AVX-512 has 32
@@ -31,6 +32,11 @@ _VNNI = 16, ["avx512vnni"], "llvm.x86.avx512.vpdpbusd.512"
 register_dot_gemm("x86.gemm_u8s8_avxvnni", Product(U8S8, 6, 16), *_AVX_VNNI)
 register_dot_gemm("x86.gemm_u8s8_vnni", Product(U8S8, 6, 64), *_VNNI)
 register_dot_gemm("x86.gemm_u8s8_vnni_8x32", Product(U8S8, 8, 32), *_VNNI)
+
+register_gemv("x86.gemv_s16s16_avx2", S16S16, *_PAIRS_AVX2)
+for _name, _types in ("u8s8", U8S8), ("s8u8", S8U8):
+    register_gemv(f"x86.gemv_{_name}_avxvnni", _types, *_AVX_VNNI)
+    register_gemv(f"x86.gemv_{_name}_vnni", _types, *_VNNI)
 
 # On Intel cores the instruction is slower than widening plus two multiply-adds. Only AMD cores have
 # SSE4a, so that feature selects the variant that declares their higher speed.

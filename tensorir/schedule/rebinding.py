@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tensorir import arith
+from tensorir.analysis.sites import INIT, holds
 from tensorir.arith import Facts
+from tensorir.arith.guards import all_zero
 from tensorir.ir import Binary, Block, Cast, Expr, For, IterKind, Var, build
 from tensorir.ir.dtype import INT64
 from tensorir.ir.rewrite import IndexRewriter, substitute
@@ -50,10 +52,12 @@ class LoopView:
         """The init must run exactly when each loop of the reduction is at its start."""
         starts = {x.loop_var: x.min for x in self.loops if self.kinds.get(x.loop_var) == "reduce"}
         pinned = first_iteration(program, block)
-        pairs = [(pinned.get(var, var), start) for var, start in starts.items()]
+        site = program.site(block).inside(block, INIT)
+        gaps = [site.poly(pinned.get(var, var) - start) for var, start in starts.items()]
         reducing = [it for it in block.iter_vars if it.kind == "reduce"]
-        pairs += [(substitute(it.binding, starts), it.dom.min) for it in reducing]
-        if any(arith.index_poly(a - b, self.facts) != 0 for a, b in pairs):
+        firsts = (substitute(it.binding, starts) - it.dom.min for it in reducing)
+        is_first = all(arith.index_poly(first, self.facts) == 0 for first in firsts)
+        if not (is_first and holds(all_zero(gap for gap in gaps if gap != 0), site)):
             cause = f"the init of {name_of(block)} does not run at the start of its loops"
             program.refuse(cause, block, hint="Apply decompose_reduction first.")
 

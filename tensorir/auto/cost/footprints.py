@@ -41,6 +41,7 @@ class Layout:
             (abs(s) if s else _rough_stride(operand, axis), axis) for axis, s in strides.items()
         ]
         self.strides = sorted(ordered, key=lambda pair: pair[0])
+        self.size = self.footprint({axis: axis.size for axis in used}).moved
 
     def footprint(self, extents: Mapping[Axis, int]) -> Footprint:
         """An axis that is not in `extents` has one iteration. Windows that overlap count once."""
@@ -72,7 +73,7 @@ def _in_tile(operand: Operand, axes: Sequence[Axis]) -> dict[Axis, int | None]:
 
 def _rough_stride(operand: Operand, axis: Axis) -> int:
     """For an axis that is divided or loaded: 1 in the last index, and otherwise very large."""
-    return 1 if operand.indices[-1].varies({axis.var}) and not operand.keys else 1 << 40
+    return 1 if operand.indices[-1].varies({axis.var}) and axis.var not in operand.keys else 1 << 40
 
 
 def spread(axes: Sequence[Axis], count: int) -> dict[Axis, int]:

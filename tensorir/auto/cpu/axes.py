@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from tensorir.auto.sketch import Sketch
 from tensorir.auto.stages.nest import Axis, Nest, Operand, volume
@@ -13,8 +14,7 @@ from tensorir.schedule.handles import BlockRV
 def reshaped(sketch: Sketch, block: BlockRV) -> Nest:
     """Split and fuse loops so that each has constant strides and the innermost is long."""
     nest = sketch.nest(block)
-    if not (nest.axes and _is_shuffled(nest, nest.axes[-1])):
-        nest = with_even_strides(sketch, block)
+    nest = with_even_strides(sketch, block, [x for x in nest.axes[-1:] if _is_shuffled(nest, x)])
     return _with_whole_words(sketch, block, _with_long_runs(sketch, block, nest))
 
 
@@ -55,13 +55,13 @@ def interleaved_group(nest: Nest) -> int:
     return max((size for size in sizes if size <= 8), default=1)
 
 
-def with_even_strides(sketch: Sketch, block: BlockRV) -> Nest:
+def with_even_strides(sketch: Sketch, block: BlockRV, kept: Sequence[Axis] = ()) -> Nest:
     """Split each loop where an index divides it, as those of a packed or fused layout do."""
     nest = sketch.nest(block)
     polys = [poly for x in nest.operands for poly in (x.offset, *x.conditions)]
     divisions = [a.args for poly in polys for a in poly.atoms if a.kind in ("//", "%")]
     cuts: dict[Axis, list[int | None]] = {}
-    for axis in nest.axes:
+    for axis in (axis for axis in nest.axes if axis not in kept):
         periods = set()
         for dividend, divisor in divisions:
             own, rest = dividend.split({axis.var})
@@ -132,11 +132,11 @@ def vector_axis(nest: Nest, axes: list[Axis], lanes: int) -> Axis:
             if stride in (0, 1, -1):
                 total += vectors
             elif operand in nest.outputs:
-                total += 3 if stride is None else 3 * vectors if 0 < stride <= 4 else 1.5
+                total += 3 * vectors if stride in (2, 3, 4) else 3 if stride is None else 2
             elif stride in (2, 3, 4) or _stays_near(operand, axis):
                 total += 3 * vectors
             else:
-                total += 2 if stride is None else 0.4 if _along(nest, operand, axis) else 1
+                total += 0.4 if stride and _along(nest, operand, axis) else 1
         return total
 
     return min(reversed(axes), key=cost)

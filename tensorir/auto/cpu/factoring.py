@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tensorir import arith
 from tensorir.analysis.reductions import reduction_of
+from tensorir.arith.poly import variables_in
 from tensorir.auto.choices import Choices
 from tensorir.auto.stages.graph import Graph
-from tensorir.auto.stages.matching import Intrinsics, micro_kernel
+from tensorir.auto.stages.matching import Intrinsics, Role, micro_kernel
 from tensorir.auto.stages.nest import Nest, volume
 from tensorir.auto.stages.terms import has_reuse
 from tensorir.ir import Binary, Expr, Store
@@ -18,7 +20,7 @@ from tensorir.schedule.handles import BlockRV
 from tensorir.schedule.primitives.factor_out import factored
 
 _SHIFTS = 0, 128, -128  # between signed and unsigned bytes
-_LEAST_SIDE = 8  # With fewer rows or columns, the extra sums cost as much as the product.
+_LEAST_USES = 8  # The sum of an input that is used less often costs as much as the product.
 _OVERHEAD = 1.25
 
 
@@ -35,11 +37,16 @@ def plan_factoring(
 
 
 def _is_large(nest: Nest) -> bool:
-    deep = [x for x in nest.inputs if any(map(x.uses, nest.reducing))]
-    uses = (volume(axis for axis in nest.spatial if not x.uses(axis)) for x in deep)
     is_known = not any(axis.is_symbolic for axis in nest.reducing)
-    is_deep = is_known and volume(nest.reducing) >= 32
-    return is_deep and has_reuse(nest) and min(uses) >= _LEAST_SIDE
+    return is_known and volume(nest.reducing) >= 32 and volume(nest.spatial) >= _LEAST_USES
+
+
+def _uses(nest: Nest, factor: Expr) -> int:
+    """How many results use each value of a factor."""
+    counters = variables_in(
+        arith.index_poly(x, nest.facts) for x in variables(factor) if x.is_index
+    )
+    return volume(axis for axis in nest.spatial if axis.var not in counters)
 
 
 def _costs(nest: Nest, intrinsics: Intrinsics) -> dict[tuple[int, int] | None, float]:
@@ -52,9 +59,10 @@ def _costs(nest: Nest, intrinsics: Intrinsics) -> dict[tuple[int, int] | None, f
     if (plain := factored(term, steps)) is None:
         return {}
     if cell.dtype.is_float:  # The scale is a second instruction for each term.
-        is_scaled = plain.scale is not None and bool(nest.block.init)
+        is_scaled = plain.scale is not None and bool(nest.block.init) and has_reuse(nest)
         return {(0, 0): _OVERHEAD, None: 2} if is_scaled else {}
     micros = [found for name, x in intrinsics.items() if (found := micro_kernel(name, x))]
+    micros = [micro for micro in micros if (micro.tile(Role.ROW) > 1) == has_reuse(nest)]
 
     last = [it.var for it in nest.block.iter_vars if it.var in variables(*cell.indices[-1:])]
 
@@ -69,6 +77,9 @@ def _costs(nest: Nest, intrinsics: Intrinsics) -> dict[tuple[int, int] | None, f
     for shifts in sorted(itertools.product(_SHIFTS, _SHIFTS), key=lambda x: -x.count(0)):
         found = factored(term, steps, shifts)
         if found and any(part is not None for part in found[2:]):
+            summed = (found.a, found.b_offset), (found.b, found.a_offset)
+            if any(offset is not None and _uses(nest, x) < _LEAST_USES for x, offset in summed):
+                continue
             cost = _OVERHEAD / max(speed(Binary("*", found.a, found.b)), 1)
             costs |= {shifts: cost} if cost < min(costs.values()) else {}
     return costs if len(costs) > 1 else {}

@@ -186,43 +186,38 @@ def _is_worth_fusing(chain: _Chain, machine: Machine) -> bool:
 
 def _tiles(chain: _Chain, machine: Machine) -> dict[int, float]:
     """Sizes for a tile of the last shared axis, with a rough cost for each."""
-    last, lanes = chain.slices[-1], machine.lanes(chain.nests[0].dtype)
-    pairs = [*zip(chain.nests, last.axes, strict=True)]
-    is_vector = any(
-        x.stride(axis) == 1 and sum(map(x.uses, nest.axes)) > len(chain.slices)
-        for nest, axis in pairs
-        for x in nest.operands
-    )
-    deep = [
-        (x, axis) for nest, axis in pairs for x in nest.inputs if any(map(x.uses, nest.reducing))
-    ]
-    has_product = any(
-        has_reuse(nest) and not all(x.uses(axis) for x in nest.inputs) for nest, axis in pairs
-    )
-    sizes: Sequence[int] = (4 * lanes, 8 * lanes) if is_vector else (4, 8, 1)
-    if has_product:
-        sizes = _PRODUCT_ROWS, 2 * _PRODUCT_ROWS, 4 * _PRODUCT_ROWS
-    elif (period := math.lcm(*(x.period(axis) for x, axis in deep))) > 1:
-        sizes = (period,)  # The rows of a tile share an input, as grouped queries do.
-    elif (
-        any(
-            x.uses(axis) and nest.footprint(x, nest.axes) > axis.size * machine.l1
-            for nest, axis in pairs
-            for x in nest.inputs
-        )
-        and not is_vector
-    ):
-        sizes = 1, 4
-    axis, others = last.axes[0], volume(found.axes[0] for found in chain.slices[:-1])
+    axis, others = chain.slices[-1].axes[0], volume(x.axes[0] for x in chain.slices[:-1])
+    work = sum(volume(nest.axes) / machine.lanes(nest.dtype) for nest in chain.nests)
     costs = {}
-    for rank, size in enumerate(sizes):
+    for rank, size in enumerate(_usual_sizes(chain, machine)):
         count = ceildiv(axis.size, size)
         tasks, held = others * count, chain.slice_bytes() * min(size, axis.size)
-        is_small = sum(volume(nest.axes) for nest in chain.nests) < machine.launch * lanes
-        if held > machine.l2 or (tasks < machine.cores and not is_small):
+        if held > machine.l2 or (tasks < machine.cores and work > machine.launch):
             continue
         idle = ceildiv(tasks, machine.cores) * machine.cores / tasks
-        waste = count * size / axis.size if has_product or size <= axis.size else 2
+        waste = count * size / axis.size if size <= axis.size else 2
         is_few = tasks < machine.enough_tasks
         costs[size] = idle * waste * (1 + 0.02 * rank + 0.05 * is_few + held / machine.l2 / 2)
     return costs
+
+
+def _usual_sizes(chain: _Chain, machine: Machine) -> Sequence[int]:
+    """The best first, if all else is equal."""
+    pairs = [*zip(chain.nests, chain.slices[-1].axes, strict=True)]
+    lanes, size = machine.lanes(chain.nests[0].dtype), pairs[0][1].size
+    if any(has_reuse(nest) and not all(x.uses(axis) for x in nest.inputs) for nest, axis in pairs):
+        return [min(_PRODUCT_ROWS * n, size) for n in (1, 2, 4)]
+    operands = [(x, nest, axis) for nest, axis in pairs for x in nest.operands]
+    if (period := math.lcm(*(x.period(axis) for x, nest, axis in operands if nest.reducing))) > 1:
+        return [period]  # The rows of a tile share an input, as grouped queries do.
+    wide = [
+        (x, nest, axis)
+        for x, nest, axis in operands
+        if sum(map(x.uses, nest.axes)) > len(chain.slices)
+    ]
+    if any(x.stride(axis) == 1 for x, _, axis in wide):
+        # The tiles cut the rows of an operand short, which pays only if much is passed on.
+        is_large = chain.slice_bytes() * volume(x.axes[0] for x in chain.slices) > machine.l1
+        return [4 * lanes, 8 * lanes] if is_large else []
+    is_long = any(nest.footprint(x, nest.axes) > size * machine.l1 for x, nest, _ in wide)
+    return [1, 4] if is_long else [4, 8, 1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorir import arith
 from tensorir.arith import Facts, Poly
-from tensorir.auto.cpu.plans import Blocking, Kernel
+from tensorir.auto.cpu.plans import UNBLOCKED, Kernel
 from tensorir.auto.stages.terms import Input
 from tensorir.ir import Var
 from tensorir.schedule import IndexMap
@@ -12,7 +12,7 @@ from tensorir.schedule import IndexMap
 
 def packed_layout(kernel: Kernel, found: Input) -> IndexMap | None:
     """None if an element would be stored more than once, as a window's are."""
-    (load,), levels = found.loads, kernel.levels(Blocking("whole", "whole", "columns", 0, 0, 0))
+    (load,), levels = found.loads, kernel.levels(UNBLOCKED)
     cell = [Var(f"i{n}") for n in range(len(load.indices))]
     facts = kernel.nest.facts
     equations = [(index, arith.variable(x)) for index, x in zip(load.indices, cell, strict=True)]
@@ -28,13 +28,15 @@ def packed_layout(kernel: Kernel, found: Input) -> IndexMap | None:
         for axis in group:
             fused = fused * axis.size + solved.get(axis.var, Poly.of(0))
         for inner in (level for level in levels[position + 1 :] if level.group == group):
-            fused = arith.floordiv(fused, Poly.of(inner.count), facts)
-        return arith.floormod(arith.recombine(fused, facts), Poly.of(levels[position].count), facts)
+            fused = arith.floordiv(fused, Poly.of(inner.extent), facts)
+        return arith.floormod(
+            arith.recombine(fused, facts), Poly.of(levels[position].extent), facts
+        )
 
     indices = []
     for positions in kernel.layout(found, levels, 0):
         index = Poly.of(0)
         for position in positions:
-            index = index * levels[position].count + digit(position)
+            index = index * levels[position].extent + digit(position)
         indices.append(arith.to_expr(arith.recombine(index, facts)))
     return IndexMap(tuple(cell), tuple(indices))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from tensorir.auto.cost.machine import Machine
+from tensorir.auto.cost.machine import LINE, Machine
 from tensorir.auto.cpu.axes import interleaved_group, reshaped, transposed_axis, vector_axis
 from tensorir.auto.cpu.plans import by_stride
 from tensorir.auto.sketch import Sketch
@@ -46,6 +46,8 @@ def plan_map(nest: Nest, machine: Machine, purpose: Purpose) -> MapPlan | None:
         width = _even_part(vector, min(machine.vector_bytes // 4, _WIDEST_SQUARE, lanes) * group)
         is_long = nest.arithmetic >= _LONG_CHAIN
         height = _even_part(across, 4 if is_long else max(min(lanes, width, _WIDEST_SQUARE), 8))
+        if across.is_scan:  # Its rows may share a set of the cache, so each line is used at once.
+            height = _even_part(across, LINE // nest.dtype.bytes)
         return MapPlan(outer, vector, [width], across, height)
 
     pieces = []
@@ -63,6 +65,15 @@ def plan_map(nest: Nest, machine: Machine, purpose: Purpose) -> MapPlan | None:
     elif nest.arithmetic >= _LONG_CHAIN and is_even:
         pieces = [pieces[0] // width, width] if pieces else [width]
 
+    parts = [
+        x
+        for x in outer
+        if x.size <= 8 and not x.is_symbolic and not any(y.uses(x) for y in nest.inputs)
+    ]
+    if (
+        is_ordered and parts
+    ):  # They are the parts of a word, and unrolling makes the shifts constant.
+        return MapPlan([x for x in outer if x is not parts[0]], vector, pieces, parts[0])
     last = nest.axes[-1]
     if last is not vector and last.size <= 4 and not (last.is_symbolic or last.is_scan):
         # Lowering interleaves the strided stores of the unrolled rows.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from tensorir.auto.cost.footprints import Layout
 from tensorir.auto.cost.machine import Machine
 from tensorir.auto.cpu.costs import Costs
 from tensorir.auto.cpu.plans import Blocking, Kernel, Packing, Tile
+from tensorir.auto.cpu.tile_costs import Operands, TileCosts
 from tensorir.auto.cpu.tiles import intrinsic_kernels, vector_kernels
 from tensorir.auto.stages.matching import A, B, Role
 from tensorir.auto.stages.nest import Nest, ceildiv, volume
@@ -19,8 +21,10 @@ from tensorir.auto.stages.terms import Update
 from tensorir.intrin import TensorIntrin
 from tensorir.ir import Buffer
 
-_SHORTLIST = 6  # the tiles for which blockings are searched
+_SHORTLIST = 10  # the tiles for which blockings are searched
 _OFFERED = 24  # the tiles that a search may try
+_SHAPES = 5  # of vector code, for one choice of axes
+_RIVAL = 2  # A slower tile may still win where memory is the limit.
 _VECTOR_CODE = 1.01  # An intrinsic wins a close call, since its author has tuned it.
 
 
@@ -62,38 +66,62 @@ def _ranked(
 ) -> tuple[Mapping[Tile, Costs], Mapping[Tile, float]]:
     """The promising tiles. The best few are costed with their best blocking, and the others are
     assumed to lose as much to the caches as the worst of those."""
-    update = Update(nest, options.may_copy)
-    layouts = {x: Layout(x, nest) for x in nest.operands}
-    matched = [
-        Costs(x, machine, layouts, options.constants)
-        for x in intrinsic_kernels(update, dict(options.intrinsics))
-    ]
-    matched = [model for model in matched if model.least < math.inf]
-    unrated = [x for x in matched if x.kernel.micro and x.kernel.micro.speed is None]
-    if not (unrated or (matched and options.are_named)):
-        matched += [
-            Costs(kernel, machine, layouts, options.constants)
-            for kernel in vector_kernels(update, machine)
-        ]
-
-    def bias(model: Costs) -> float:
-        return 1 if model.kernel.micro else _VECTOR_CODE
-
-    ordered = sorted(matched, key=lambda model: model.least * bias(model))
+    ordered = _candidates(Update(nest, options.may_copy), machine, options)
     # The caches decide between different axes, so each choice of those gets its turn.
-    leaders = {model.kernel.tile[:3]: model for model in reversed(ordered)}.values()
-    leading = [model for model in ordered if model in leaders][: _SHORTLIST // 2 + 1]
-    models = list(dict.fromkeys([*ordered[:1], *leading, *ordered]))[:_OFFERED]
+    leaders = {tile.kernel.tile[:3]: tile for tile in reversed(ordered)}.values()
+    leading = [tile for tile in ordered if tile in leaders][: _SHORTLIST // 2]
+    chosen = list(dict.fromkeys([*ordered[: _SHORTLIST // 3], *leading, *ordered]))[:_OFFERED]
+    layouts = {operand: Layout(operand, nest) for operand in nest.operands}
+    models = [Costs(tile, layouts) for tile in chosen]
     costs: dict[Tile, float] = {}
     loss = 0.0
     for position, model in enumerate(models):
-        best = min(costs.values(), default=math.inf)
-        if position < _SHORTLIST and model.least * bias(model) < best:
-            costs[model.kernel.tile] = model.total(_best_blocking(model)) * bias(model)
-            loss = max(loss, costs[model.kernel.tile] - model.least * bias(model))
+        best, least = min(costs.values(), default=math.inf), model.tile.least * _bias(model.kernel)
+        if position < _SHORTLIST and least < best:
+            costs[model.kernel.tile] = model.total(_best_blocking(model)) * _bias(model.kernel)
+            loss = max(loss, costs[model.kernel.tile] - least)
         else:
-            costs[model.kernel.tile] = max(model.least * bias(model) + loss, best * 1.001)
+            costs[model.kernel.tile] = max(least + loss, best * 1.001)
     return {model.kernel.tile: model for model in models}, near_best(costs)
+
+
+def _candidates(update: Update, machine: Machine, options: Options) -> list[TileCosts]:
+    """The tiles that are not clearly beaten, the fastest first."""
+
+    operands = Operands(options.constants, set() if options.are_named else _in_panels(update.nest))
+
+    def costed(kernels: Iterator[Kernel]) -> list[TileCosts]:
+        return [TileCosts(kernel, machine, operands) for kernel in kernels]
+
+    tiles = costed(intrinsic_kernels(update, dict(options.intrinsics)))
+    insisting = (
+        x for x in tiles if x.kernel.micro and (options.are_named or not x.kernel.micro.speed)
+    )
+    if not any(tile.least < math.inf for tile in insisting):
+        tiles += costed(vector_kernels(update, machine))
+    kept, best, counts = [], math.inf, Counter[object]()
+    for tile in sorted(tiles, key=lambda tile: tile.floor):
+        kind = tile.kernel.tile[:3], bool(tile.kernel.micro)
+        if tile.floor < _RIVAL * best and (counts[kind] < _SHAPES or tile.kernel.micro):
+            counts[kind] += 1
+            kept += [tile] if tile.least < math.inf else []
+            best = min(best, tile.least)
+    return sorted(kept, key=lambda tile: tile.least * _bias(tile.kernel))
+
+
+def _in_panels(nest: Nest) -> set[Buffer]:
+    """The inputs that are stored as `W[j // 16, k, j % 16]` is, for any width and any axes of k."""
+    found = set()
+    for operand in nest.inputs:
+        own = [x for x in nest.spatial if [y for y in nest.inputs if y.uses(x)] == [operand]]
+        across, deep = ([operand.stride(x) or 0 for x in axes] for axes in (own, nest.reducing))
+        if 1 in across and min(deep) >= 8 and max(across) > max(deep):
+            found.add(operand.buffer)
+    return found
+
+
+def _bias(kernel: Kernel) -> float:
+    return 1 if kernel.micro else _VECTOR_CODE
 
 
 def _with(blocking: Blocking, field: str, value: Any) -> Blocking:
@@ -126,11 +154,20 @@ def _starts(model: Costs, options: Mapping[str, Sequence[Any]]) -> Iterator[Bloc
         for b in options["b"]:
             panels = nearest("panels", min(machine.l2 / 2 / panel, shares), columns)
             yield Blocking(b, a, "columns", 0, panels, 0)
+            if panel > machine.l2 // 4:
+                yield Blocking(
+                    b,
+                    a,
+                    "columns",
+                    nearest("depth", 256, panel),
+                    nearest("panels", min(4, shares), columns),
+                    0,
+                )
             yield Blocking(
                 b, a, "output", 0, 0, nearest("tiles", rows / machine.enough_tasks, rows)
             )
         # A large input that is read once streams best in a few long rows.
-        depth = nearest("depth", 8, volume(kernel.steps[0]))
+        depth = nearest("depth", 8, volume(kernel.nest.reducing))
         yield Blocking(options["b"][0], a, "columns", depth, nearest("panels", shares, columns), 0)
 
 
@@ -138,8 +175,8 @@ def _options(model: Costs) -> dict[str, Sequence[Any]]:
     kernel, cores = model.kernel, model.machine.cores
 
     def packings(side: int) -> list[Packing]:
-        found: list[Packing] = ["in place"] if model.allows(side, False) else []
-        if model.allows(side, True):
+        found: list[Packing] = ["in place"] if model.tile.allows(side, False) else []
+        if model.tile.allows(side, True):
             found += ["in loop", "once", "whole"] if kernel.nest.shared else ["in loop", "whole"]
         return found
 
@@ -153,32 +190,29 @@ def _options(model: Costs) -> dict[str, Sequence[Any]]:
     return {
         "b": packings(B),
         "a": packings(A),
-        "order": ["columns", "output"] if kernel.inputs(B) else ["output"],
-        "depth": _depths(kernel, model.machine),
+        "order": ["columns", "output"] if kernel.inputs[B] else ["output"],
+        "depth": _depths(kernel),
         "panels": blocks(Role.COLUMN, (1, 2, 4, 8, 3, 6, 16)),
         "tiles": blocks(Role.ROW, (1, 4, 16)),
     }
 
 
-def _depths(kernel: Kernel, machine: Machine) -> list[int]:
-    """Sizes for a block of the outermost loop of the reduction."""
-    group, micro = kernel.steps[0], kernel.micro
-    is_depth = group == kernel.groups[Role.DEPTH]
-    count = kernel.count(Role.DEPTH) if is_depth else volume(group)
-    is_symbolic = any(axis.is_symbolic for axis in group)
-    if (
-        kernel.tile.lanes == "depth"
-        or not kernel.terms.can_cache
-        or (micro and (micro.has_init or is_symbolic))
-    ):
+def _depths(kernel: Kernel) -> list[int]:
+    """Sizes for a block of depth: a few rows of a stream, or what a cache holds of a panel."""
+    micro, sizes = kernel.micro, {0}
+    if kernel.tile.lanes == "depth" or not kernel.terms.can_cache or (micro and micro.has_init):
         return [0]
-    each = volume(kernel.nest.reducing) / count
-    wanted = [round(terms / each) for terms in (4, 8, 16, 256, 512, 1024)]
-    if is_symbolic:
-        return [0, *(size for size in wanted[:3] if size)]
-    sizes = _even_parts(count, [ceildiv(count, size) for size in wanted if size])
-    exact = (size for size in sizes if count % size == 0 or is_depth or not micro)
-    return [0, *(size for size in exact if size < count)]
+    for terms in 4, 8, 16, 128, 256, 512, 1024:
+        group, size = kernel.cut(steps := max(terms // kernel.tile.step, 1))
+        count, position = kernel.step_counts[group], kernel.steps.index(group)
+        inner = math.prod(kernel.step_counts[x] for x in kernel.steps[position + 1 :])
+        if any(axis.is_symbolic for axis in group):
+            sizes |= {size * inner} if steps <= 16 and not micro else set()
+            continue
+        (size,) = _even_parts(count, [ceildiv(count, size)])
+        is_exact = count % size == 0 or group == kernel.groups[Role.DEPTH] or not micro
+        sizes |= {size * inner} if is_exact and size < count else set()
+    return sorted(sizes)
 
 
 def _even_parts(total: int, counts: Sequence[int]) -> list[int]:

@@ -20,15 +20,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from tensorir.auto.stages.matching import ROLES, A, B, Digit, MicroKernel, Role
 from tensorir.auto.stages.nest import Axis, Nest, Operand, ceildiv, volume
 from tensorir.auto.stages.terms import Input, Terms
-from tensorir.ir import Cast, Load
+from tensorir.ir import Cast, DType, Load
 
 Group = tuple[Axis, ...]  # axes that are fused into one loop, outermost first
+Axes = tuple[int, ...]  # the same, by their positions in the nest
 
 # "in loop" packs what the next few tiles need. "once" packs outside all loops that do not change
 # the input, and "whole" packs all of it before the first loop.
@@ -36,12 +37,12 @@ Packing = Literal["in place", "in loop", "once", "whole"]
 
 
 class Tile(NamedTuple):
-    """The results that stay in registers. Axes are given by their positions in the nest."""
+    """The results that stay in registers."""
 
     lanes: Literal["columns", "depth"]  # what a vector holds: several results, or several terms
-    columns: tuple[int, ...]
-    rows: tuple[int, ...]
-    depth: tuple[int, ...]
+    columns: Axes
+    rows: Axes
+    depth: Axes
     intrinsic: str  # or "" for unrolled vector code
     width: int
     height: int
@@ -57,6 +58,9 @@ class Blocking(NamedTuple):
     tiles: int  # in a block of rows
 
 
+UNBLOCKED = Blocking("whole", "whole", "columns", 0, 0, 0)
+
+
 class Tier(IntEnum):
     SHARED, OUTER, DEPTH, ROWS, COLUMNS, STEP, TILE = range(7)
 
@@ -66,7 +70,7 @@ class Level(NamedTuple):
 
     tier: Tier
     group: Group
-    count: int  # type: ignore[assignment]
+    extent: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +91,11 @@ class Kernel:
     def units(self) -> dict[Role, int]:
         return dict(zip(ROLES, (self.tile.height, self.tile.width, self.tile.step), strict=True))
 
-    @property
+    @cached_property
+    def sizes(self) -> dict[Role, int]:
+        return {role: volume(group) for role, group in self.groups.items()}
+
+    @cached_property
     def vector(self) -> Group:
         return self.groups[Role.COLUMN if self.tile.lanes == "columns" else Role.DEPTH]
 
@@ -97,13 +105,15 @@ class Kernel:
             return A
         return None if found.uses(self.groups[Role.ROW]) else B
 
-    def inputs(self, side: int) -> list[Input]:
-        own = (found for found in self.terms.inputs if self.side(found) == side)
-        return [found for found in own if found.uses(self.nest.axes)]
+    @cached_property
+    def inputs(self) -> dict[int, list[Input]]:
+        """Those of each side that change within the nest."""
+        own = [found for found in self.terms.inputs if found.uses(self.nest.axes)]
+        return {side: [found for found in own if self.side(found) == side] for side in (A, B)}
 
     def count(self, role: Role) -> int:
         """The number of tiles along a role."""
-        return ceildiv(volume(self.groups[role]), self.units[role])
+        return ceildiv(self.sizes[role], self.units[role])
 
     def is_symbolic(self, role: Role) -> bool:
         return any(axis.is_symbolic for axis in self.groups[role])
@@ -118,11 +128,24 @@ class Kernel:
     def steps(self) -> list[Group]:
         """The loops of the reduction. They follow the largest input that has several of them."""
         depth, reducing = self.groups[Role.DEPTH], self.nest.reducing
-        ordered = reducing if self.nest.has_narrow_sum else memory_order(self.nest, reducing)
+        ordered = reducing if self.nest.has_narrow_sum else memory_order(self.nest)
         others = [(axis,) for axis in ordered if axis not in depth]
         if self.micro or not depth:
             return [*others, *filter(None, [depth])]
         return [depth if x is depth[-1] else (x,) for x in ordered if x not in depth[:-1]]
+
+    @cached_property
+    def step_counts(self) -> dict[Group, int]:
+        depth = self.groups[Role.DEPTH]
+        return {x: self.count(Role.DEPTH) if x == depth else x[0].size for x in self.steps}
+
+    def cut(self, steps: int) -> tuple[Group, int]:
+        """The loop at which a block of about this many steps ends, and its iterations in one."""
+        for group in reversed(self.steps[1:]):
+            if steps < self.step_counts[group] or any(axis.is_symbolic for axis in group):
+                return group, steps
+            steps //= self.step_counts[group]
+        return self.steps[0], steps
 
     @cached_property
     def digits(self) -> Sequence[Digit]:
@@ -150,8 +173,12 @@ class Kernel:
         outer += blocks(Tier.OUTER, columns, self.count(Role.COLUMN), blocking.panels)
         outer += blocks(Tier.OUTER, rows, self.count(Role.ROW), blocking.tiles)
         found += sorted(outer, key=lambda level: self._rank[blocking.order][level.group[-1]])
-        counts = {x: self.count(Role.DEPTH) if x == depth else x[0].size for x in self.steps}
-        found += blocks(Tier.DEPTH, self.steps[0], counts[self.steps[0]], blocking.depth)
+        counts = dict(self.step_counts)
+        if blocking.depth:
+            cut, size = self.cut(blocking.depth)
+            outside = self.steps[: self.steps.index(cut)]
+            found += [Level(Tier.DEPTH, group, counts.pop(group)) for group in outside]
+            found += blocks(Tier.DEPTH, cut, counts[cut], size)
         found += inner(Tier.ROWS, rows, self.count(Role.ROW))
         found += inner(Tier.COLUMNS, columns, self.count(Role.COLUMN))
         for group, count in counts.items():
@@ -169,7 +196,7 @@ class Kernel:
 
     @cached_property
     def _rank(self) -> dict[str, dict[Axis, tuple[int, ...]]]:
-        spatial, weights = self.nest.spatial, self.inputs(B)
+        spatial, weights = self.nest.spatial, self.inputs[B]
         written = {x: n for n, x in enumerate(by_stride(self.nest.outputs[0], spatial))}
         reuses = {x: int(not any(found.uses([x]) for found in weights)) for x in spatial}
         return {
@@ -205,24 +232,39 @@ class Kernel:
                 used.insert(sum(levels[n].tier < Tier.STEP for n in used), used.pop())
         return [[n] for n in used]
 
+    def stored_type(self, found: Input) -> DType:
+        """That of an input once it is packed."""
+        if self.micro and self.micro.description:
+            return self.micro.description.operands[self.side(found) or A].buffer.dtype
+        return found.expr.dtype
+
     def is_relaid(self, found: Input) -> bool:
         """Whether packing an input only moves its elements."""
-        load = found.expr
-        if self.micro and self.micro.description:
-            theirs = self.micro.description.operands[self.side(found) or A].buffer
-            load = load.value if isinstance(load, Cast) else load
-            return isinstance(load, Load) and load.dtype is theirs.dtype
-        return isinstance(load, Load)
+        load = found.expr.value if isinstance(found.expr, Cast) else found.expr
+        return isinstance(load, Load) and load.dtype is self.stored_type(found)
 
-    def padded(self, blocking: Blocking) -> list[Role]:
+    def padded(self, blocking: Blocking) -> tuple[Role, ...]:
         """The roles whose partial tiles are computed whole, on packed inputs that end in zeros."""
-        blocks = blocking.tiles, blocking.panels, blocking.depth * (len(self.steps) == 1)
-        ragged = [r for r, size in zip(ROLES, blocks, strict=True) if self.is_ragged(r, size)]
         if self.micro:
-            return ragged
+            cut, depth = self.cut(blocking.depth)
+            blocks = blocking.tiles, blocking.panels, depth * (cut == self.groups[Role.DEPTH])
+            return tuple(
+                r for r, size in zip(ROLES, blocks, strict=True) if self.is_ragged(r, size)
+            )
         is_packed = blocking.b != "in place" and None not in map(self.side, self.terms.inputs)
-        is_padded = Role.COLUMN in ragged and self.tile.lanes == "columns" and is_packed
-        return [Role.COLUMN] if is_padded and self.terms.can_cache else []
+        can_pad = is_packed and self.tile.lanes == "columns" and self.terms.can_cache
+        can_pad = can_pad and not self.nest.has_gather
+        return (Role.COLUMN,) if can_pad and self.is_ragged(Role.COLUMN, blocking.panels) else ()
+
+    def is_valid(self, blocking: Blocking) -> bool:
+        """An input that is read in place cannot be padded, and nor can a gather."""
+        padded = set(self.padded(blocking))
+        a_fits = blocking.a != "in place" or padded <= {Role.COLUMN}
+        return (
+            not (padded and self.nest.has_gather)
+            and a_fits
+            and (blocking.b != "in place" or padded <= {Role.ROW})
+        )
 
     def cut_short(self, blocking: Blocking) -> list[Role]:
         """The roles whose partial tiles get code of their own."""
@@ -238,7 +280,7 @@ class Kernel:
         """Vector code reads anything. An intrinsic needs a plain array in its own layout."""
         if self.micro is None or self.micro.description is None:
             return True
-        (found,), theirs = self.inputs(side), self.micro.description.operands[side]
+        (found,), theirs = self.inputs[side], self.micro.description.operands[side]
         load = found.expr.value if isinstance(found.expr, Cast) else found.expr
         if not (isinstance(load, Load) and self.micro.takes_any_strides and len(found.loads) == 1):
             return False
@@ -281,6 +323,11 @@ class Kernel:
         return (-1, 0) if others else (position, int(step))
 
 
+def is_even(operand: Operand, group: Group) -> bool:
+    """Whether an operand has one stride along fused axes."""
+    return all(map(operand.continues, group, group[1:]))
+
+
 def first(levels: Sequence[Level], tier: Tier) -> int:
     """The position of the first level of a tier or a later one."""
     return next((n for n, level in enumerate(levels) if level.tier >= tier), len(levels))
@@ -291,8 +338,10 @@ def by_stride(operand: Operand, axes: Sequence[Axis]) -> list[Axis]:
     return sorted(axes, key=lambda axis: -abs(operand.stride(axis) or math.inf))
 
 
-def memory_order(nest: Nest, axes: Sequence[Axis]) -> list[Axis]:
-    """The order of the largest input that all of the axes index, or else the order as written."""
+@lru_cache(maxsize=16)
+def memory_order(nest: Nest) -> list[Axis]:
+    """The reduction's axes as the largest input that has them all orders them, or as written."""
+    axes = nest.reducing
     whole = [x for x in nest.inputs if all(x.stride(axis) for axis in axes)]
     guide = max(whole, key=lambda x: nest.footprint(x, nest.axes), default=None)
     return list(axes) if guide is None else by_stride(guide, axes)

@@ -48,7 +48,7 @@ class Applier:
         digits: dict[Group, list[LoopRV]] = {(axis,): [handles[axis]] for axis in nest.shared}
         for group in groups:
             loop = sketch.fused([handles[axis] for axis in group])
-            counts = [level.count for level in own if level.group == group]
+            counts = [level.extent for level in own if level.group == group]
             is_exact = len(counts) == 1 and counts[0] == volume(group)
             is_symbolic = any(axis.is_symbolic for axis in group)
             factors = [None if is_symbolic else counts[0], *counts[1:]]
@@ -180,7 +180,7 @@ class Applier:
         tile, lanes = first(self.levels, Tier.TILE), self.sketch.machine.lanes(self.nest.dtype)
         for loop in self.loops[tile:-1]:
             self.sch.unroll(loop)
-        if len(self.nest.outputs) > 1 and self.levels[-1].count > lanes:
+        if len(self.nest.outputs) > 1 and self.levels[-1].extent > lanes:
             # LLVM packs a mask that is wider than a register, and unpacks it for each use.
             pieces, self.loops[-1] = self.sch.split(self.loops[-1], [None, lanes])
             self.sch.unroll(pieces)
@@ -191,12 +191,12 @@ class Applier:
         if steps.tier != Tier.STEP:
             return
         is_known = isinstance(self.sch.get(loop).extent, IntImm)
-        if is_known and steps.count <= 9 and steps.count * size <= _UNROLLED:
+        if is_known and steps.extent <= 9 and steps.extent * size <= _UNROLLED:
             self.sch.unroll(loop)
             return
         self._prefetch_loads()
         # A few steps in each iteration save the loop's own instructions.
-        counts = [n for n in (4, 2) if is_known and steps.count % n == 0 and n * size <= _UNROLLED]
+        counts = [n for n in (4, 2) if is_known and steps.extent % n == 0 and n * size <= _UNROLLED]
         if counts and self.kernel.tile.height > 1:
             costs = {counts[0]: 1.0, 1: 1.03}
             if (count := self.sketch.choices.choose(f"{self.stage.name}.unroll", costs)) > 1:
@@ -213,6 +213,6 @@ class Applier:
         if tile.lanes == "depth" and len(self.kernel.steps) == 1 and tile.height == 1:
             is_short = nest.footprint(largest, nest.reducing) * tile.width <= machine.l1
             is_far = machine.far_bandwidth(size) == machine.memory_bandwidth
-            costs[self.levels[position].count * tile.width] = 0.9 if is_short and is_far else 1.1
+            costs[self.levels[position].extent * tile.width] = 0.9 if is_short and is_far else 1.1
         if distance := self.sketch.choices.choose(f"{self.stage.name}.prefetch_loads", costs):
             self.sch.annotate(self.loops[position], PREFETCH_LOADS, distance)

@@ -164,7 +164,7 @@ def _schedule_stage(sketch: Sketch, stage: AnchorStage) -> None:
         and not nest.reducing
     )
     is_tiny = (
-        not nest.spatial and volume(nest.axes) < 64 and not any(x.is_symbolic for x in nest.axes)
+        not nest.spatial and volume(nest.axes) <= 64 and not any(x.is_symbolic for x in nest.axes)
     )
     if is_flat and nest.outputs and not is_tiny:
         if not nest.reducing and sketch.succeeds(maps.schedule, sketch, stage.block):

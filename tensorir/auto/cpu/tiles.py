@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from tensorir.auto.cost.machine import Machine
-from tensorir.auto.cpu.plans import Group, Kernel, Tile, by_stride, memory_order
+from tensorir.auto.cpu.plans import Axes, Group, Kernel, Tile, by_stride, is_even, memory_order
 from tensorir.auto.stages.matching import ROLES, A, B, C, Intrinsics, Role, micro_kernel
 from tensorir.auto.stages.nest import Axis, Nest, ceildiv, volume
 from tensorir.auto.stages.terms import Terms, Update
@@ -32,7 +32,7 @@ def vector_kernels(update: Update, machine: Machine) -> Iterator[Kernel]:
             for vectors in (n for n in (1, 2, 3, 4, 8) if n <= ceildiv(volume(columns), lanes)):
                 width = _at_most(vectors * lanes, columns)
                 for height in _heights(nest, terms, rows, columns, vectors, machine.registers):
-                    axes = (_positions(nest, group) for group in (columns, rows, ()))
+                    axes = _positions(nest, columns, rows, ())
                     yield Kernel(nest, Tile("columns", *axes, "", width, height, 1), terms)
 
     # A narrow sum that was left for an intrinsic must keep its order.
@@ -52,7 +52,7 @@ def vector_kernels(update: Update, machine: Machine) -> Iterator[Kernel]:
             for width in sorted({_at_most(n, columns) for n in (1, 2, 3, 4, 8) if n <= fitting}):
                 most = min(registers * 2 // 3 // (height * width), volume(depth) // lanes)
                 for vectors in (n for n in (1, 2, 4, 8) if n <= max(most, 1)):
-                    axes = (_positions(nest, group) for group in (columns, rows, depth))
+                    axes = _positions(nest, columns, rows, depth)
                     step = _at_most(vectors * lanes, depth)
                     yield Kernel(nest, Tile("depth", *axes, "", width, height, step), terms)
 
@@ -66,8 +66,8 @@ def _heights(
     if volume(nest.reducing) < 32:  # A large tile would be mostly code to compile.
         registers = registers * 3 // 4
     most = min((registers - held - spare) // (vectors * len(nest.outputs)), _MOST_ROWS)
-    is_even = all(all(map(x.continues, rows, rows[1:])) for x in nest.operands)
-    if not is_even or any(axis.is_symbolic or axis.is_guarded for axis in rows):
+    is_plain = all(is_even(operand, rows) for operand in nest.operands)
+    if not is_plain or any(axis.is_symbolic or axis.is_guarded for axis in rows):
         most = min(most, 8)
     size = volume(rows)
     if most < 1:
@@ -81,8 +81,9 @@ def _at_most(size: int, group: Group) -> int:
     return size if is_open else min(size, volume(group))
 
 
-def _positions(nest: Nest, group: Group) -> tuple[int, ...]:
-    return tuple(map(nest.axes.index, group))
+def _positions(nest: Nest, columns: Group, rows: Group, depth: Group) -> tuple[Axes, Axes, Axes]:
+    a, b, c = (tuple(map(nest.axes.index, group)) for group in (columns, rows, depth))
+    return a, b, c
 
 
 def _spatial_groups(nest: Nest) -> list[Group]:
@@ -101,7 +102,7 @@ def _spatial_groups(nest: Nest) -> list[Group]:
 
 
 def _suffixes(axes: Sequence[Axis]) -> list[Group]:
-    """A longer one is pointless if the shorter is long, and fusing a guarded axis hides its guard."""
+    """A longer one is pointless if the shorter is long, and a fused axis would hide its guard."""
     found = [tuple(axes[-1:])]
     for axis in reversed(axes[:-1]):
         is_long = volume(x for x in found[-1] if not x.is_symbolic) >= 512
@@ -118,7 +119,7 @@ def _is_packed(nest: Nest, outer: Axis, inner: Axis) -> bool:
 
 def _depth_groups(nest: Nest, lanes: int) -> list[Group]:
     """The axes of the reduction along which some input is contiguous."""
-    ordered = memory_order(nest, nest.reducing)
+    ordered = memory_order(nest)
     groups: list[Group] = [(x,) for x in ordered if any(y.stride(x) == 1 for y in nest.inputs)]
     for outer, inner in itertools.pairwise(ordered):
         groups += [(outer, inner)] if _is_packed(nest, outer, inner) else []
@@ -140,8 +141,11 @@ def intrinsic_kernels(update: Update, intrinsics: Intrinsics) -> Iterator[Kernel
         return
     micros = [found for name, x in intrinsics.items() if (found := micro_kernel(name, x))]
     micros = [x for x in micros if all(x.digits_by_axis(n) is not None for n in (C, A, B))]
-    ordered = memory_order(nest, nest.reducing)
+    ordered = memory_order(nest)
     depths = dict.fromkeys([(ordered[-1],), _suffixes(ordered)[-1], tuple(ordered)])
+    if len(ordered) > 1 and _is_packed(nest, *ordered[-2:]):
+        # Taking the same part of consecutive words needs no shuffle.
+        depths[(*ordered[:-2], ordered[-1], ordered[-2])] = None
     spatial = [*_spatial_groups(nest), ()]
     for columns, rows in itertools.product(spatial, spatial):
         terms = update.split(rows, columns)
@@ -162,7 +166,7 @@ def intrinsic_kernels(update: Update, intrinsics: Intrinsics) -> Iterator[Kernel
             if micro.has_init and not (is_one_call and nest.block.init):
                 continue
             if is_a and is_b and micro.matches(store, (a.expr, b.expr), nest.facts):
-                axes = (_positions(nest, group) for group in (columns, rows, depth))
+                axes = _positions(nest, columns, rows, depth)
                 height, width, step = map(micro.tile, ROLES)
                 tile = Tile("columns", *axes, micro.name, width, height, step)
                 yield Kernel(nest, tile, terms._replace(inputs=(a, b)), micro)

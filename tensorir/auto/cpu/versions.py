@@ -33,11 +33,11 @@ def plan_versions(graph: Graph, machine: Machine, choices: Choices) -> Versions 
             continue
         size, known = found
         few = _FEW_ROWS // known
-        options = (
-            {(1, few): 1.0, (few,): 1.1}
-            if len(reductions) < _SMALL_FUNCTION
-            else {(few // 2,): 1.0}
-        )
+        # Each version takes time to compile, and more so with partial tiles along other axes.
+        is_simple = sum(axis.is_symbolic for axis in nest.axes) == len(size.variables)
+        options: dict[tuple[int, ...], float] = {(few // 2,): 1.1}
+        if is_simple and len(reductions) < _SMALL_FUNCTION:
+            options[1, few] = 1.0
         limits = choices.choose("versions", options)
         return Versions(arith.to_expr(size), limits)
     return None

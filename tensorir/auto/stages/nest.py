@@ -12,6 +12,7 @@ from tensorir.analysis.accesses import Access, block_accesses
 from tensorir.analysis.layouts import flat_index
 from tensorir.arith import Facts, Poly
 from tensorir.arith.guards import guard_polys
+from tensorir.arith.poly import variables_in
 from tensorir.ir import Binary, Block, Buffer, Call, DType, Expr, For, Load, Store, Var, While
 from tensorir.ir.traverse import body_exprs, substmts, variables
 from tensorir.schedule import nests
@@ -46,11 +47,11 @@ class Axis:
     is_guarded: bool = False  # The block's predicate depends on it.
     is_scan: bool = False  # Its iterations run in order.
 
-    @property
+    @cached_property
     def var(self) -> Var:
         return self.loop.loop_var
 
-    @property
+    @cached_property
     def is_symbolic(self) -> bool:
         return self.extent.value is None
 
@@ -81,6 +82,7 @@ class Operand:
     offset: Poly
     conditions: tuple[Poly, ...]  # those within the block, such as a padding's
     shared: frozenset[Var]  # the variables of the loops around the block's own
+    keys: frozenset[Var]  # the loops on which a loaded index depends
     steps: dict[Var, Poly | None] = field(default_factory=dict)  # caches `step`
 
     @property
@@ -88,21 +90,19 @@ class Operand:
         return self.node.buffer
 
     def uses(self, axis: Axis) -> bool:
-        return any(index.varies({axis.var}) for index in self.indices)
+        return axis.var in self.variables
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return variables_in(self.indices) | self.keys
 
     def step(self, axis: Axis) -> Poly | None:
         """In elements, between consecutive iterations; None if that is not constant."""
         if axis.var not in self.steps:
             step, rest = self.offset.factor(axis.var)
-            is_gathered = any(index.is_data for index in self.indices[-1:]) or axis.var in self.keys
-            is_uneven = is_gathered or axis.var in step.variables | rest.variables
+            is_uneven = axis.var in self.keys | step.variables | rest.variables
             self.steps[axis.var] = None if is_uneven else step
         return self.steps[axis.var]
-
-    @cached_property
-    def keys(self) -> frozenset[Var]:
-        """The loops on which a loaded index depends."""
-        return frozenset(x for index in self.indices if index.is_data for x in index.variables)
 
     def stride(self, axis: Axis) -> int | None:
         """`step`, with estimates for symbolic sizes."""
@@ -156,7 +156,8 @@ class Nest:
             offset = flat_index(access.buffer, access.indices, site.facts)
             guard = () if access.stmt in block.init else access.site.guard[outer:]
             conditions = tuple(poly for poly in guard_polys(guard) if poly is not None)
-            operand = Operand(access.node, access.indices, offset, conditions, shared)
+            keys = _keys(access, self.facts, program.all_loops(block))
+            operand = Operand(access.node, access.indices, offset, conditions, shared, keys)
             found.setdefault((access.buffer, access.indices), operand)
         self.operands = list(found.values())
         self.outputs = [x for x in self.operands if isinstance(x.node, Store)]
@@ -208,10 +209,14 @@ class Nest:
         return is_single and not (self.reducing or self.block.init or self.has_loops)
 
     @cached_property
+    def has_gather(self) -> bool:
+        return any(operand.keys for operand in self.inputs)
+
+    @cached_property
     def has_loops(self) -> bool:
         return any(isinstance(stmt, For | While) for stmt in substmts(self.block.body))
 
-    @property
+    @cached_property
     def dtype(self) -> DType:
         """Its widest type, which decides how many lanes fill a register."""
         return max((operand.buffer.dtype for operand in self.operands), key=lambda t: t.bytes)
@@ -225,6 +230,17 @@ class Nest:
         """Roughly, the bytes of an operand that these axes cover."""
         whole = math.prod(estimate(size, self.sizes) for size in operand.buffer.shape)
         return min(volume(filter(operand.uses, axes)), whole) * operand.buffer.dtype.bytes
+
+
+def _keys(access: Access, facts: Facts, loops: Sequence[For]) -> frozenset[Var]:
+    """An index that is in a let, or that goes through a view, may depend on any loop."""
+    assert isinstance(access.node, Load | Store) and access.indices is not None
+    if not any(index.is_data for index in access.indices):
+        return frozenset()
+    used = variables(*(index for index in access.node.indices if not index.is_index))
+    if access.named not in (None, access.buffer) or not used or not all(x.is_index for x in used):
+        return frozenset(loop.loop_var for loop in loops)
+    return variables_in(arith.index_poly(var, facts) for var in used)
 
 
 def _limited_sizes(program: Program, block: Block) -> dict[Var, int]:

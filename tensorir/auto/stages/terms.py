@@ -110,7 +110,9 @@ class Update:
             axes = frozenset(x for x in (*nest.shared, *nest.axes) if x.var in found.counters)
             work = sum(_operations(part) for part in subexprs(node) if not part.is_index)
             is_gathered = any(load.offset.is_data for load in found.loads)
-            can_pack = self.may_copy and is_evaluated and not is_gathered
+            # A gather may be out of bounds for an instance that does not run.
+            is_sure = not (nest.guards or any(axis.is_symbolic for axis in nest.axes))
+            can_pack = self.may_copy and is_evaluated and (is_sure or not is_gathered)
             self._inputs[id(node)] = Input(node, found.loads, axes, work, can_pack)
         return self._inputs[id(node)]
 
