@@ -1,9 +1,9 @@
 """Check and time automatic schedules of examples/workloads beside numpy and PyTorch.
 
 Each contender has a process of its own, since idle thread pools spin, and they take turns. All use
-every core, and all packing is inside the timed call. A ratio is to the faster library, and counts as
-3 at most in the mean. The roofline is the time of a kernel's multiply-adds at the measured peak, or
-of reading its arrays once at the rate measured for that many bytes, whichever is longer.
+every core, and all packing is inside the timed call. A ratio is to the faster library, and counts
+as 3 at most in the mean. The roofline is the time of a kernel's multiply-adds at the measured peak,
+or of reading its arrays once at the rate measured for that many bytes, whichever is longer.
 """
 
 import argparse

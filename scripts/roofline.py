@@ -54,8 +54,8 @@ def reading_seconds(size, target):
 
 
 def least_seconds(workload, target):
-    """A vector instruction multiplies half as many float64s as float32s. It multiplies twice as many
-    8-bit integers, or four times as many with a dot-product instruction."""
+    """A vector instruction multiplies half as many float64s as float32s. It multiplies twice as
+    many 8-bit integers, or four times as many with a dot-product instruction."""
     arrays = workload.arguments()
     has_dot = not tensorir.Target(target).features.isdisjoint({"avx512vnni", "avxvnni", "dotprod"})
     rate = {8: 0.5, 1: 4 if has_dot else 2}.get(arrays[0].itemsize, 1)

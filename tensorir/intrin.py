@@ -47,7 +47,8 @@ class TensorIntrin:
         impl = _as_function(self.sources[1], "implementation")
         if not structural_equal(outline(self.desc), outline(impl), map_free_vars=True):
             raise TensorIRError(
-                f'the description and the implementation of "{self.name}" take different parameters',
+                f'the description and the implementation of "{self.name}" take different '
+                "parameters",
                 hint="Types, shapes and scopes must agree; only strides and offsets may differ.",
             )
         return impl

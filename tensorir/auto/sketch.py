@@ -40,18 +40,11 @@ class AnchorStage(NamedTuple):
         return [*self.feeders, *filter(None, [self.epilogue])]
 
 
-@dataclass(frozen=True)
-class _Place:
-    path: tuple[Stmt, ...]  # from below the root to a block
-    program: Program = field(compare=False)
-
-
-@lru_cache(maxsize=256)
-def _described(place: _Place) -> Nest:
-    """A step leaves the other statements of the root as they are, and so their descriptions."""
-    block = place.path[-1]
-    assert isinstance(block, Block)
-    return Nest(place.program, block)
+@lru_cache(maxsize=4096)
+def _description_at(path: tuple[Stmt, ...]) -> list[Nest]:
+    """A slot for the block at the end of a path from below the root. A step leaves the root's other
+    statements as they are, and so their descriptions."""
+    return []
 
 
 @dataclass
@@ -61,6 +54,7 @@ class Sketch:
     choices: Choices
     intrinsics: tuple[str, ...] | None
     refused: set[str] = field(default_factory=set)  # the intrinsics that tensorize has refused
+    heaviest: int = 0  # the most instances that a block has
     # The constant parameters, each with the layout that a plan wants for it, if any.
     layouts: dict[Buffer, IndexMap | None] = field(default_factory=dict)
 
@@ -80,7 +74,9 @@ class Sketch:
 
     def nest(self, block: BlockRV) -> Nest:
         node = self.sch.get(block)
-        return _described(_Place(self.program.paths[node.id][1:], self.program))
+        if not (slot := _description_at(self.program.paths[node.id][1:])):
+            slot.append(Nest(self.program, node))
+        return slot[0]
 
     def is_open(self, handle: BlockRV) -> bool:
         """Whether rules may change it: it is not opaque, and its loops are all still serial."""

@@ -1,4 +1,4 @@
-"""Plan which products are better without their zero points or their scale. No step is taken here."""
+"""Plan which products are better without their zero points or their scale."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _costs(nest: Nest, intrinsics: Intrinsics) -> dict[tuple[int, int] | None, f
     if cell.dtype.is_float:  # The scale is a second instruction for each term.
         is_scaled = plain.scale is not None and bool(nest.block.init) and has_reuse(nest)
         return {(0, 0): _OVERHEAD, None: 2} if is_scaled else {}
-    micros = [found for name, x in intrinsics.items() if (found := micro_kernel(name, x))]
+    micros = [*filter(None, (micro_kernel(name, x) for name, x in intrinsics.items()))]
     micros = [micro for micro in micros if (micro.tile(Role.ROW) > 1) == has_reuse(nest)]
 
     last = [it.var for it in nest.block.iter_vars if it.var in variables(*cell.indices[-1:])]

@@ -22,7 +22,7 @@ _CHUNK = 1024  # the fewest elements that a thread takes of a single loop
 
 
 class MapPlan(NamedTuple):
-    """The loops are `outer`, the pieces of `vector` and of `rows`, the scans, a row, and the lanes."""
+    """The loops are `outer`, the pieces of `vector`, the scans, `rows`, and the lanes."""
 
     outer: list[Axis]
     vector: Axis

@@ -216,7 +216,7 @@ def _depths(kernel: Kernel) -> list[int]:
 
 
 def _even_parts(total: int, counts: Sequence[int]) -> list[int]:
-    """For each count, the size of that many parts of `total`, or a divisor that is not much less."""
+    """For each count, the size of that many parts of `total`, or a slightly smaller divisor."""
     sizes = set()
     for size in {ceildiv(total, count) for count in counts}:
         sizes.add(next((n for n in range(size, size * 2 // 3, -1) if total % n == 0), size))

@@ -184,8 +184,8 @@ class Kernel:
         for group, count in counts.items():
             if not (group == depth and self.micro and self.micro.takes_any_depth):
                 found += inner(Tier.STEP, group, count)
-        for role, size in self.digits:
-            count = size or within.get(depth) or counts[depth]
+        for role, digit in self.digits:
+            count = digit or within.get(depth) or counts[depth]
             found.append(Level(Tier.TILE, self.groups[role], count))
         return found
 

@@ -72,9 +72,9 @@ class Applier:
             scope = kernel.micro.scopes[C] if kernel.micro else "local"
             copies = sch.pack_write(self.block, loops[start], axes, scope, padded)
         packs = self._pack_inputs()
-        if epilogue := self.stage.epilogue:
-            if not (copies and self.sketch.succeeds(sch.reverse_compute_inline, epilogue)):
-                self.sketch.attempt(maps.schedule, self.sketch, epilogue)
+        epilogue = self.stage.epilogue
+        if epilogue and not (copies and self.sketch.succeeds(sch.reverse_compute_inline, epilogue)):
+            self.sketch.attempt(maps.schedule, self.sketch, epilogue)
         if sch.get(self.block).init and not (kernel.micro and kernel.micro.has_init):
             copies.insert(0, sch.decompose_reduction(self.block, loops[start]))
         if kernel.micro:

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from tensorir.auto.choices import Choices
 from tensorir.auto.cpu import attention, factoring, groups, maps, versions
 from tensorir.auto.cpu.axes import with_even_strides
 from tensorir.auto.cpu.groups import Group
@@ -26,10 +27,14 @@ from tensorir.ir import For, If, Stmt
 from tensorir.schedule.handles import BlockRV, LoopRV
 from tensorir.schedule.primitives.queries import child_blocks
 
+_MINOR = 0.05  # of the heaviest block's instances
+
 
 def schedule_function(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
     """`names` are the children of the root that are left to the planner."""
-    chosen = versions.plan_versions(describe(sketch, names), sketch.machine, sketch.choices)
+    graph = describe(sketch, names)
+    sketch.heaviest = max((volume(nest.axes) for nest in graph.nests.values()), default=0)
+    chosen = versions.plan_versions(graph, sketch.machine, sketch.choices)
     is_all = len(names) == len(sketch.blocks())
     made = chosen and is_all and sketch.attempt(sketch.sch.multiversion, sketch.root, *chosen)
     for number, version in enumerate(made or ()):
@@ -169,7 +174,7 @@ def _schedule_stage(sketch: Sketch, stage: AnchorStage) -> None:
     if is_flat and nest.outputs and not is_tiny:
         if not nest.reducing and sketch.succeeds(maps.schedule, sketch, stage.block):
             return
-        if nest.reducing and sketch.attempt(_in_parts, sketch, stage):
+        if nest.reducing and bool(sketch.attempt(_in_parts, sketch, stage)):
             return
         if nest.reducing and _reduce(sketch, stage):
             return
@@ -198,6 +203,10 @@ def _reduce(sketch: Sketch, stage: AnchorStage) -> bool:
             sketch.parallelize(outer if nest.is_whole else (), plan.cycles * sketch.machine.cores)
         return plan is not None
 
+    # A search would waste its trials on a stage that takes little of the time.
+    nest = sketch.nest(stage.block)
+    if volume([*nest.shared, *nest.axes]) < _MINOR * sketch.heaviest:
+        sketch = replace(sketch, choices=Choices())
     refused = None
     while refused != (refused := len(sketch.refused)):  # Try again without a refused intrinsic.
         if sketch.attempt(run, stage.name + "'" * refused, True):

@@ -120,7 +120,7 @@ class TileCosts:
         lanes = (self.machine.lanes(kernel.stored_type(found)) + 2 * self.lanes) // 3
         layout = [[levels[n] for n in axis] for axis in kernel.layout(found, levels, position)]
         elements = math.prod(level.extent for axis in layout for level in axis)
-        *before, (_, group, width) = (layout or [levels[-1:]])[-1]
+        *before, (_, group, width) = (layout or [[levels[-1]]])[-1]
         if before and before[-1].group != group:  # Whole words are transposed.
             is_split = any(x.stride(group[-1]) == 0 for x in found.loads)  # It is within a byte.
             return (

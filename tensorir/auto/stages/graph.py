@@ -42,7 +42,7 @@ class Graph:
     def _users(self) -> dict[Buffer, list[tuple[int | None, bool]]]:
         """For each temporary, the id of the block of each access, and whether it writes."""
         return {
-            memory.owner: [(a.block and a.block.id, a.is_write) for a in accesses]
+            memory.owner: [(a.block.id if a.block else None, a.is_write) for a in accesses]
             for memory, accesses in self.program.memories.items()
             if memory.is_temporary
         }

@@ -16,8 +16,6 @@ from tensorir.auto.stages.terms import has_reuse
 from tensorir.ir import Buffer
 from tensorir.schedule.handles import BlockRV
 
-_MOST_WORK = 96  # in one block; more would cost more compile time than it saves
-
 
 class _CostModel(NamedTuple):
     """Work is counted in additions."""
@@ -26,12 +24,17 @@ class _CostModel(NamedTuple):
     load: int  # 0 if loads are not counted, however they are strided or masked
     hoists: bool  # whether a value is computed once if the reader's innermost loop does not move it
     free_in_rows: int  # A map this cheap is always inlined into reductions and broadcasts.
+    most_operations: int  # in one block; more would cost more compile time than they save
     is_tuned: bool  # whether a search may try both options when they are close
     packs_any: bool = False  # whether a reduction can pack any expression, and not only a load
 
 
-_CPU = _CostModel(round_trip=4, load=1, hoists=True, free_in_rows=-1, is_tuned=True)
-_GPU = _CostModel(round_trip=48, load=0, hoists=False, free_in_rows=8, is_tuned=False)
+_CPU = _CostModel(
+    round_trip=4, load=1, hoists=True, free_in_rows=-1, most_operations=40, is_tuned=True
+)
+_GPU = _CostModel(
+    round_trip=48, load=0, hoists=False, free_in_rows=8, most_operations=100, is_tuned=False
+)
 
 
 def skip_inserted_zeros(sketch: Sketch, names: Mapping[BlockRV, str]) -> dict[BlockRV, str]:
@@ -69,7 +72,8 @@ def inline_maps(sketch: Sketch, names: Mapping[BlockRV, str]) -> Graph:
 class _Load(NamedTuple):
     """What it takes to compute an element of a map, with the maps that are inlined into it."""
 
-    arithmetic: int
+    operations: int
+    arithmetic: int  # their cost
     inputs: int
     irregular: int  # the extra work of loads that are strided or masked
 
@@ -77,12 +81,17 @@ class _Load(NamedTuple):
 def plan_inlining(graph: Graph, machine: Machine, choices: Choices) -> Iterator[BlockRV]:
     target = machine.target
     model = _GPU if target.gpu else _CPU._replace(packs_any=not target.accelerator)
-    loads = {b: _Load(x.arithmetic, len(x.inputs), _irregular(x)) for b, x in graph.nests.items()}
+    loads = {
+        b: _Load(x.operations, x.arithmetic, len(x.inputs), _irregular(x))
+        for b, x in graph.nests.items()
+    }
     for block, nest in graph.nests.items():
         if not nest.is_map or not graph.is_only_writer(block):
             continue
         own, readers = loads[block], {x: graph.nests[x] for x in graph.readers(block)}
-        if not readers or any(loads[x].arithmetic + own.arithmetic > _MOST_WORK for x in readers):
+        if not readers or any(
+            loads[x].operations + own.operations > model.most_operations for x in readers
+        ):
             continue
         packing = [x for x in readers.values() if model.packs_any and _packs_once(x, nest)]
         if any(_has_packing(x, model) for x in readers.values() if x not in packing):

@@ -193,8 +193,8 @@ class MicroKernel:
         return any(digit.size is None for digit in self.digits)
 
     def matches(self, store: Store, inputs: Sequence[object], facts: Facts | None = None) -> bool:
-        """Whether a store computes the description, with these parts of it as A and B. With `facts`,
-        a part may be any expression whose values the operand's type can hold."""
+        """Whether a store computes the description, with these parts of it as A and B. With
+        `facts`, a part may be any expression whose values the operand's type can hold."""
         assert self.description is not None
         c, a, b = (operand.buffer for operand in self.description.operands)
         parts = {c: Load(store.buffer, store.indices), a: inputs[0], b: inputs[1]}
@@ -202,8 +202,8 @@ class MicroKernel:
 
     @functools.cache  # noqa: B019 (There are few of them.)
     def digits_by_axis(self, operand: int) -> list[list[int]] | None:
-        """For each axis of an operand, the positions of the digits that index it, the slowest first.
-        None if they do not number its elements densely."""
+        """For each axis of an operand, the positions of the digits that index it, the slowest
+        first. None if they do not number its elements densely."""
         assert self.description is not None
         axes, found = self.description.nest.axes, []
         for index in self.description.operands[operand].indices:

@@ -122,8 +122,8 @@ class Operand:
         return math.gcd(*(divisor or 1 for divisor in divisors)) or 1
 
     def position(self, axis: Axis) -> int | None:
-        """The position of the index that is this axis, plus an offset from shared loops, if no other
-        index uses the axis."""
+        """The position of the index that is this axis, plus an offset from shared loops, if no
+        other index uses the axis."""
         found = [n for n, index in enumerate(self.indices) if axis.var in index.variables]
         if len(found) != 1:
             return None
@@ -192,7 +192,7 @@ class Nest:
 
     @cached_property
     def made_inside(self) -> dict[Buffer, int]:
-        """For each buffer that a shared loop writes, how many of the shared axes are around that."""
+        """For each buffer that a shared loop writes, how many shared axes are around that."""
         depths: dict[Buffer, int] = {}
         for position, loop in enumerate(self._visible[: len(self._visible) - len(self.loops)]):
             depth = sum(axis.loop in self._visible[: position + 1] for axis in self.shared)
@@ -225,6 +225,10 @@ class Nest:
     def arithmetic(self) -> int:
         """The work of one iteration, apart from loads, stores and indices."""
         return sum(map(work_of, body_exprs(self.block.body)))
+
+    @cached_property
+    def operations(self) -> int:
+        return sum(work_of(node) > 0 for node in body_exprs(self.block.body))
 
     def footprint(self, operand: Operand, axes: Iterable[Axis]) -> int:
         """Roughly, the bytes of an operand that these axes cover."""

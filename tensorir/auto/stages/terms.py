@@ -80,7 +80,7 @@ class Update:
 
     def split(self, rows: Sequence[Axis], columns: Sequence[Axis]) -> Terms:
         """The inputs are the largest subexpressions that do not use both rows and columns, and the
-        loads that do. If a group is empty, the other one is kept apart from what does not use it."""
+        loads that do. If a group is empty, what uses the other is kept apart from the rest."""
         down, across = ({axis.var for axis in axes} for axes in (rows, columns))
         inputs: list[Input] = []
         work = -len(fusable(self.store)) if isinstance(self.store, Store) else 0
@@ -129,7 +129,7 @@ def _operations(node: Expr) -> int:
 
 
 def has_reuse(nest: Nest) -> bool:
-    """Whether it is like a matrix product: a tile of results shares loads along both of its axes."""
+    """Whether, as in a matrix product, a tile of results shares loads along both axes."""
     deep = [x for x in nest.inputs if any(map(x.uses, nest.reducing))]
     users = {frozenset(x for x in deep if x.uses(axis)) for axis in nest.spatial}
     return any(a - b and b - a for a in users for b in users)

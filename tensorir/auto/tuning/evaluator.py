@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import statistics
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -149,22 +150,22 @@ class Evaluator:
             for memory, uses in by_memory(accesses_of(func)).items()
         )
 
-    def measure(self, program: str, best: float) -> float:
-        """Check a kernel's result and time it. Stop early if it cannot beat `best`."""
+    def measure(self, program: str, best: float, yardstick: Candidate | None) -> float:
+        """Check a kernel's result and time it. Stop early if it cannot beat `best`.
+
+        The machine's speed drifts by more than good kernels differ. So a kernel takes turns with
+        `yardstick`, which has been timed, and gets that time multiplied by their ratio.
+        """
         seconds, sample = self.check(program), self._sampler(self._kernels[program])
         if self._target.gpu:  # That call also compiled the kernel, and copied the arrays.
             seconds = sample()
         if seconds > 2 * best + _WARM_UP:
             return seconds
-        samples = [seconds]
-        deadline = perf_counter() + _TRIAL_SECONDS
-        while len(samples) <= _TRIAL_SAMPLES or perf_counter() < deadline:
-            samples.append(sample())
-            if len(samples) > 2 and min(samples) > 1.5 * best:
-                break
-            if sum(samples) > 1:  # Noise is negligible for such long calls.
-                break
-        return min(samples)
+        if yardstick is not None and (known := yardstick.record.seconds):
+            self.build(yardstick)
+            other = self._sampler(self._kernels[yardstick.record.program])
+            return known * statistics.median(_repeated(lambda: sample() / other(), best / known))
+        return min(_repeated(sample, best))
 
     def time_interleaved(self, programs: Sequence[str], limit: float) -> list[list[float]]:
         """Time the kernels in rotation, so that load on the machine slows them all equally."""
@@ -217,6 +218,17 @@ class Evaluator:
             return seconds
 
         return sample
+
+
+def _repeated(sample: Callable[[], float], best: float) -> list[float]:
+    """Several samples; fewer if they are far from the best, or so long that noise is negligible."""
+    start, samples = perf_counter(), [sample()]
+    while (spent := perf_counter() - start) < 1:
+        is_beaten = len(samples) > 1 and min(samples) > 1.3 * best
+        if is_beaten or (len(samples) >= _TRIAL_SAMPLES and spent > _TRIAL_SECONDS):
+            break
+        samples.append(sample())
+    return samples
 
 
 def answer(evaluator: Evaluator, method: str, args: Sequence[object]) -> tuple[Any, str]:

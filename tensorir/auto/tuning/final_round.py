@@ -11,7 +11,7 @@ from tensorir.auto.tuning.evaluator import Candidate
 from tensorir.auto.tuning.workers import WorkerPool
 from tensorir.errors import TensorIRError
 
-_FINALISTS = 4
+_FINALISTS = 5
 _MAX_SLOWDOWN = 1.3  # relative to the best candidate
 _LEAST_GAIN = 0.01
 _ATTEMPTS = 3

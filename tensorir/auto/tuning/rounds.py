@@ -240,7 +240,13 @@ class TuningRun:
         self._built[worker].remove(record)
         best = min((r.seconds for r in self.records if r.seconds), default=math.inf)
         done = partial(self._timed, record)
-        return Job("measure", [record.program, best], self._settings.timeout, done)
+        timed = (
+            r
+            for r in self.records
+            if r.seconds and r.seconds < 2 * best and r.trace in self._scripts
+        )
+        yardstick = next((Candidate(r, self._scripts[r.trace]) for r in timed), None)
+        return Job("measure", [record.program, best, yardstick], self._settings.timeout, done)
 
     def _timed(self, record: Record, reply: Reply) -> None:
         if self._should_retry(record.program, reply):
