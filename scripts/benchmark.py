@@ -58,7 +58,14 @@ def with_auto(workload, arrays, options, **settings):
 
 
 def with_tune(workload, arrays, options):
-    sch = tensorir.tune(workload.load(), options.target, options.trials, seed=0, progress=False)
+    sch = tensorir.tune(
+        workload.load(),
+        options.target,
+        options.trials,
+        sizes=workload.sizes,
+        seed=0,
+        progress=False,
+    )
     return partial(tensorir.build(sch.mod, options.target), *arrays)
 
 

@@ -50,7 +50,8 @@ def reader(target):
 def reading_seconds(size, target):
     threads = num_threads()
     data = np.ones((threads, 4, max(size // (threads * 512), 1), 32), "int32")
-    return reader(target).benchmark(data, np.zeros((threads, 32), "int32")).min
+    sums = np.zeros((threads, 32), "int32")
+    return min(reader(target).benchmark(data, sums).min for _ in range(3))
 
 
 def least_seconds(workload, target):

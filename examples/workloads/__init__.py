@@ -105,6 +105,10 @@ class Workload:
         return Path(__file__).parent / "kernels" / f"{self.name}.py"
 
     @property
+    def sizes(self):
+        return _SIZES.get(self.name, {})
+
+    @property
     def numpy(self):
         """A function of all the arguments that writes the output."""
         return getattr(with_numpy, self.name)
@@ -120,9 +124,9 @@ class Workload:
     def arguments(self, seed=0):
         """Random floats in [-1, 1], or integers of 8 bits. The output holds NaN or the minimum."""
         rng = np.random.default_rng(seed)
-        arrays, sizes = [], _SIZES.get(self.name, {})
+        arrays = []
         for buffer in self.load()["main"].buffers:
-            shape = [sizes.get(str(size)) or int(size) for size in buffer.shape]
+            shape = [self.sizes.get(str(size)) or int(size) for size in buffer.shape]
             dtype = str(buffer.dtype)
             if buffer.dtype.is_float:
                 arrays.append(rng.uniform(-1, 1, shape).astype(dtype))

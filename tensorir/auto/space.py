@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tensorir.auto import accelerator
@@ -28,6 +28,7 @@ class Space:
     rules: tuple[Rule, ...] = ()
     intrinsics: tuple[str, ...] | None = None  # None for all that the target has
     function: Callable[[Schedule], object] | None = None
+    sizes: Mapping[str, float] | None = None  # those with which a search measures
 
     def apply(self, sch: Schedule, choices: Choices) -> Schedule:
         """Schedule the function that `sch` works on. Returns `sch`.
@@ -45,7 +46,7 @@ class Space:
                 sketch, names
             )
         else:
-            scopes.schedule_function(sketch, names)
+            scopes.schedule_function(sketch, names, self.sizes)
         return sch
 
     def _blocks_left(self, sketch: Sketch) -> dict[BlockRV, str]:

@@ -1,5 +1,6 @@
 """Transposed loads, prefetches and reused temporaries."""
 
+import numpy as np
 import pytest
 from support import assert_round_trips, assert_same_results, random_arguments
 
@@ -89,3 +90,22 @@ def test_a_temporary_takes_the_memory_of_a_dead_one(kernel, last, sizes):
     steps = "X[i] = A[i]", "Y[i] = X[2999 - i] * 2.0", "Z[i] = Y[2999 - i] + Y[i]", last
     body = lowered_alike(kernel("A: T.Buffer((3000,)), B: T.Buffer((3000,))", chain(*steps)))
     assert [s.buffer.shape[0] for s in substmts(body) if isinstance(s, Allocate)] == sizes
+
+
+def test_a_loop_prefetches_the_vectors_of_a_later_iteration():
+    mod = tensorir.parse("""
+@T.prim_func
+def main(A: T.Buffer((64, 32)), S: T.Buffer((64,)), B: T.Buffer((32,))):
+    for k in T.serial(64, annotations={"tir.prefetch_loads": 100}):
+        for j in T.vectorized(32):
+            B[j] += A[k, j] * S[k]
+""")
+    fetches = [
+        line
+        for line in tensorir.lower(mod).script().splitlines()
+        if "T.prefetch" in line or "address_of" in line
+    ]
+    assert len(fetches) == 1 and "A_1[" in fetches[0] and "3200" in fetches[0]
+    a, b = np.ones((64, 32), "float32"), np.zeros(32, "float32")
+    tensorir.build(mod)(a, a[:, 0].copy(), b)
+    assert (b == 64).all()

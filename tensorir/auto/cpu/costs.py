@@ -37,6 +37,7 @@ class Costs:
         self.tile, self.kernel, self.machine = tile, tile.kernel, tile.machine
         self.layouts = layouts
         self.bandwidth = self.machine.far_bandwidth(sum(x.size for x in layouts.values()))
+        self.local_best: list[Blocking] = []  # what the planner's search has found
         self._known: dict[Blocking, float] = {}
 
     def total(self, blocking: Blocking) -> float:
@@ -110,12 +111,13 @@ class _Run:
     def _packing(self, found: Input, position: int) -> float:
         """One run of a copy, with the wait for its source, and for a target beyond L1."""
         costs, machine = self.costs, self.machine
-        cycles = costs.tile.packing(found, self.levels, position)
+        cycles, waiting = costs.tile.packing(found, self.levels, position), 0.0
         for layout in (costs.layouts[load] for load in found.loads):
             part = layout.footprint(self.extents[position])
             wait = (1 + machine.stream_start / max(part.run, LINE)) / costs.bandwidth
             wait = wait if layout.size > machine.l2 // 4 else 1 / machine.l2_bandwidth
-            cycles += part.moved * wait * _EXPOSED_FAR
+            waiting += part.moved * wait
+        cycles = max(cycles + waiting * _EXPOSED_FAR, waiting)
         size = self._packed(found, position).footprints[0].moved
         if size > machine.l2 * _USABLE[1]:
             return cycles + 1.5 * size / costs.bandwidth

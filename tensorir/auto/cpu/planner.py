@@ -50,13 +50,14 @@ def plan_reduction(
         return None
     model = models[choices.choose_plan(name, costs)]
     blocking = _best_blocking(model)
-    for field, values in _options(model).items():
-        changed = {value: model.total(_with(blocking, field, value)) for value in values}
-        # The present value goes first, so that it wins a tie.
-        offered = {getattr(blocking, field): model.total(blocking)} | changed
-        blocking = _with(
-            blocking, field, choices.choose(f"{name}.blocking.{field}", near_best(offered))
-        )
+    for position, (field, values) in enumerate(_options(model).items()):
+        # Each value stands for the best blocking that has it: this one changed, or another start's.
+        rivals = [x for x in model.local_best if x[:position] == blocking[:position]]
+        best: dict[object, Blocking] = {}
+        for other in blocking, *(_with(blocking, field, value) for value in values), *rivals:
+            best[other[position]] = min(best.get(other[position], other), other, key=model.total)
+        offered = near_best({value: model.total(other) for value, other in best.items()})
+        blocking = best[choices.choose(f"{name}.blocking.{field}", offered)]
     return Plan(model.kernel, blocking, model.total(blocking))
 
 
@@ -130,14 +131,16 @@ def _with(blocking: Blocking, field: str, value: Any) -> Blocking:
 
 def _best_blocking(model: Costs) -> Blocking:
     """Improve one field at a time, from the best two of a few usual blockings."""
-    options, results = _options(model), []
-    for blocking in sorted(dict.fromkeys(_starts(model, options)), key=model.total)[:2]:
-        for _ in range(2):
-            for field in ("panels", "tiles", "depth", "a", "b", "order"):
+    if not model.local_best:
+        options = _options(model)
+        starts = sorted(dict.fromkeys(_starts(model, options)), key=model.total)
+        for blocking in starts[:2]:
+            for field in ("panels", "tiles", "depth", "a", "b", "order") * 2:
                 changed = (_with(blocking, field, value) for value in options[field])
                 blocking = min(blocking, *changed, key=model.total)
-        results.append(blocking)
-    return min(results, key=model.total)
+            model.local_best.append(blocking)
+        model.local_best += starts[2:]
+    return min(model.local_best, key=model.total)
 
 
 def _starts(model: Costs, options: Mapping[str, Sequence[Any]]) -> Iterator[Blocking]:

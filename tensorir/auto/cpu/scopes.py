@@ -13,32 +13,33 @@ from dataclasses import replace
 
 from tensorir.auto.choices import Choices
 from tensorir.auto.cpu import attention, factoring, groups, maps, versions
-from tensorir.auto.cpu.axes import with_even_strides
 from tensorir.auto.cpu.groups import Group
-from tensorir.auto.cpu.planner import Options, plan_reduction
-from tensorir.auto.cpu.reductions import Applier
-from tensorir.auto.cpu.spreading import spread_terms
+from tensorir.auto.cpu.stages import (
+    parallelize_leading_loops,
+    scalar_work,
+    schedule_stage,
+    schedule_with_feeders,
+)
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages import accumulators, grouping, inlining
 from tensorir.auto.stages.graph import Graph, describe
-from tensorir.auto.stages.nest import estimate, volume
-from tensorir.errors import ScheduleError
-from tensorir.ir import For, If, Stmt
+from tensorir.auto.stages.nest import volume
 from tensorir.schedule.handles import BlockRV, LoopRV
 from tensorir.schedule.primitives.queries import child_blocks
 
-_MINOR = 0.05  # of the heaviest block's instances
 
-
-def schedule_function(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
-    """`names` are the children of the root that are left to the planner."""
-    graph = describe(sketch, names)
-    sketch.heaviest = max((volume(nest.axes) for nest in graph.nests.values()), default=0)
-    chosen = versions.plan_versions(graph, sketch.machine, sketch.choices)
+def schedule_function(
+    sketch: Sketch, names: Mapping[BlockRV, str], sizes: Mapping[str, float] | None = None
+) -> None:
+    """`names` are the children of the root that are left to the planner. A search chooses only for
+    the version that runs with its `sizes`."""
+    chosen = versions.plan_versions(describe(sketch, names), sketch.machine, sketch.choices)
     is_all = len(names) == len(sketch.blocks())
     made = chosen and is_all and sketch.attempt(sketch.sch.multiversion, sketch.root, *chosen)
-    for number, version in enumerate(made or ()):
-        _schedule_scope(sketch, sketch.open_children(version, f"v{number}/"))
+    idle = [x for x in made or () if sizes and versions.is_skipped(sketch.sch.get(x), sizes)]
+    for version in sorted(made or (), key=lambda x: x not in idle):
+        own = replace(sketch, choices=Choices()) if version in idle else sketch
+        _schedule_scope(own, sketch.open_children(version, f"{version.name}/"))
     if not made:
         _schedule_scope(sketch, names)
 
@@ -46,9 +47,11 @@ def schedule_function(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
 def _schedule_scope(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
     containers = {b: x for b, x in names.items() if child_blocks(sketch.sch.get(b).body)}
     leaves = {block: name for block, name in names.items() if block not in containers}
-    for plan in [
-        *attention.plan_attention(describe(sketch, leaves), sketch.machine, sketch.choices)
-    ]:
+    graph = describe(sketch, leaves)
+    sketch = replace(
+        sketch, heaviest=max((volume(x.axes) for x in graph.nests.values()), default=0)
+    )
+    for plan in list(attention.plan_attention(graph, sketch.machine, sketch.choices)):
         merged = sketch.attempt(_in_one_pass, sketch, plan) or ()
         leaves = {b: name for b, name in leaves.items() if sketch.has(b) and b not in merged}
     dense = inlining.skip_inserted_zeros(sketch, leaves)
@@ -58,7 +61,7 @@ def _schedule_scope(sketch: Sketch, names: Mapping[BlockRV, str]) -> None:
     for group in list(groups.plan_groups(graph, stages, sketch.machine, sketch.choices)):
         _apply_group(sketch, graph, group)
     for still_narrow in (block for block in dense if block not in wide):
-        _parallelize_leading_loops(sketch, still_narrow)
+        parallelize_leading_loops(sketch, still_narrow)
     for block, name in containers.items():
         _schedule_container(sketch, block, name)
     _parallelize_shared_loops(sketch, [b for b, nest in graph.nests.items() if not nest.is_whole])
@@ -68,19 +71,18 @@ def _in_one_pass(sketch: Sketch, plan: attention.Attention) -> list[BlockRV]:
     """Returns the blocks that it has scheduled."""
     outer, blocks = attention.apply_attention(sketch, plan)
     names = {block: f"{plan.name}/{position}" for position, block in enumerate(blocks)}
-    work = _scalar_work(sketch.sch.get(outer[0])) / sketch.machine.vector_bytes
-    for stage in grouping.stages(describe(sketch, names)):
-        _schedule_stage(sketch, stage)
+    work = scalar_work(sketch.sch.get(outer[0])) / sketch.machine.vector_bytes
+    graph = describe(sketch, names)
+    # A search's candidates share their steps until they differ, so the products come last.
+    for stage in sorted(grouping.stages(graph), key=lambda x: volume(graph.nests[x.block].axes)):
+        schedule_stage(sketch, stage)
     sketch.parallelize(outer, work)
     return blocks
 
 
 def _factored(sketch: Sketch, graph: Graph) -> Graph:
-    made = {}
-    for block, shifts in [
-        *factoring.plan_factoring(graph, sketch.allowed_intrinsics(), sketch.choices)
-    ]:
-        made[block] = sketch.attempt(sketch.sch.factor_out, block, shifts)
+    plans = list(factoring.plan_factoring(graph, sketch.allowed_intrinsics(), sketch.choices))
+    made = {block: sketch.attempt(sketch.sch.factor_out, block, shifts) for block, shifts in plans}
     if not any(made.values()):
         return graph
     names = {
@@ -98,12 +100,12 @@ def _schedule_container(sketch: Sketch, block: BlockRV, name: str) -> None:
     is_outer = False
     if nest.is_whole and (tasks % cores == 0 or tasks >= 4 * cores):
         with sketch.sch._atomically(keep=False):
-            is_outer = _parallelize_leading_loops(sketch, block)
+            is_outer = parallelize_leading_loops(sketch, block)
     inner = replace(sketch, machine=replace(sketch.machine, cores=1)) if is_outer else sketch
     if not nest.block.match_buffers:
         _schedule_scope(inner, sketch.open_children(block, f"{name}/"))
     if is_outer:
-        _parallelize_leading_loops(sketch, block)
+        parallelize_leading_loops(sketch, block)
 
 
 # Groups
@@ -116,7 +118,7 @@ def _apply_group(sketch: Sketch, graph: Graph, group: Group) -> None:
         if len(group.stages) > 1:
             _apply_group(sketch, graph, groups.alone(graph, stage, sketch.machine, sketch.choices))
         else:
-            _schedule_with_feeders(sketch, stage)
+            schedule_with_feeders(sketch, stage)
 
 
 def _in_shared_loops(sketch: Sketch, graph: Graph, group: Group) -> None:
@@ -131,7 +133,7 @@ def _in_shared_loops(sketch: Sketch, graph: Graph, group: Group) -> None:
     merged = sch.merge(*innermost) if len(innermost) > 1 else innermost[0]
     outer = sch.get_loops(group.stages[0].block)
     for stage in group.stages:
-        _schedule_with_feeders(sketch, stage)
+        schedule_with_feeders(sketch, stage)
     work = sum(sketch.work(graph.nests[stage.block]) for stage in group.stages)
     sketch.parallelize(outer[: outer.index(merged) + 1], work)
 
@@ -149,88 +151,6 @@ def _share_loops(sketch: Sketch, stage: AnchorStage, shared: Sequence[int], tile
     return tiles
 
 
-# Stages
-
-
-def _schedule_with_feeders(sketch: Sketch, stage: AnchorStage) -> None:
-    for position, feeder in enumerate(stage.feeders):
-        _schedule_stage(sketch, AnchorStage(feeder, f"{stage.name}/{position}"))
-    _schedule_stage(sketch, stage._replace(feeders=()))
-
-
-def _schedule_stage(sketch: Sketch, stage: AnchorStage) -> None:
-    nest = sketch.nest(stage.block)
-    is_flat = nest.is_scalar and not any(stmt.bodies for stmt in nest.block.body)
-    # A block that seldom does more than test a value, such as one that recomputes NaNs.
-    is_flat |= (
-        [type(stmt) for stmt in nest.block.body] == [If]
-        and nest.has_loops
-        and nest.is_scalar
-        and not nest.reducing
-    )
-    is_tiny = (
-        not nest.spatial and volume(nest.axes) <= 64 and not any(x.is_symbolic for x in nest.axes)
-    )
-    if is_flat and nest.outputs and not is_tiny:
-        if not nest.reducing and sketch.succeeds(maps.schedule, sketch, stage.block):
-            return
-        if nest.reducing and bool(sketch.attempt(_in_parts, sketch, stage)):
-            return
-        if nest.reducing and _reduce(sketch, stage):
-            return
-    _parallelize_leading_loops(sketch, stage.block)
-    if stage.epilogue is not None:
-        _schedule_stage(sketch, AnchorStage(stage.epilogue, f"{stage.name}/after"))
-
-
-def _in_parts(sketch: Sketch, stage: AnchorStage) -> bool:
-    part = spread_terms(sketch, stage.block)
-    if part is not None and not _reduce(sketch, AnchorStage(part, stage.name)):
-        raise ScheduleError("its parts have no plan")
-    if part is not None:
-        _schedule_stage(sketch, stage._replace(name=f"{stage.name}/total"))
-    return part is not None
-
-
-def _reduce(sketch: Sketch, stage: AnchorStage) -> bool:
-    def run(name: str, may_copy: bool) -> bool:
-        nest = with_even_strides(sketch, stage.block)
-        offered = tuple(sketch.allowed_intrinsics().items())
-        options = Options(offered, bool(sketch.intrinsics), may_copy, frozenset(sketch.layouts))
-        plan = plan_reduction(nest, sketch.machine, options, sketch.choices, name)
-        if plan is not None:
-            outer = Applier(sketch, stage, plan).apply()
-            sketch.parallelize(outer if nest.is_whole else (), plan.cycles * sketch.machine.cores)
-        return plan is not None
-
-    # A search would waste its trials on a stage that takes little of the time.
-    nest = sketch.nest(stage.block)
-    if volume([*nest.shared, *nest.axes]) < _MINOR * sketch.heaviest:
-        sketch = replace(sketch, choices=Choices())
-    refused = None
-    while refused != (refused := len(sketch.refused)):  # Try again without a refused intrinsic.
-        if sketch.attempt(run, stage.name + "'" * refused, True):
-            return True
-    return bool(sketch.attempt(run, f"{stage.name}/in place", False))
-
-
-def _parallelize_leading_loops(sketch: Sketch, block: BlockRV) -> bool:
-    """The last resort, which keeps the order of each result's terms."""
-    nest = sketch.nest(block)
-    leading = [*itertools.takewhile(lambda axis: not axis.reduces, nest.axes)]
-    if not (nest.is_whole and leading):
-        return False
-    loops = sketch.loops(block, nest)
-    return sketch.parallelize([loops[axis] for axis in leading], _scalar_work(nest.loops[0]))
-
-
-def _scalar_work(stmt: Stmt) -> int:
-    """A few instructions for each statement that runs."""
-    count = estimate(stmt.extent) if isinstance(stmt, For) else 1
-    inner = [_scalar_work(child) for body in stmt.bodies for child in body]
-    return max(count, 0) * sum(inner) if inner else 4
-
-
 def _parallelize_shared_loops(sketch: Sketch, blocks: Sequence[BlockRV]) -> None:
     """Parallelize the loops that the program already has around several blocks."""
     outermost = set()
@@ -239,4 +159,4 @@ def _parallelize_shared_loops(sketch: Sketch, blocks: Sequence[BlockRV]) -> None
         if not nest.is_whole and nest.around[0].id not in outermost:
             outermost.add(nest.around[0].id)
             shared = sketch.sch.get_loops(block)[: len(nest.outer_loops)]
-            sketch.parallelize(shared, _scalar_work(nest.around[0]))
+            sketch.parallelize(shared, scalar_work(nest.around[0]))

@@ -69,7 +69,7 @@ class TileCosts:
         return found.buffers[0] in self.operands.constant and self.kernel.is_relaid(found)
 
     def allows(self, side: int, is_packed: bool) -> bool:
-        """An input is packed only if an intrinsic needs that, or if it is read more than once."""
+        """An input is packed only if an intrinsic needs that, or if several tiles read it."""
         kernel, inputs = self.kernel, self.kernel.inputs[side]
         if not is_packed:
             return not inputs or kernel.can_read_in_place(side)
@@ -78,7 +78,8 @@ class TileCosts:
             kernel.is_relaid(x) and x.buffers[0] in self.operands.in_panels for x in inputs
         ):
             return False
-        axes = [axis for axis in (*kernel.nest.shared, *kernel.nest.axes) if axis.size > 1]
+        tiled = (kernel.groups[role] for role in (Role.ROW, Role.COLUMN) if kernel.count(role) > 1)
+        axes = [x for x in itertools.chain(kernel.nest.shared, kernel.others, *tiled) if x.size > 1]
         is_reused = any(self.is_free(x) or not x.axes.issuperset(axes) for x in inputs)
         return (
             bool(inputs)

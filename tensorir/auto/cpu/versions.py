@@ -6,16 +6,18 @@ A product with one row or a few is bound by reading its weights, and one with ma
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensorir import arith
-from tensorir.arith import Poly
+from tensorir.arith import Facts, Poly
 from tensorir.auto.choices import Choices
 from tensorir.auto.cost.machine import Machine
 from tensorir.auto.stages.graph import Graph
 from tensorir.auto.stages.nest import Nest, volume
 from tensorir.auto.stages.terms import has_reuse
-from tensorir.ir import Expr
+from tensorir.ir import Block, Expr, Stmt
+from tensorir.ir.traverse import variables
 
 _FEW_ROWS = 32  # With more, packing the weights pays.
 _SMALL_FUNCTION = 4  # reductions; a larger one gets two versions, to save compile time
@@ -60,3 +62,12 @@ def _rows(nest: Nest, machine: Machine) -> tuple[Poly, int] | None:
         ):
             return size, known
     return None
+
+
+def is_skipped(stmt: Stmt, sizes: Mapping[str, float]) -> bool:
+    """Whether it is a version that does not run with these sizes."""
+    if not isinstance(stmt, Block) or stmt.iter_vars:
+        return False
+    known = [var for var in variables(stmt.predicate) if var.is_index and var.name in sizes]
+    facts = Facts().with_values({var: Poly.of(int(sizes[var.name])) for var in known})
+    return arith.decide(arith.read_guard(stmt.predicate, facts), facts) is False

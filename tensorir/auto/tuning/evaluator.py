@@ -7,6 +7,7 @@ import math
 import statistics
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 
 from tensorir.analysis.accesses import accesses_of, by_memory
 from tensorir.analysis.threads import unbound
+from tensorir.auto.cpu.versions import is_skipped
 from tensorir.auto.database import Platform, Record, Source
 from tensorir.auto.decisions import apply_space
 from tensorir.auto.memo import Memo
@@ -24,7 +26,7 @@ from tensorir.auto.tuning.requests import Request, RequestedChoices
 from tensorir.auto.tuning.serialization import PackedSpace
 from tensorir.driver.build import build
 from tensorir.errors import KernelError, ScheduleError, TensorIRError
-from tensorir.ir import VOID, structural_hash
+from tensorir.ir import VOID, Block, PrimFunc, structural_hash
 from tensorir.ir.arrays import Array
 from tensorir.runtime import Kernel
 from tensorir.runtime.gpu_kernel import device_name
@@ -75,6 +77,7 @@ class Evaluator:
         self._name = source.function
         self._func = self._start.mod[self._name]
         self._sizes = dict(zip(unknowns(self._func), values, strict=True))
+        self._space = replace(self._space, sizes=self._sizes)
         self._memo = Memo()
         self._kernels: dict[str, Kernel] = {}
 
@@ -87,15 +90,16 @@ class Evaluator:
             cause = f"the space refused: {error}"
             return Candidate(Record("", "", tuple(choices.decisions), error=cause))
         func = sch.mod[self._name]
-        known = unknowns(func)
-        fixed = func.specialize({name: v for name, v in self._sizes.items() if name in known})
+        timed = _without_idle_versions(func, self._sizes)
+        known = unknowns(timed)
+        fixed = timed.specialize({name: v for name, v in self._sizes.items() if name in known})
         record = Record(
             f"{structural_hash(func):016x}",
             json.dumps(sch.trace.as_json(), separators=(",", ":")),
             tuple(choices.decisions),
             features_of(fixed, sch.trace, self._space.machine),
         )
-        return Candidate(record, sch.mod.script())
+        return Candidate(record, sch.mod.with_function(self._name, timed).script())
 
     def build(self, candidate: Candidate) -> None:
         program = candidate.record.program
@@ -218,6 +222,15 @@ class Evaluator:
             return seconds
 
         return sample
+
+
+def _without_idle_versions(func: PrimFunc, sizes: Mapping[str, float]) -> PrimFunc:
+    """The versions for other sizes would only take time to build."""
+    match func.body:
+        case (Block() as root,):
+            body = tuple(stmt for stmt in root.body if not is_skipped(stmt, sizes))
+            return replace(func, body=(replace(root, body=body or root.body),))
+    return func
 
 
 def _repeated(sample: Callable[[], float], best: float) -> list[float]:

@@ -266,8 +266,8 @@ class _ToCopies(Rewriter):
         self.copies = copies
 
     def node(self, node: Expr) -> Expr:
-        if isinstance(node, Load):
-            return Load(self.copies.get((node.buffer, node.indices), node.buffer), node.indices)
+        if isinstance(node, Load) and (node.buffer, node.indices) in self.copies:
+            return Load(self.copies[node.buffer, node.indices], node.indices)
         return node
 
     def stmt(self, stmt: Stmt) -> Body:

@@ -20,7 +20,7 @@ from support.guarded import guarded
 from tensorir import ir
 from tensorir.interpreter import can_interpret
 from tensorir.ir.rewrite import Substitution, fresh_copy, map_stmts
-from tensorir.ir.traverse import substmts, variables
+from tensorir.ir.traverse import callees, substmts, variables
 
 MOST_WORK = 30_000  # Recomputation multiplies; past this a program is too slow to interpret.
 MOST_COMPILED_WORK = 30_000_000
@@ -191,7 +191,10 @@ class Reference:
 
     def interprets(self, mod):
         """The limit is looser here: `work` overrates auto_schedule's tiles of a symbolic size."""
-        return self.is_interpreted and module_work(mod) <= 10 * MOST_WORK
+        is_portable = not any(
+            callees(f.body, "call_llvm_pure_intrin") for f in mod.functions.values()
+        )
+        return self.is_interpreted and is_portable and module_work(mod) <= 10 * MOST_WORK
 
     def _run(self, run, case, at="end"):
         """The arguments afterwards, and then a number that shows how often `rand` was called."""
