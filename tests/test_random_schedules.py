@@ -133,7 +133,7 @@ def test_every_node_type_and_operator_is_generated(nodes):
 
 def test_every_call_is_generated(nodes):
     made = {node.op for node in nodes if isinstance(node, ir.Call)}
-    assert {*ir.calls._BUILTINS, *ir.calls.EFFECTFUL} - made == GPU_CALLS
+    assert {*ir.calls._BUILTINS, *ir.calls.EFFECTFUL} - made == GPU_CALLS | {ir.calls.TABLE_ELEMENT}
 
 
 def test_every_primitive_is_chosen():

@@ -13,7 +13,7 @@ from tensorir.auto.choices import log
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages import grouping, inlining
 from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, MicroKernel, Role
-from tensorir.auto.stages.nest import Axis, ceildiv, estimate, fusable, volume
+from tensorir.auto.stages.nest import Axis, ceildiv, estimate, inner_axes, volume
 from tensorir.auto.stages.reindexing import Reindexer, is_plain, split_groups
 from tensorir.errors import BuildError, ScheduleError, TensorIRError
 from tensorir.ir import Block, Body, PrimFunc
@@ -176,7 +176,7 @@ class Product:
 
     def __init__(self, stage: Stage, kernel: MicroKernel, block: Contraction) -> None:
         self._stage, self._kernel, self._block = stage, kernel, block
-        self._fused = {role: fusable(block.groups[role], _ENOUGH_ROWS) for role in ROLES[:2]}
+        self._fused = {role: inner_axes(block.groups[role], _ENOUGH_ROWS) for role in ROLES[:2]}
         self._fused[Role.DEPTH] = block.groups[Role.DEPTH]
         self._others = block.unfused(self._fused)
 

@@ -294,6 +294,7 @@ def test_loops_that_blocks_share_go_to_the_threads():
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.slow
 def test_workload(name):
     workload = WORKLOADS[name]
     sch = auto_schedule(workload.load(), TARGET)

@@ -202,3 +202,23 @@ def test_a_search_is_offered_plans_only_for_the_version_that_it_times():
     fields = {name.rpartition(".")[2] for name in choices.open}
     assert {"intrinsic", "a", "b", "order", "depth", "panels", "tiles"} <= fields
     assert {name.partition("/")[0] for name in choices.open} == {"versions", "root_v2"}
+
+
+@pytest.mark.parametrize(
+    "mod",
+    [k.gemm(40, 40, 0), k.gemm(0, 40, 40), k.reduction((30, 0), "i"), k.gemm(10**9 + 7, 16, 16)],
+)
+def test_extreme_sizes_are_planned(mod):
+    assert tensorir.build(auto_schedule(mod).mod)
+
+
+def test_elements_that_are_wider_than_a_register():
+    mod = k.program(
+        {"X": (64,), "Y": (64,)}, {}, k.block("Y", {"i": 64}, "Y[i] = X[i]"), dtype="float32x64"
+    )
+    assert tensorir.build(auto_schedule(mod).mod)
+
+
+def test_a_gathered_constant_has_no_layout():
+    shapes = {"A": (48, 32), "B": (256, 64), "L": (32, "uint8")}
+    assert preferred_layouts(linear(48, 64, 32, "A[i, k] * B[L[k], j]", **shapes), ["B", "L"]) == {}

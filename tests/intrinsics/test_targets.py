@@ -21,16 +21,16 @@ SHAPES = {
 @pytest.mark.parametrize(
     ("target", "label", "shapes", "best"),
     [
-        (HASWELL, "u8s8", "product", "x86.gemm_u8s8_avx2"),
+        (HASWELL, "u8s8", "product", "x86.gemm_s16s16_avx2"),
         (f"{X86} -mcpu=alderlake", "u8s8", "transposed", "x86.gemm_u8s8_avxvnni"),
         (f"{X86} -mcpu=znver4", "u8s8", "product", "x86.gemm_u8s8_vnni"),
         (f"{X86} -mcpu=znver4", "bf16", "transposed", "x86.gemm_bf16_zen"),
-        (f"{X86} -mcpu=cooperlake", "bf16", "product", None),
+        (f"{X86} -mcpu=cooperlake", "bf16", "product", "x86.gemm_f32_avx512"),
         (SAPPHIRE, "f32", "product", "x86.gemm_f32_avx512"),
         (SAPPHIRE, "u8s8", "product transposed", "x86.gemm_u8s8_amx"),
         (SAPPHIRE, "bf16", "convolution", "x86.gemm_bf16_amx"),
         (DOTPROD, "f32", "transposed", "arm.gemm_f32_neon"),
-        (DOTPROD, "f16", "product", None),
+        (DOTPROD, "f16", "product", "arm.gemm_f32_neon"),
         (DOTPROD, "s8s8", "transposed convolution", "arm.gemm_s8s8_sdot"),
         (f"{ARM} -mcpu=neoverse-v1", "s8s8", "product transposed", "arm.gemm_s8s8_smmla"),
         (f"{ARM} -mcpu=neoverse-v1", "f16", "product", "arm.gemm_f16_neon"),
@@ -39,10 +39,10 @@ SHAPES = {
     ],
 )
 def test_auto_schedule_takes_the_best_intrinsic(target, label, shapes, best):
-    """`best` is a name without the shape of its tile, or None for plain vector code."""
+    """`best` is a name without the shape of its tile."""
     for shape in shapes.split():
         taken = tensorized(tensorir.auto_schedule(SHAPES[shape](label).func, target))
-        assert [name[: len(best or name)] for name in taken] == ([best] if best else []), shape
+        assert [name[: len(best)] for name in taken] == [best], shape
 
 
 @pytest.mark.parametrize(

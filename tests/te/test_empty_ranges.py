@@ -104,7 +104,7 @@ def test_a_product_with_an_epilogue_keeps_its_tiles():
     pairs = [(numbers(5, depth), numbers(depth, 30)) for depth in (0, 3)]
     assert_gives(func, *((a, b, np.maximum(a @ b + 1, 0)) for a, b in pairs))
     steps = {step.name for step in tensorir.auto_schedule(func).trace.insts}
-    assert {"reverse_compute_at", "vectorize", "parallel"} <= steps
+    assert {"reverse_compute_inline", "vectorize", "parallel"} <= steps
 
 
 def test_a_write_cache_over_a_size_of_zero():

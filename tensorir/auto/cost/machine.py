@@ -59,7 +59,7 @@ class Machine:
 
     def lanes(self, dtype: DType) -> int:
         """Half-precision floats are computed as single ones."""
-        return self.vector_bytes // max(dtype.bytes, 4 if dtype.is_float else 1)
+        return max(self.vector_bytes // max(dtype.bytes, 4 if dtype.is_float else 1), 1)
 
     def far_bandwidth(self, working_set: float) -> int:
         """The rate at which data that is not in L2 arrives."""

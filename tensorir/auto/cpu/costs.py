@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tensorir.auto.cost.footprints import Footprint, Layout, spread
 from tensorir.auto.cost.machine import LINE, PAGE
-from tensorir.auto.cpu.plans import Blocking, Group, Level, Tier, first
+from tensorir.auto.cpu.plans import Blocking, FusedAxes, Level, Tier, first
 from tensorir.auto.cpu.tile_costs import TileCosts
 from tensorir.auto.stages.matching import A, Role
 from tensorir.auto.stages.nest import Axis, Operand, ceildiv, volume
@@ -96,6 +96,9 @@ class _Run:
         around = self.levels[self.at[Tier.OUTER] : self.at[Tier.TILE]]
         tiles = math.prod(level.extent for level in around if not level.group[0].reduces)
         cycles *= tiles / volume(kernel.others) / kernel.count(Role.ROW) / kernel.count(Role.COLUMN)
+        for role, size in (Role.ROW, self.blocking.tiles), (Role.COLUMN, self.blocking.panels):
+            if size and kernel.is_symbolic(role) and role in kernel.padded(self.blocking):
+                cycles *= 1 + (size - 1) / 2 / kernel.count(role)  # half a block, on average
         # The rows that a step reads in place may fall in one set of L1.
         step = spread(kernel.groups[Role.ROW], kernel.tile.height)
         step |= spread(kernel.groups[Role.COLUMN], kernel.tile.width)
@@ -171,7 +174,7 @@ class _Run:
 
 def _extents(levels: Sequence[Level]) -> list[dict[Axis, int]]:
     """For each level, the iterations of each axis inside it; and last, none."""
-    counts: dict[Group, int] = {}
+    counts: dict[FusedAxes, int] = {}
     found: list[dict[Axis, int]] = [{}]
     for level in reversed(levels):
         counts[level.group] = counts.get(level.group, 1) * level.extent

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from tensorir import arith
 from tensorir.arith import Facts, Poly
-from tensorir.auto.cpu.plans import UNBLOCKED, Kernel
+from tensorir.auto.cpu.plans import UNBLOCKED, TiledNest
 from tensorir.auto.stages.terms import Input
 from tensorir.ir import Var
 from tensorir.schedule import IndexMap
 
 
-def packed_layout(kernel: Kernel, found: Input) -> IndexMap | None:
+def packed_layout(kernel: TiledNest, found: Input) -> IndexMap | None:
     """None if an element would be stored more than once, as a window's are."""
     (load,), levels = found.loads, kernel.levels(UNBLOCKED)
     cell = [Var(f"i{n}") for n in range(len(load.indices))]

@@ -12,7 +12,7 @@ from tensorir.auto.stages.nest import Axis, Nest, ceildiv, volume
 from tensorir.ir import IntImm
 from tensorir.schedule.handles import BlockRV, LoopRV
 
-# "tile" is a register tile's, and "pack" fills a buffer in the order in which its source is stored.
+# "tile" copies a register tile, and "pack" fills a buffer in the order of its source.
 Purpose = Literal["map", "tile", "pack"]
 
 _UNROLLED_WORK = 160  # in vector instructions
@@ -124,5 +124,5 @@ def stagger_rows(sketch: Sketch, block: BlockRV) -> None:
     buffer = sketch.nest(block).outputs[0].buffer
     length = buffer.shape[-1] if len(buffer.shape) > 1 else None
     if isinstance(length, IntImm) and length.value * buffer.dtype.bytes % 1024 == 0:
-        line = 64 // buffer.dtype.bytes
+        line = LINE // buffer.dtype.bytes
         sketch.sch.storage_align(block, 0, len(buffer.shape) - 2, 2 * line, line)

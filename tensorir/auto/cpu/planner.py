@@ -12,7 +12,7 @@ from tensorir.auto.choices import Choices, near_best
 from tensorir.auto.cost.footprints import Layout
 from tensorir.auto.cost.machine import Machine
 from tensorir.auto.cpu.costs import Costs
-from tensorir.auto.cpu.plans import Blocking, Kernel, Packing, Tile
+from tensorir.auto.cpu.plans import Blocking, Packing, Tile, TiledNest
 from tensorir.auto.cpu.tile_costs import Operands, TileCosts
 from tensorir.auto.cpu.tiles import intrinsic_kernels, vector_kernels
 from tensorir.auto.stages.matching import A, B, Role
@@ -22,19 +22,19 @@ from tensorir.intrin import TensorIntrin
 from tensorir.ir import Buffer
 
 _SHORTLIST = 10  # the tiles for which blockings are searched
+_WORTH_A_SEARCH = 1.03  # Some misses are certain, so a tile must promise this much.
 _OFFERED = 24  # the tiles that a search may try
 _SHAPES = 5  # of vector code, for one choice of axes
 _RIVAL = 2  # A slower tile may still win where memory is the limit.
-_VECTOR_CODE = 1.01  # An intrinsic wins a close call, since its author has tuned it.
 
 
 class Plan(NamedTuple):
-    kernel: Kernel
+    kernel: TiledNest
     blocking: Blocking
     cycles: float
 
 
-class Options(NamedTuple):
+class Constraints(NamedTuple):
     intrinsics: tuple[tuple[str, TensorIntrin], ...] = ()
     are_named: bool = False  # The user listed them, so one that matches must be used.
     may_copy: bool = True
@@ -42,7 +42,7 @@ class Options(NamedTuple):
 
 
 def plan_reduction(
-    nest: Nest, machine: Machine, options: Options, choices: Choices, name: str
+    nest: Nest, machine: Machine, options: Constraints, choices: Choices, name: str
 ) -> Plan | None:
     """None if it has no axis that can be vectorized."""
     models, costs = _ranked(nest, machine, options)
@@ -51,7 +51,8 @@ def plan_reduction(
     model = models[choices.choose_plan(name, costs)]
     blocking = _best_blocking(model)
     for position, (field, values) in enumerate(_options(model).items()):
-        # Each value stands for the best blocking that has it: this one changed, or another start's.
+        # Each value stands for the best blocking that has it: this one changed, or a local
+        # optimum from another starting point.
         rivals = [x for x in model.local_best if x[:position] == blocking[:position]]
         best: dict[object, Blocking] = {}
         for other in blocking, *(_with(blocking, field, value) for value in values), *rivals:
@@ -63,12 +64,12 @@ def plan_reduction(
 
 @lru_cache(maxsize=32)
 def _ranked(
-    nest: Nest, machine: Machine, options: Options
+    nest: Nest, machine: Machine, options: Constraints
 ) -> tuple[Mapping[Tile, Costs], Mapping[Tile, float]]:
     """The promising tiles. The best few are costed with their best blocking, and the others are
     assumed to lose as much to the caches as the worst of those."""
     ordered = _candidates(Update(nest, options.may_copy), machine, options)
-    # The caches decide between different axes, so each choice of those gets its turn.
+    # The caches decide between different axes, so keep the best tile for each choice of axes.
     leaders = {tile.kernel.tile[:3]: tile for tile in reversed(ordered)}.values()
     leading = [tile for tile in ordered if tile in leaders][: _SHORTLIST // 2]
     chosen = list(dict.fromkeys([*ordered[: _SHORTLIST // 3], *leading, *ordered]))[:_OFFERED]
@@ -78,7 +79,7 @@ def _ranked(
     loss = 0.0
     for position, model in enumerate(models):
         best, least = min(costs.values(), default=math.inf), model.tile.least * _bias(model.kernel)
-        if position < _SHORTLIST and least < best:
+        if position < _SHORTLIST and least * _WORTH_A_SEARCH < best:
             costs[model.kernel.tile] = model.total(_best_blocking(model)) * _bias(model.kernel)
             loss = max(loss, costs[model.kernel.tile] - least)
         else:
@@ -86,12 +87,12 @@ def _ranked(
     return {model.kernel.tile: model for model in models}, near_best(costs)
 
 
-def _candidates(update: Update, machine: Machine, options: Options) -> list[TileCosts]:
+def _candidates(update: Update, machine: Machine, options: Constraints) -> list[TileCosts]:
     """The tiles that are not clearly beaten, the fastest first."""
 
     operands = Operands(options.constants, set() if options.are_named else _in_panels(update.nest))
 
-    def costed(kernels: Iterator[Kernel]) -> list[TileCosts]:
+    def costed(kernels: Iterator[TiledNest]) -> list[TileCosts]:
         return [TileCosts(kernel, machine, operands) for kernel in kernels]
 
     tiles = costed(intrinsic_kernels(update, dict(options.intrinsics)))
@@ -121,8 +122,11 @@ def _in_panels(nest: Nest) -> set[Buffer]:
     return found
 
 
-def _bias(kernel: Kernel) -> float:
-    return 1 if kernel.micro else _VECTOR_CODE
+def _bias(kernel: TiledNest) -> float:
+    """An intrinsic wins a close call, above all in the matrix products that it was tuned for."""
+    is_plain = kernel.tile.lanes == "columns" and len(kernel.nest.reducing) == 1
+    is_large = min(kernel.sizes[Role.ROW], kernel.sizes[Role.COLUMN]) > 16
+    return 1 if kernel.micro else 1.15 if is_plain and is_large and kernel.nest.is_whole else 1.01
 
 
 def _with(blocking: Blocking, field: str, value: Any) -> Blocking:
@@ -200,7 +204,7 @@ def _options(model: Costs) -> dict[str, Sequence[Any]]:
     }
 
 
-def _depths(kernel: Kernel) -> list[int]:
+def _depths(kernel: TiledNest) -> list[int]:
     """Sizes for a block of depth: a few rows of a stream, or what a cache holds of a panel."""
     micro, sizes = kernel.micro, {0}
     if kernel.tile.lanes == "depth" or not kernel.terms.can_cache or (micro and micro.has_init):
@@ -222,5 +226,5 @@ def _even_parts(total: int, counts: Sequence[int]) -> list[int]:
     """For each count, the size of that many parts of `total`, or a slightly smaller divisor."""
     sizes = set()
     for size in {ceildiv(total, count) for count in counts}:
-        sizes.add(next((n for n in range(size, size * 2 // 3, -1) if total % n == 0), size))
+        sizes.add(next((n for n in range(size, size * 2 // 3, -1)[:256] if total % n == 0), size))
     return sorted(sizes)

@@ -28,7 +28,7 @@ from tensorir.auto.stages.nest import Axis, Nest, Operand, ceildiv, volume
 from tensorir.auto.stages.terms import Input, Terms
 from tensorir.ir import Cast, DType, Load
 
-Group = tuple[Axis, ...]  # axes that are fused into one loop, outermost first
+FusedAxes = tuple[Axis, ...]  # axes that are fused into one loop, outermost first
 Axes = tuple[int, ...]  # the same, by their positions in the nest
 
 # "in loop" packs what the next few tiles need. "once" packs outside all loops that do not change
@@ -69,12 +69,12 @@ class Level(NamedTuple):
     """One loop of a plan. The levels of a group are the mixed-radix digits of its index."""
 
     tier: Tier
-    group: Group
+    group: FusedAxes
     extent: int
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class TiledNest:
     """A nest, viewed as a batch of matrix products that are computed one tile at a time."""
 
     nest: Nest
@@ -83,7 +83,7 @@ class Kernel:
     micro: MicroKernel | None = None
 
     @cached_property
-    def groups(self) -> dict[Role, Group]:
+    def groups(self) -> dict[Role, FusedAxes]:
         chosen = self.tile.rows, self.tile.columns, self.tile.depth
         return {r: tuple(self.nest.axes[n] for n in x) for r, x in zip(ROLES, chosen, strict=True)}
 
@@ -96,7 +96,7 @@ class Kernel:
         return {role: volume(group) for role, group in self.groups.items()}
 
     @cached_property
-    def vector(self) -> Group:
+    def vector(self) -> FusedAxes:
         return self.groups[Role.COLUMN if self.tile.lanes == "columns" else Role.DEPTH]
 
     def side(self, found: Input) -> int | None:
@@ -125,7 +125,7 @@ class Kernel:
         return bool(group) and (known % unit != 0 or any(axis.is_guarded for axis in group))
 
     @cached_property
-    def steps(self) -> list[Group]:
+    def steps(self) -> list[FusedAxes]:
         """The loops of the reduction. They follow the largest input that has several of them."""
         depth, reducing = self.groups[Role.DEPTH], self.nest.reducing
         ordered = reducing if self.nest.has_narrow_sum else memory_order(self.nest)
@@ -135,11 +135,11 @@ class Kernel:
         return [depth if x is depth[-1] else (x,) for x in ordered if x not in depth[:-1]]
 
     @cached_property
-    def step_counts(self) -> dict[Group, int]:
+    def step_counts(self) -> dict[FusedAxes, int]:
         depth = self.groups[Role.DEPTH]
         return {x: self.count(Role.DEPTH) if x == depth else x[0].size for x in self.steps}
 
-    def cut(self, steps: int) -> tuple[Group, int]:
+    def cut(self, steps: int) -> tuple[FusedAxes, int]:
         """The loop at which a block of about this many steps ends, and its iterations in one."""
         for group in reversed(self.steps[1:]):
             if steps < self.step_counts[group] or any(axis.is_symbolic for axis in group):
@@ -157,14 +157,14 @@ class Kernel:
         """The loops, outermost first. A loop that is known to run once is left out."""
         rows, columns, depth = (self.groups[role] for role in ROLES)
         found = [Level(Tier.SHARED, (axis,), axis.size) for axis in self.nest.shared]
-        within: dict[Group, int] = {}
+        within: dict[FusedAxes, int] = {}
 
-        def blocks(tier: Tier, group: Group, count: int, size: int) -> list[Level]:
+        def blocks(tier: Tier, group: FusedAxes, count: int, size: int) -> list[Level]:
             is_symbolic = any(axis.is_symbolic for axis in group)
             within[group] = size if size and (size < count or is_symbolic) else 0
             return [Level(tier, group, ceildiv(count, size))] if within[group] else []
 
-        def inner(tier: Tier, group: Group, count: int) -> list[Level]:
+        def inner(tier: Tier, group: FusedAxes, count: int) -> list[Level]:
             is_open = not within.get(group) and any(axis.is_symbolic for axis in group)
             count = within.get(group) or count
             return [Level(tier, group, count)] if count > 1 or is_open else []
@@ -241,7 +241,8 @@ class Kernel:
     def is_relaid(self, found: Input) -> bool:
         """Whether packing an input only moves its elements."""
         load = found.expr.value if isinstance(found.expr, Cast) else found.expr
-        return isinstance(load, Load) and load.dtype is self.stored_type(found)
+        is_load = isinstance(load, Load) and len(found.loads) == 1
+        return is_load and load.dtype is self.stored_type(found)
 
     def padded(self, blocking: Blocking) -> tuple[Role, ...]:
         """The roles whose partial tiles are computed whole, on packed inputs that end in zeros."""
@@ -323,8 +324,11 @@ class Kernel:
         return (-1, 0) if others else (position, int(step))
 
 
-def is_even(operand: Operand, group: Group) -> bool:
-    """Whether an operand has one stride along fused axes."""
+def is_even(operand: Operand, group: FusedAxes) -> bool:
+    """Whether an operand has one stride along fused axes, and no condition on their parts."""
+    counters = {axis.var for axis in group}
+    if len(group) > 1 and any(poly.varies(counters) for poly in operand.conditions):
+        return False
     return all(map(operand.continues, group, group[1:]))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tensorir.auto.cpu import maps
 from tensorir.auto.cpu.layouts import packed_layout
 from tensorir.auto.cpu.planner import Plan
-from tensorir.auto.cpu.plans import Group, Tier, first
+from tensorir.auto.cpu.plans import FusedAxes, Tier, first
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages.matching import A, C
 from tensorir.auto.stages.nest import volume
@@ -45,7 +45,7 @@ class Applier:
         groups = sorted({level.group for level in own}, key=lambda x: nest.axes.index(x[0]))
         if any(len(group) > 1 for group in groups):
             sketch.reorder(*units, *(handles[axis] for group in groups for axis in group))
-        digits: dict[Group, list[LoopRV]] = {(axis,): [handles[axis]] for axis in nest.shared}
+        digits: dict[FusedAxes, list[LoopRV]] = {(axis,): [handles[axis]] for axis in nest.shared}
         for group in groups:
             loop = sketch.fused([handles[axis] for axis in group])
             counts = [level.extent for level in own if level.group == group]

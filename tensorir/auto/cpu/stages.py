@@ -8,7 +8,7 @@ from dataclasses import replace
 from tensorir.auto.choices import Choices
 from tensorir.auto.cpu import maps
 from tensorir.auto.cpu.axes import with_even_strides
-from tensorir.auto.cpu.planner import Options, plan_reduction
+from tensorir.auto.cpu.planner import Constraints, plan_reduction
 from tensorir.auto.cpu.reductions import Applier
 from tensorir.auto.cpu.spreading import spread_terms
 from tensorir.auto.sketch import AnchorStage, Sketch
@@ -47,7 +47,8 @@ def _has_plan(nest: Nest) -> bool:
     """Whether it is straight-line code, or only tests a value and seldom runs a loop, as a block
     that recomputes NaNs does."""
     body, is_known = nest.block.body, not any(axis.is_symbolic for axis in nest.axes)
-    if not (nest.is_scalar and nest.outputs):
+    is_empty = any(not x.is_symbolic and x.extent.const <= 0 for x in nest.axes)
+    if is_empty or not (nest.is_scalar and nest.outputs):
         return False
     if not nest.spatial and is_known and volume(nest.axes) <= _FEW_TERMS:
         return False
@@ -68,7 +69,7 @@ def _reduce(sketch: Sketch, stage: AnchorStage) -> bool:
     def run(name: str, may_copy: bool) -> bool:
         nest, machine = with_even_strides(sketch, stage.block), sketch.machine
         offered = tuple(sketch.allowed_intrinsics().items())
-        options = Options(offered, bool(sketch.intrinsics), may_copy, frozenset(sketch.layouts))
+        options = Constraints(offered, bool(sketch.intrinsics), may_copy, frozenset(sketch.layouts))
         if (plan := plan_reduction(nest, machine, options, sketch.choices, name)) is None:
             return False
         outer = Applier(sketch, stage, plan).apply()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tensorir.analysis.reductions import reduction_of
 from tensorir.auto.cost.machine import LINE, Machine
-from tensorir.auto.cpu.plans import UNBLOCKED, Group, Kernel, Level, is_even
+from tensorir.auto.cpu.plans import UNBLOCKED, FusedAxes, Level, TiledNest, is_even
 from tensorir.auto.stages.matching import ROLES, A, B, Role
 from tensorir.auto.stages.nest import Axis, Operand, ceildiv, volume
 from tensorir.auto.stages.terms import Input
@@ -22,7 +22,7 @@ _SCALAR_COPY, _INDEXED_COPY = 1.5, 3  # cycles for an element, with a stride and
 _CODE = 0.0004  # the share of the time that one more vector of code must save
 
 
-def access_cost(operand: Operand, vector: Group, width: int, lanes: int) -> float:
+def access_cost(operand: Operand, vector: FusedAxes, width: int, lanes: int) -> float:
     """The loads and shuffles for one vector of a tile along some fused axes."""
     if not any(map(operand.uses, vector)):
         return 1
@@ -33,16 +33,20 @@ def access_cost(operand: Operand, vector: Group, width: int, lanes: int) -> floa
         return 2 if lanes % run == 0 or run % lanes == 0 else 2 * lanes  # repeated elements
     if stride is None or abs(stride) > 4 or not is_even(operand, vector):
         return 2 * lanes
-    return 1 if stride == 1 else abs(stride) + 1
+    if any(poly.varies({vector[-1].var}) for poly in operand.conditions):
+        return abs(stride) + 3  # It needs a mask.
+    if stride != 1:
+        return abs(stride) + 1
+    return 1 if width >= lanes or width.bit_count() == 1 else 3  # It is loaded in pieces.
 
 
 def copy_cost(
-    operand: Operand, vector: Group, width: int, axes: Sequence[Axis], lanes: int
+    operand: Operand, vector: FusedAxes, width: int, axes: Sequence[Axis], lanes: int
 ) -> float:
     """The cycles to move an element between an operand and a dense buffer that ends in `vector`."""
     if not is_even(operand, vector):
         width, vector = math.gcd(width, vector[-1].size), vector[-1:]
-        if width < 4:
+        if width < 4 or vector[-1].is_symbolic:
             return _INDEXED_COPY
     used = min(width, lanes)
     along = (access_cost(operand, vector, width, lanes) + 1) / 2 / used + 0.5 / width
@@ -59,7 +63,7 @@ class Operands(NamedTuple):
 class TileCosts:
     """`packed` is always a set of the sides, A and B, whose inputs are packed."""
 
-    def __init__(self, kernel: Kernel, machine: Machine, operands: Operands) -> None:
+    def __init__(self, kernel: TiledNest, machine: Machine, operands: Operands) -> None:
         self.kernel, self.machine, self.operands = kernel, machine, operands
         self.lanes = machine.lanes(kernel.nest.dtype)
         self._arithmetic: dict[object, float] = {}
@@ -130,6 +134,7 @@ class TileCosts:
             )
         width *= math.prod(level.extent for level in before)
         moves = sum(copy_cost(x, group, width, kernel.nest.axes, lanes) for x in found.loads)
+        moves *= 2 if any(axis.is_symbolic for axis in found.axes) else 1  # Its loops have tails.
         return elements * (moves + found.work / min(lanes, width) / self.machine.fma_ports)
 
     def arithmetic(self, packed: frozenset[int], padded: tuple[Role, ...]) -> float:

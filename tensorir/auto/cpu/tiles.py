@@ -6,7 +6,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from tensorir.auto.cost.machine import Machine
-from tensorir.auto.cpu.plans import Axes, Group, Kernel, Tile, by_stride, is_even, memory_order
+from tensorir.auto.cpu.plans import (
+    Axes,
+    FusedAxes,
+    Tile,
+    TiledNest,
+    by_stride,
+    is_even,
+    memory_order,
+)
 from tensorir.auto.stages.matching import ROLES, A, B, C, Intrinsics, Role, micro_kernel
 from tensorir.auto.stages.nest import Axis, Nest, ceildiv, volume
 from tensorir.auto.stages.terms import Terms, Update
@@ -15,16 +23,17 @@ from tensorir.ir import Store
 _MOST_ROWS = 14  # Each row of an input in place takes a general register, or a known offset.
 
 
-def vector_kernels(update: Update, machine: Machine) -> Iterator[Kernel]:
+def vector_kernels(update: Update, machine: Machine) -> Iterator[TiledNest]:
     nest, lanes = update.nest, machine.lanes(update.nest.dtype)
     spatial = _spatial_groups(nest)
 
-    def partners(group: Group) -> list[Group]:
+    def partners(group: FusedAxes) -> list[FusedAxes]:
         """The axes along which the inputs that use `group` can be reused, or else the innermost."""
         free = [other for other in spatial if set(other).isdisjoint(group)]
         users = [x for x in nest.inputs if any(map(x.uses, group))]
         reusing = [other for other in free if any(not any(map(x.uses, other)) for x in users)]
-        return reusing or free[:1] or [()]
+        rest = [(x,) for x in reversed(nest.spatial) if x not in group and not x.is_scan]
+        return reusing or free[:1] or rest[:1] or [()]
 
     for columns in spatial:
         for rows in partners(columns):
@@ -33,7 +42,7 @@ def vector_kernels(update: Update, machine: Machine) -> Iterator[Kernel]:
                 width = _at_most(vectors * lanes, columns)
                 for height in _heights(nest, terms, rows, columns, vectors, machine.registers):
                     axes = _positions(nest, columns, rows, ())
-                    yield Kernel(nest, Tile("columns", *axes, "", width, height, 1), terms)
+                    yield TiledNest(nest, Tile("columns", *axes, "", width, height, 1), terms)
 
     # A narrow sum that was left for an intrinsic must keep its order.
     if nest.has_narrow_sum or not nest.commutes:
@@ -45,6 +54,10 @@ def vector_kernels(update: Update, machine: Machine) -> Iterator[Kernel]:
         terms = update.split(rows, columns)
         is_shared = any(not x.uses(rows) for x in terms.inputs if x.uses(columns))
         rows = rows if is_shared else ()
+        if not is_even(nest.outputs[0], columns) or not (
+            rows or all(is_even(x, columns) for x in nest.inputs)
+        ):
+            continue
         registers = (machine.registers - 1 - (terms.work > 1) * 3) // len(nest.outputs)
         for height in sorted({_at_most(n, rows) for n in (1, 2, 3, 4, 6)}):
             fitting = (registers - (height if rows else 0) - 1) // height
@@ -54,11 +67,11 @@ def vector_kernels(update: Update, machine: Machine) -> Iterator[Kernel]:
                 for vectors in (n for n in (1, 2, 4, 8) if n <= max(most, 1)):
                     axes = _positions(nest, columns, rows, depth)
                     step = _at_most(vectors * lanes, depth)
-                    yield Kernel(nest, Tile("depth", *axes, "", width, height, step), terms)
+                    yield TiledNest(nest, Tile("depth", *axes, "", width, height, step), terms)
 
 
 def _heights(
-    nest: Nest, terms: Terms, rows: Group, columns: Group, vectors: int, registers: int
+    nest: Nest, terms: Terms, rows: FusedAxes, columns: FusedAxes, vectors: int, registers: int
 ) -> set[int]:
     """The tallest tile that leaves registers for the inputs, and lower ones that waste less."""
     held = vectors * any(x.uses(columns) and not x.uses(rows) for x in terms.inputs)
@@ -76,17 +89,19 @@ def _heights(
     return {_at_most(most, rows), ceildiv(size, ceildiv(size, most)), even}
 
 
-def _at_most(size: int, group: Group) -> int:
+def _at_most(size: int, group: FusedAxes) -> int:
     is_open = any(axis.is_symbolic and axis.size > 1 for axis in group)
     return size if is_open else min(size, volume(group))
 
 
-def _positions(nest: Nest, columns: Group, rows: Group, depth: Group) -> tuple[Axes, Axes, Axes]:
+def _positions(
+    nest: Nest, columns: FusedAxes, rows: FusedAxes, depth: FusedAxes
+) -> tuple[Axes, Axes, Axes]:
     a, b, c = (tuple(map(nest.axes.index, group)) for group in (columns, rows, depth))
     return a, b, c
 
 
-def _spatial_groups(nest: Nest) -> list[Group]:
+def _spatial_groups(nest: Nest) -> list[FusedAxes]:
     """Of each set of axes that index the same inputs: the innermost, the inner two, and so on. The
     output's innermost axis comes first."""
     kinds: dict[tuple[bool, ...], list[Axis]] = {}
@@ -101,7 +116,7 @@ def _spatial_groups(nest: Nest) -> list[Group]:
     return groups
 
 
-def _suffixes(axes: Sequence[Axis]) -> list[Group]:
+def _suffixes(axes: Sequence[Axis]) -> list[FusedAxes]:
     """A longer one is pointless if the shorter is long, and a fused axis would hide its guard."""
     found = [tuple(axes[-1:])]
     for axis in reversed(axes[:-1]):
@@ -117,10 +132,10 @@ def _is_packed(nest: Nest, outer: Axis, inner: Axis) -> bool:
     return has_words and inner.size in (2, 4, 8) and not (outer.is_guarded or inner.is_symbolic)
 
 
-def _depth_groups(nest: Nest, lanes: int) -> list[Group]:
+def _depth_groups(nest: Nest, lanes: int) -> list[FusedAxes]:
     """The axes of the reduction along which some input is contiguous."""
     ordered = memory_order(nest)
-    groups: list[Group] = [(x,) for x in ordered if any(y.stride(x) == 1 for y in nest.inputs)]
+    groups: list[FusedAxes] = [(x,) for x in ordered if any(y.stride(x) == 1 for y in nest.inputs)]
     for outer, inner in itertools.pairwise(ordered):
         groups += [(outer, inner)] if _is_packed(nest, outer, inner) else []
     for group in _suffixes(ordered)[1:]:
@@ -134,7 +149,7 @@ def _depth_groups(nest: Nest, lanes: int) -> list[Group]:
     return [x for x in dict.fromkeys(groups) if volume(x) >= min(lanes, 4) or not nest.spatial]
 
 
-def intrinsic_kernels(update: Update, intrinsics: Intrinsics) -> Iterator[Kernel]:
+def intrinsic_kernels(update: Update, intrinsics: Intrinsics) -> Iterator[TiledNest]:
     """Each intrinsic whose description is the update, if its two inputs are packed."""
     nest, store = update.nest, update.store
     if not isinstance(store, Store) or not nest.commutes or not update.split((), ()).can_cache:
@@ -169,4 +184,4 @@ def intrinsic_kernels(update: Update, intrinsics: Intrinsics) -> Iterator[Kernel
                 axes = _positions(nest, columns, rows, depth)
                 height, width, step = map(micro.tile, ROLES)
                 tile = Tile("columns", *axes, micro.name, width, height, step)
-                yield Kernel(nest, tile, terms._replace(inputs=(a, b)), micro)
+                yield TiledNest(nest, tile, terms._replace(inputs=(a, b)), micro)

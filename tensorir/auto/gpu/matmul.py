@@ -23,7 +23,7 @@ from tensorir.auto.gpu.tensor_cores import Family
 from tensorir.auto.gpu.tilings import Tiling
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, Digit, MicroKernel, Role
-from tensorir.auto.stages.nest import Axis, fusable, volume
+from tensorir.auto.stages.nest import Axis, inner_axes, volume
 from tensorir.auto.stages.reindexing import Reindexer, is_plain, split_groups
 from tensorir.errors import ScheduleError
 from tensorir.ir import IntImm
@@ -43,7 +43,7 @@ def schedule(sketch: Sketch, stage: AnchorStage, use_tensor_cores: bool) -> None
     if block is None or not block.is_product:
         raise ScheduleError("it is not a matrix product")
     block = block.row_major()
-    fused = {role: fusable(block.groups[role]) for role in ROLES}
+    fused = {role: inner_axes(block.groups[role]) for role in ROLES}
     if fused[Role.DEPTH] != block.groups[Role.DEPTH]:
         raise ScheduleError("its reduction axes cannot be fused")
     if min(volume(fused[role]) for role in _SIDES.values()) < _LEAST_SIDE:

@@ -69,7 +69,7 @@ def inline_maps(sketch: Sketch, names: Mapping[BlockRV, str]) -> Graph:
     return describe(sketch, names)
 
 
-class _Load(NamedTuple):
+class _Work(NamedTuple):
     """What it takes to compute an element of a map, with the maps that are inlined into it."""
 
     operations: int
@@ -82,7 +82,7 @@ def plan_inlining(graph: Graph, machine: Machine, choices: Choices) -> Iterator[
     target = machine.target
     model = _GPU if target.gpu else _CPU._replace(packs_any=not target.accelerator)
     loads = {
-        b: _Load(x.operations, x.arithmetic, len(x.inputs), _irregular(x))
+        b: _Work(x.operations, x.arithmetic, len(x.inputs), _irregular(x))
         for b, x in graph.nests.items()
     }
     for block, nest in graph.nests.items():
@@ -106,7 +106,7 @@ def plan_inlining(graph: Graph, machine: Machine, choices: Choices) -> Iterator[
             for reader, other in readers.items():
                 count = sum(x.buffer is nest.outputs[0].buffer for x in other.inputs)
                 added = own._replace(inputs=own.inputs - 1)
-                loads[reader] = _Load(
+                loads[reader] = _Work(
                     *(a + b * count for a, b in zip(loads[reader], added, strict=True))
                 )
 
@@ -142,7 +142,7 @@ def _has_packing(reader: Nest, model: _CostModel) -> bool:
 
 
 def _costs(
-    model: _CostModel, nest: Nest, own: _Load, readers: Sequence[Nest], packing: Sequence[Nest]
+    model: _CostModel, nest: Nest, own: _Work, readers: Sequence[Nest], packing: Sequence[Nest]
 ) -> dict[bool, float]:
     """The work with a map inlined (True) and stored (False). A clear loser is left out."""
     uses, size, work = 0, volume(nest.axes), own.arithmetic

@@ -65,7 +65,7 @@ def covering(size: int, most: int) -> int:
     return min(1 << max(size - 1, 0).bit_length(), most)
 
 
-def fusable(axes: Sequence[Axis], enough: float = math.inf) -> list[Axis]:
+def inner_axes(axes: Sequence[Axis], enough: float = math.inf) -> list[Axis]:
     """The inner axes, up to a symbolic one or until they have `enough` iterations."""
     first = max(len(axes) - 1, 0)
     while first and volume(axes[first:]) < enough and not axes[first].is_symbolic:

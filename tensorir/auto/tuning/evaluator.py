@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import statistics
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -165,11 +164,19 @@ class Evaluator:
             seconds = sample()
         if seconds > 2 * best + _WARM_UP:
             return seconds
-        if yardstick is not None and (known := yardstick.record.seconds):
-            self.build(yardstick)
-            other = self._sampler(self._kernels[yardstick.record.program])
-            return known * statistics.median(_repeated(lambda: sample() / other(), best / known))
-        return min(_repeated(sample, best))
+        if yardstick is None or not (known := yardstick.record.seconds):
+            return min(_repeated(sample, best))
+        self.build(yardstick)
+        other = self._sampler(self._kernels[yardstick.record.program])
+        ours, theirs = [seconds], [other()]
+
+        def scaled() -> float:
+            """The least times are compared, since noise and first calls only add to them."""
+            theirs.append(other())
+            ours.append(sample())
+            return known * min(ours) / min(theirs)
+
+        return _repeated(scaled, best)[-1]
 
     def time_interleaved(self, programs: Sequence[str], limit: float) -> list[list[float]]:
         """Time the kernels in rotation, so that load on the machine slows them all equally."""

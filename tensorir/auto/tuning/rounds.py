@@ -243,7 +243,7 @@ class TuningRun:
         timed = (
             r
             for r in self.records
-            if r.seconds and r.seconds < 2 * best and r.trace in self._scripts
+            if r.seconds and r.seconds < 8 * best and r.trace in self._scripts
         )
         yardstick = next((Candidate(r, self._scripts[r.trace]) for r in timed), None)
         return Job("measure", [record.program, best, yardstick], self._settings.timeout, done)

@@ -284,3 +284,19 @@ def test_pad_einsum_does_not_copy_back_rows_that_the_block_skips():
     sch = Schedule(kernel(block("C", "C[1, vi] = A[vi]", i=7), A=7, C="2, 7"))
     with refused(sch, "C is not indexed by plain iterators"):
         sch.pad_einsum("C", [4])
+
+
+def test_pad_einsum_of_a_gather_along_an_axis_that_is_not_padded():
+    mod = tensorir.parse("""
+@T.prim_func
+def main(A: T.Buffer((5, 3)), At: T.Buffer((6,), "int32"), B: T.Buffer((6, 3))):
+    for i, j in T.grid(6, 3):
+        with T.block("B"):
+            vi, vj = T.axis.remap("SS", [i, j])
+            B[vi, vj] = A[At[vi] % 5, vj]
+""")
+    sch = Schedule(mod)
+    sch.pad_einsum("B", [2, 2])
+    a, at = np.arange(15, dtype="float32").reshape(5, 3), np.arange(6, dtype="int32")
+    tensorir.interpret(sch.mod, a, at, b := np.zeros((6, 3), "float32"))
+    np.testing.assert_array_equal(b, a[at % 5])

@@ -107,12 +107,12 @@ def _precise_log(x: Value) -> tuple[Value, Value]:
     residual = cancelling_fma(-s, f, f - (s + s)) * (1 - s)
     low = fma(residual, fma(square, square, square), residual)
 
-    cube, cube_low = exact_product(square, s)
+    third, third_low = exact_product(square, s)
     lead, lead_low = pair(Fraction(2, 3), x)
     series = polynomial(square, coefficients.POW_ATANH)
     factor, factor_low = exact_sum(x.like(lead), fma(square, series, lead_low))
-    term, term_low = exact_product(cube, factor)
-    low += fma(fma(square_low, s, cube_low), factor, fma(cube, factor_low, term_low))
+    term, term_low = exact_product(third, factor)
+    low += fma(fma(square_low, s, third_low), factor, fma(third, factor_low, term_low))
 
     ln2, ln2_low = short_pair(LN2, x)
     total, first_lost = exact_sum(n * ln2, s + s)
@@ -126,12 +126,12 @@ def cbrt(x: Value) -> Value:
     m, n = decompose(size)
     q, exponent = nearest_integer(n, 1 / 3)
     k = fma(q, -3, n)
-    cube = m * power_of_two(nearest_integer(k)[1])
+    radicand = m * power_of_two(nearest_integer(k)[1])
     factor = (k < 0).select(2 ** (-1 / 3), choose(k > 0, 2 ** (1 / 3), 1, like=x))
     root = polynomial(m - 1, coefficients.CBRT) * factor
     for _ in range(1 if x.dtype.bits == 32 else 2):
         square = root * root
-        root -= cancelling_fma(square, root, -cube) / (square * 3)
+        root -= cancelling_fma(square, root, -radicand) / (square * 3)
     result = (root * power_of_two(exponent)).intrinsic("copysign", x)
     return ((size > 0) & (size < math.inf)).select(result, x)
 
