@@ -99,6 +99,7 @@ def test_a_bad_question_about_layouts(arguments, cause):
 
 def test_attention_takes_memory_that_does_not_grow_with_the_length():
     short, long = (auto_schedule(k.attention(1, n, n, 16, causal=True), AVX2) for n in (1024, 8192))
+    assert long.mod.script().count("T.parallel") <= 2  # the queries' copy, and the row tiles
     assert "online_reduction" in steps(long) and "T.where" in long.mod.script()
     assert sum(temporaries(long)) <= 8 * sum(temporaries(short)) < 1024 * 1024
 

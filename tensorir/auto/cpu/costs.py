@@ -21,7 +21,8 @@ _USABLE = 0.4, 0.9  # A cache starts to miss when it is this full, and then alwa
 # The share of a transfer that the arithmetic does not hide: from L2, and from beyond it.
 _EXPOSED_NEAR, _EXPOSED_FAR = 0.15, 0.45
 _STORE_WAITS = 0.4  # A store that misses waits in a buffer, and stalls the core less than a load.
-_COPY = 0.02  # the share of the time that one more copy must save
+_COPY = 0.02  # the share of the time that one more copy must save; more among other stages,
+# whose data it evicts
 
 
 class _Stream(NamedTuple):
@@ -86,7 +87,8 @@ class _Run:
         tasks = self.starts[shared]
         divided = busy * (ceildiv(tasks, machine.cores) + 0.1) / tasks
         divided += 0 if self.kernel.nest.shared else machine.launch
-        return (ahead + min(busy, divided)) * (1 + _COPY * (len(self.packs) + self.is_deep))
+        copies = (len(self.packs) + self.is_deep) * (3 if self.kernel.nest.shared else 1)
+        return (ahead + min(busy, divided)) * (1 + _COPY * copies)
 
     def _compute(self) -> float:
         kernel, costs = self.kernel, self.costs

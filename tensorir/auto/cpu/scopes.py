@@ -17,7 +17,6 @@ from tensorir.auto.cpu.groups import Group
 from tensorir.auto.cpu.stages import (
     parallelize_leading_loops,
     scalar_work,
-    schedule_stage,
     schedule_with_feeders,
 )
 from tensorir.auto.sketch import AnchorStage, Sketch
@@ -75,7 +74,7 @@ def _in_one_pass(sketch: Sketch, plan: attention.Attention) -> list[BlockRV]:
     graph = describe(sketch, names)
     # A search's candidates share their steps until they differ, so the products come last.
     for stage in sorted(grouping.stages(graph), key=lambda x: volume(graph.nests[x.block].axes)):
-        schedule_stage(sketch, stage)
+        schedule_with_feeders(sketch, stage)
     sketch.parallelize(outer, work)
     return blocks
 

@@ -73,7 +73,9 @@ def _reduce(sketch: Sketch, stage: AnchorStage) -> bool:
         if (plan := plan_reduction(nest, machine, options, sketch.choices, name)) is None:
             return False
         outer = Applier(sketch, stage, plan).apply()
-        sketch.parallelize(outer if nest.is_whole else (), plan.cycles * machine.cores)
+        sketch.parallelize(
+            outer if nest.is_whole and not nest.shared else (), plan.cycles * machine.cores
+        )
         return True
 
     for attempt in itertools.count():
