@@ -19,6 +19,7 @@ from tensorir.ir import Buffer
 _CONTENTION = 0.15  # the cycles that a load takes from the arithmetic, if there is one for each
 _UNRATED = 0.45  # the share of the peak that an intrinsic without a speed is assumed to reach
 _SCALAR_COPY, _INDEXED_COPY = 1.5, 3  # cycles for an element, with a stride and with a division
+_PARTIAL_LINE = 0.5  # cycles for a result of a transposed tile, which writes parts of many lines
 _CODE = 0.0004  # the share of the time that one more vector of code must save
 
 
@@ -180,7 +181,7 @@ class TileCosts:
 
         results = math.prod(counts) * kernel.terms.work
         # What competes with the multiply-adds: shuffles, spills, and the indices of an argmax.
-        fused = results + 3.0 * counts[-1] * (len(kernel.nest.outputs) > 1)
+        fused = results + 7.0 * counts[-1] * (len(kernel.nest.outputs) > 1)
         loads, others, straddling = 0.0, 0.0, machine.vector_bytes / LINE
         for found in (found for found in kernel.terms.inputs if found.uses(kernel.nest.axes)):
             if kernel.side(found) in packed:
@@ -239,6 +240,8 @@ class TileCosts:
             each = tile.step * (0.5 if tile.width % 4 == 0 or tile.height % 4 == 0 else 1.5)
         elif kernel.vector:
             each = copy_cost(nest.outputs[0], kernel.vector, tile.width, rows, self.lanes)
+            if any(nest.outputs[0].stride(axis) == 1 for axis in rows):
+                each += _PARTIAL_LINE
         else:
             each = 1
         total = results * each * len(nest.outputs) + 4
