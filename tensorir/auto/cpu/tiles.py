@@ -32,7 +32,9 @@ def vector_kernels(update: Update, machine: Machine) -> Iterator[TiledNest]:
         free = [other for other in spatial if set(other).isdisjoint(group)]
         users = [x for x in nest.inputs if any(map(x.uses, group))]
         reusing = [other for other in free if any(not any(map(x.uses, other)) for x in users)]
-        rest: list[FusedAxes] = [(x,) for x in reversed(nest.spatial) if x not in group and not x.is_scan]
+        rest: list[FusedAxes] = [
+            (x,) for x in reversed(nest.spatial) if x not in group and not x.is_scan
+        ]
         return reusing or free[:1] or rest[:1] or [()]
 
     for columns in spatial:
