@@ -85,7 +85,7 @@ class _Run:
                 ahead += min(cost, cost / machine.cores + machine.launch)
         # The last round may leave cores idle, and one core may fall behind by part of a task.
         tasks = self.starts[shared]
-        divided = busy * (ceildiv(tasks, machine.cores) + 0.05) / tasks
+        divided = busy * (ceildiv(tasks, machine.cores) + 0.075) / tasks
         divided += 0 if self.kernel.nest.shared else machine.launch
         copies = (len(self.packs) + self.is_deep) * (3 if self.kernel.nest.shared else 1)
         return (ahead + min(busy, divided)) * (1 + _COPY * copies)

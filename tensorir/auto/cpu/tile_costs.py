@@ -19,7 +19,7 @@ from tensorir.ir import Buffer
 _CONTENTION = 0.15  # the cycles that a load takes from the arithmetic, if there is one for each
 _UNRATED = 0.45  # the share of the peak that an intrinsic without a speed is assumed to reach
 _SCALAR_COPY, _INDEXED_COPY = 1.5, 3  # cycles for an element, with a stride and with a division
-_PARTIAL_LINE = 0.5  # cycles for a result of a transposed tile, which writes parts of many lines
+_PARTIAL_LINE = 0.5  # cycles for a result, if a transposed tile writes parts of uncached lines
 _CODE = 0.0004  # the share of the time that one more vector of code must save
 
 
@@ -240,7 +240,10 @@ class TileCosts:
             each = tile.step * (0.5 if tile.width % 4 == 0 or tile.height % 4 == 0 else 1.5)
         elif kernel.vector:
             each = copy_cost(nest.outputs[0], kernel.vector, tile.width, rows, self.lanes)
-            if any(nest.outputs[0].stride(axis) == 1 for axis in rows):
+            is_large = (
+                nest.footprint(nest.outputs[0], nest.spatial) > self.machine.l2 * self.machine.cores
+            )
+            if is_large and any(nest.outputs[0].stride(axis) == 1 for axis in rows):
                 each += _PARTIAL_LINE
         else:
             each = 1
