@@ -51,8 +51,12 @@ class Batch:
     descriptions: dict = field(default_factory=dict)
 
     def add_scheduled(self, intrinsic, case, target=None, arrays=None):
-        """What `auto_schedule` makes of a case, which must be `intrinsic` on several threads."""
-        sch = tensorir.auto_schedule(case.func, f"{target or self.target} -num-cores=3")
+        """What `auto_schedule` makes of a case, which must be `intrinsic` on several threads.
+
+        Plain vector code competes with a float32 intrinsic, so that one is asked for by name.
+        """
+        listed = {"intrinsics": [intrinsic]} if "_f32_" in intrinsic else {}
+        sch = tensorir.auto_schedule(case.func, f"{target or self.target} -num-cores=3", **listed)
         assert tensorized(sch) == [intrinsic], tensorized(sch)
         assert "parallel" in [step.name for step in sch.trace.insts]
         name = self._add(intrinsic, sch.mod["main"])
