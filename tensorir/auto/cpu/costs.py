@@ -28,7 +28,7 @@ _COPY = 0.02  # the share of the time that one more copy must save; more among o
 class _Stream(NamedTuple):
     """Something that a plan reads or writes."""
 
-    footprints: Sequence[Footprint]  # inside each level, and last inside none
+    footprints: Sequence[Footprint]  # inside each level, down to the steps
     start: int = 0  # It is made before this level, so it stays in the cache across earlier ones.
     waits: float = 1
 
@@ -57,17 +57,20 @@ class _Run:
         counts = (level.extent for level in self.levels)
         self.starts = [*itertools.accumulate(counts, operator.mul, initial=1)]  # of each level
         self.extents = _extents(self.levels)
-        self.at = {tier: first(self.levels, tier) for tier in Tier}
+        self.at = [first(self.levels, tier) for tier in Tier]
         self.is_deep = self.at[Tier.DEPTH] < self.at[Tier.ROWS]
         inputs = self.kernel.terms.inputs
         positions = {x: self.kernel.pack_position(x, blocking, self.levels) for x in inputs}
         self.packs = {x: position for x, position in positions.items() if position is not None}
+        self.copies = {x: self._packed(x, position) for x, position in self.packs.items()}
         self.in_place = [load for x in inputs if x not in self.packs for load in x.loads]
 
     def cycles(self) -> float:
         machine, streams, compute = self.machine, self._streams(), self._compute()
+        inside = zip(*(x.footprints[: self.at[Tier.STEP] + 1] for x in streams), strict=True)
+        held = [sum([x.occupied for x in footprints]) for footprints in inside]
         near, far = (
-            sum(self._misses(streams, size * share) for share in _USABLE) / len(_USABLE) / rate
+            sum([self._misses(streams, held, size * x) for x in _USABLE]) / len(_USABLE) / rate
             for size, rate in (
                 (machine.l1, machine.l2_bandwidth),
                 (machine.l2, self.costs.bandwidth),
@@ -123,17 +126,19 @@ class _Run:
             wait = wait if layout.size > machine.l2 // 4 else 1 / machine.l2_bandwidth
             waiting += part.moved * wait
         cycles = max(cycles + waiting * _EXPOSED_FAR, waiting)
-        size = self._packed(found, position).footprints[0].moved
+        size = self.copies[found].footprints[0].moved
         if size > machine.l2 * _USABLE[1]:
             return cycles + 1.5 * size / costs.bandwidth
         return cycles + size / machine.l2_bandwidth * (size > machine.l1 * _USABLE[1])
 
     def _streams(self) -> list[_Stream]:
+        extents = self.extents[: self.at[Tier.STEP] + 1]
+
         def footprints(operand: Operand) -> list[Footprint]:
-            return [*map(self.costs.layouts[operand].footprint, self.extents)]
+            return [*map(self.costs.layouts[operand].footprint, extents)]
 
         streams = [_Stream(footprints(load)) for load in self.in_place]
-        streams += [self._packed(found, position) for found, position in self.packs.items()]
+        streams += self.copies.values()
         for output in self.kernel.nest.outputs:
             # Results are written once, so it does not matter if they evict each other.
             written = [Footprint(x.pieces, x.run) for x in footprints(output)]
@@ -149,20 +154,21 @@ class _Run:
 
     def _dense(self, is_used: Sequence[bool], size: int, start: int) -> _Stream:
         """A buffer that is made before a level, and indexed by some of those from there on."""
-        sizes = [size]
+        found = [Footprint(1, size)]
         for n in reversed(range(len(self.levels))):
-            sizes.append(sizes[-1] * (self.levels[n].extent if is_used[n] and n >= start else 1))
-        return _Stream([Footprint(1, size) for size in reversed(sizes)], start)
+            grows = is_used[n] and n >= start
+            found.append(Footprint(1, found[-1].run * self.levels[n].extent) if grows else found[-1])
+        return _Stream(found[::-1][: self.at[Tier.STEP] + 1], start)
 
-    def _misses(self, streams: Sequence[_Stream], size: float) -> float:
+    def _misses(self, streams: Sequence[_Stream], held: Sequence[int], size: float) -> float:
         """The bytes that come into a cache. It holds one iteration of some level and no more, so
-        each run of that level fetches its footprint once.
+        each run of that level fetches its footprint once. `held` has the bytes inside each level.
 
         Short runs of bytes count for more, unless they are so few or so close that the
         prefetcher follows them from one tile to the next.
         """
         level = call = self.at[Tier.STEP]
-        while level and sum(x.footprints[level].occupied for x in streams) <= size:
+        while level and held[level] <= size:
             level -= 1
         total = 0.0
         for stream in (stream for stream in streams if stream.start <= level):

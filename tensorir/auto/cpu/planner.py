@@ -23,6 +23,7 @@ from tensorir.ir import Buffer
 
 _SHORTLIST = 10  # the tiles for which blockings are searched
 _WORTH_A_SEARCH = 1.03  # Some misses are certain, so a tile must promise this much.
+_UNAVOIDABLE = 0.65  # It is assumed to lose this share of the least that another has lost.
 _OFFERED = 24  # the tiles that a search may try
 _SHAPES = 5  # of vector code, for one choice of axes
 _RIVAL = 2  # A slower tile may still win where memory is the limit.
@@ -76,14 +77,15 @@ def _ranked(
     layouts = {operand: Layout(operand, nest) for operand in nest.operands}
     models = [Costs(tile, layouts) for tile in chosen]
     costs: dict[Tile, float] = {}
-    loss = 0.0
+    losses: list[float] = []
     for position, model in enumerate(models):
         best, least = min(costs.values(), default=math.inf), model.tile.least * _bias(model.kernel)
-        if position < _SHORTLIST and least * _WORTH_A_SEARCH < best:
+        promise = least * _WORTH_A_SEARCH + _UNAVOIDABLE * min(losses, default=0)
+        if position < _SHORTLIST and promise < best:
             costs[model.kernel.tile] = model.total(_best_blocking(model)) * _bias(model.kernel)
-            loss = max(loss, costs[model.kernel.tile] - least)
+            losses.append(costs[model.kernel.tile] - least)
         else:
-            costs[model.kernel.tile] = max(least + loss, best * 1.001)
+            costs[model.kernel.tile] = max(least + max(losses), best * 1.001)
     return {model.kernel.tile: model for model in models}, near_best(costs)
 
 

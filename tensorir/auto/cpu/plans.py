@@ -17,6 +17,7 @@ on the rows. A reduction that is not a product, such as pooling, only lacks one 
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -120,9 +121,19 @@ class TiledNest:
 
     def is_ragged(self, role: Role, block: int = 0) -> bool:
         """Whether a tile, or a block of this many, may be cut short."""
-        group, unit = self.groups[role], self.units[role] * (block or 1)
-        known = volume(axis for axis in group if not axis.is_symbolic)
-        return bool(group) and (known % unit != 0 or any(axis.is_guarded for axis in group))
+        known, is_guarded = self._known_sizes[role]
+        return is_guarded or known % (self.units[role] * (block or 1)) != 0
+
+    @cached_property
+    def _known_sizes(self) -> dict[Role, tuple[int, bool]]:
+        """Of each role: a factor of its size, or 0 if it has no axes; and whether it is guarded."""
+        return {
+            role: (
+                volume(axis for axis in group if not axis.is_symbolic) * bool(group),
+                any(axis.is_guarded for axis in group),
+            )
+            for role, group in self.groups.items()
+        }
 
     @cached_property
     def steps(self) -> list[FusedAxes]:
@@ -334,7 +345,7 @@ def is_even(operand: Operand, group: FusedAxes) -> bool:
 
 def first(levels: Sequence[Level], tier: Tier) -> int:
     """The position of the first level of a tier or a later one."""
-    return next((n for n, level in enumerate(levels) if level.tier >= tier), len(levels))
+    return bisect_left(levels, (tier,))
 
 
 def by_stride(operand: Operand, axes: Sequence[Axis]) -> list[Axis]:

@@ -68,6 +68,7 @@ class TileCosts:
         self.kernel, self.machine, self.operands = kernel, machine, operands
         self.lanes = machine.lanes(kernel.nest.dtype)
         self._arithmetic: dict[object, float] = {}
+        self._copies: dict[tuple[Input, tuple[Level, ...]], float] = {}
 
     def is_free(self, found: Input) -> bool:
         """Whether an input can be packed before the kernel is called."""
@@ -121,22 +122,25 @@ class TileCosts:
 
     def packing(self, found: Input, levels: Sequence[Level], position: int) -> float:
         """One run of the copy that is made before a level."""
+        layout = self.kernel.layout(found, levels, position)
+        key = found, tuple([levels[n] for n in (layout or [[-1]])[-1]])
+        if key not in self._copies:
+            self._copies[key] = self._copy(*key)
+        return math.prod([levels[n].extent for axis in layout for n in axis]) * self._copies[key]
+
+    def _copy(self, found: Input, last_axis: Sequence[Level]) -> float:
+        """The cycles for one element of a copy."""
         kernel = self.kernel
         # LLVM does some of the work on narrow integers in narrow lanes.
         lanes = (self.machine.lanes(kernel.stored_type(found)) + 2 * self.lanes) // 3
-        layout = [[levels[n] for n in axis] for axis in kernel.layout(found, levels, position)]
-        elements = math.prod(level.extent for axis in layout for level in axis)
-        *before, (_, group, width) = (layout or [[levels[-1]]])[-1]
+        *before, (_, group, width) = last_axis
         if before and before[-1].group != group:  # Whole words are transposed.
             is_split = any(x.stride(group[-1]) == 0 for x in found.loads)  # It is within a byte.
-            return (
-                elements * (0.25 + 2 / self.lanes) / (0.5 if is_split else width)
-                + elements * found.work / lanes
-            )
+            return (0.25 + 2 / self.lanes) / (0.5 if is_split else width) + found.work / lanes
         width *= math.prod(level.extent for level in before)
         moves = sum(copy_cost(x, group, width, kernel.nest.axes, lanes) for x in found.loads)
         moves *= 2 if any(axis.is_symbolic for axis in found.axes) else 1  # Its loops have tails.
-        return elements * (moves + found.work / min(lanes, width) / self.machine.fma_ports)
+        return moves + found.work / min(lanes, width) / self.machine.fma_ports
 
     def arithmetic(self, packed: frozenset[int], padded: tuple[Role, ...]) -> float:
         """All steps of all tiles, and the start and the end of each tile."""

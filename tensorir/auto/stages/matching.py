@@ -52,6 +52,8 @@ class Role(Enum):
     DEPTH = False, True, True
     BATCH = True, True, True
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and the planner calls it often.
+
 
 ROLES = Role.ROW, Role.COLUMN, Role.DEPTH
 C, A, B = range(3)  # the operands

@@ -57,7 +57,7 @@ class Axis:
 
 
 def volume(axes: Iterable[Axis]) -> int:
-    return math.prod(axis.size for axis in axes)
+    return math.prod([axis.size for axis in axes])
 
 
 def covering(size: int, most: int) -> int:
@@ -84,6 +84,7 @@ class Operand:
     shared: frozenset[Var]  # the variables of the loops around the block's own
     keys: frozenset[Var]  # the loops on which a loaded index depends
     steps: dict[Var, Poly | None] = field(default_factory=dict)  # caches `step`
+    strides: dict[Axis, int | None] = field(default_factory=dict)  # and `stride`
 
     @property
     def buffer(self) -> Buffer:
@@ -106,8 +107,10 @@ class Operand:
 
     def stride(self, axis: Axis) -> int | None:
         """`step`, with estimates for symbolic sizes."""
-        step = self.step(axis)
-        return None if step is None else estimate(step)
+        if axis not in self.strides:
+            step = self.step(axis)
+            self.strides[axis] = None if step is None else estimate(step)
+        return self.strides[axis]
 
     def continues(self, outer: Axis, inner: Axis) -> bool:
         """Whether it would still have a constant stride if the two axes were fused."""
