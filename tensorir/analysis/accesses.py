@@ -103,6 +103,14 @@ def collect(body: Body, start: Site) -> list[Access]:
     return [access for stmt, site in walk(body, start) for access in own_accesses(stmt, site)]
 
 
+def nested_accesses(stmt: Stmt, site: Site) -> list[Access]:
+    """A statement's own accesses, and those of its bodies."""
+    found = [*own_accesses(stmt, site)]
+    for slot, body in enumerate(stmt.bodies):
+        found += collect(body, site.inside(stmt, slot)) if body else ()
+    return found
+
+
 def block_accesses(block: Block, site: Site) -> list[Access]:
     """The accesses of a block's init and body to memory that outlives it. `site` is its site."""
     bodies = [collect(body, site.inside(block, slot)) for slot, body in enumerate(block.bodies)]

@@ -11,12 +11,12 @@ from functools import cached_property
 from itertools import chain, compress, count
 from operator import attrgetter, is_not
 
-from tensorir.analysis.accesses import Access, own_accesses
+from tensorir.analysis.accesses import Access, nested_accesses
 from tensorir.analysis.effects import Context
 from tensorir.analysis.escapes import Escapes
 from tensorir.analysis.memory import MemoryMap
 from tensorir.analysis.scoping import parameter_names, stray_name
-from tensorir.analysis.sites import BODY, EFFECT, Scope, Site, site_along, site_of, walk
+from tensorir.analysis.sites import BODY, EFFECT, Scope, Site, site_along, site_of
 from tensorir.analysis.top_level import Path, TopLevel, effectful_calls, top_level
 from tensorir.ir import TRUE, Block, Buffer, Call, PrimFunc, Stmt, Var
 from tensorir.ir.traverse import own_exprs, variables
@@ -192,13 +192,7 @@ class Outline(Mapping[int, Path]):
             # The cached sites refer to nothing whose size grows with the function's.
             memory = self._start.scope.memory.for_version(self.func, own, lambda: part.escapes)
             site = self._site_at(0, Scope(memory, False, framed))
-            inner = (
-                walk(body, site.inside(part.stmt, n))
-                for n, body in enumerate(part.stmt.bodies)
-                if body
-            )
-            statements = chain([(part.stmt, site)], *inner)
-            found = part.accesses[key] = [a for pair in statements for a in own_accesses(*pair)]
+            found = part.accesses[key] = nested_accesses(part.stmt, site)
         if not found:
             return []
         scope = Scope(self._memory_map(found[0].site.scope.memory), False, framed)

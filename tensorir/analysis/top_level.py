@@ -93,7 +93,7 @@ class TopLevel:
         return Escapes((self.stmt,))
 
 
-top_level = lru_cache(maxsize=512)(TopLevel)
+top_level = lru_cache(maxsize=64)(TopLevel)
 
 
 def effectful_calls(roots: Sequence[Expr]) -> list[Call]:

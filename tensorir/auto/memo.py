@@ -11,7 +11,8 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Self
 
 from tensorir.errors import ScheduleError
-from tensorir.ir import Buffer
+from tensorir.ir import Buffer, Expr
+from tensorir.ir.traverse import variables
 from tensorir.schedule import IndexMap, Schedule
 from tensorir.schedule.handles import Handle
 from tensorir.schedule.program import Edit, Program
@@ -71,5 +72,7 @@ def _frozen(value: object) -> Hashable | None:
         return IndexMap, value.as_python()
     if isinstance(value, Handle | Buffer):
         return value
+    if isinstance(value, Expr):
+        return Expr, value.dtype, str(value), *(var.serial for var in variables(value))
     is_plain = isinstance(value, int | float | str | None)
     return f"{type(value).__name__} {value!r}" if is_plain else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, TypeVar, dataclass_transform
 
-from tensorir.analysis.accesses import Access, by_memory, collect
+from tensorir.analysis.accesses import Access, by_memory, collect, nested_accesses
 from tensorir.analysis.effects import ALONE, Context
 from tensorir.analysis.memory import WORLD, Memory
 from tensorir.analysis.outline import Outline
@@ -101,6 +101,16 @@ class Program:
         return [
             a for a in near if a.stmt in own or a.node in own or not own.isdisjoint(a.site.path)
         ]
+
+    def accesses_inside(self, node: For | Block) -> list[Access]:
+        """As `accesses_in`, but the blocks beside it may be left unanalysed. So these need not be
+        the same objects as those of the other queries."""
+        outline, node = self.outline, self.now(node)
+        if not outline.is_separable or node is outline.root:
+            return self.accesses_in(node)
+        if (part := outline.part_with(node.id)).accesses or len(part.block_names) == 1:
+            return self.accesses_in(node)
+        return nested_accesses(node, self.site(node))
 
     def accesses_besides(self, *groups: Iterable[Access]) -> list[Access]:
         excluded = set[Access]().union(*groups)

@@ -157,7 +157,9 @@ class _Run:
         found = [Footprint(1, size)]
         for n in reversed(range(len(self.levels))):
             grows = is_used[n] and n >= start
-            found.append(Footprint(1, found[-1].run * self.levels[n].extent) if grows else found[-1])
+            found.append(
+                Footprint(1, found[-1].run * self.levels[n].extent) if grows else found[-1]
+            )
         return _Stream(found[::-1][: self.at[Tier.STEP] + 1], start)
 
     def _misses(self, streams: Sequence[_Stream], held: Sequence[int], size: float) -> float:

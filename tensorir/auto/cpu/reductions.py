@@ -13,7 +13,6 @@ from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages.matching import A, C
 from tensorir.auto.stages.nest import volume
 from tensorir.errors import ScheduleError
-from tensorir.ir import IntImm
 from tensorir.lowering.cpu.prefetch import PREFETCH, PREFETCH_LOADS
 from tensorir.schedule.handles import BlockRV, LoopRV
 
@@ -190,7 +189,7 @@ class Applier:
         size = self.kernel.vectors(lanes) * 2 ** len(self.kernel.cut_short(self.blocking))
         if steps.tier != Tier.STEP:
             return
-        is_known = isinstance(self.sch.get(loop).extent, IntImm)
+        is_known = not any(axis.is_symbolic for axis in steps.group)
         if is_known and steps.extent <= 9 and steps.extent * size <= _UNROLLED:
             self.sch.unroll(loop)
             return

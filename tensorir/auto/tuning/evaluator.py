@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from tensorir.auto.tuning.requests import Request, RequestedChoices
 from tensorir.auto.tuning.serialization import PackedSpace
 from tensorir.driver.build import build
 from tensorir.errors import KernelError, ScheduleError, TensorIRError
-from tensorir.ir import VOID, Block, PrimFunc, structural_hash
+from tensorir.ir import VOID, Block, IRModule, PrimFunc, structural_hash
 from tensorir.ir.arrays import Array
 from tensorir.runtime import Kernel
 from tensorir.runtime.gpu_kernel import device_name
@@ -34,8 +34,10 @@ from tensorir.script import parse
 from tensorir.testing.arguments import Integers, random_arguments, unknowns, with_valid_indices
 from tensorir.testing.compare import Expectation
 
+T = TypeVar("T")
+
 _RESULT = -1  # the key of the return value, beside the parameters' positions
-_KEPT_KERNELS = 256
+_KEPT = 256  # kernels, and modules that have not been built
 _SHORTEST_SAMPLE = 5e-4  # seconds; far more than reading the clock costs
 _WARM_UP = 5e-3  # what a first call may spend on starting threads and on page faults
 _TRIAL_SECONDS, _TRIAL_SAMPLES = 0.04, 3  # the minimum for a promising candidate
@@ -79,6 +81,7 @@ class Evaluator:
         self._space = replace(self._space, sizes=self._sizes)
         self._memo = Memo()
         self._kernels: dict[str, Kernel] = {}
+        self._modules: dict[str, IRModule] = {}  # by script, for those that need not be parsed
 
     def schedule(self, request: Request) -> Candidate:
         """If a step is refused, the candidate has its decisions and an error, but no program."""
@@ -98,22 +101,22 @@ class Evaluator:
             tuple(choices.decisions),
             features_of(fixed, sch.trace, self._space.machine),
         )
-        return Candidate(record, sch.mod.with_function(self._name, timed).script())
+        mod = sch.mod.with_function(self._name, timed)
+        _remember(self._modules, script := mod.script(), mod)
+        return Candidate(record, script)
 
     def build(self, candidate: Candidate) -> None:
         program = candidate.record.program
         kernel = self._kernels.pop(program, None)
         if kernel is None:
             if candidate.script:
-                mod = parse(candidate.script)
+                mod = self._modules.pop(candidate.script, None) or parse(candidate.script)
             else:
                 sch = self._start.copy()
                 Trace.apply_json_to_schedule(candidate.record.trace, sch)
                 mod = sch.mod
             kernel = build(mod, self._target)[self._name]
-        self._kernels[program] = kernel
-        if len(self._kernels) > _KEPT_KERNELS:
-            del self._kernels[next(iter(self._kernels))]
+        _remember(self._kernels, program, kernel)
 
     def reference(self) -> Reference:
         """Run the unscheduled program, on the widest range of integers that it accepts."""
@@ -229,6 +232,12 @@ class Evaluator:
             return seconds
 
         return sample
+
+
+def _remember(recent: dict[str, T], key: str, value: T) -> None:
+    recent[key] = value
+    if len(recent) > _KEPT:
+        del recent[next(iter(recent))]
 
 
 def _without_idle_versions(func: PrimFunc, sizes: Mapping[str, float]) -> PrimFunc:

@@ -53,6 +53,7 @@ class TuningRun:
         self._aliases: list[Record] = []  # other decisions that led to a program already seen
         self._seen: set[str] = set()  # programs, including those of earlier runs
         self._scripts: dict[str, str] = {}  # by trace, for those that the space gave in this run
+        self._authors: dict[str, Worker] = {}  # by program, who scheduled it
         self._requests = [Request()]
         self._pending: list[Record] = []  # scheduled, and not yet chosen
         self._built: dict[Worker, list[Record]] = {}
@@ -139,7 +140,7 @@ class TuningRun:
         def next_job(worker: Worker) -> Job | None:
             if self._first is None and self._requests and not busy["schedule"]:
                 request = self._requests.pop()
-                return job("schedule", [request], partial(self._scheduled, request))
+                return job("schedule", [request], partial(self._scheduled, worker, request))
             if not self._has_reference and not busy["reference"]:
                 return job("reference", [], self._referenced)
             if self._first is None:
@@ -150,9 +151,9 @@ class TuningRun:
                 self._requests = self._requests or self._search.propose(lacking, training_set)
                 if self._requests:
                     request = self._requests.pop(0)
-                    return job("schedule", [request], partial(self._scheduled, request))
+                    return job("schedule", [request], partial(self._scheduled, worker, request))
             if room > 0 and self._pending:
-                record = self._take_best(model)
+                record = self._take_best(model, worker, room)
                 candidate = Candidate(record, self._scripts[record.trace])
                 return job("build", [candidate], partial(self._was_built, worker, record))
             return None
@@ -175,10 +176,13 @@ class TuningRun:
         aliases = [replace(record, seconds=seconds[record.program]) for record in timed]
         return [record for record in self.records if record.program] + aliases
 
-    def _take_best(self, model: CostModel) -> Record:
+    def _take_best(self, model: CostModel, worker: Worker, room: int) -> Record:
+        """One of the best `room`. A worker builds its own faster, since it need not parse them."""
         losses = model.predict(self._pending) if model.is_trained else [0.0] * len(self._pending)
         ranks = [(not self._is_first(r), x) for r, x in zip(self._pending, losses, strict=True)]
-        position = ranks.index(min(ranks))
+        best = sorted(range(len(ranks)), key=ranks.__getitem__)[:room]
+        own = (n for n in best if self._authors.get(self._pending[n].program) is worker)
+        position = next(own, best[0])
         record = self._pending.pop(position)
         if model.is_trained:
             self._predicted[record.program] = model.best * math.exp(losses[position])
@@ -195,7 +199,7 @@ class TuningRun:
         elif not self._should_retry("reference", reply):
             raise Unmeasurable(reply.error)
 
-    def _scheduled(self, request: Request, reply: Reply) -> None:
+    def _scheduled(self, worker: Worker, request: Request, reply: Reply) -> None:
         if self._should_retry(repr(request), reply):
             self._requests.append(request)
             return
@@ -214,6 +218,7 @@ class TuningRun:
         self._search.observe(record)
         if record.program and record.program not in self._seen:
             self._pending.append(record)
+            self._authors[record.program] = worker
             self._duplicates = 0
         else:
             self._aliases += [record] * bool(record.program)

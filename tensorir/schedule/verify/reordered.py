@@ -85,7 +85,7 @@ class Permuted(Reordered):
 
     def check(self, before: Program, after: Program) -> None:
         program, loops = self.program, self.loops
-        inside = [a for a in program.accesses_in(self.inner) if loops[-1] in a.site.time]
+        inside = [a for a in program.accesses_inside(self.inner) if loops[-1] in a.site.time]
         groups = by_memory(inside).items()
         kept = {memory for memory, group in groups if evidently_kept(group, loops, self.keys)}
         inside = [access for access in inside if access.memory not in kept]
@@ -179,6 +179,11 @@ def _refuse_race(program: Program, loop: For, conflict: Conflict) -> NoReturn:
 
 
 def _races(program: Program, loop: For) -> Iterator[Conflict]:
+    # Most vectorized loops need no private copies, and then no other block has to be analysed.
+    if loop.kind == "vectorized" and not any(
+        races.races(loop, program.accesses_inside(loop), set())
+    ):
+        return iter(())
     inside = program.accesses_in(loop)
     return races.races(loop, inside, races.private_memories(loop, inside, program.memories))
 
