@@ -6,7 +6,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorir.auto.cost.footprints import Footprint, Layout, spread
@@ -21,6 +21,7 @@ _USABLE = 0.4, 0.9  # A cache starts to miss when it is this full, and then alwa
 # The share of a transfer that the arithmetic does not hide: from L2, and from beyond it.
 _EXPOSED_NEAR, _EXPOSED_FAR = 0.15, 0.45
 _STORE_WAITS = 0.4  # A store that misses waits in a buffer, and stalls the core less than a load.
+_BURST = 0.04  # Fewer misses overlap if each stream is read several lines at a time.
 _COPY = 0.02  # the share of the time that one more copy must save; more among other stages,
 # whose data it evicts
 
@@ -40,6 +41,14 @@ class Costs:
         self.bandwidth = self.machine.far_bandwidth(sum(x.size for x in layouts.values()))
         self.local_best: list[Blocking] = []  # what the planner's search has found
         self._known: dict[Blocking, float] = {}
+
+    def program(self, blocking: Blocking) -> Hashable:
+        """What is equal for two blockings that give the same loops and copies."""
+        kernel, levels = self.kernel, self.kernel.levels(blocking)
+        loops = [
+            x[1:] if kernel.nest.shared else x for x in levels
+        ]  # Tiers only place the threads.
+        return *loops, *(kernel.pack_position(x, blocking, levels) for x in kernel.terms.inputs)
 
     def total(self, blocking: Blocking) -> float:
         if blocking not in self._known:
@@ -76,6 +85,7 @@ class _Run:
                 (machine.l2, self.costs.bandwidth),
             )
         )
+        far *= 1 + _BURST * self._burst()
         busy = max(compute + near * _EXPOSED_NEAR + far * _EXPOSED_FAR, near, far + compute * 0.2)
 
         # The threads share the loops outside every copy. Copies before all loops get their own.
@@ -92,6 +102,15 @@ class _Run:
         divided += 0 if self.kernel.nest.shared else machine.launch
         copies = (len(self.packs) + self.is_deep) * (3 if self.kernel.nest.shared else 1)
         return (ahead + min(busy, divided)) * (1 + _COPY * copies)
+
+    def _burst(self) -> float:
+        """The further lines that a step takes from one stream before it turns to the next."""
+        if not self.is_deep:
+            return 0
+        layouts = (self.costs.layouts[load] for load in self.in_place)
+        step = spread(self.kernel.groups[Role.COLUMN], self.kernel.tile.width)
+        runs = (x.footprint(step).run for x in layouts if x.size > self.machine.l2)
+        return max(max(runs, default=0) / LINE - 1, 0)
 
     def _compute(self) -> float:
         kernel, costs = self.kernel, self.costs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from tensorir.auto.cost.machine import LINE, Machine
+from tensorir.auto.cost.machine import LINE, PAGE, Machine
 from tensorir.auto.cpu.axes import interleaved_group, reshaped, transposed_axis, vector_axis
 from tensorir.auto.cpu.plans import by_stride
 from tensorir.auto.sketch import Sketch
@@ -48,6 +48,9 @@ def plan_map(nest: Nest, machine: Machine, purpose: Purpose) -> MapPlan | None:
         height = _even_part(across, 4 if is_long else max(min(lanes, width, _WIDEST_SQUARE), 8))
         if across.is_scan:  # Its rows may share a set of the cache, so each line is used at once.
             height = _even_part(across, LINE // nest.dtype.bytes)
+            if not is_long and _rows_share_sets(nest, vector):
+                width = _even_part(vector, min(machine.l1_ways // 2, width))
+                height = _even_part(across, min(2 * LINE // nest.dtype.bytes, 32))
         return MapPlan(outer, vector, [width], across, height)
 
     pieces = []
@@ -83,6 +86,13 @@ def plan_map(nest: Nest, machine: Machine, purpose: Purpose) -> MapPlan | None:
     if purpose == "tile" and outer and is_known and work <= _UNROLLED_WORK:
         return MapPlan(outer[:-1], vector, pieces, outer[-1])
     return MapPlan(outer, vector, pieces)
+
+
+def _rows_share_sets(nest: Nest, rows: Axis) -> bool:
+    """Whether the rows may be a multiple of half a page apart. Then too many of them at once evict
+    each other from L1, and their loads wait for stores that only seem to overlap."""
+    step = nest.outputs[0].step(rows)
+    return step is None or step.const * nest.outputs[0].buffer.dtype.bytes % (PAGE // 2) == 0
 
 
 def _even_part(axis: Axis, most: int) -> int:

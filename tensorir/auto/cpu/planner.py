@@ -40,16 +40,17 @@ class Constraints(NamedTuple):
     are_named: bool = False  # The user listed them, so one that matches must be used.
     may_copy: bool = True
     constants: frozenset[Buffer] = frozenset()  # These can be packed ahead of time, at no cost.
+    is_in_parts: bool = False  # Each iteration of the outermost loop belongs to one thread.
 
 
 def plan_reduction(
     nest: Nest, machine: Machine, options: Constraints, choices: Choices, name: str
 ) -> Plan | None:
     """None if it has no axis that can be vectorized."""
-    models, costs = _ranked(nest, machine, options)
-    if not costs:
+    models, tiles = _ranked(nest, machine, options)
+    if not tiles:
         return None
-    model = models[choices.choose_plan(name, costs)]
+    model = models[choices.choose_plan(name, tiles)]
     blocking = _best_blocking(model)
     for position, (field, values) in enumerate(_options(model).items()):
         # Each value stands for the best blocking that has it: this one changed, or a local
@@ -58,7 +59,9 @@ def plan_reduction(
         best: dict[object, Blocking] = {}
         for other in blocking, *(_with(blocking, field, value) for value in values), *rivals:
             best[other[position]] = min(best.get(other[position], other), other, key=model.total)
-        offered = near_best({value: model.total(other) for value, other in best.items()})
+        costs = near_best({value: model.total(other) for value, other in best.items()})
+        distinct = {model.program(best[x]): x for x in sorted(costs, key=costs.__getitem__)[::-1]}
+        offered = {value: cost for value, cost in costs.items() if value in distinct.values()}
         blocking = best[choices.choose(f"{name}.blocking.{field}", offered)]
     return Plan(model.kernel, blocking, model.total(blocking))
 
@@ -97,12 +100,13 @@ def _candidates(update: Update, machine: Machine, options: Constraints) -> list[
     def costed(kernels: Iterator[TiledNest]) -> list[TileCosts]:
         return [TileCosts(kernel, machine, operands) for kernel in kernels]
 
-    tiles = costed(intrinsic_kernels(update, dict(options.intrinsics)))
+    free = [axis for axis in update.nest.spatial[options.is_in_parts :] if not axis.is_scan]
+    tiles = costed(intrinsic_kernels(update, free, dict(options.intrinsics)))
     insisting = (
         x for x in tiles if x.kernel.micro and (options.are_named or not x.kernel.micro.speed)
     )
     if not any(tile.least < math.inf for tile in insisting):
-        tiles += costed(vector_kernels(update, machine))
+        tiles += costed(vector_kernels(update, free, machine))
     kept, best, counts = [], math.inf, Counter[object]()
     for tile in sorted(tiles, key=lambda tile: tile.floor):
         kind = tile.kernel.tile[:3], bool(tile.kernel.micro)

@@ -57,19 +57,21 @@ def _has_plan(nest: Nest) -> bool:
 
 
 def _in_parts(sketch: Sketch, stage: AnchorStage) -> bool:
-    if (part := spread_terms(sketch, stage.block)) is None:
+    if (part := spread_terms(sketch, stage)) is None:
         return False
-    if not _reduce(sketch, AnchorStage(part, stage.name)):
+    is_one_each = sketch.nest(part).axes[0].size <= sketch.machine.cores
+    if not _reduce(sketch, AnchorStage(part, stage.name), is_one_each):
         raise ScheduleError("its parts have no plan")
     schedule_stage(sketch, stage._replace(name=f"{stage.name}/total"))
     return True
 
 
-def _reduce(sketch: Sketch, stage: AnchorStage) -> bool:
+def _reduce(sketch: Sketch, stage: AnchorStage, is_in_parts: bool = False) -> bool:
     def run(name: str, may_copy: bool) -> bool:
         nest, machine = with_even_strides(sketch, stage.block), sketch.machine
         offered = tuple(sketch.allowed_intrinsics().items())
-        options = Constraints(offered, bool(sketch.intrinsics), may_copy, frozenset(sketch.layouts))
+        constants = frozenset(sketch.layouts)
+        options = Constraints(offered, bool(sketch.intrinsics), may_copy, constants, is_in_parts)
         if (plan := plan_reduction(nest, machine, options, sketch.choices, name)) is None:
             return False
         outer = Applier(sketch, stage, plan).apply()

@@ -23,19 +23,18 @@ from tensorir.ir import Store
 _MOST_ROWS = 14  # Each row of an input in place takes a general register, or a known offset.
 
 
-def vector_kernels(update: Update, machine: Machine) -> Iterator[TiledNest]:
+def vector_kernels(update: Update, free: Sequence[Axis], machine: Machine) -> Iterator[TiledNest]:
+    """`free` are the spatial axes that a tile may span."""
     nest, lanes = update.nest, machine.lanes(update.nest.dtype)
-    spatial = _spatial_groups(nest)
+    spatial = _spatial_groups(nest, free)
 
     def partners(group: FusedAxes) -> list[FusedAxes]:
         """The axes along which the inputs that use `group` can be reused, or else the innermost."""
-        free = [other for other in spatial if set(other).isdisjoint(group)]
+        apart = [other for other in spatial if set(other).isdisjoint(group)]
         users = [x for x in nest.inputs if any(map(x.uses, group))]
-        reusing = [other for other in free if any(not any(map(x.uses, other)) for x in users)]
-        rest: list[FusedAxes] = [
-            (x,) for x in reversed(nest.spatial) if x not in group and not x.is_scan
-        ]
-        return reusing or free[:1] or rest[:1] or [()]
+        reusing = [other for other in apart if any(not any(map(x.uses, other)) for x in users)]
+        rest: list[FusedAxes] = [(x,) for x in reversed(free) if x not in group]
+        return reusing or apart[:1] or rest[:1] or [()]
 
     for columns in spatial:
         for rows in partners(columns):
@@ -103,16 +102,16 @@ def _positions(
     return a, b, c
 
 
-def _spatial_groups(nest: Nest) -> list[FusedAxes]:
+def _spatial_groups(nest: Nest, free: Sequence[Axis]) -> list[FusedAxes]:
     """Of each set of axes that index the same inputs: the innermost, the inner two, and so on. The
     output's innermost axis comes first."""
+    ordered = by_stride(nest.outputs[0], free)
     kinds: dict[tuple[bool, ...], list[Axis]] = {}
-    for axis in reversed(by_stride(nest.outputs[0], nest.spatial)):
-        if axis.size > 1 and not axis.is_scan:
+    for axis in reversed(ordered):
+        if axis.size > 1:
             kinds.setdefault(tuple(x.uses(axis) for x in nest.inputs), []).insert(0, axis)
     groups = [group for axes in kinds.values() for group in _suffixes(axes)]
     # The parts of one axis, where an input packs several of its elements in a word.
-    ordered = by_stride(nest.outputs[0], nest.spatial)
     if len(ordered) > 1 and _is_packed(nest, *ordered[-2:]):
         groups.append((ordered[-2], ordered[-1]))
     return groups
@@ -151,7 +150,9 @@ def _depth_groups(nest: Nest, lanes: int) -> list[FusedAxes]:
     return [x for x in dict.fromkeys(groups) if volume(x) >= min(lanes, 4) or not nest.spatial]
 
 
-def intrinsic_kernels(update: Update, intrinsics: Intrinsics) -> Iterator[TiledNest]:
+def intrinsic_kernels(
+    update: Update, free: Sequence[Axis], intrinsics: Intrinsics
+) -> Iterator[TiledNest]:
     """Each intrinsic whose description is the update, if its two inputs are packed."""
     nest, store = update.nest, update.store
     if not isinstance(store, Store) or not nest.commutes or not update.split((), ()).can_cache:
@@ -163,7 +164,7 @@ def intrinsic_kernels(update: Update, intrinsics: Intrinsics) -> Iterator[TiledN
     if len(ordered) > 1 and _is_packed(nest, *ordered[-2:]):
         # Taking the same part of consecutive words needs no shuffle.
         depths[(*ordered[:-2], ordered[-1], ordered[-2])] = None
-    spatial = [*_spatial_groups(nest), ()]
+    spatial = [*_spatial_groups(nest, free), ()]
     for columns, rows in itertools.product(spatial, spatial):
         terms = update.split(rows, columns)
         if not set(rows).isdisjoint(columns) or len(terms.inputs) != 2:
