@@ -36,6 +36,7 @@ class Machine:
     memory_bandwidth: int = 5
     streams: int = 12  # the sequences of addresses that the hardware prefetcher follows
     stream_start: int = 256  # the bytes that could arrive while it picks one up
+    memory_start: int = 768  # the same, for a stream from main memory
     branch_miss: int = 16
     launch: int = 4000  # starting and ending a parallel loop
 

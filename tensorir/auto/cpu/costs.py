@@ -6,6 +6,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import statistics
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -39,6 +40,8 @@ class Costs:
         self.tile, self.kernel, self.machine = tile, tile.kernel, tile.machine
         self.layouts = layouts
         self.bandwidth = self.machine.far_bandwidth(sum(x.size for x in layouts.values()))
+        is_in_memory = self.bandwidth == self.machine.memory_bandwidth
+        self.stream_start = self.machine.memory_start if is_in_memory else self.machine.stream_start
         self.local_best: list[Blocking] = []  # what the planner's search has found
         self._known: dict[Blocking, float] = {}
 
@@ -79,10 +82,10 @@ class _Run:
         inside = zip(*(x.footprints[: self.at[Tier.STEP] + 1] for x in streams), strict=True)
         held = [sum([x.occupied for x in footprints]) for footprints in inside]
         near, far = (
-            sum([self._misses(streams, held, size * x) for x in _USABLE]) / len(_USABLE) / rate
-            for size, rate in (
-                (machine.l1, machine.l2_bandwidth),
-                (machine.l2, self.costs.bandwidth),
+            statistics.fmean([self._misses(streams, held, size * x, start) for x in _USABLE]) / rate
+            for size, rate, start in (
+                (machine.l1, machine.l2_bandwidth, machine.stream_start),
+                (machine.l2, self.costs.bandwidth, self.costs.stream_start),
             )
         )
         far *= 1 + _BURST * self._burst()
@@ -181,7 +184,9 @@ class _Run:
             )
         return _Stream(found[::-1][: self.at[Tier.STEP] + 1], start)
 
-    def _misses(self, streams: Sequence[_Stream], held: Sequence[int], size: float) -> float:
+    def _misses(
+        self, streams: Sequence[_Stream], held: Sequence[int], size: float, start: int
+    ) -> float:
         """The bytes that come into a cache. It holds one iteration of some level and no more, so
         each run of that level fetches its footprint once. `held` has the bytes inside each level.
 
@@ -197,7 +202,7 @@ class _Run:
             is_followed = own.pieces <= self.machine.streams or 0 < own.pitch <= PAGE // 16
             run = max(part.run if is_followed else own.run, LINE)
             waits = stream.waits if stream.footprints[0].moved > size / 2 else 0
-            total += part.moved * self.starts[level] * (1 + waits * self.machine.stream_start / run)
+            total += part.moved * self.starts[level] * (1 + waits * start / run)
         return total
 
 

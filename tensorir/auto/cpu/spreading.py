@@ -1,10 +1,12 @@
-"""Divide a reduction's terms among the threads: if it has too few results to occupy them, or so that
-each reads one contiguous part of a large input."""
+"""Divide a reduction's terms among the threads: if it has too few results to occupy them, or so
+that each reads one contiguous part of a large input."""
 
 from __future__ import annotations
 
+import math
+
+from tensorir.auto.cost.footprints import Layout
 from tensorir.auto.cpu.axes import vector_axis
-from tensorir.auto.cpu.plans import by_stride
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages.nest import Axis, Nest, ceildiv, volume
 from tensorir.auto.stages.terms import has_reuse
@@ -12,7 +14,7 @@ from tensorir.schedule.handles import BlockRV
 
 _OPEN_PART = 16384  # the terms in a part, if their number is symbolic
 _LONG_RUN = 32 << 10  # bytes. Little of what is prefetched lies past the end of such a run.
-_FEW_USES = 8  # of each element, at which reading an input takes longer than the arithmetic
+_LITTLE_WORK = 4  # operations for each byte, up to which reading takes longer than the arithmetic
 
 _Split = tuple[Axis, list[int | None]]
 
@@ -55,19 +57,22 @@ def _for_streaming(sketch: Sketch, nest: Nest, name: str) -> _Split | None:
     largest = max(nest.inputs, key=lambda x: nest.footprint(x, nest.axes), default=None)
     if largest is None or nest.footprint(largest, nest.axes) <= machine.l2 * machine.cores:
         return None
-    used = [axis for axis in nest.axes if largest.uses(axis)]
-    outer, *inner = by_stride(largest, used)
+    used = [axis for _, axis in Layout(largest, nest).strides]
+    *inner, outer = used
     uses = volume(nest.axes) // volume(used)
+    work = volume(nest.axes) * nest.arithmetic / nest.footprint(largest, used)
     if (
         not outer.reduces
         or any(axis.is_symbolic for axis in used)
         or all(axis.reduces for axis in inner)
         or nest.footprint(largest, inner) >= _LONG_RUN * machine.cores
         or outer.size < 16 * uses * machine.cores  # Adding up the parts would cost too much.
-        or uses > 2 * _FEW_USES
+        or work > 2 * _LITTLE_WORK
         or largest.buffer in sketch.layouts  # A constant can be stored in panels instead.
     ):
         return None
-    pays = uses <= _FEW_USES
-    is_chosen = sketch.choices.choose(f"{name}.spread", {pays: 1.0, not pays: 1.1})
-    return (outer, [None, ceildiv(outer.size, machine.cores * 8) * 8]) if is_chosen else None
+    pays = work <= _LITTLE_WORK
+    if not sketch.choices.choose(f"{name}.spread", {pays: 1.0, not pays: 1.1}):
+        return None
+    unit = math.lcm(8, *(operand.period(outer) for operand in nest.inputs))
+    return outer, [None, ceildiv(outer.size, machine.cores * unit) * unit]
