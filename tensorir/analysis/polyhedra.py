@@ -16,7 +16,9 @@ from tensorir.target import system
 if TYPE_CHECKING:
     import islpy
 
-_QUOTA = 3_000_000  # isl's own count of operations: about a second
+# In isl's own operations, which get slower as its tableaus grow: a hard query uses these up in about
+# a second, and ten times as many in minutes. Usual queries take under a third of them.
+_QUOTA = 300_000
 
 
 class Point(NamedTuple):

@@ -124,6 +124,15 @@ class TiledNest:
         known, is_guarded = self._known_sizes[role]
         return is_guarded or known % (self.units[role] * (block or 1)) != 0
 
+    @property
+    def spans_axes(self) -> bool:
+        """Whether a tile's results may run past the end of one fused axis into the next."""
+        sides = ((self.groups[role], self.units[role]) for role in (Role.ROW, Role.COLUMN))
+        return any(
+            len(group) > 1 and unit > 1 and (group[-1].is_symbolic or group[-1].size % unit != 0)
+            for group, unit in sides
+        )
+
     @cached_property
     def _known_sizes(self) -> dict[Role, tuple[int, bool]]:
         """Of each role: a factor of its size, or 0 if it has no axes; and whether it is guarded."""

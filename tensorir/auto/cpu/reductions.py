@@ -124,32 +124,40 @@ class Applier:
         followers = [total, *filter(None, [self.stage.epilogue])]
         for follower in followers if start > len(self.nest.shared) else ():
             sch.reverse_compute_at(follower, self.loops[start - 1])
+        copies: list[BlockRV] = []
+        if self.kernel.spans_axes and self.kernel.terms.can_cache:
+            # The sums stay in registers only if their indices in the tile are constants.
+            axes = [[loop] for loop in self.loops[first(self.levels, Tier.TILE) :]]
+            copies = sch.pack_write(self.block, self.loops[start], axes, "local")
         packs = self._pack_inputs()
         if sch.get(self.block).init:
-            maps.schedule(
-                self.sketch, sch.decompose_reduction(self.block, self.loops[start]), "tile"
-            )
+            copies.insert(0, sch.decompose_reduction(self.block, self.loops[start]))
         self._unroll_tile()
-        self._add_lanes(total)
-        for follower in followers[1:]:
-            maps.schedule(self.sketch, follower, "tile")
+        copies += self.sketch.attempt(self._add_lanes, total) or ()
+        for block in *copies, *followers[1:]:
+            maps.schedule(self.sketch, block, "tile")
         for pack in packs:
             maps.schedule(self.sketch, pack, "pack")
 
-    def _add_lanes(self, block: BlockRV) -> None:
-        """Reduce the lanes of several results at once; lowering transposes them in registers."""
+    def _add_lanes(self, block: BlockRV) -> list[BlockRV]:
+        """Reduce the lanes of several results at once; lowering transposes them in registers.
+        Returns the copies that it needs, if the results are not contiguous."""
         sketch, nest = self.sketch, self.sketch.nest(block)
-        if (
-            nest.spatial
-            and nest.reducing
-            and nest.spatial[-1].size % 4 == 0
-            and volume(nest.axes) <= 1024
-        ):
-            loops = sketch.loops(block, nest)
-            lane, row = loops[nest.reducing[-1]], loops[nest.spatial[-1]]
-            sketch.reorder(lane, row)
-            self.sch.unroll(lane)
-            self.sch.vectorize(row)
+        if not (nest.spatial and nest.reducing) or nest.spatial[-1].size % 4:
+            return []
+        if volume(nest.axes) > 1024:
+            return []
+        loops, copies = sketch.loops(block, nest), []
+        lane, row = loops[nest.reducing[-1]], loops[nest.spatial[-1]]
+        if nest.outputs[0].stride(nest.spatial[-1]) != 1:
+            if not self.kernel.terms.can_cache:
+                return []
+            axes = [[loops[axis]] for axis in nest.spatial]
+            copies = self.sch.pack_write(block, loops[nest.axes[0]], axes, "local")
+        sketch.reorder(lane, row)
+        self.sch.unroll(lane)
+        self.sch.vectorize(row)
+        return copies
 
     # Both
 

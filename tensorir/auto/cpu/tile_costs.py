@@ -20,6 +20,7 @@ _CONTENTION = 0.15  # the cycles that a load takes from the arithmetic, if there
 _UNRATED = 0.45  # the share of the peak that an intrinsic without a speed is assumed to reach
 _SCALAR_COPY, _INDEXED_COPY = 1.5, 3  # cycles for an element, with a stride and with a division
 _PARTIAL_LINE = 0.5  # cycles for a result, if a transposed tile writes parts of uncached lines
+_SHORT_SIZE = 64  # A symbolic size may be this short, and its partial tile then matters more.
 _CODE = 0.0004  # the share of the time that one more vector of code must save
 
 
@@ -153,7 +154,8 @@ class TileCosts:
             unit = kernel.units[role]
             whole, rest = divmod(kernel.sizes[role], unit)
             if kernel.is_symbolic(role) and unit > 1:
-                return [(whole + rest / unit + 0.4, unit)]
+                waste = 0.4 * max(kernel.sizes[role] / _SHORT_SIZE, 1)
+                return [(whole + rest / unit + waste, unit)]
             last = [(1.0, unit if role in padded or kernel.micro else rest)] if rest else []
             return [(whole, unit), *last]
 
@@ -241,7 +243,8 @@ class TileCosts:
         kernel, tile, nest = self.kernel, self.kernel.tile, self.kernel.nest
         results, rows = tile.height * tile.width, kernel.groups[Role.ROW]
         if tile.lanes == "depth":  # Four results or more are transposed, and added as vectors.
-            each = tile.step * (0.5 if tile.width % 4 == 0 or tile.height % 4 == 0 else 1.5)
+            is_square = tile.width % 4 == 0 or tile.height % 4 == 0
+            each = tile.step * (4 if kernel.spans_axes else 0.5 if is_square else 1.5)
         elif kernel.vector:
             each = copy_cost(nest.outputs[0], kernel.vector, tile.width, rows, self.lanes)
             is_large = (
