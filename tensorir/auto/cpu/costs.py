@@ -69,6 +69,8 @@ class _Run:
         counts = (level.extent for level in self.levels)
         self.starts = [*itertools.accumulate(counts, operator.mul, initial=1)]  # of each level
         self.extents = _extents(self.levels)
+        self.step = spread(self.kernel.groups[Role.ROW], self.kernel.tile.height)
+        self.step |= spread(self.kernel.groups[Role.COLUMN], self.kernel.tile.width)
         self.at = [first(self.levels, tier) for tier in Tier]
         self.is_deep = self.at[Tier.DEPTH] < self.at[Tier.ROWS]
         inputs = self.kernel.terms.inputs
@@ -111,8 +113,7 @@ class _Run:
         if not self.is_deep:
             return 0
         layouts = (self.costs.layouts[load] for load in self.in_place)
-        step = spread(self.kernel.groups[Role.COLUMN], self.kernel.tile.width)
-        runs = (x.footprint(step).run for x in layouts if x.size > self.machine.l2)
+        runs = (x.footprint(self.step).run for x in layouts if x.size > self.machine.l2)
         return max(max(runs, default=0) / LINE - 1, 0)
 
     def _compute(self) -> float:
@@ -127,9 +128,7 @@ class _Run:
             if size and kernel.is_symbolic(role) and role in kernel.padded(self.blocking):
                 cycles *= 1 + (size - 1) / 2 / kernel.count(role)  # half a block, on average
         # The rows that a step reads in place may fall in one set of L1.
-        step = spread(kernel.groups[Role.ROW], kernel.tile.height)
-        step |= spread(kernel.groups[Role.COLUMN], kernel.tile.width)
-        rows = (costs.layouts[load].footprint(step) for load in self.in_place)
+        rows = (costs.layouts[load].footprint(self.step) for load in self.in_place)
         crowded = sum(x.pieces * math.gcd(x.pitch or 1, PAGE) // PAGE for x in rows)
         cycles *= 1 + 0.03 * max(crowded - self.machine.l1_ways + 2, 0)
         if self.is_deep:  # Each block of depth loads and stores the tile.

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tensorir.auto.choices import Choices
 from tensorir.auto.cost.machine import Machine
+from tensorir.auto.cpu.spreading import short_terms
 from tensorir.auto.sketch import AnchorStage
 from tensorir.auto.stages.graph import Graph
 from tensorir.auto.stages.nest import Axis, Nest, ceildiv, volume
@@ -215,6 +216,8 @@ def _usual_sizes(chain: _Chain, machine: Machine) -> Sequence[int]:
         for x, nest, axis in operands
         if sum(map(x.uses, nest.axes)) > len(chain.slices)
     ]
+    if any(short_terms(nest) is not None for nest in chain.nests):
+        return []
     if any(x.stride(axis) == 1 for x, _, axis in wide):
         # The tiles cut the rows of an operand short, which pays only if much is passed on.
         is_large = chain.slice_bytes() * volume(x.axes[0] for x in chain.slices) > machine.l1

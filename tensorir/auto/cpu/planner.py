@@ -196,7 +196,7 @@ def _options(model: Costs) -> dict[str, Sequence[Any]]:
     def blocks(role: Role, sizes: Sequence[int]) -> list[int]:
         count = kernel.count(role)
         if kernel.is_symbolic(role):
-            return [0, *sizes[:4]]
+            return [0, *(size for size in sizes if size.bit_count() == 1)]
         parts = [cores, 2 * cores, 8 * cores, *(ceildiv(count, size) for size in sizes)]
         return [0, *(size for size in _even_parts(count, parts) if size < count)]
 

@@ -14,6 +14,7 @@ from tensorir.schedule.handles import BlockRV
 
 _OPEN_PART = 16384  # the terms in a part, if their number is symbolic
 _LONG_RUN = 32 << 10  # bytes. Little of what is prefetched lies past the end of such a run.
+_SHORT_RUN = 64  # elements
 _LITTLE_WORK = 4  # operations for each byte, up to which reading takes longer than the arithmetic
 
 _Split = tuple[Axis, list[int | None]]
@@ -76,3 +77,17 @@ def _for_streaming(sketch: Sketch, nest: Nest, name: str) -> _Split | None:
         return None
     unit = math.lcm(8, *(operand.period(outer) for operand in nest.inputs))
     return outer, [None, ceildiv(outer.size, machine.cores * unit) * unit]
+
+
+def short_terms(nest: Nest) -> Axis | None:
+    """A short axis of terms that is contiguous with the next result's, as the channels of a group
+    are in NHWC. With a partial result for each of its iterations, vectors can span both."""
+    largest = max(nest.inputs, key=lambda x: nest.footprint(x, nest.axes), default=None)
+    if largest is None or not nest.commutes or nest.has_narrow_sum or has_reuse(nest):
+        return None
+    for axis in nest.reducing:
+        is_short = not axis.is_symbolic and axis.size < _SHORT_RUN and largest.stride(axis) == 1
+        is_followed = any(largest.continues(outer, axis) for outer in nest.spatial)
+        if is_short and is_followed and volume(nest.reducing) >= 32 * axis.size:
+            return axis
+    return None

@@ -10,7 +10,7 @@ from tensorir.auto.cpu import maps
 from tensorir.auto.cpu.axes import with_even_strides
 from tensorir.auto.cpu.planner import Constraints, plan_reduction
 from tensorir.auto.cpu.reductions import Applier
-from tensorir.auto.cpu.spreading import spread_terms
+from tensorir.auto.cpu.spreading import short_terms, spread_terms
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages.nest import Nest, estimate, volume
 from tensorir.errors import ScheduleError
@@ -57,11 +57,16 @@ def _has_plan(nest: Nest) -> bool:
 
 
 def _in_parts(sketch: Sketch, stage: AnchorStage) -> bool:
-    if (part := spread_terms(sketch, stage)) is None:
+    nest = sketch.nest(stage.block)
+    if nest.is_whole and (axis := short_terms(nest)) is not None:
+        part = sketch.sch.rfactor(sketch.loops(stage.block, nest)[axis], -1)
+        schedule_stage(sketch, AnchorStage(part, f"{stage.name}/terms"))
+    elif (spread := spread_terms(sketch, stage)) is not None:
+        is_one_each = sketch.nest(spread).axes[0].size <= sketch.machine.cores
+        if not _reduce(sketch, AnchorStage(spread, stage.name), is_one_each):
+            raise ScheduleError("its parts have no plan")
+    else:
         return False
-    is_one_each = sketch.nest(part).axes[0].size <= sketch.machine.cores
-    if not _reduce(sketch, AnchorStage(part, stage.name), is_one_each):
-        raise ScheduleError("its parts have no plan")
     schedule_stage(sketch, stage._replace(name=f"{stage.name}/total"))
     return True
 

@@ -193,7 +193,8 @@ class TileCosts:
             if kernel.side(found) in packed:
                 loads += copies(found.axes)
                 continue
-            for load in found.loads:
+            # The other loads are hoisted out of the steps.
+            for load in (x for x in found.loads if any(map(x.uses, kernel.nest.reducing))):
                 count = copies({*filter(load.uses, found.axes)})
                 cost = access_cost(load, kernel.vector, tile.step if is_dot else tile.width, lanes)
                 loads += count * (cost + straddling * (cost == 1 and self._is_unaligned(load)))

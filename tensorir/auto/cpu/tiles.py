@@ -112,9 +112,18 @@ def _spatial_groups(nest: Nest, free: Sequence[Axis]) -> list[FusedAxes]:
             kinds.setdefault(tuple(x.uses(axis) for x in nest.inputs), []).insert(0, axis)
     groups = [group for axes in kinds.values() for group in _suffixes(axes)]
     # The parts of one axis, where an input packs several of its elements in a word.
-    if len(ordered) > 1 and _is_packed(nest, *ordered[-2:]):
-        groups.append((ordered[-2], ordered[-1]))
+    last = tuple(ordered[-2:])
+    if len(last) > 1 and last not in groups and (_is_packed(nest, *last) or _is_run(nest, *last)):
+        groups.append(last)
     return groups
+
+
+def _is_run(nest: Nest, outer: Axis, inner: Axis) -> bool:
+    """Whether two axes, of which the inner one is short, are contiguous in all that a step loads."""
+    if inner.is_symbolic or inner.size >= 64 or outer.is_guarded or inner.is_guarded:
+        return False
+    deep = [x for x in nest.inputs if any(map(x.uses, nest.reducing))]
+    return all(x.stride(inner) == 1 and x.continues(outer, inner) for x in deep)
 
 
 def _suffixes(axes: Sequence[Axis]) -> list[FusedAxes]:

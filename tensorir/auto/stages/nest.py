@@ -20,6 +20,7 @@ from tensorir.schedule.program import Program
 from tensorir.schedule.rebinding import visible_loops
 
 SYMBOLIC_SIZE = 256  # the assumed value of a symbolic size
+_LARGE_SIZE = 1536
 _CALL_WORK, _DIVISION_WORK = 16, 6  # in additions
 
 
@@ -83,6 +84,7 @@ class Operand:
     conditions: tuple[Poly, ...]  # those within the block, such as a padding's
     shared: frozenset[Var]  # the variables of the loops around the block's own
     keys: frozenset[Var]  # the loops on which a loaded index depends
+    sizes: Mapping[Var, int]  # the estimates that differ from the usual one
     steps: dict[Var, Poly | None] = field(default_factory=dict)  # caches `step`
     strides: dict[Axis, int | None] = field(default_factory=dict)  # and `stride`
 
@@ -109,7 +111,7 @@ class Operand:
         """`step`, with estimates for symbolic sizes."""
         if axis not in self.strides:
             step = self.step(axis)
-            self.strides[axis] = None if step is None else estimate(step)
+            self.strides[axis] = None if step is None else estimate(step, self.sizes)
         return self.strides[axis]
 
     def continues(self, outer: Axis, inner: Axis) -> bool:
@@ -160,7 +162,9 @@ class Nest:
             guard = () if access.stmt in block.init else access.site.guard[outer:]
             conditions = tuple(poly for poly in guard_polys(guard) if poly is not None)
             keys = _keys(access, self.facts, program.all_loops(block))
-            operand = Operand(access.node, access.indices, offset, conditions, shared, keys)
+            operand = Operand(
+                access.node, access.indices, offset, conditions, shared, keys, self.sizes
+            )
             found.setdefault((access.buffer, access.indices), operand)
         self.operands = list(found.values())
         self.outputs = [x for x in self.operands if isinstance(x.node, Store)]
@@ -251,7 +255,8 @@ def _keys(access: Access, facts: Facts, loops: Sequence[For]) -> frozenset[Var]:
 
 
 def _limited_sizes(program: Program, block: Block) -> dict[Var, int]:
-    """Estimates of the sizes that a version of the function limits: a quarter of the limit."""
+    """Estimates for a version of the function that limits a size: a quarter of the limit. Such a
+    version takes time only if the other sizes are large."""
     sizes: dict[Var, int] = {}
     for version in program.ancestors(block):
         if not isinstance(version, Block) or version.iter_vars:
@@ -259,6 +264,8 @@ def _limited_sizes(program: Program, block: Block) -> dict[Var, int]:
         for clause in arith.read_guard(version.predicate, Facts()):
             if isinstance(clause, Poly) and [*clause.terms.values()] == [-1] and clause.const > 0:
                 *others, last = sorted(clause.variables, key=lambda var: var.serial)
+                shapes = (size for buffer in program.func.buffers for size in buffer.shape)
+                sizes = dict.fromkeys(variables(*shapes), _LARGE_SIZE) | sizes
                 sizes |= {**dict.fromkeys(others, 1), last: ceildiv(clause.const, 4)}
     return sizes
 
