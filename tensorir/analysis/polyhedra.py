@@ -16,8 +16,8 @@ from tensorir.target import system
 if TYPE_CHECKING:
     import islpy
 
-# In isl's own operations, which get slower as its tableaus grow: a hard query uses these up in about
-# a second, and ten times as many in minutes. Usual queries take under a third of them.
+# In isl's own operations, which get slower as its tableaus grow: a hard query uses these up in
+# about a second, and ten times as many in minutes. Usual queries take under a third of them.
 _QUOTA = 300_000
 
 

@@ -119,7 +119,9 @@ class Sketch:
         return [loop for loop in self.sch.get_loops(block) if loop.id in ids] if ids else []
 
     def size(self, loop: LoopRV) -> int:
-        return estimate(self.sch.get(loop).extent)
+        """An estimate, which is more than 1 unless the loop is known to run once."""
+        extent = self.sch.get(loop).extent
+        return extent.value if isinstance(extent, IntImm) else max(estimate(extent), 2)
 
     def has(self, block: BlockRV) -> bool:
         """Whether no step has removed the block."""

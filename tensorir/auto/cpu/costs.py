@@ -193,6 +193,8 @@ class _Run:
         prefetcher follows them from one tile to the next.
         """
         level = call = self.at[Tier.STEP]
+        if self.starts[call] == self.starts[self.at[Tier.ROWS]]:  # One tile runs through the depth.
+            call = self.at[Tier.DEPTH]
         while level and held[level] <= size:
             level -= 1
         total = 0.0

@@ -119,7 +119,7 @@ def _spatial_groups(nest: Nest, free: Sequence[Axis]) -> list[FusedAxes]:
 
 
 def _is_run(nest: Nest, outer: Axis, inner: Axis) -> bool:
-    """Whether two axes, of which the inner one is short, are contiguous in all that a step loads."""
+    """Whether an axis and a short one inside it are contiguous in all that a step loads."""
     if inner.is_symbolic or inner.size >= 64 or outer.is_guarded or inner.is_guarded:
         return False
     deep = [x for x in nest.inputs if any(map(x.uses, nest.reducing))]
