@@ -11,6 +11,8 @@ from tensorir import auto_schedule, preferred_layouts
 from tensorir.auto.choices import Choices
 from tensorir.auto.cost.machine import Machine
 from tensorir.auto.space import Space
+from tensorir.ir import For
+from tensorir.ir.traverse import substmts
 
 X86 = "llvm -mtriple=x86_64-linux-gnu -num-cores=2 -mcpu="
 AVX2, AVX512 = X86 + "znver3", X86 + "znver4"
@@ -223,3 +225,59 @@ def test_elements_that_are_wider_than_a_register():
 def test_a_gathered_constant_has_no_layout():
     shapes = {"A": (48, 32), "B": (256, 64), "L": (32, "uint8")}
     assert preferred_layouts(linear(48, 64, 32, "A[i, k] * B[L[k], j]", **shapes), ["B", "L"]) == {}
+
+
+def planned_for_small_caches(mod, choices=None, cores=2):
+    """With these, a small program takes the paths of a large one."""
+    machine = Machine(tensorir.Target(), cores, l1=1024, l2=4096)
+    sch = Space(machine).apply(tensorir.Schedule(mod), choices or Choices())
+    expected = random_arguments(mod)
+    actual = [array.copy() for array in expected]
+    tensorir.build(mod)(*expected), tensorir.build(sch.mod)(*actual)
+    np.testing.assert_allclose(actual[-1], expected[-1], rtol=1e-4, atol=1e-3)
+    return sch
+
+
+@pytest.mark.parametrize(("rows", "depth", "cores"), [(1, 512, 2), (3, 331, 2), (1, 203, 5)])
+def test_each_thread_streams_its_own_rows_of_a_weight(rows, depth, cores):
+    sch = planned_for_small_caches(k.gemm(rows, 500, depth), cores=cores)
+    outer = sch.get(next(x for x in sch.get_loops("C_rf_update") if sch.get(x).kind == "parallel"))
+    assert outer.loop_var.name.startswith("l_k_0")
+
+
+def test_the_terms_of_many_rows_stay_together():
+    assert "C_rf" not in planned_for_small_caches(k.gemm(40, 100, 1500)).mod.script()
+
+
+@pytest.mark.parametrize("channels", [4, 10])
+def test_the_groups_of_an_image_with_channels_last_share_vectors(channels):
+    term = f"S[g] += X[p, g * {channels} + c]"
+    total = k.block("S", {"g": 16}, term, {"p": 70, "c": channels})
+    sch = scheduled(k.program({"X": (70, 16 * channels), "S": (16,)}, {}, total))
+    assert f"S_rf = T.alloc_buffer((16, {channels}))" in sch.mod.script()
+
+
+class WithTerms(Choices):
+    def choose(self, name, costs):
+        if name.endswith(".lanes") and "depth" in costs:
+            return "depth"
+        return super().choose(name, costs)
+
+
+@pytest.mark.parametrize(
+    "mod", [k.gemm(200, 3, 64), k.gemm(8, 12, 256, b="jk", c="ji"), k.gemm(5, 7, 512, b="jk")]
+)
+def test_dot_products_whose_results_are_not_contiguous(mod):
+    assert "rfactor" in steps(planned_for_small_caches(mod, WithTerms()))
+
+
+def test_a_version_for_few_rows_has_threads_when_every_size_is_symbolic():
+    few = auto_schedule(k.gemm("m", "n", "p"), AVX2).get("root_v0")
+    assert "parallel" in {x.kind for x in substmts(few.body) if isinstance(x, For)}
+
+
+def test_a_search_is_not_offered_two_blockings_of_one_program():
+    choices = Recording()  # With one row, there is only one order of the outer loops.
+    Space(Machine.of(tensorir.Target(AVX2))).apply(tensorir.Schedule(k.gemm(1, 768, 64)), choices)
+    fields = {name.rpartition(".")[2] for name in choices.open}
+    assert "panels" in fields and "order" not in fields
