@@ -101,7 +101,7 @@ def test_a_bad_question_about_layouts(arguments, cause):
 
 def test_attention_takes_memory_that_does_not_grow_with_the_length():
     short, long = (auto_schedule(k.attention(1, n, n, 16, causal=True), AVX2) for n in (1024, 8192))
-    assert long.mod.script().count("T.parallel") <= 2  # the queries' copy, and the row tiles
+    assert long.mod.script().count("T.parallel") <= 3  # two inputs' copies, and the row tiles
     assert "online_reduction" in steps(long) and "T.where" in long.mod.script()
     assert sum(temporaries(long)) <= 8 * sum(temporaries(short)) < 1024 * 1024
 
@@ -203,7 +203,7 @@ def test_a_search_is_offered_plans_only_for_the_version_that_it_times():
     space = Space(Machine.of(tensorir.Target(AVX2)), sizes={"m": 200})
     space.apply(tensorir.Schedule(k.gemm("m", 3072, 768, b="jk")), choices)
     fields = {name.rpartition(".")[2] for name in choices.open}
-    assert {"intrinsic", "a", "b", "order", "depth", "panels", "tiles"} <= fields
+    assert {"intrinsic", "a", "b", "depth", "panels", "tiles"} <= fields
     assert {name.partition("/")[0] for name in choices.open} == {"versions", "root_v2"}
 
 

@@ -45,7 +45,7 @@ from tensorir.ir import (
     Var,
     build,
 )
-from tensorir.ir.rewrite import Substitution, substitute
+from tensorir.ir.rewrite import Substitution, substitute, updated
 from tensorir.ir.traverse import subexprs, substmts, variables
 from tensorir.schedule import nests, operands, preconditions, staging
 from tensorir.schedule.arguments import BufferKey
@@ -231,7 +231,7 @@ def redeclared(program: Program, old: Buffer, new: Buffer, reindex: Reindexing) 
     lost = set(variables(*old.shape)).difference(*passed)
     if lost and old in program.func.params:
         program.refuse(f"the size {lost.pop().name} could no longer be inferred from an argument")
-    return replace(func, params=params)
+    return updated(func, params=params)
 
 
 def _with_padding(
