@@ -43,11 +43,19 @@ class _Relaxation:
     def __init__(self, free: Set[Var], facts: Facts) -> None:
         self.free = free
         self.facts = facts
+        self._known: dict[tuple[Poly, int], Poly | None] = {}
 
     def bound(self, poly: Poly, side: int) -> Poly | None:
         varying, fixed = poly.split(self.free)
         if not varying.terms:
             return poly
+        # Applying the constraints in every order would take exponential time.
+        if (varying, side) not in self._known:
+            self._known[varying, side] = self._tightest(varying, side)
+        best = self._known[varying, side]
+        return None if best is None else algebra.recombine(best + fixed, self.facts)
+
+    def _tightest(self, varying: Poly, side: int) -> Poly | None:
         best = self._termwise(varying, side)
         for constraint in self.facts.constraints:
             part, limit = constraint.split(self.free)
@@ -57,7 +65,7 @@ class _Relaxation:
                 candidate = rest - limit * k
                 if best is None or self.facts.nonnegative((best - candidate) * side):
                     best = candidate
-        return None if best is None else algebra.recombine(best + fixed, self.facts)
+        return best
 
     def _termwise(self, varying: Poly, side: int) -> Poly | None:
         """Replace the innermost atom with its bound, and recurse on the result."""
