@@ -46,11 +46,10 @@ class Costs:
         self._known: dict[Blocking, float] = {}
 
     def program(self, blocking: Blocking) -> Hashable:
-        """What is equal for two blockings that give the same loops and copies."""
+        """A key that two blockings share if they give the same loops and copies."""
         kernel, levels = self.kernel, self.kernel.levels(blocking)
-        loops = [
-            x[1:] if kernel.nest.shared else x for x in levels
-        ]  # Tiers only place the threads.
+        # A tier decides only which loops get threads, and inside shared loops none does.
+        loops = [(x.group, x.extent) if kernel.nest.shared else x for x in levels]
         return *loops, *(kernel.pack_position(x, blocking, levels) for x in kernel.terms.inputs)
 
     def total(self, blocking: Blocking) -> float:
@@ -109,7 +108,7 @@ class _Run:
         return (ahead + min(busy, divided)) * (1 + _COPY * copies)
 
     def _burst(self) -> float:
-        """The further lines that a step takes from one stream before it turns to the next."""
+        """How many cache lines beyond the first a step reads from one row of a large input."""
         if not self.is_deep:
             return 0
         layouts = (self.costs.layouts[load] for load in self.in_place)

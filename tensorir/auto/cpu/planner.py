@@ -23,7 +23,8 @@ from tensorir.ir import Buffer
 
 _SHORTLIST = 10  # the tiles for which blockings are searched
 _WORTH_A_SEARCH = 1.03  # Some misses are certain, so a tile must promise this much.
-_UNAVOIDABLE = 0.65  # It is assumed to lose this share of the least that another has lost.
+# Every tile is assumed to lose this share of the fewest cycles that any has lost to the caches.
+_UNAVOIDABLE = 0.65
 _OFFERED = 24  # the tiles that a search may try
 _SHAPES = 5  # of vector code, for one choice of axes
 _RIVAL = 2  # A slower tile may still win where memory is the limit.

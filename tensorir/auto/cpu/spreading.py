@@ -7,6 +7,7 @@ import math
 
 from tensorir.auto.cost.footprints import Layout
 from tensorir.auto.cpu.axes import vector_axis
+from tensorir.auto.cpu.tiles import SHORT_RUN
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages.nest import Axis, Nest, ceildiv, volume
 from tensorir.auto.stages.terms import has_reuse
@@ -14,7 +15,6 @@ from tensorir.schedule.handles import BlockRV
 
 _OPEN_PART = 16384  # the terms in a part, if their number is symbolic
 _LONG_RUN = 32 << 10  # bytes. Little of what is prefetched lies past the end of such a run.
-_SHORT_RUN = 64  # elements
 _LITTLE_WORK = 4  # operations for each byte, up to which reading takes longer than the arithmetic
 
 _Split = tuple[Axis, list[int | None]]
@@ -25,9 +25,8 @@ def spread_terms(sketch: Sketch, stage: AnchorStage) -> BlockRV | None:
     nest = sketch.nest(stage.block)
     if not (nest.is_whole and nest.commutes) or nest.has_narrow_sum or sketch.machine.cores == 1:
         return None
-    if (
-        found := _for_few_results(sketch, nest) or _for_streaming(sketch, nest, stage.name)
-    ) is None:
+    found = _for_few_results(sketch, nest) or _for_streaming(sketch, nest, stage.name)
+    if found is None:
         return None
     axis, factors = found
     loops = sketch.loops(stage.block, nest)
@@ -86,7 +85,7 @@ def short_terms(nest: Nest) -> Axis | None:
     if largest is None or not nest.commutes or nest.has_narrow_sum or has_reuse(nest):
         return None
     for axis in nest.reducing:
-        is_short = not axis.is_symbolic and axis.size < _SHORT_RUN and largest.stride(axis) == 1
+        is_short = not axis.is_symbolic and axis.size < SHORT_RUN and largest.stride(axis) == 1
         is_followed = any(largest.continues(outer, axis) for outer in nest.spatial)
         if is_short and is_followed and volume(nest.reducing) >= 32 * axis.size:
             return axis

@@ -20,6 +20,7 @@ from tensorir.auto.stages.nest import Axis, Nest, ceildiv, volume
 from tensorir.auto.stages.terms import Terms, Update
 from tensorir.ir import Store
 
+SHORT_RUN = 64  # A contiguous axis with fewer elements may be fused with the one around it.
 _MOST_ROWS = 14  # Each row of an input in place takes a general register, or a known offset.
 
 
@@ -120,7 +121,7 @@ def _spatial_groups(nest: Nest, free: Sequence[Axis]) -> list[FusedAxes]:
 
 def _is_run(nest: Nest, outer: Axis, inner: Axis) -> bool:
     """Whether an axis and a short one inside it are contiguous in all that a step loads."""
-    if inner.is_symbolic or inner.size >= 64 or outer.is_guarded or inner.is_guarded:
+    if inner.is_symbolic or inner.size >= SHORT_RUN or outer.is_guarded or inner.is_guarded:
         return False
     deep = [x for x in nest.inputs if any(map(x.uses, nest.reducing))]
     return all(x.stride(inner) == 1 and x.continues(outer, inner) for x in deep)
