@@ -13,6 +13,7 @@ from tensorir.errors import (
     ArgumentError,
     BuildError,
     KernelError,
+    ModelError,
     ScheduleError,
     ScriptError,
     TensorIRError,
@@ -45,6 +46,7 @@ __all__ = [
     "IRModule",
     "IndexMap",
     "KernelError",
+    "ModelError",
     "PrimFunc",
     "Schedule",
     "ScheduleError",
@@ -85,7 +87,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name in ("hardware", "script", "te"):
+    if name in ("graph", "hardware", "script", "te"):
         return import_module(f"tensorir.{name}")
     for home, names in _HOMES.items():
         if name in names:

@@ -62,6 +62,10 @@ class BuildError(TensorIRError):
     """A program that cannot be compiled for the target."""
 
 
+class ModelError(TensorIRError):
+    """A model is invalid, or uses something that cannot be compiled."""
+
+
 class ArgumentError(TensorIRError):
     """A kernel was called with invalid arguments. Nothing has been written."""
 

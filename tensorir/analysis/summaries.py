@@ -63,7 +63,7 @@ class ModuleModel:
             if name in called:
                 overlapping = _worst_context(module[name]).overlapping
                 widest = replace(context, overlapping=overlapping)
-                summaries[name] = _summarize(module[name], widest)
+                summaries[name] = summarize(module[name], widest)
         for name in (name for name in reversed(order) if graph[name]):
             entry = Site.of(module[name], (), self.contexts[name])
             for stmt, start in walk(module[name].body, entry):
@@ -110,7 +110,7 @@ def _worst_context(func: PrimFunc) -> Context:
     return Context({}, True, True, aliases, frozenset(pointers))
 
 
-def _summarize(func: PrimFunc, context: Context) -> Summary:
+def summarize(func: PrimFunc, context: Context) -> Summary:
     accesses, start = accesses_of(func, context), Site.of(func, context=context)
     reaches = [
         _reach(param, [a for a in accesses if a.memory.owner.data is _data(param)], start)

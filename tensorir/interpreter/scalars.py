@@ -149,7 +149,7 @@ def binary(op: str, dtype: DType) -> Function:
 
 
 # These are computed in float64, and the result is then rounded.
-_FLOAT_MATH: dict[str, Function] = {
+FLOAT_MATH: dict[str, Function] = {
     "exp": np.exp, "exp2": np.exp2, "exp10": lambda x: np.power(10.0, x), "expm1": np.expm1,
     "log": np.log, "log2": np.log2, "log10": np.log10, "log1p": np.log1p,
     "sin": np.sin, "cos": np.cos, "tan": np.tan,
@@ -182,8 +182,8 @@ def _fixed_point(x: int, y: int, left: int, right: int) -> int:
 
 def lanewise(name: str, dtype: DType) -> Function:
     """A function of `ir.calls.LANEWISE` or `FIXED_POINT` on arguments of type `dtype`."""
-    if name in _FLOAT_MATH:
-        function = _FLOAT_MATH[name]
+    if name in FLOAT_MATH:
+        function = FLOAT_MATH[name]
         return lambda *args: constant(float(function(*map(float, args))), dtype)
     mask, wide = (1 << dtype.bits) - 1, FLOAT32 if dtype.is_narrow_float else dtype
     others: dict[str, Function] = {

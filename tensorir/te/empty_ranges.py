@@ -35,7 +35,7 @@ def loops_of(op: Operation, pads_sizes: bool = False) -> Loops:
         start, extent = axis._start, axis._extent
         if conditions:  # In padding, the outer axes are out of range, and must not be indices.
             start, extent = (_only_if(build.all_of(conditions), x) for x in (start, extent))
-        if axis._reduces and not _is_positive(extent, facts):
+        if axis._reduces and axis._may_be_empty and not _is_positive(extent, facts):
             is_symbolic = extent.is_index and not isinstance(extent, IntImm)
             if is_symbolic and outer.isdisjoint(variables(extent)) and not pads_sizes:
                 sizes.append(extent)

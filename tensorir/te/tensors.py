@@ -36,6 +36,7 @@ class Axis(Variable):
         super().__init__(name, index_type(start, extent))
         self._start, self._extent = (build.cast(self.dtype, bound) for bound in (start, extent))
         self._reduces = reduces
+        self._may_be_empty = True  # False if its creator checks the extent.
 
 
 @dataclass(frozen=True, eq=False)

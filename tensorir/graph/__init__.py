@@ -1,0 +1,29 @@
+"""Whole models: import one from PyTorch or ONNX, and compile it to one native call.
+
+The names are imported on first use, so loading an exported model needs no compiler.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tensorir.graph.ir.values import Graph
+
+__all__ = ["Graph"]
+
+_HOMES = {
+    "Graph": "ir.values",
+    "Model": "runtime.model",
+    "build": "backend.build",
+    "from_onnx": "frontends.onnx",
+    "from_torch": "frontends.torch",
+    "load": "runtime.loading",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name in ("onnx_backend", "ops"):
+        return import_module(f"tensorir.graph.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tensorir.graph' has no attribute {name!r}")
+    return getattr(import_module(f"tensorir.graph.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""The graph IR: sizes, index maps, operators and values."""
