@@ -1,0 +1,183 @@
+"""Mutation and views. A write through any view becomes a new value of the tensor that owns the
+memory, so no separate functionalization pass has to trace the model again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
+
+from tensorir import arith
+from tensorir.arith import Poly
+from tensorir.errors import ModelError
+from tensorir.graph import ops
+from tensorir.graph.frontends.torch import symbolic, tensors
+from tensorir.graph.ir import sizes, views
+from tensorir.graph.ir.operators import Formula, View
+from tensorir.graph.ir.sizes import Shape, Size
+from tensorir.graph.ir.values import Value
+from tensorir.ir import INT64, Var
+
+ViewFunction: TypeAlias = Callable[[Value], Value]
+
+
+class Tensor:
+    """A tensor of the traced program: a value that changes, or a view of another tensor."""
+
+    def __init__(self, value: Value, parent: Tensor | None = None, view: Any = None) -> None:
+        self._value, self._parent, self._view = value, parent, view
+        self.base: Tensor = parent.base if parent else self
+        self.version: int = self.base.version if parent else 0
+
+    def read(self) -> Value:
+        stale, tensor = [], self
+        while tensor._parent and tensor.version != self.base.version:
+            stale.append(tensor)
+            tensor = tensor._parent
+        value = tensor._value
+        for tensor in reversed(stale):
+            value = tensor._value = tensor._view(value)
+            tensor.version = self.base.version
+        return value
+
+    def write(self, new: Value) -> None:
+        steps, tensor = [], self
+        while tensor._parent:
+            steps.append(tensor._view)
+            tensor = tensor._parent
+
+        def view(x: Value) -> Value:
+            return functools.reduce(lambda value, step: step(value), reversed(steps), x)
+
+        tensor._value = with_view_replaced(tensor._value, view, new) if steps else new
+        tensor.version += 1
+        self._value, self.version = new, tensor.version
+
+
+class _Scatter(NamedTuple):
+    target: Value
+    indices: Sequence[Value | int]
+    updates: Value
+    combiner: str
+
+
+_scatters: WeakKeyDictionary[Value, _Scatter] = WeakKeyDictionary()
+
+
+def scatter(x: Value, indices: Sequence[Value | int], updates: Value, combiner: str) -> Value:
+    """`ops.scatter`, recorded so that a scatter into a view can be redirected to its base."""
+    result = ops.scatter(x, indices, updates, combiner)
+    if result is not x:
+        _scatters[result] = _Scatter(x, indices, updates, combiner)
+    return result
+
+
+def with_view_replaced(base: Value, view: ViewFunction, new: Value) -> Value:
+    """`base` after `view(base)[...] = new`, with at most one scatter."""
+    old = view(base)
+    new = ops.broadcast_to(ops.cast(new, old.dtype), old.shape)
+    if old is base:
+        return new
+    if 0 in old.shape or _is_same(old, new):
+        return base
+    if old.dtype is not base.dtype:
+        raise ModelError("cannot write through a view that has another type")
+    places = [_formula(view(ops.iota(base.shape, axis))) for axis in range(base.rank)]
+    if (inner := _scatters.get(new)) and _is_same(inner.target, old):
+        return _redirected(base, places, inner)
+    if old.size == base.size:
+        offset = views.flattened(places, base.shape)
+        offset = arith.recombine(offset, views.facts_within(old.shape, offset))
+        if (whole := _inverted(offset, new)) is not None:
+            return ops.reshape(whole, base.shape)
+    indices = [_index(place, old.shape) for place in places]
+    return scatter(base, indices, new, "replace")
+
+
+def without_reshapes(target: Value, new: Value) -> Value:
+    """`new`, as one scatter into `target` if it is a reshaped scatter into a reshaped `target`."""
+    inner = _scatters.get(new.source)
+    if not inner or new is new.source or new.offset != views.contiguous(new.shape):
+        return new
+    if new.size != new.source.size or new.shape != target.shape:
+        return new
+    shape = inner.target.shape
+    if not _is_same(inner.target, ops.reshape(target, shape)):
+        return new
+    return with_view_replaced(target, lambda x: ops.reshape(x, shape), new.source)
+
+
+def _is_same(a: Value, b: Value) -> bool:
+    return a is b or (isinstance(a.op, View) and a.op == b.op and a.source is b.source)
+
+
+def _formula(indices: Value) -> Poly:
+    if isinstance(indices.op, Formula):
+        return indices.op.value
+    if indices.scalar is None:
+        raise ModelError("cannot write through a view whose position depends on data")
+    return Poly.of(int(indices.scalar))
+
+
+def _inverted(offset: Poly, new: Value) -> Value | None:
+    """`new` in the order of its base, if the view only permutes and reshapes that."""
+    strides = [x for x in views.strides(offset, new.rank) if x is not None]
+    if len(strides) < new.rank:
+        return None
+    order = tensors.memory_order([sizes.estimate(x) for x in strides])
+    at = [sizes.as_poly(x) for x in views.indices(new.shape)]
+    dense = views.flattened([at[n] for n in order], tuple(new.shape[n] for n in order))
+    return ops.permute(new, order) if dense == offset else None
+
+
+def _index(place: Poly, shape: Shape) -> Value | int:
+    used = views.used_axes(place, len(shape))
+    if len(used) == 1 and place == arith.variable(views.AXES[used[0]]):
+        return used[0]
+    own = [size if axis in used else 1 for axis, size in enumerate(shape)]
+    return ops.formula(own, lambda *at: sizes.as_size(place))
+
+
+def _redirected(base: Value, places: Sequence[Poly], inner: _Scatter) -> Value:
+    """A scatter into a view of `base`, whose elements are at `places`, as one into `base`."""
+    shape = inner.updates.shape
+    given = dict(zip(views.AXES, inner.indices, strict=False))
+    shared = {
+        var: sizes.as_poly(views.indices(shape)[x])
+        for var, x in given.items()
+        if isinstance(x, int)
+    }
+
+    def variable(var: Var) -> Value:
+        if var in shared or var not in given:
+            poly = shared.get(var, arith.variable(var))
+            return _as_tensor(_index(poly, shape), shape)
+        return ops.cast(_as_tensor(given[var], shape), INT64)
+
+    functions = {
+        "min": functools.partial(ops.elementwise, "minimum"),
+        "max": functools.partial(ops.elementwise, "maximum"),
+    }
+    indices: list[Value | int] = []
+    for place in places:
+        if (place.variables & given.keys()) <= shared.keys():
+            moved = arith.substitute(place, shared, views.facts_within(shape, place))
+            indices.append(_index(moved, shape))
+        else:
+            indices.append(symbolic.evaluated(place, variable, functions))
+    # An index outside the view may be inside its base, and must still fail the call.
+    direct = {place: size for place, size in zip(places, base.shape, strict=True)}
+    for (var, index), size in zip(given.items(), inner.target.shape, strict=True):
+        if isinstance(index, Value) and direct.get(arith.variable(var)) != size and indices:
+            axis = next((n for n, x in enumerate(places) if var in x.variables), 0)
+            index = ops.cast(index, INT64)
+            is_inside = (index >= 0) & (index < size)
+            indices[axis] = ops.where(is_inside, _as_tensor(indices[axis], shape), -1)
+    return scatter(base, indices, inner.updates, inner.combiner)
+
+
+def _as_tensor(index: Value | int, shape: Sequence[Size]) -> Value:
+    if isinstance(index, Value):
+        return index
+    return ops.iota([size if axis == index else 1 for axis, size in enumerate(shape)], index)

@@ -1,0 +1,169 @@
+"""Pooling and resizing."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from tensorir.graph import ops
+from tensorir.graph.frontends.torch.lowerings.layers import per_axis
+from tensorir.graph.frontends.torch.lowerings.table import Call, along, converted, fixed, lowers
+from tensorir.graph.ir import sizes
+from tensorir.graph.ir.operators import identity
+from tensorir.graph.ir.sizes import Size
+from tensorir.graph.ir.values import Value
+
+
+class _Windows(NamedTuple):
+    """The arguments of `ops.pool`."""
+
+    window: list[int]
+    strides: list[int]
+    dilations: list[int]
+    before: list[Size]
+    after: list[Size]
+
+
+def _windows(
+    count: int, call: Call, x: Value, window: Any, strides: Any, padding: Any, gaps: Any, ceil: bool
+) -> _Windows:
+    given = window, strides or window, gaps, padding
+    window, strides, gaps, before = (fixed(*per_axis(each, count)) for each in given)
+    after: list[Size] = list(before)
+    if ceil:
+        for n, axis in enumerate(range(-count, 0)):
+            reach = (call.shape[axis] - 1) * strides[n] + (window[n] - 1) * gaps[n] + 1
+            after[n] = sizes.maximum(reach - x.shape[axis] - before[n], before[n])
+    return _Windows(window, strides, gaps, list(before), after)
+
+
+def _max_pool(count: int, call: Call, x: Value, *args: Any) -> Value:
+    return ops.pool("maximum", x, *_windows(count, call, x, *args))
+
+
+def _max_pool_with_indices(count: int, call: Call, x: Value, *args: Any) -> list[Value]:
+    found, space = _windows(count, call, x, *args), x.shape[-count:]
+    best = ops.pool("maximum", x, *found)
+
+    def windows(y: Value, fill: float) -> Value:
+        others = [0] * (y.rank - count)
+        padded = ops.pad(y, [*others, *found.before], [*others, *found.after], fill)
+        return ops.windows(padded, *found[:3])
+
+    places = windows(ops.reshape(ops.iota([sizes.product(space)], 0), space), -1)
+    return [best, _place_of(best, windows(x, identity("maximum", x.dtype)), places)]
+
+
+def _place_of(best: Value, candidates: Value, places: Value) -> Value:
+    """The first place of each window's maximum, or else the last of a NaN. -1 is padding."""
+    axes = range(best.rank, candidates.rank)
+    is_best = ops.elementwise("equal", candidates, ops.unsqueeze(best, *axes)) & (places >= 0)
+    first = ops.reduce("minimum", ops.where(is_best, places, 2**62), axes)
+    if not best.dtype.is_float:
+        return first
+    last = ops.reduce("maximum", ops.where(ops.elementwise("isnan", candidates), places, -1), axes)
+    return ops.where(last >= 0, last, first)
+
+
+def _average_pool(count: int, call: Call, x: Value, *args: Any) -> Value:
+    window, strides, padding, ceil, counts_padding, divisor = [*args, None][:6]
+    found = _windows(count, call, x, window, strides, padding, 1, ceil)
+    total = ops.pool("add", call.wide(x), *found)
+    if divisor:
+        return total / divisor  # type: ignore[no-any-return]
+    if found.after == found.before and (counts_padding or not any(found.before)):
+        return total / sizes.product(found.window)
+
+    def terms(*at: Size) -> Size:
+        each: list[Size] = []
+        for i, size, (taps, stride, _, pad, _) in zip(
+            at, x.shape[-count:], zip(*found, strict=True), strict=True
+        ):
+            start, margin = i * stride - pad, pad * counts_padding
+            each.append(sizes.minimum(start + taps, size + margin) - sizes.maximum(start, -margin))
+        return sizes.product(each)
+
+    return total / call.wide(ops.formula(total.shape[-count:], terms))
+
+
+def _bins(x: Value, axis: int, count: Size, fill: float) -> tuple[Value, Value]:
+    """The bins of adaptive pooling along an axis, with their elements along a new last axis, and
+    their lengths."""
+    size = x.shape[axis]
+    even = sizes.exact_quotient(size, count)
+    taps = size // count + 2 if even is None else even
+
+    def start(i: Size) -> Size:
+        return i * size // count if even is None else i * even
+
+    def source(*at: Size) -> list[Size]:
+        index = start(at[axis]) + at[-1]
+        index = sizes.minimum(index, size - 1) if even is None else index
+        return [*at[:axis], index, *at[axis + 1 : -1]]
+
+    bins = ops.reindex(x, [*x.shape[:axis], count, *x.shape[axis + 1 :], taps], source)
+    if even is not None:
+        return bins, ops.full((), even, "int64")
+    shape = [count, *[1] * (x.rank - axis - 1)]
+    lengths = ops.formula(shape, lambda i, *_: sizes.ceildiv((i + 1) * size, count) - start(i))
+    return ops.where(ops.iota([taps], 0) < ops.unsqueeze(lengths, -1), bins, fill), lengths
+
+
+def _adaptive_average_pool(count: int, call: Call, x: Value, shape: object) -> Value:
+    if 0 in call.shape:
+        return ops.full(call.shape, 0, call.dtype)
+    if set(call.shape[-count:]) == {1}:
+        return ops.mean(x, range(-count, 0), keep=True)
+    x = call.wide(x)
+    for axis in range(x.rank - count, x.rank):
+        bins, lengths = _bins(x, axis, call.shape[axis], 0)
+        x = ops.reduce("add", bins, [-1]) / call.wide(lengths)
+    return x
+
+
+def _adaptive_max_pool(count: int, call: Call, x: Value, shape: object) -> list[Value]:
+    if 0 in call.shape:
+        return [ops.full(call.shape, 0, call.dtype)] * 2
+    space, rank = x.shape[-count:], x.rank
+    places = ops.reshape(ops.iota([sizes.product(space)], 0), space)
+    for n, size in enumerate(call.shape[-count:]):
+        x = _bins(x, rank - count + n, size, identity("maximum", x.dtype))[0]
+        places = _bins(places, n, size, -1)[0]
+    best = ops.reduce("maximum", x, range(rank, x.rank))
+    return [best, _place_of(best, x, places)]
+
+
+def _nearest(is_exact: bool, call: Call, x: Value, shape: Any, *scales: Any) -> Value:
+    """`is_exact` takes the element nearest to the centre of each cell, not to its corner."""
+    factors = scales[0] if len(scales) == 1 and isinstance(scales[0], list) else scales
+    for axis, factor in zip(range(2, x.rank), [*factors, None, None], strict=False):
+        x = _resized(x, axis, call.shape[axis], factor, is_exact)
+    return x
+
+
+def _resized(x: Value, axis: int, size: Size, factor: Any, is_exact: bool) -> Value:
+    old = x.shape[axis]
+    times = sizes.exact_quotient(size, old)
+    is_special = times in (1, 2) and not is_exact  # PyTorch ignores the factor for these.
+    if isinstance(times, int) and (factor in (None, times) or is_special):
+        return along(x, axis, size, lambda i: i // times)
+    if factor is None:
+        step = ops.full((), old, "float32") / size
+    else:
+        step = ops.cast(1 / converted(factor, ops.as_dtype("float64")), "float32")
+    centres = ops.cast(ops.iota([size], 0), "float32") + 0.5 * is_exact
+    return ops.take(x, ops.elementwise("minimum", ops.cast(centres * step, "int64"), old - 1), axis)
+
+
+for _count in 1, 2, 3:
+    for _name, _lowering in {
+        "max_pool{}d": _max_pool,
+        "max_pool{}d_with_indices": _max_pool_with_indices,
+        "avg_pool{}d": _average_pool,
+        "adaptive_avg_pool{}d": _adaptive_average_pool,
+        "_adaptive_avg_pool{}d": _adaptive_average_pool,
+        "adaptive_max_pool{}d": _adaptive_max_pool,
+    }.items():
+        lowers(_name.format(_count))(functools.partial(_lowering, _count))  # type: ignore[arg-type]
+    lowers(f"upsample_nearest{_count}d")(functools.partial(_nearest, False))
+    lowers(f"_upsample_nearest_exact{_count}d")(functools.partial(_nearest, True))

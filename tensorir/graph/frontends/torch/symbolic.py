@@ -1,0 +1,216 @@
+"""PyTorch's symbolic numbers, which are sympy expressions, as sizes, conditions and scalars."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any, TypeVar
+
+import sympy
+import torch
+
+from tensorir.arith import Poly
+from tensorir.errors import ModelError
+from tensorir.graph import ops
+from tensorir.graph.ir import sizes, values
+from tensorir.graph.ir.sizes import Dim, Shape, Size
+from tensorir.graph.ir.values import Condition, Value
+from tensorir.ir import BOOL, Var
+
+T = TypeVar("T")
+
+SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+
+_ON_SIZES: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv, "Mod": operator.mod, "PythonMod": operator.mod,
+    "Min": sizes.minimum, "Max": sizes.maximum, "And": sizes.minimum, "Or": sizes.maximum,
+}  # fmt: skip
+_ON_SCALARS = {
+    "Add": "add", "Mul": "multiply", "FloorDiv": "floor_divide", "CleanDiv": "floor_divide",
+    "Mod": "remainder", "PythonMod": "remainder", "Min": "minimum", "Max": "maximum",
+    "And": "bitwise_and", "Or": "bitwise_or", "Not": "invert", "Abs": "abs",
+    "Equality": "equal", "Unequality": "not_equal", "LessThan": "less_equal",
+    "StrictLessThan": "less", "GreaterThan": "greater_equal", "StrictGreaterThan": "greater",
+}  # fmt: skip
+_ON_FLOATS = {
+    "IntTrueDiv": "divide", "FloatTrueDiv": "divide", "Pow": "pow", "FloatPow": "pow",
+    "PowByNatural": "pow", "ToFloat": "copy", "FloorToInt": "floor", "CeilToInt": "ceil",
+    "TruncToInt": "trunc", "TruncToFloat": "trunc", "RoundToInt": "nearbyint",
+}  # fmt: skip
+_MAX_DENOMINATOR = 1 << 16  # With a greater one, a product in floating point may be rounded.
+
+
+class DataDependentError(ModelError):
+    def __init__(self) -> None:
+        super().__init__("a size depends on the values in a tensor")
+
+
+class Symbols:
+    """The meaning of the symbols of one traced graph. A symbol is a size, or else it is data: a
+    number that was read from a tensor."""
+
+    def __init__(self, examples: dict[Var, int] | None = None) -> None:
+        self.examples = {} if examples is None else examples
+        self.data: dict[Any, Value] = {}
+        self._sizes: dict[Any, Size] = {}
+
+    def copy(self) -> Symbols:
+        other = Symbols(self.examples)
+        other.data, other._sizes = dict(self.data), dict(self._sizes)
+        return other
+
+    def bind(self, symbol: Any, size: Size) -> None:
+        self._sizes[symbol] = size
+
+    def is_bound(self, symbol: Any) -> bool:
+        return symbol in self._sizes or symbol in self.data
+
+    def declare(self, symbol: Any, name: str, bounds: Any, example: int | None) -> Dim:
+        """Tracing assumes that a size is at least 2, but a traced program accepts 0 and 1."""
+        low = max(bounds.lower, 0) if bounds is not None and bounds.lower != 2 else 0
+        high = sizes.MAX_SIZE if bounds is None else min(bounds.upper, sizes.MAX_SIZE)
+        size = self._sizes[symbol] = sizes.symbol(name, int(low), int(high))
+        (var,) = size.poly.variables
+        self.examples[var] = int(low) if example is None else int(example)
+        return size
+
+    def example(self, size: Size) -> int:
+        return sizes.evaluate(size, self.examples)
+
+    def shape(self, tensor: Any) -> Shape:
+        return tuple(x if isinstance(x, int) else self.size(x.node.expr) for x in tensor.shape)
+
+    def number(self, traced: Any) -> Size | float | Value:
+        """A size if possible, and otherwise a tensor of shape ()."""
+        expr = traced.node.expr
+        if isinstance(traced, torch.SymInt):
+            try:
+                return self.size(expr)
+            except ModelError:
+                return ops.cast(self.scalar(expr), "int64")
+        if isinstance(traced, torch.SymFloat):
+            return float(expr) if expr.is_number else ops.cast(self.scalar(expr), "float64")
+        return self.scalar(expr)
+
+    def size(self, expr: Any) -> Size:
+        """A truth value is 0 or 1."""
+        if expr not in self._sizes:
+            self._sizes[expr] = self._size(expr)
+        return self._sizes[expr]
+
+    def _size(self, expr: Any) -> Size:
+        name = type(expr).__name__
+        if expr.is_Integer or name in ("BooleanTrue", "BooleanFalse"):
+            return int(expr) if expr.is_Integer else int(bool(expr))
+        if expr.is_Symbol:
+            raise DataDependentError
+        if name in ("FloorToInt", "TruncToInt", "floor"):
+            top, bottom = self._ratio(expr.args[0])
+            return top // bottom
+        if name in ("CeilToInt", "ceiling"):
+            return sizes.ceildiv(*self._ratio(expr.args[0]))
+        if name in ("Add", "Mul") and not expr.is_integer:
+            return operator.floordiv(*self._ratio(expr))  # type: ignore[no-any-return]
+        if name in _ON_SIZES:
+            return functools.reduce(_ON_SIZES[name], map(self.size, expr.args))
+        if name in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] >= 0:
+            return sizes.product([self.size(expr.args[0])] * int(expr.args[1]))
+        if name == "Not":
+            return 1 - self.size(expr.args[0])
+        if name in ("Equality", "Unequality"):
+            gap = self.size(expr.lhs) - self.size(expr.rhs)
+            differs = sizes.minimum(sizes.maximum(gap, -gap), 1)
+            return differs if name == "Unequality" else 1 - differs
+        if expr.is_Relational:
+            low, high = self._ordered(expr)
+            return sizes.minimum(sizes.maximum(high - low + 1, 0), 1)
+        raise ModelError(f"the size {expr} is not integer arithmetic")
+
+    def _ordered(self, relation: Any) -> tuple[Size, Size]:
+        return self.size(relation.lts) + (relation.rel_op in "<>"), self.size(relation.gts)
+
+    def _ratio(self, expr: Any) -> tuple[Size, Size]:
+        name = type(expr).__name__
+        if expr.is_Number:
+            exact = Fraction(expr.p, expr.q) if expr.is_Rational else Fraction(float(expr))
+            if exact.denominator > _MAX_DENOMINATOR:
+                raise ModelError(f"a symbolic size is scaled by {float(expr)}, which is inexact")
+            return exact.numerator, exact.denominator
+        if name not in ("ToFloat", "Add", "Mul", "IntTrueDiv", "FloatTrueDiv"):
+            return self.size(expr), 1
+        (a, b), *others = map(self._ratio, expr.args)
+        for c, d in others:
+            if name == "Add":
+                a, b = a * d + c * b, b * d
+            else:
+                a, b = (a * c, b * d) if name == "Mul" else (a * d, b * c)
+        return a, b
+
+    def scalar(self, expr: Any) -> Value:
+        """An int64, float64 or bool tensor of shape ()."""
+        name = type(expr).__name__
+        if expr in self.data:
+            return self.data[expr]
+        if name in ("BooleanTrue", "BooleanFalse"):
+            return ops.full((), bool(expr), BOOL)
+        if expr.is_Symbol or expr.is_Integer:
+            return ops.full((), self.size(expr), "int64")
+        if expr.is_Number:
+            return ops.full((), float(expr), "float64")
+        operands = [self.scalar(x) for x in expr.args]
+        if name not in _ON_SCALARS or any(x.dtype.is_float for x in operands):
+            operands = [ops.cast(x, "float64") for x in operands]
+        function = {**_ON_SCALARS, **_ON_FLOATS}.get(name)
+        if name.startswith("OpaqueUnaryFn_"):
+            function = name.removeprefix("OpaqueUnaryFn_")
+        if function is None:
+            raise ModelError(f"the scalar function {name} is not supported")
+        if len(operands) > 1:
+            return functools.reduce(functools.partial(ops.elementwise, function), operands)
+        result = ops.elementwise(function, *operands)
+        return ops.cast(result, "int64") if name.endswith("ToInt") else result
+
+    def conditions(self, expr: Any) -> list[Condition]:
+        """What each call must check so that the expression holds."""
+        if isinstance(expr, sympy.And):
+            return [found for x in expr.args for found in self.conditions(x)]
+        if isinstance(expr, sympy.Eq):
+            return [*values.equal(self.size(expr.lhs), self.size(expr.rhs))]
+        if expr.is_Relational and not isinstance(expr, sympy.Ne):
+            return [*values.at_most(*self._ordered(expr))]
+        return [*values.at_most(1, self.size(expr))]
+
+    def guards(self, assumed: list[Any]) -> list[Condition]:
+        """The conditions for what tracing assumed, except that sizes are neither 0 nor 1."""
+        return [c for x in assumed if not _is_about_0_or_1(x) for c in self.conditions(x)]
+
+
+def _is_about_0_or_1(guard: Any) -> bool:
+    if isinstance(guard, sympy.Ne):
+        return guard.rhs in (0, 1) and not guard.lhs.is_Add and "Mod" not in str(guard.lhs)
+    if not guard.is_Relational or isinstance(guard, sympy.Eq) or not guard.lts.is_Integer:
+        return False
+    return bool(guard.lts + (guard.rel_op in "<>") <= 2 and not guard.gts.is_Add)
+
+
+def evaluated(
+    poly: Poly, variable: Callable[[Var], T], functions: Mapping[str, Callable[[Any, Any], T]]
+) -> T | int:
+    """A polynomial in another type of numbers. `functions` has its "min" and "max"."""
+    known = {"//": operator.floordiv, "%": operator.mod, **functions}
+    total: Any = poly.const
+    for position, (monomial, coefficient) in enumerate(poly.terms.items()):
+        factors: list[Any] = [
+            known[atom.kind](*(evaluated(x, variable, functions) for x in atom.args))
+            if atom.var is None
+            else variable(atom.var)
+            for atom in monomial
+        ]
+        factors += [coefficient] * (coefficient != 1)
+        term = math.prod(factors[1:], start=factors[0])
+        total = term + total if position or poly.const else term
+    return total  # type: ignore[no-any-return]

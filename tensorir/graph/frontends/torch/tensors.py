@@ -1,0 +1,73 @@
+"""PyTorch's tensors and types, in numpy's and TensorIR's terms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorir.errors import ModelError
+from tensorir.graph import ops
+from tensorir.graph.ir.values import Value
+from tensorir.interpreter.scalars import numpy_type
+from tensorir.ir import DType
+from tensorir.ir.arrays import Array
+
+
+def as_dtype(dtype: Any) -> DType:
+    return ops.as_dtype(str(dtype).removeprefix("torch."))
+
+
+def torch_type(dtype: DType) -> Any:
+    return getattr(torch, str(dtype))
+
+
+def require_plain(tensor: Any) -> None:
+    if tensor.device.type != "cpu":
+        raise ModelError(f"the tensor is on the device {tensor.device}, not on the CPU")
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise ModelError("sparse, nested and quantized tensors are not supported")
+
+
+def as_numpy(tensor: Any) -> Array:
+    """Shares the tensor's memory."""
+    require_plain(tensor)
+    dtype = numpy_type(as_dtype(tensor.dtype))
+    if type(tensor.data) is not torch.Tensor:
+        raise ModelError(f"the tensor subclass {type(tensor.data).__name__} is not supported")
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
+    return np.asarray(tensor.detach().resolve_neg().view(bits).numpy().view(dtype))
+
+
+def identity(tensor: Any) -> tuple[Any, ...]:
+    """Equal for two tensors that have the same elements in the same memory."""
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def overlap(a: Any, b: Any) -> bool:
+    return bool(np.shares_memory(as_numpy(a), as_numpy(b)))
+
+
+class Constants:
+    """One value for each distinct tensor, so that tied weights stay tied."""
+
+    def __init__(self) -> None:
+        self._values: dict[tuple[Any, ...], Value] = {}
+
+    def of(self, tensor: Any) -> Value:
+        array = as_numpy(tensor)
+        if (key := identity(tensor)) not in self._values:
+            self._values[key] = ops.constant(array)
+        return self._values[key]
+
+
+def example(number: Any) -> Any:
+    """The value that a symbolic number had when it was traced, or None if it depends on data."""
+    return number.node.hint if hasattr(number, "node") else number
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The axes, outermost first."""
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
