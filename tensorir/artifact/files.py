@@ -9,7 +9,9 @@ from tensorir.errors import TensorIRError
 PARTIAL = ".partial"
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o666, *, durable: bool = True) -> None:
+def write_atomically(
+    path: Path, data: bytes | memoryview, mode: int = 0o666, *, durable: bool = True
+) -> None:
     """Without `durable` there is no fsync: much faster, but a power cut may damage the file."""
     partial = path.with_name(f".{os.urandom(8).hex()}{PARTIAL}")
     descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
@@ -44,7 +46,7 @@ def destination(path: object) -> Path:
     raise TensorIRError(f"cannot write {path}: {reason}")
 
 
-def save(path: object, data: bytes, mode: int = 0o666) -> None:
+def save(path: object, data: bytes | memoryview, mode: int = 0o666) -> None:
     """Write atomically. An existing file keeps its permissions, and a symlink stays a symlink."""
     target = destination(path)
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 
@@ -89,8 +90,8 @@ def restore(package: Package) -> Kernel:
     contents = package.contents
     module = import_module("tensorir.script").parse(package.blobs["script"].decode())
     target, compiled = pickling.target_from_json(contents["target"]), None
-    if (key := contents.get("fingerprint")) and key == cache.fingerprint(_machine_key(target)):
-        compiled = _from_package(Package(contents["program"], package.blobs), target)
+    if (key := contents.get("fingerprint")) and key == cache.fingerprint(machine_key(target)):
+        compiled = from_package(Package(contents["program"], package.blobs), target)
     return _kernel(module, target, contents["check_bounds"], [], compiled)
 
 
@@ -101,7 +102,7 @@ def _reduce(
     contents["check_bounds"] = check_bounds
     blobs = {"script": module.script().encode()}
     if program is not None:
-        package, key = _to_package(program), cache.fingerprint(_machine_key(target))
+        package, key = to_package(program), cache.fingerprint(machine_key(target))
         contents |= {"program": package.contents, "fingerprint": key}
         blobs |= package.blobs
     return pickling.reduced(Package(contents, blobs), entry)
@@ -134,11 +135,14 @@ def _kernel(
     explain = partial(explain_build, module, target=target, check_bounds=check_bounds)
     aliases = aliases_of(module)
     program = compiled or _program(module, target, check_bounds, messages)
+    hooks = CompilerHooks(explain, export, partial(reduce, program))
+    return loaded(program, may_alias)._with(aliases, hooks)
+
+
+def loaded(program: Program, may_alias: Callable[[str, int, int], bool]) -> Kernel:
     if isinstance(program, DeviceProgram):
-        kernel: Kernel = GpuKernel(program, may_alias, open_emulator)
-    else:
-        kernel = load_program(program, may_alias)
-    return kernel._with(aliases, CompilerHooks(explain, export, partial(reduce, program)))
+        return GpuKernel(program, may_alias, open_emulator)
+    return load_program(program, may_alias)
 
 
 def _in_place(module: IRModule, program: Program) -> list[tuple[str, int, int]]:
@@ -161,37 +165,41 @@ def _in_place(module: IRModule, program: Program) -> list[tuple[str, int, int]]:
 
 def _program(module: IRModule, target: Target, check_bounds: bool, messages: list[str]) -> Program:
     """Compile, or read the cache. The build's warnings are appended to `messages`."""
-    entry = cache.Entry(module, _machine_key(target), check_bounds)
+    entry = cache.Entry(module, machine_key(target), check_bounds)
     if package := entry.read():
         messages += package.contents["warnings"]
-        return _from_package(package, target)
+        return from_package(package, target)
 
-    module = module if target.gpu else pack_constant_tables(module)
-    with captured_warnings(messages):
-        lowered = lower(module, target, check_bounds=check_bounds)
-    imported = imports_of(module, target)
-    program: Program
-    if target.gpu:
-        program = write_program(lowered, target, imported)
-    else:
-        program = compile_module(lowered, target, module, imported)
+    program = compiled_program(module, target, check_bounds, messages)
     if entry.is_enabled:
-        contents, blobs = _to_package(program)
+        contents, blobs = to_package(program)
         entry.write(Package({**contents, "warnings": messages}, blobs))
     return program
 
 
-def _machine_key(target: Target) -> tuple[object, ...]:
+def compiled_program(
+    module: IRModule, target: Target, check_bounds: bool, messages: list[str]
+) -> Program:
+    module = module if target.gpu else pack_constant_tables(module)
+    with captured_warnings(messages):
+        lowered = lower(module, target, check_bounds=check_bounds)
+    imported = imports_of(module, target)
+    if target.gpu:
+        return write_program(lowered, target, imported)
+    return compile_module(lowered, target, module, imported)
+
+
+def machine_key(target: Target) -> tuple[object, ...]:
     return target.kind, target.machine, sorted(target.features), target.num_cores, target.gpu
 
 
-def _to_package(program: Program) -> Package:
+def to_package(program: Program) -> Package:
     if isinstance(program, DeviceProgram):
         return Package(device_json.to_json(program), {"source": program.source.encode()})
     return program.to_package()
 
 
-def _from_package(package: Package, target: Target) -> Program:
+def from_package(package: Package, target: Target) -> Program:
     if target.gpu:
         return device_json.from_json(package.contents, target, package.blobs["source"].decode())
     return CpuProgram.from_package(package, target)

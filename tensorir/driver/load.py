@@ -6,7 +6,8 @@ import ctypes
 import hashlib
 import os
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,19 +37,34 @@ def load_module(path: str | os.PathLike[str]) -> Kernel:
 
     A library contains machine code, so load only one that you trust.
     """
+    return load_bytes(read_library(path, "load_module"), str(path))
+
+
+def read_library(path: object, caller: str) -> bytes:
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
-        raise TensorIRError(f"load_module takes a path, but got {path!r}")
+        raise TensorIRError(f"{caller} takes a path, but got {path!r}")
     try:
-        data = Path(path).read_bytes()
+        return Path(path).read_bytes()
     except OSError as error:
         raise TensorIRError(f"cannot load {path}: {error.strerror or error}") from None
-    return load_bytes(data, str(path))
+
+
+@contextmanager
+def loading(origin: str) -> Iterator[None]:
+    """Makes errors name the file."""
+    system.require_posix()
+    try:
+        yield
+    except Damaged as error:
+        hint = "Upgrade tensorir, or export it again." * isinstance(error, Newer)
+        raise TensorIRError(f"cannot load {origin}: {error}", hint=hint) from None
+    except KernelError as error:
+        raise KernelError(f"cannot load {origin}: {error.cause}", hint=error.hint) from None
 
 
 def load_bytes(data: bytes, origin: str) -> Kernel:
     """The kernel in a library's contents. Errors name it as `origin`."""
-    system.require_posix()
-    try:
+    with loading(origin):
         package = elf.package_in(data)
         contents = package.contents
         in_place = {tuple(triple) for triple in contents["in_place"]}
@@ -60,11 +76,6 @@ def load_bytes(data: bytes, origin: str) -> Kernel:
             kernel = _cuda_kernel(package, may_alias)
         else:
             kernel = _cpu_kernel(data, contents, may_alias)
-    except Damaged as error:
-        hint = "Upgrade tensorir, or export it again." * isinstance(error, Newer)
-        raise TensorIRError(f"cannot load {origin}: {error}", hint=hint) from None
-    except KernelError as error:
-        raise KernelError(f"cannot load {origin}: {error.cause}", hint=error.hint) from None
     reduce = partial(pickling.reduced, Package({}, {"library": data}))
     return kernel._with(contents["aliases"], NO_COMPILER._replace(reduce=reduce))
 
@@ -77,9 +88,7 @@ def _cuda_kernel(package: Package, may_alias: Callable[[str, int, int], bool]) -
     return GpuKernel(program, may_alias, open_emulator, Binary(blobs["cubin"], ptx, log))
 
 
-def _cpu_kernel(
-    data: bytes, contents: Mapping[str, Any], may_alias: Callable[[str, int, int], bool]
-) -> Kernel:
+def open_library(data: bytes, contents: Mapping[str, Any]) -> tuple[Library, ThreadPool | None]:
     if (here := (platform.machine(), platform.system())) != (contents["arch"], "Linux"):
         raise KernelError(f"it is for {contents['arch']} Linux, and this is {' '.join(here)}")
     with _lock:
@@ -91,6 +100,13 @@ def _cpu_kernel(
             _pools[:] = _pools or [library.addresses]
             ctypes.c_void_p.from_address(chosen).value = _pools[0]["tensorir1_parallel"]
             pool = ThreadPool(_pools[0]["tensorir1_set_threads"])
+    return library, pool
+
+
+def _cpu_kernel(
+    data: bytes, contents: Mapping[str, Any], may_alias: Callable[[str, int, int], bool]
+) -> Kernel:
+    library, pool = open_library(data, contents)
     # Another version's entry.ll may expect another plan format. Python then checks every call.
     is_ours = contents["entry_digest"] == entry_digest()
     return Interface.from_json(contents).kernel(

@@ -7,9 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tensorir.graph.backend.build import build
+    from tensorir.graph.frontends.onnx import from_onnx
+    from tensorir.graph.frontends.torch import from_torch
     from tensorir.graph.ir.values import Graph
+    from tensorir.graph.runtime.loading import load
+    from tensorir.graph.runtime.model import Model
 
-__all__ = ["Graph"]
+__all__ = ["Graph", "Model", "build", "from_onnx", "from_torch", "load"]
 
 _HOMES = {
     "Graph": "ir.values",

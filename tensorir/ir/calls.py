@@ -65,6 +65,10 @@ CHECK_BOUNDS = "check_bounds"
 # (bytes in hexadecimal, index): an element of a constant array. Only a build makes these calls.
 TABLE_ELEMENT = "table_element"
 
+# (name, *arguments): a function that was compiled on its own. Only a model's build makes these
+# calls.
+CALL_LINKED = "call_linked"
+
 # The bits of tvm_access_ptr's mask.
 READ, WRITE = 1, 2
 

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from tensorir import arith
 from tensorir.arith import Facts, Poly
+from tensorir.auto.cost.machine import Machine
 from tensorir.auto.cpu.plans import UNBLOCKED, TiledNest
 from tensorir.auto.stages.terms import Input
-from tensorir.ir import Var
+from tensorir.ir import DType, Var
 from tensorir.schedule import IndexMap
+
+
+def panel_width(machine: Machine, dtype: DType) -> int:
+    """The width of weights' panels that suits any number of rows. Two vectors leave registers for a
+    tall tile, and a product with one row reads several such panels at once."""
+    return 2 * machine.lanes(dtype)
 
 
 def packed_layout(kernel: TiledNest, found: Input) -> IndexMap | None:

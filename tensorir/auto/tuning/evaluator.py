@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -258,13 +257,3 @@ def _repeated(sample: Callable[[], float], best: float) -> list[float]:
             break
         samples.append(sample())
     return samples
-
-
-def answer(evaluator: Evaluator, method: str, args: Sequence[object]) -> tuple[Any, str]:
-    """(result, error message). Errors are sent as text, since an exception may not be picklable."""
-    try:
-        return getattr(evaluator, method)(*args), ""
-    except TensorIRError as error:
-        return None, str(error)
-    except Exception:  # Probably from a user's rule, so include the traceback.
-        return None, traceback.format_exc(limit=-4).strip()

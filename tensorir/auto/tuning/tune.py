@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from tqdm import tqdm
+
 from tensorir.auto.auto_schedule import make_space
 from tensorir.auto.choices import Choices
 from tensorir.auto.database import Database, Record
@@ -79,7 +81,7 @@ def tune(
         bool(progress),
         TuningHistory() if history is None else history,
     )
-    extras.require("cloudpickle", "lightgbm", "tqdm")
+    extras.require("cloudpickle", "lightgbm")
     return tuner.tune(sch, database, None if client is None else Cluster(client))
 
 
@@ -154,7 +156,7 @@ class Tuner:
         run = TuningRun(pool, database, task, self.strategy(self.rng), settings)
         for record in run.records:
             note(record, None)
-        tqdm, done = extras.load("tqdm").tqdm, len(run.records)
+        done = len(run.records)
         total, is_hidden = max(self.trials, done), not self.shows_progress
         with tqdm(desc=name, total=total, initial=done, unit="trial", disable=is_hidden) as bar:
             for best, winner in run.winners():

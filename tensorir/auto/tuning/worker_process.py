@@ -1,4 +1,4 @@
-"""A tuning worker process: the parent's handle to it, and its main loop.
+"""A worker process, for tuning or for compiling a model: the parent's handle, and its main loop.
 
 It is a fresh interpreter that imports only this package. `multiprocessing` would either run the
 user's script again, or fork a process that has threads.
@@ -10,22 +10,25 @@ import gc
 import json
 import os
 import pickle
+import pkgutil
 import queue
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
+from tensorir.errors import TensorIRError
 from tensorir.target import system
 
 _MAIN = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from tensorir.auto.tuning.worker_process import serve; serve(int(sys.argv[2]))"
+    "from tensorir.auto.tuning.worker_process import serve; serve(*sys.argv[2:])"
 )
 # An idle worker exits: on a cluster, nothing else would stop it if its client was killed.
 _IDLE_SECONDS = 3600
@@ -41,7 +44,9 @@ class Reply(NamedTuple):
 class Process:
     """Starts at the first `ask`, and restarts at the next `ask` after it has exited."""
 
-    def __init__(self) -> None:
+    def __init__(self, handler: str = "tensorir.auto.tuning.evaluator.Evaluator") -> None:
+        """`handler` is the full name of the class whose methods `ask` calls."""
+        self._handler = handler
         self._child: tuple[subprocess.Popen[bytes], Connection, Any] | None = None
         self._lock = threading.Lock()
         self._is_closed = False
@@ -50,7 +55,7 @@ class Process:
         with self._lock:
             if self._is_closed:
                 return Reply(error="the search has ended", is_fatal=True, is_lost=True)
-            child, connection, _ = self._child = self._child or _start()
+            child, connection, _ = self._child = self._child or _start(self._handler)
         if child.poll() is not None:
             return Reply(error=self._reap(), is_fatal=True, is_lost=True)
         try:
@@ -90,10 +95,10 @@ class Process:
         return f"its process ended ({cause})\n{tail}".strip()
 
 
-def _start() -> tuple[subprocess.Popen[bytes], Connection, Any]:
+def _start(handler: str) -> tuple[subprocess.Popen[bytes], Connection, Any]:
     ours, theirs = Pipe()
     output = tempfile.TemporaryFile()  # noqa: SIM115  (It lasts as long as the process.)
-    arguments = json.dumps([*map(str, sys.path)]), str(theirs.fileno())
+    arguments = json.dumps([*map(str, sys.path)]), str(theirs.fileno()), handler
     with theirs:
         child = subprocess.Popen(
             [sys.executable, "-P", "-c", _MAIN, *arguments],
@@ -108,9 +113,9 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection, Any]:
     return child, ours, output
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: str, handler: str) -> None:
     system.disable_core_dumps()
-    connection = Connection(descriptor)
+    connection = Connection(int(descriptor))
     messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:
@@ -122,12 +127,21 @@ def serve(descriptor: int) -> None:
             os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    from tensorir.auto.tuning.evaluator import Evaluator, answer  # Only this side needs LLVM.
+    instance = pkgutil.resolve_name(handler)()
 
     # The IR has few cycles, and garbage collection at the default rate takes a tenth of the time.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
-    evaluator = Evaluator()
     with suppress(queue.Empty):
         while True:
-            connection.send(answer(evaluator, *pickle.loads(messages.get(timeout=_IDLE_SECONDS))))
+            connection.send(answer(instance, *pickle.loads(messages.get(timeout=_IDLE_SECONDS))))
+
+
+def answer(handler: object, method: str, args: Sequence[object]) -> tuple[Any, str]:
+    """(result, error message). Errors are sent as text, since an exception may not be picklable."""
+    try:
+        return getattr(handler, method)(*args), ""
+    except TensorIRError as error:
+        return None, str(error)
+    except Exception:  # Probably from a user's rule, so include the traceback.
+        return None, traceback.format_exc(limit=-4).strip()

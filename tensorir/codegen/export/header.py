@@ -57,7 +57,9 @@ def is_ours(path: Path) -> bool:
         return False
 
 
-def write_header(library: str, functions: Mapping[str, Signature], target: str, gpu: bool) -> str:
+def write_header(
+    library: str, functions: Mapping[str, Signature], target: str, gpu: bool, helpers: str
+) -> str:
     """`functions` is keyed by C name."""
     statuses = "\n".join(
         f"  TENSORIR_{status.name} = {status.value},{f' /* {note} */' * bool(note)}"
@@ -130,7 +132,7 @@ int32_t tensorir_{library}_set_threads(int32_t count, TensorIRError *error);
 #ifdef __cplusplus
 }}
 #endif
-#endif
+{helpers}#endif
 """
 
 

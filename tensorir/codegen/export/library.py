@@ -29,11 +29,16 @@ _POOL_SYMBOLS = "tensorir1_parallel", "tensorir1_set_threads", "tensorir_chosen_
 
 
 def export_library(
-    program: CpuProgram | DeviceProgram, path: object, name: str | None, facts: Mapping[str, Any]
+    program: CpuProgram | DeviceProgram,
+    path: object,
+    name: str | None,
+    facts: Mapping[str, Any],
+    helpers: str = "",
 ) -> None:
-    """Write the file and its header. `facts` is metadata from the source, for `load_module`."""
-    file = _file(path)
-    name = _name(file, name)
+    """Write the file and its header. `facts` is metadata from the source, for `load_module`.
+    `helpers` is C code for the header."""
+    file = checked_file(path)
+    name = checked_name(file, name)
     if program.target.kind == "opencl":
         raise BuildError(
             "an OpenCL kernel cannot be exported", hint="kernel.get_source() gives its C text."
@@ -55,12 +60,14 @@ def export_library(
     data = unit.object_code()
     if linker:
         data = elf.sealed(linking.shared_library(linker, data))
-    text = header.write_header(name, unit.symbols, str(program.target), bool(program.target.gpu))
+    text = header.write_header(
+        name, unit.symbols, str(program.target), bool(program.target.gpu), helpers
+    )
     save(file, data, 0o777 if linker else 0o666)
     save(file.with_suffix(".h"), text.encode())
 
 
-def _file(path: object) -> Path:
+def checked_file(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise BuildError(f"export_library takes a path, but got {path!r}")
     if (file := Path(path)).suffix not in (".so", ".o"):
@@ -81,7 +88,7 @@ def _file(path: object) -> Path:
     return file
 
 
-def _name(file: Path, name: object) -> str:
+def checked_name(file: Path, name: object) -> str:
     if name is None:
         stem = file.stem.removeprefix("lib")
         name = re.sub(r"^(?![A-Za-z])|^(?=tensorir)", "lib", header.c_word(stem))
@@ -111,7 +118,8 @@ class _Unit:
     def add_cpu(self, program: CpuProgram, for_python: bool) -> None:
         interface, output = program.interface, self._output
         functions = {name: x.signature for name, x in interface.functions.items()}
-        self._kernels += [program.text, *features.helpers(self._target.arch, self._target.features)]
+        self._kernels += [part.text for part in (program, *program.linked)]
+        self._kernels += [*features.helpers(self._target.arch, self._target.features)]
         output.support |= set(program.support)
         self._add_entries(CpuBackend(program.target, functions), functions)
 
@@ -169,11 +177,7 @@ class _Unit:
             plain.append(support_source("exported_pool", arch))
         machine = self._output.target.machine
         least = f'"target-cpu"="{machine.cpu}" "target-features"="{machine.attributes}"'
-        texts = [*self._kernels, _with_attributes(self._output.text(), least)]
+        texts = [*self._kernels, jit.with_attributes(self._output.text(), least)]
         # As in a JIT build, the runtime gains nothing from being optimised.
-        texts += [_with_attributes(text, f"{least} noinline optnone") for text in plain]
+        texts += [jit.with_attributes(text, f"{least} noinline optnone") for text in plain]
         return jit.joined_object_code(texts, self._target, self._exports)
-
-
-def _with_attributes(text: str, attributes: str) -> str:
-    return re.sub(r"(?m)^(define .*) \{$", rf"\1 {attributes} {{", text)

@@ -120,6 +120,11 @@ def _call_sibling(frame: Frame, call: Call, callee: PrimFunc, args: Sequence[Val
     return arithmetic.cast(call.dtype, result[0].load(returned))
 
 
+def _call_linked(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
+    frame.pass_on(frame.code.call_c(INT32, f"kernel_{_text(call, 0)}", frame.outcome, *args[1:]))
+    return Value(frame.code, VOID, "")
+
+
 def _call_extern(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
     name, module = _text(call, 0), frame.code.module
     if name.startswith("llvm."):
@@ -229,6 +234,7 @@ _OTHERS: dict[str, Callable[[Frame, Call, Sequence[Value]], Value]] = {
     "prefetch": _prefetch,
     calls.CHECK_BOUNDS: _check_bounds,
     calls.TABLE_ELEMENT: _table_element,
+    calls.CALL_LINKED: _call_linked,
     "call_extern": _call_extern,
     "call_pure_extern": _call_extern,
     "call_llvm_intrin": _call_intrinsic,

@@ -17,7 +17,7 @@ from tensorir.errors import BuildError, KernelError
 from tensorir.intrin import TensorIntrin
 from tensorir.ir import Block, IRModule, StringImm
 from tensorir.ir.traverse import body_exprs, substmts
-from tensorir.runtime import Kernel, Signature, ThreadPool, always_raises, is_brief
+from tensorir.runtime import Kernel, Library, Signature, ThreadPool, always_raises, is_brief
 from tensorir.runtime.cpu.interface import Interface, Public
 from tensorir.runtime.cpu.thread_pool import start_pool
 from tensorir.target import Target
@@ -34,6 +34,7 @@ class CpuProgram:
     code: bytes  # an object file
     externs: tuple[str, ...]  # the C functions that the program calls
     support: tuple[str, ...]  # the parts of the native runtime that it calls
+    linked: tuple[CpuProgram, ...] = ()  # those that it calls; its needs include theirs
 
     def to_package(self) -> Package:
         contents = {**self.interface.to_json(), "externs": self.externs, "support": self.support}
@@ -84,16 +85,22 @@ def load_program(program: CpuProgram, may_alias: Callable[[str, int, int], bool]
         hint = 'To run it here, build for "llvm". You can still read its source and export it.'
         functions = dict.fromkeys(interface.functions, always_raises(KernelError, cause, hint))
         return Kernel(functions | interface.refusals(), interface.entry, sources, {})
+    library, pool = link_program(program)
+    with jit.lock:
+        native_entry = _support("entry")["tensorir_entry"]
+    return interface.kernel(
+        library, may_alias=may_alias, pool=pool, native_entry=native_entry, sources=sources
+    )
+
+
+def link_program(program: CpuProgram) -> tuple[Library, ThreadPool | None]:
     with jit.lock:
         imports = {name: jit.address_of(name) for name in program.externs}
         for part in program.support:
             imports |= _support(part)
-        library = jit.link(program.code, [x.symbol for x in interface.functions.values()], imports)
-        native_entry = _support("entry")["tensorir_entry"]
-        pool = _pool() if "pool" in program.support else None
-    return interface.kernel(
-        library, may_alias=may_alias, pool=pool, native_entry=native_entry, sources=sources
-    )
+        symbols = [x.symbol for x in program.interface.functions.values()]
+        library = jit.link([x.code for x in (program, *program.linked)], symbols, imports)
+        return library, _pool() if "pool" in program.support else None
 
 
 def _require_intrinsics(output: Module, source: IRModule) -> None:

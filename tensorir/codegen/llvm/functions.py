@@ -21,10 +21,10 @@ def write_module(
     packed = {}
     for name, func in lowered.functions.items():
         is_public = not func.private or func is lowered.entry
-        _write_function(program, func, is_public)
+        write_function(program, func, is_public)
         types = func.ret_type, *(var.dtype for var in _inputs(func))
         if is_public and all(dtype.lanes == 1 for dtype in types):
-            packed[name] = _write_packed(program, func)
+            packed[name] = write_packed(program, func)
     return program, packed
 
 
@@ -35,7 +35,7 @@ def _inputs(func: PrimFunc) -> list[Var]:
     return inputs + implicit_sizes(func)
 
 
-def _write_function(program: Program, func: PrimFunc, is_public: bool) -> None:
+def write_function(program: Program, func: PrimFunc, is_public: bool) -> None:
     frame = Frame(program, func, program.symbol(func.name))
     code = frame.code
     for var in _inputs(func):
@@ -50,7 +50,7 @@ def _write_function(program: Program, func: PrimFunc, is_public: bool) -> None:
     frame.finish(*parameters, internal=not is_public, inline=not is_public)
 
 
-def _write_packed(program: Program, func: PrimFunc) -> str:
+def write_packed(program: Program, func: PrimFunc) -> str:
     code = Function(program.output, program.output.symbol(f"packed_{func.name}"))
     outcome, slots = code.register(HANDLE, "outcome"), code.register(HANDLE, "slots")
     arguments = [outcome]

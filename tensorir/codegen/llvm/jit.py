@@ -131,6 +131,18 @@ def object_code(text: str, target: Target) -> bytes:
         return bytes(machine.emit_object(final))
 
 
+def plain_object_code(text: str, target: Target) -> bytes:
+    """Compile quickly, with no optimisation."""
+    machine = _target_machine(target.machine, effort=0)
+    with _parsed(text, machine) as module:
+        return bytes(machine.emit_object(module))
+
+
+def with_attributes(text: str, attributes: str) -> str:
+    """Add attributes to each function that a module defines."""
+    return re.sub(r"(?m)^(define .*) \{$", rf"\1 {attributes} {{", text)
+
+
 def joined_object_code(texts: Sequence[str], target: Target, exports: Mapping[str, str]) -> bytes:
     """Link several modules into one object file. Its only visible symbols are the shared thread
     pool and the keys of `exports`, each renamed to its value."""
@@ -176,9 +188,11 @@ def _session(generation: int) -> llvm.LLJIT:
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
-def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Library:
+def link(objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int]) -> Library:
     """Load machine code. It is unloaded when the last reference to the library goes."""
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for code in objects:
+        builder.add_object_img(code)
     exports = list(exports)
     for name in exports:
         builder.export_symbol(name)
@@ -199,10 +213,8 @@ def load_support(part: str) -> Mapping[str, int]:
     """Compile and permanently load a part of the native runtime. Returns function addresses."""
     # It is already in SSA form and spends its time in calls, so it needs no optimisation.
     target = Target()
-    machine = _target_machine(target.machine, effort=0)
     text = support_source(part, target.arch)
-    with _parsed(text, machine) as module:
-        library = link(machine.emit_object(module), re.findall(r"@(tensorir_\w+)", text), {})
+    library = link([plain_object_code(text, target)], re.findall(r"@(tensorir_\w+)", text), {})
     # Threads may run this code until the process ends.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library.owner))
     return library.addresses

@@ -14,7 +14,7 @@ from tensorir.arith import Facts
 from tensorir.errors import KernelError
 from tensorir.interpreter import scalars
 from tensorir.interpreter.scalars import numpy_type
-from tensorir.ir import BOOL, DType, Expr, Var
+from tensorir.ir import BOOL, DType, Expr, Var, calls
 from tensorir.ir.arrays import Array
 from tensorir.te.blocks import in_order, plain_step
 from tensorir.te.tensors import Fold, Operation
@@ -123,6 +123,10 @@ class _Grid:
                 return self._known[expr]
             case ir.Load():
                 return self._load(expr, active)
+            case ir.Select() if active is None and (parts := self._parts(expr)) is not None:
+                return parts
+            case ir.Call(calls.CHECK_BOUNDS, (index, size, _)):
+                return _checked(self.value(index, active), _constant(size), active)
             case ir.Select():
                 condition = self.value(expr.condition, active)
                 masks = [x if active is None else x & active for x in (condition, ~condition)]
@@ -146,17 +150,28 @@ class _Grid:
             function = np.vectorize(function, otypes=[float])
         return np.asarray(function(*(x.astype(float) for x in operands))).astype(dtype)
 
+    def _parts(self, select: ir.Select) -> Array | None:
+        """Evaluate the two sides of `index < constant` on their own ranges, where loads are
+        views."""
+        test = select.condition
+        if not (isinstance(test, ir.Binary) and test.op == "<" and isinstance(test.b, ir.IntImm)):
+            return None
+        if not isinstance(var := test.a, Var) or var not in self._spans:
+            return None
+        span, parts = self._spans[var], []
+        cut = max(test.b.value - span.start, 0)
+        for own, expr in (span[:cut], select.true_value), (span[cut:], select.false_value):
+            spans = {**self._spans, var: own}
+            value = _Grid(spans, self._arrays).value(expr) if own else None
+            parts += [] if value is None else [np.broadcast_to(value, [*map(len, spans.values())])]
+        return np.concatenate(parts, axis=[*self._spans].index(var)) if parts else None
+
     def _load(self, load: ir.Load, active: Array | None) -> Array:
         array = self._arrays[load.buffer]
         if (strided := self._strided(load, array)) is not None:
             return strided
-        indices = []
-        for expr, size in zip(load.indices, array.shape, strict=True):
-            index = self.value(expr, active)
-            is_outside = (index < 0) | (index >= size)
-            if np.any(is_outside if active is None else is_outside & active):
-                raise KernelError(f"an index is outside an axis of size {size}")
-            indices.append(np.where(is_outside, 0, index))
+        axes = zip(load.indices, array.shape, strict=True)
+        indices = [_checked(self.value(index, active), size, active) for index, size in axes]
         return np.asarray(array[tuple(indices)]) if array.size else np.zeros((), array.dtype)
 
     def _strided(self, load: ir.Load, array: Array) -> Array | None:
@@ -177,6 +192,13 @@ class _Grid:
                 strides[var] += weight * stride
         shape = [len(self._spans[var]) if stride else 1 for var, stride in strides.items()]
         return restrided(array[tuple(first)] if first else array, shape, [*strides.values()])
+
+
+def _checked(index: Array, size: int, active: Array | None) -> Array:
+    is_outside = (index < 0) | (index >= size)
+    if np.any(is_outside if active is None else is_outside & active):
+        raise KernelError(f"an index is out of bounds for an axis of size {size}")
+    return np.where(is_outside, 0, index)
 
 
 def restrided(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:

@@ -16,7 +16,7 @@ from tensorir.graph.ir.lazy import Lazy, Scope
 from tensorir.graph.ir.operators import Constant, Program, State, View
 from tensorir.graph.ir.values import Value, in_order
 from tensorir.interpreter.scalars import numpy_type
-from tensorir.ir import Var, integers
+from tensorir.ir import Var
 from tensorir.ir.arrays import Array
 
 
@@ -75,13 +75,9 @@ def _strided(op: View, source: Array, shape: Sequence[int], symbols: Mapping[Var
 
 def _run(op: Program, operands: Sequence[Array], symbols: Mapping[Var, int]) -> Array:
     kernel = build(op.func)
-    known = {var: sizes.evaluate(size, symbols) for var, size in op.sizes}
-    args = dict(zip(op.given, operands, strict=True))
-    for position, buffer in enumerate(op.func.buffers):
-        if position in args:
-            args[position] = np.array(args[position], order="C")
-        else:
-            shape = [integers.evaluate(x, known) for x in buffer.shape]
-            args[position] = np.zeros(shape, numpy_type(buffer.dtype))
+    args = {n: np.array(x, order="C") for n, x in zip(op.given, operands, strict=True)}
+    for position, shape in op.written:
+        dtype = numpy_type(op.func.buffers[position].dtype)
+        args.setdefault(position, np.zeros([sizes.evaluate(x, symbols) for x in shape], dtype))
     kernel(*(args[position] for position in sorted(args)))
     return args[op.result]

@@ -17,8 +17,9 @@ from tensorir.arith import Poly
 from tensorir.graph.ir import views
 from tensorir.graph.ir.lazy import Index, Lazy, Scope, converted
 from tensorir.graph.ir.sizes import Shape, Size, at_most
-from tensorir.ir import FLOAT32, INT64, Call, DType, PrimFunc, Var, calls
+from tensorir.ir import FLOAT32, INT64, Call, DType, PrimFunc, StringImm, Var, calls
 from tensorir.ir.arrays import Array
+from tensorir.ir.build import equals
 from tensorir.te.functions import lifted
 from tensorir.te.values import Value as Scalar
 from tensorir.te.values import as_value
@@ -73,7 +74,7 @@ class Program(Operator):
     kind = "program"
     func: PrimFunc = field(repr=False)
     given: tuple[int, ...]
-    written: tuple[int, ...]
+    written: tuple[tuple[int, Shape], ...]  # the position and the shape of each result
     result: int
     sizes: tuple[tuple[Var, Size], ...] = field(repr=False)
 
@@ -240,12 +241,33 @@ class Concat(Operator):
 
 @dataclass(frozen=True)
 class Gather(Operator):
-    """`x[i[...], j[...], ...]`, with one index tensor for each axis. The source is always stored,
-    so each index is checked against its axis."""
+    """`x[i[...], j[...], ...]`, with one index tensor for each axis, which is checked against
+    it."""
 
     def define(self, scope: Scope, *operands: Lazy) -> Lazy:
         x, *indices = operands
-        return Lazy(indices[0].shape, x.dtype, lambda at: x.at([i.at(at) for i in indices]))
+
+        def checked(index: Scalar, size: Size) -> Scalar:
+            """A load from a stored tensor has its own check."""
+            if (x.tensor and size != 1) or (size == 1 and equals(index.as_expr(), 0)):
+                return index
+            operands = index.as_expr(), scope.scalar(size).astype(INT64).as_expr(), _OUT_OF_RANGE
+            return Scalar(Call(calls.CHECK_BOUNDS, operands, INT64))
+
+        def element(at: Sequence[Index]) -> Any:
+            found = [checked(i.at(at), size) for i, size in zip(indices, x.shape, strict=True)]
+            # An index into an axis of size 1 is not used, but its check must run.
+            unused = [index for index, size in zip(found, x.shape, strict=True) if size == 1]
+            unused = [index for index in unused if not equals(index.as_expr(), 0)]
+            if unused:
+                is_inside = sum(unused[1:], unused[0]) == 0
+                return te.if_then_else(is_inside, x.at(found), te.const(0, x.dtype))
+            return x.at(found)
+
+        return Lazy(indices[0].shape, x.dtype, element)
+
+
+_OUT_OF_RANGE = StringImm("an index is out of bounds")
 
 
 # Reductions

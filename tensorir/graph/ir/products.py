@@ -136,6 +136,7 @@ class Attend(Operator):
     scores in the same kernel, which the planner then turns into one pass."""
 
     kind = "anchor"
+    dtype: DType
     zero_rows: ZeroRows = "none"
 
     def define(self, scope: Scope, *operands: Lazy) -> Lazy:
@@ -144,6 +145,6 @@ class Attend(Operator):
         sums = MatMul(parts.terms.dtype).define(scope, parts.terms, values)
 
         def element(at: Sequence[Index]) -> Scalar:
-            return parts.divided(sums.at(at), at, self.zero_rows).astype(values.dtype)
+            return parts.divided(sums.at(at), at, self.zero_rows).astype(self.dtype)
 
-        return Lazy(sums.shape, values.dtype, element)
+        return Lazy(sums.shape, self.dtype, element)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tensorir import arith
 from tensorir.arith import Facts, Poly
 from tensorir.ir import Var
 
 MAX_SIZE = 2**31 - 1
+TYPICAL_SIZE = 61
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -63,11 +64,31 @@ class Dim:
         raise TypeError(f"the size {self} has no truth value until the model runs")
 
     def __repr__(self) -> str:
-        return written(self.poly)
+        return printable(written(self.poly))
 
 
 Size: TypeAlias = int | Dim
 Shape: TypeAlias = tuple[Size, ...]
+
+
+class Condition(NamedTuple):
+    """`low <= high`, or `low == high`, which each call must check."""
+
+    low: Size
+    high: Size
+    is_equality: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.low} {'==' if self.is_equality else '<='} {self.high}"
+
+
+def type_text(dtype: str, shape: Sequence[Size]) -> str:
+    return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def printable(name: str) -> str:
+    """A name from a model, on one line and without control characters."""
+    return name if name.isprintable() else ascii(name)[1:-1]
 
 
 def symbol(name: str, low: int = 0, high: int = MAX_SIZE) -> Dim:
@@ -144,7 +165,9 @@ def evaluate(size: Size, values: Mapping[Var, int]) -> int:
 def estimate(*sizes: Size) -> int:
     """A typical value of the product of some sizes, for choices that affect only speed."""
     return math.prod(
-        x if isinstance(x, int) else abs(x.poly.evaluate(dict.fromkeys(x.poly.variables, 61)))
+        x
+        if isinstance(x, int)
+        else abs(x.poly.evaluate(dict.fromkeys(x.poly.variables, TYPICAL_SIZE)))
         for x in sizes
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -19,27 +19,18 @@ from tensorir.graph.ir.operators import (
     Constant,
     Elementwise,
     Fill,
-    Formula,
     Input,
     Operator,
     State,
     View,
 )
+from tensorir.graph.ir.sizes import Condition as Condition
 from tensorir.graph.ir.sizes import Shape, Size, Symbol
+from tensorir.graph.ir.sizes import printable as printable
+from tensorir.graph.ir.sizes import type_text as type_text
 from tensorir.ir import DType
 
 _origin = ContextVar("origin", default="")
-
-
-class Condition(NamedTuple):
-    """`low <= high`, or `low == high`, which each call must check."""
-
-    low: Size
-    high: Size
-    is_equality: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.low} {'==' if self.is_equality else '<='} {self.high}"
 
 
 @contextmanager
@@ -120,10 +111,6 @@ class Value:
         return f"<{self.op.name}: {type_text(self.dtype, self.shape)}>"
 
 
-def type_text(dtype: str, shape: Sequence[Size]) -> str:
-    return f"{dtype}[{', '.join(map(str, shape))}]"
-
-
 def apply(op: Operator, *operands: Value, conditions: Iterable[Condition] = ()) -> Value:
     """A new value, whose shape and type follow from the operator's definition."""
     shape, dtype, needed = _result(op, tuple((x.shape, x.dtype) for x in operands))
@@ -132,15 +119,17 @@ def apply(op: Operator, *operands: Value, conditions: Iterable[Condition] = ()) 
     known = merged_conditions(operands, (*conditions, *needed))
     if 0 in shape and not (isinstance(op, View) and isinstance(operands[0].op, Fill)):
         return apply(View(shape, Poly.of(0)), apply(Fill(0, dtype)), conditions=known)
-    formula = op.offset if isinstance(op, View) else op.value if isinstance(op, Formula) else None
-    is_constant = (
-        all(x.is_constant for x in operands)
-        and not needed
-        and all(isinstance(size, int) for size in shape)
-        and not (formula is not None and sizes.symbols_in(formula))
-        and not any(isinstance(x, sizes.Dim) for x in getattr(op, "before", ()))
-    )
+    is_constant = all(x.is_constant for x in operands) and is_static(op, shape)
     return Value(op, operands, shape, dtype, known, is_constant)
+
+
+@lru_cache(4096)
+def is_static(op: Operator, shape: Shape) -> bool:
+    """Whether neither a shape nor an operator's parameters have a symbolic size."""
+    fields = (getattr(op, x.name) for x in dataclasses.fields(op))  # type: ignore[arg-type]
+    items = [*shape, *(y for x in fields for y in (x if isinstance(x, tuple) else [x]))]
+    polys = (x.poly if isinstance(x, sizes.Dim) else x for x in items)
+    return not sizes.symbols_in(*(x for x in polys if isinstance(x, Poly)))
 
 
 def merged_conditions(
@@ -246,11 +235,6 @@ class Graph:
         lines += [f"requires {text}" for text in sorted(map(str, self.conditions))]
         returned = (f"{printable(name)}={names[value]}" for name, value in self.outputs)
         return "\n".join([*lines, f"return {', '.join(returned)}"])
-
-
-def printable(name: str) -> str:
-    """A name from a model, on one line and without control characters."""
-    return name if name.isprintable() else ascii(name)[1:-1]
 
 
 def _attributes(value: Value) -> list[str]:

@@ -81,10 +81,10 @@ def _applied(func: PrimFunc, bound: dict[int, Value], written: Sequence[int]) ->
             wanted, got = type_text(buffer.dtype, shape), type_text(x.dtype, x.shape)
             raise ModelError(f"{buffer.name} of {func.name} must be {wanted}, but is {got}")
     conditions, results = values.merged_conditions(operands), []
-    for position in written:
-        op = Program(func, tuple(bound), tuple(written), position, tuple(known.items()))
+    shapes = tuple((n, _shape(func, func.buffers[n].shape, known)) for n in written)
+    for position, shape in shapes:
+        op = Program(func, tuple(bound), shapes, position, tuple(known.items()))
         buffer, is_constant = func.buffers[position], all(x.is_constant for x in operands)
-        shape = _shape(func, buffer.shape, known)
         result = Value(op, tuple(operands), shape, buffer.dtype, conditions, is_constant)
         results.append(basic.full(shape, 0, buffer.dtype) if 0 in shape else result)
     return results

@@ -1,0 +1,66 @@
+"""Export a model: its library, its header and its weights."""
+
+from __future__ import annotations
+
+from tensorir.artifact.files import destination, save
+from tensorir.codegen.export import library
+from tensorir.codegen.llvm import CpuProgram
+from tensorir.graph.backend import host
+from tensorir.graph.runtime import weights_file
+from tensorir.graph.runtime.interface import Interface
+from tensorir.ir.arrays import Array
+
+
+def export_model(
+    program: CpuProgram, interface: Interface, weights: Array, path: object, name: str | None
+) -> None:
+    file = library.checked_file(path)
+    prefix, beside = library.checked_name(file, name), file.with_suffix(weights_file.SUFFIX)
+    weights_file.require_ours(destination(beside))
+    model = {"version": weights_file.VERSION, **interface.to_json()}
+    facts = {"entry": host.NAME, "aliases": {}, "in_place": [], "model": model}
+    library.export_library(program, file, prefix, facts, _helpers(prefix, interface))
+    save(beside, weights.data)
+
+
+def _helpers(name: str, interface: Interface) -> str:
+    """C functions that make the last arguments of the model's function."""
+    text = f"""
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* Maps the .safetensors file. Returns 0, or -1 if it cannot be read or has the wrong size. */
+static inline int {name}_map_weights(const char *path, TensorIRArray *weights) {{
+  static const int64_t shape[] = {{{interface.weights_bytes}}};
+  int file = open(path, O_RDONLY);
+  void *data = MAP_FAILED;
+  if (file >= 0 && lseek(file, 0, SEEK_END) == shape[0])
+    data = mmap(NULL, (size_t)shape[0], PROT_READ, MAP_SHARED, file, 0);
+  if (file >= 0) close(file);
+  TensorIRArray array = {{data, TENSORIR_UINT8, 1, shape, NULL}};
+  *weights = array;
+  return data == MAP_FAILED ? -1 : 0;
+}}
+"""
+    copies = "".join(
+        f"  memcpy((char *)memory + {x.offset}, (char *)weights->data + {x.initial}, {x.bytes});\n"
+        for x in interface.states
+        if x.initial is not None
+    )
+    return (
+        text
+        + bool(interface.states)
+        * f"""
+static const int64_t {name}_state_bytes = {interface.state_bytes};
+
+/* Gives `memory`, which has {name}_state_bytes and is aligned as malloc aligns, its first value. */
+static inline void {name}_reset_state(
+    void *memory, const TensorIRArray *weights, TensorIRArray *state) {{
+  TensorIRArray array = {{memory, TENSORIR_UINT8, 1, &{name}_state_bytes, NULL}};
+  *state = array;
+  memset(memory, 0, {interface.state_bytes});
+{copies or "  (void)weights;" + chr(10)}}}
+"""
+    )

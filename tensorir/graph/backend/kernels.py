@@ -1,0 +1,216 @@
+"""Turn a recipe into an unscheduled TensorIR function, from its operators' definitions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from tensorir import arith, te
+from tensorir.arith import Poly
+from tensorir.graph.backend.recipes import Argument, Node, Recipe
+from tensorir.graph.ir import sizes, views
+from tensorir.graph.ir.lazy import Index, Lazy, Scope
+from tensorir.graph.ir.operators import Cast, Elementwise, Fill, Formula, Program, View
+from tensorir.graph.ir.sizes import Shape, Size, Symbol
+from tensorir.ir import IRModule, PrimFunc, Var
+from tensorir.runtime.cpu.abi import implicit_sizes
+from tensorir.te.values import Value as Scalar
+from tensorir.te.values import Variable
+
+_LARGEST_EXPRESSION = 400  # operators, counted as a tree
+_SILENT = ("view", "argument", "fill", "formula", "cast", "copy")  # left out of a kernel's name
+
+
+class Function(NamedTuple):
+    """A kernel, and how to call it: its buffers, then `sizes` for its scalar parameters and for its
+    implicit sizes."""
+
+    func: PrimFunc
+    nodes: tuple[int, ...]  # the argument behind each buffer but the last, which is the result
+    sizes: tuple[Size, ...]
+
+    @property
+    def size_variables(self) -> list[Var]:
+        return _size_variables(self.func)
+
+    def named(self, name: str) -> Function:
+        attrs = {**self.func.attrs, "global_symbol": name}
+        return self._replace(
+            func=IRModule({name: replace(self.func, attrs=attrs, private=False)})[name]
+        )
+
+
+def _size_variables(func: PrimFunc) -> list[Var]:
+    return [*(x for x in func.params if isinstance(x, Var)), *implicit_sizes(func)]
+
+
+def program_function(op: Program) -> Function:
+    known = dict(op.sizes)
+    return Function(op.func, (), tuple(known[var] for var in implicit_sizes(op.func)))
+
+
+def recipe_function(recipe: Recipe) -> Function:
+    writer = _Writer(recipe, {})
+    result = writer.result()
+    # Symbols that occur only as a product, as the batch and the length often do, become one size.
+    if merged := _products(writer.scope.formulas):
+        writer = _Writer(recipe, merged)
+        result = writer.result()
+    tensors = [*writer.parameters.values(), result]
+    bare = {size for tensor in tensors for size in tensor._buffer.shape}
+    scalars = [x for x in writer.variables.values() if x.as_expr() not in bare]
+    func = te.create_prim_func([*tensors, *scalars])
+    values = {x.as_expr(): writer.size_of(symbol) for symbol, x in writer.variables.items()}
+    passed = _size_variables(func)
+    names = dict.fromkeys(
+        x.op.name for x in sorted(recipe, key=_prominence) if x.op.name not in _SILENT
+    )
+    nodes = tuple(node for node, _ in writer.parameters)
+    return Function(func, nodes, tuple(values[x] for x in passed)).named(
+        "_".join([*names][:3]) or "copy"
+    )
+
+
+def _prominence(node: Node) -> int:
+    if node.op.name == "attend" or node.op.kind in ("anchor", "reduction"):
+        return -(node.op.name == "attend")
+    return 2 if node.op.name in ("add", "subtract", "multiply", "less") else 1
+
+
+class _RecordingScope(Scope):
+    formulas: list[Poly]
+
+    def scalar(self, formula: Size | Poly, at: Sequence[Index] = ()) -> Scalar:
+        self.formulas.append(formula if isinstance(formula, Poly) else sizes.as_poly(formula))
+        return super().scalar(formula, at)
+
+
+def _products(formulas: Iterable[Poly]) -> dict[Symbol, tuple[Symbol, ...]]:
+    """For each symbol that always occurs in a product with some others, all of those."""
+
+    def monomials(poly: Poly) -> Iterator[tuple[arith.Atom, ...]]:
+        yield from poly.terms
+        yield from (x for atom in poly.atoms for arg in atom.args for x in monomials(arg))
+
+    places: dict[Symbol, list[Hashable]] = defaultdict(list)
+    for monomial in dict.fromkeys(x for poly in formulas for x in monomials(poly)):
+        for atom in monomial:
+            if isinstance(atom.var, Symbol):
+                places[atom.var].append(monomial)
+    together = {x: tuple(y for y in places if places[y] == places[x]) for x in places}
+    return {symbol: found for symbol, found in together.items() if len(found) > 1}
+
+
+class _Writer:
+    def __init__(self, recipe: Recipe, merged: Mapping[Symbol, tuple[Symbol, ...]]) -> None:
+        self.recipe, self.merged = recipe, merged
+        self.variables: dict[Symbol, Variable] = {}
+        self.parameters: dict[tuple[int, Shape], te.Tensor] = {}
+        self.scope = _RecordingScope(self._variable)
+        self.scope.formulas = []
+
+    def _variable(self, symbol: Symbol) -> Poly:
+        if self.merged.get(symbol, [symbol])[0] is not symbol:
+            return Poly.of(1)
+        if symbol not in self.variables:
+            self.variables[symbol] = te.var(f"n{len(self.variables) or ''}")
+        return arith.variable(self.variables[symbol]._var)
+
+    def size_of(self, symbol: Symbol) -> Size:
+        return sizes.product(
+            sizes.Dim(arith.variable(x)) for x in self.merged.get(symbol, [symbol])
+        )
+
+    def result(self) -> te.Tensor:
+        scope, values, weights = self.scope, list[Lazy](), list[int]()
+        repeated = _repeated(self.recipe)
+        for position, (op, operands, order, _) in enumerate(self.recipe):
+            scope.order = order
+            if isinstance(op, Argument):
+                value = self._argument(position, op)
+            elif isinstance(op, View) and isinstance(self.recipe[operands[0]].op, Argument):
+                value = self._viewed(operands[0], op)
+            else:
+                value = op.define(scope, *(values[n] for n in operands))
+            weight = 1 + sum(weights[n] for n in operands) * (op.kind in ("map", "view"))
+            if position == len(self.recipe) - 1:
+                value = scope.store("result", value, order)
+            elif op.kind != "view" and (position in repeated or weight > _LARGEST_EXPRESSION):
+                value, weight = scope.store(op.name, value, order), 1
+            values.append(value)
+            weights.append(weight)
+        assert values[-1].tensor
+        return values[-1].tensor()
+
+    def _parameter(self, position: int, shape: Shape) -> te.Tensor:
+        """An argument has one parameter for each shape in which the kernel sees it."""
+        if (position, shape) not in self.parameters:
+            op, name = self.recipe[position].op, f"X{len(self.parameters)}"
+            assert isinstance(op, Argument)
+            dims = [*map(self.scope.scalar, shape)]
+            self.parameters[position, shape] = te.placeholder(dims, op.dtype, name)
+        return self.parameters[position, shape]
+
+    def _argument(self, position: int, op: Argument) -> Lazy:
+        order = self.recipe[position].order
+        kept = [axis for axis in order if op.shape[axis] != 1]
+
+        def tensor() -> te.Tensor:
+            return self._parameter(position, tuple(op.shape[axis] for axis in kept))
+
+        def element(at: Sequence[Index]) -> Scalar:
+            return self.scope.load(tensor(), [at[axis] for axis in kept])
+
+        return Lazy(op.shape, op.dtype, element, tensor, order)
+
+    def _viewed(self, position: int, view: View) -> Lazy:
+        op, _, order, _ = self.recipe[position]
+        assert isinstance(op, Argument)
+
+        def element(at: Sequence[Index]) -> Scalar:
+            offset = views.offset_in_memory(view.offset, view.shape, op.shape, order)
+            shape, indices = views.as_access(offset, view.shape, tuple(op.shape[n] for n in order))
+            tensor = self._parameter(position, shape)
+            return self.scope.load(tensor, [self.scope.scalar(index, at) for index in indices])
+
+        return Lazy(view.shape, op.dtype, element)
+
+
+def _repeated(recipe: Recipe) -> set[int]:
+    """The nodes that would be computed more than once for an element if they were inlined. Each
+    becomes a stage, which the planner inlines after all if that is cheaper."""
+
+    @cache
+    def is_trivial(position: int) -> bool:
+        op, operands, *_ = recipe[position]
+        if isinstance(op, Argument | Fill | Formula):
+            return True
+        is_on_indices = isinstance(op, Elementwise) and not any(map(reads_memory, operands))
+        return is_on_indices or (isinstance(op, View | Cast) and is_trivial(operands[0]))
+
+    @cache
+    def reads_memory(position: int) -> bool:
+        op, operands, *_ = recipe[position]
+        return isinstance(op, Argument) or any(map(reads_memory, operands))
+
+    # A place is a stage, and the operators that change the indices on the way from it.
+    places: dict[int, set[tuple[int, ...]]] = defaultdict(set)
+    broadcast, found, last = set[int](), set[int](), len(recipe) - 1
+    for position in range(last, -1, -1):
+        op, operands, *_ = recipe[position]
+        is_repeated = len(places[position]) > 1 or position in broadcast
+        if is_repeated and op.kind != "view" and not is_trivial(position):
+            found.add(position)
+        is_stage = position == last or position in found or op.kind not in ("map", "view")
+        own = {(position,)} if is_stage else places[position]
+        for operand in operands:
+            is_plain = isinstance(op, Elementwise | Cast)
+            places[operand] |= own if is_plain else {(*place, position) for place in own}
+            if isinstance(op, View) and sizes.estimate(*op.shape) > sizes.estimate(
+                *recipe[operand].shape
+            ):
+                broadcast.add(operand)
+    return found

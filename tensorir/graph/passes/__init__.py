@@ -1,0 +1,20 @@
+"""The passes over a graph, in order. Each keeps the results, up to rounding.
+
+Dead code needs no pass, since a graph is only what its results depend on. Every pass also merges
+equal values. Large constants stay expressions until the weights are written.
+"""
+
+from __future__ import annotations
+
+from tensorir.auto.cost.machine import Machine
+from tensorir.graph.ir.values import Graph
+from tensorir.graph.passes import attention, packing, products, simplify
+from tensorir.graph.passes.rewriting import rewritten
+
+
+def optimize(graph: Graph, machine: Machine) -> Graph:
+    graph = rewritten(graph, simplify.identities, simplify.hoist_broadcast, simplify.fold_small)
+    graph = rewritten(graph, attention.find_softmax, attention.hoist_scale, simplify.sink_reshape)
+    graph = rewritten(graph, attention.find_attention, products.fold_into_filters)
+    graph = products.merge_siblings(graph)
+    return rewritten(graph, packing.Packing(machine))

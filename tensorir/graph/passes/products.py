@@ -1,0 +1,105 @@
+"""Algebra on products with constant weights."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+
+from tensorir.graph import ops
+from tensorir.graph.ir import sizes, views
+from tensorir.graph.ir.operators import Cast, View
+from tensorir.graph.ir.products import Conv, MatMul
+from tensorir.graph.ir.values import Graph, Value, apply, located
+from tensorir.graph.passes.packing import is_compressed
+from tensorir.graph.passes.rewriting import Uses, function_of, replaced, users_of
+from tensorir.graph.passes.simplify import fold_small
+
+
+def fold_into_filters(value: Value, uses: Uses) -> Value | None:
+    """Move a constant scale and shift for each channel, as batch normalisation has, into the
+    filters and the bias of the convolution before it."""
+    function = function_of(value)
+    if function not in ("add", "subtract", "multiply", "divide") or value.dtype.bits < 32:
+        return None
+    x, other = value.operands
+    if x.is_constant and function in ("add", "multiply"):
+        x, other = other, x
+    if not value.dtype.is_float or (amount := _by_channel(other)) is None or not uses.is_once(x):
+        return None
+    conv, bias = (
+        (x.operands[0], _by_channel(x.operands[1])) if function_of(x) == "add" else (x, None)
+    )
+    if not isinstance(conv.op, Conv) or not uses.is_once(conv) or (conv is not x and bias is None):
+        return None
+    image, filters = conv.operands
+    if function in ("multiply", "divide"):
+        if not filters.is_constant or filters.dtype is not value.dtype:
+            return None
+        each = ops.reshape(amount, [-1, *[1] * (filters.rank - 1)])
+        conv = apply(conv.op, image, ops.elementwise(function, filters, each))
+        if bias is None:
+            return conv
+    bias = ops.elementwise(function, 0 if bias is None else bias, amount)
+    return conv + (fold_small(bias, uses) or bias)
+
+
+def _by_channel(value: Value) -> Value | None:
+    """The distinct elements of a constant that varies only along axis 1."""
+    if value.rank < 3 or not value.source.is_constant:
+        return None
+    if not {*views.used_axes(value.offset, value.rank)} <= {1}:
+        return None
+    shape = [size if axis == 1 else 1 for axis, size in enumerate(value.shape)]
+    found = ops.reindex(value, shape, lambda *at: at)
+    return found if found.is_constant else None
+
+
+def merge_siblings(graph: Graph) -> Graph:
+    """Make one product of those that share their input and have no epilogue but a bias, as the
+    queries, keys and values do. The input is then packed once, and the threads meet once."""
+    values = graph.values()
+    users = users_of(graph, values)
+    families: dict[Hashable, list[list[Value]]] = defaultdict(list)
+    for value in values:
+        if isinstance(value.op, MatMul) and value.rank == 2 and not value.is_constant:
+            (x, weights), chain = value.operands, _with_bias(value, users)
+            is_plain = all(user and isinstance(user.op, View) for user in users[chain[-1]])
+            if weights.is_constant and is_plain and not is_compressed(weights):
+                families[x, weights.dtype, *(link.op for link in chain)].append(chain)
+    parts: dict[Value, Value] = {}
+    for family in (found for found in families.values() if len(found) > 1):
+        with located(family[0][0].origin):
+            whole, start = _merged(family), 0
+            for *_, end in family:
+                width = sizes.estimate(end.shape[1])
+                parts[end], start = ops.slice_axis(whole, 1, start, width), start + width
+    return replaced(graph, parts) if parts else graph
+
+
+def _merged(family: Sequence[Sequence[Value]]) -> Value:
+    product, *rest = family[0]
+    weights = ops.concat([chain[0].operands[1] for chain in family], 1)
+    whole = apply(product.op, product.operands[0], weights)
+    if rest:
+        rows = (ops.reindex(_addend(*x[:2]), [x[0].shape[1]], lambda j: [0, j]) for x in family)
+        whole += ops.concat([*rows], 0)
+    return apply(rest[1].op, whole) if rest[1:] else whole
+
+
+def _with_bias(product: Value, users: Mapping[Value, Sequence[Value | None]]) -> list[Value]:
+    """A product, and then the addition of a bias and the rounding that may follow it."""
+    found = [product]
+    user = users[product][0] if len(users[product]) == 1 else None
+    if user and function_of(user) == "add" and _is_bias(_addend(product, user)):
+        found.append(user)
+        if len(users[user]) == 1 and (last := users[user][0]) and isinstance(last.op, Cast):
+            found.append(last)
+    return found
+
+
+def _addend(product: Value, total: Value) -> Value:
+    return total.operands[total.operands[0] is product]
+
+
+def _is_bias(value: Value) -> bool:
+    return value.source.is_constant and 0 not in views.used_axes(value.offset, 2)

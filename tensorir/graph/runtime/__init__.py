@@ -1,0 +1,1 @@
+"""Calling a compiled model. Nothing here needs LLVM, the parser or isl."""

@@ -1,0 +1,55 @@
+"""Load an exported model."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from tensorir.artifact import elf
+from tensorir.artifact.package import Damaged, Newer
+from tensorir.driver.load import loading, open_library, read_library
+from tensorir.errors import TensorIRError
+from tensorir.graph.runtime import weights_file
+from tensorir.graph.runtime.interface import Interface
+from tensorir.graph.runtime.model import Model, NativeRunner
+from tensorir.ir.arrays import Array
+from tensorir.runtime.call.torch_tensors import uncompiled
+
+
+@uncompiled
+def load(path: str | os.PathLike[str]) -> Model:
+    """Load the library that `model.export_library` wrote, and map the weights beside it.
+
+    A library contains machine code, so load only one that you trust.
+    """
+    data = read_library(path, "graph.load")
+    with loading(str(path)):
+        contents = elf.package_in(data).contents
+        if (stored := contents.get("model")) is None:
+            raise Damaged("it holds kernels and not a model; tensorir.load_module loads those")
+        if (version := stored["version"]) > (known := weights_file.VERSION):
+            raise Newer(f"it has model format {version}, and this tensorir reads up to {known}")
+        interface = Interface.from_json(stored)
+        weights = _mapped(Path(path).with_suffix(weights_file.SUFFIX), interface)
+        library, pool = open_library(data, contents)
+    (main,) = contents["functions"].values()
+    return Model(interface, weights, NativeRunner(interface, library, main["symbol"], pool))
+
+
+def _mapped(path: Path, interface: Interface) -> Array:
+    try:
+        if (size := path.stat().st_size) != interface.weights_bytes:
+            raise Damaged(
+                f"its weights have {interface.weights_bytes:,} bytes, and {path} has {size:,}"
+            )
+        weights = np.asarray(np.memmap(path, np.uint8, "r"))
+    except OSError as error:
+        raise TensorIRError(f"cannot read the weights {path}: {error.strerror or error}") from None
+    if (
+        weights[weights_file.TAG_OFFSET :][: weights_file.TAG_LENGTH].tobytes()
+        != interface.tag.encode()
+    ):
+        raise Damaged(f"{path} was not exported with it")
+    return weights

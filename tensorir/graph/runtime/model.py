@@ -1,0 +1,263 @@
+"""`Model`: checks a call's inputs, allocates its outputs, and runs the native function."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import numbers
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensorir.errors import ArgumentError, KernelError, suggest
+from tensorir.graph.runtime.interface import Interface, Sizes, TensorSpec
+from tensorir.interpreter.scalars import numpy_type
+from tensorir.ir import HANDLE, Var, arrays
+from tensorir.ir.arrays import Array, address
+from tensorir.runtime.call import torch_tensors
+from tensorir.runtime.call.signature import as_array
+from tensorir.runtime.cpu.abi import Library, Outcome, PackedFunction
+from tensorir.runtime.cpu.plans import words
+from tensorir.runtime.cpu.thread_pool import ThreadPool
+
+ALIGNMENT = 64
+
+
+class Frame(NamedTuple):
+    """The memory and the sizes of one call."""
+
+    inputs: Sequence[Array]
+    outputs: Sequence[Array]
+    state: Array
+    weights: Array
+    symbols: Mapping[Var, int]
+
+
+Runner: TypeAlias = Callable[[Frame], object]
+
+
+def aligned_bytes(count: int) -> Array:
+    """Zeros, whose pages take memory only once they are written."""
+    return arrays.zeros(arrays.layout(np.dtype(np.uint8), (count,), None, True), ALIGNMENT)
+
+
+def typed(memory: Array, offset: int, dtype: Any, shape: Sequence[int]) -> Array:
+    """Some bytes of an array of bytes, as an array of another type."""
+    return np.ndarray(shape, numpy_type(dtype), memory, offset)
+
+
+class NativeRunner:
+    """Calls the packed form of a model's main function."""
+
+    def __init__(
+        self, interface: Interface, library: Library, symbol: str, pool: ThreadPool | None
+    ) -> None:
+        self._interface, self._library, self._pool = interface, library, pool
+        self._function = PackedFunction(library.addresses[symbol])
+        self._implicit = [x for x, found in interface.symbols.items() if found.is_implicit]
+
+    def __call__(self, frame: Frame) -> None:
+        interface, symbols = self._interface, frame.symbols
+        memory = *frame.outputs, *[frame.state] * bool(interface.states), frame.weights
+        slots = [*map(address, frame.inputs), *(symbols[x] for x in interface.explicit_symbols)]
+        slots += *map(address, memory), *(symbols[x] for x in self._implicit)
+        if self._pool:
+            self._pool.configure()
+        if self._function(ctypes.byref(outcome := Outcome()), words(slots)):
+            raise outcome.error("the model")
+
+
+class Model:
+    """A compiled model. Several threads may call it at once; if it has state, they take turns."""
+
+    def __init__(self, interface: Interface, weights: Array, runner: Runner) -> None:
+        self._interface, self._weights, self._runner = interface, weights, runner
+        self._state = aligned_bytes(interface.state_bytes)
+        self._lock: AbstractContextManager[Any] = (
+            threading.RLock() if interface.states else nullcontext()
+        )
+        self._bound = functools.lru_cache(256)(functools.partial(_bound, interface))
+        self._counts = [x.input for x in interface.symbols.values() if x.axis is None]
+        self._updated = [n for n, spec in enumerate(interface.inputs) if spec.is_updated]
+        self._dtypes = [numpy_type(spec.dtype) for spec in interface.inputs]
+        self._initialize_state()
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        """The `name`, `dtype` and `shape` of each."""
+        return list(self._interface.inputs)
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        return list(self._interface.outputs)
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """The buffers that calls update, as arrays that can be read and written."""
+        return {
+            x.name: typed(self._state, x.offset, x.dtype, x.shape) for x in self._interface.states
+        }
+
+    def reset(self) -> None:
+        """Give the state the values that it had when the model was built."""
+        with self._lock:
+            self._state[:] = 0
+            self._initialize_state()
+
+    def _initialize_state(self) -> None:
+        for x in self._interface.states:
+            if x.initial is not None:
+                self._state[x.offset :][: x.bytes] = self._weights[x.initial :][: x.bytes]
+
+    @torch_tensors.uncompiled
+    def __call__(self, /, *inputs: object, **named: object) -> tuple[Any, ...]:
+        """The outputs: PyTorch tensors if any input is one, and otherwise numpy arrays."""
+        return self._call(self._runner, inputs, named)
+
+    def _call(
+        self, runner: Runner, args: Sequence[object], named: Mapping[str, object]
+    ) -> tuple[Any, ...]:
+        given = self._arranged(args, named)
+        views = [*map(_as_array, self._interface.inputs, self._dtypes, given)]
+        inputs = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in views]
+        counts = tuple((n, int(inputs[n].item())) for n in self._counts if inputs[n].size == 1)
+        symbols, types = self._bound(tuple(x.shape for x in inputs), counts)
+        if self._updated:
+            self._require_updatable(views)
+        try:
+            outputs = [np.empty(*each) for each in types]
+        except (MemoryError, ValueError) as error:
+            raise KernelError(f"the outputs cannot be allocated: {error}") from None
+        with self._lock:
+            runner(Frame(inputs, outputs, self._state, self._weights, symbols))
+        for position in self._updated:
+            if inputs[position] is not views[position]:
+                views[position][...] = inputs[position]
+        torch_tensors.mark_written(given[position] for position in self._updated)
+        return tuple(
+            map(_as_tensor, outputs) if any(map(torch_tensors.is_tensor, given)) else outputs
+        )
+
+    def _arranged(self, args: Sequence[object], named: Mapping[str, object]) -> list[object]:
+        """One value for each input. An argument that the graph was specialised for may be left
+        out."""
+        interface, flat = self._interface, [*_flattened(args)]
+        if len(flat) == len(interface.inputs) and not named and not interface.fixed:
+            return flat
+        fixed, given = dict(interface.fixed.values()), list[object]()
+        skipped = 0
+        for arg in flat:
+            found = interface.fixed.get(len(given) + skipped)
+            while found and not isinstance(arg, numbers.Number | str | None):
+                found = interface.fixed.get(len(given) + (skipped := skipped + 1))
+            if found:
+                _require_fixed(*found, arg)
+                skipped += 1
+            elif arg is not None:
+                given.append(arg)
+        rest = [spec.name for spec in interface.inputs[len(given) :]]
+        for name, value in named.items():
+            if name in fixed:
+                _require_fixed(name, fixed[name], value)
+            elif name not in rest:
+                is_twice = any(name == spec.name for spec in interface.inputs)
+                cause = (
+                    f'input "{name}" is given twice'
+                    if is_twice
+                    else f'the model has no input "{name}"'
+                )
+                raise ArgumentError(cause, hint="" if is_twice else suggest(name, rest))
+        if missing := [name for name in rest if name not in named]:
+            raise ArgumentError(
+                f"the call lacks the input{'s' * (len(missing) > 1)} {', '.join(missing)}"
+            )
+        if len(given) > len(interface.inputs):
+            names = ", ".join(spec.name for spec in interface.inputs)
+            raise ArgumentError(f"the model takes the inputs ({names}), but got {len(given)}")
+        return [*given, *(named[name] for name in rest)]
+
+    def _require_updatable(self, views: Sequence[Array]) -> None:
+        specs = self._interface.inputs
+        for position in self._updated:
+            array = views[position]
+            repeats = any(
+                n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
+            )
+            if repeats or not array.flags.writeable:
+                raise ArgumentError(
+                    f'input "{specs[position].name}" is updated, but is read-only or broadcast'
+                )
+        spans = sorted(
+            (*np.lib.array_utils.byte_bounds(x), n) for n, x in enumerate(views) if x.size
+        )
+        if all(first[1] <= second[0] for first, second in pairwise(spans)):
+            return
+        for position in self._updated:
+            for other, array in enumerate(views):
+                if other != position and np.shares_memory(views[position], array):
+                    names = specs[position].name, specs[other].name
+                    raise ArgumentError(
+                        f'the model updates input "{names[0]}", which overlaps "{names[1]}"'
+                    )
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(repr, x)) for x in (self.inputs, self.outputs))
+        return f"<Model ({inputs}) -> ({outputs})>"
+
+
+def _bound(
+    interface: Interface, shapes: Sequence[tuple[int, ...]], counts: Sequence[tuple[int, int]]
+) -> tuple[dict[Var, int], list[tuple[tuple[int, ...], np.dtype[Any]]]]:
+    """The symbols, and the shape and type of each output."""
+    known = dict.fromkeys(range(len(shapes)), 0) | dict(counts)  # A wrong shape is reported next.
+    found = Sizes(symbols := interface.bind(shapes, known))
+    return symbols, [(found.shape(x.shape), numpy_type(x.dtype)) for x in interface.outputs]
+
+
+def _flattened(args: Sequence[object]) -> Iterator[object]:
+    """Containers of arrays are flattened, as `torch.export` flattens them."""
+    for arg in args:
+        items = [*arg.values()] if isinstance(arg, dict) else arg
+        if isinstance(items, list | tuple):
+            yield from _flattened(items)
+        else:
+            yield arg
+
+
+def _require_fixed(name: str, value: object, given: object) -> None:
+    if not isinstance(given, numbers.Number | str | None) or given != value:
+        raise ArgumentError(f"the model was built for {name} = {value!r}, but got {given!r}")
+
+
+def _as_array(spec: TensorSpec, dtype: np.dtype[Any], arg: Any) -> Array:
+    if type(arg) is np.ndarray:
+        array = arg
+    elif isinstance(arg, np.generic):
+        array = np.array(arg)
+    elif isinstance(arg, int | float):
+        if not spec.dtype.is_float and not (isinstance(arg, int) and spec.dtype.holds(arg)):
+            raise ArgumentError(f'input "{spec.name}" expects {spec.dtype}, but got {arg!r}')
+        array = np.array(arg, dtype)
+    else:
+        try:
+            array = as_array(Var(spec.name, HANDLE), arg)
+        except ArgumentError as error:
+            cause = (
+                f'input "{spec.name}" expects an array in CPU memory, but got {type(arg).__name__}'
+            )
+            raise ArgumentError(cause, hint=error.hint) from None
+    if array.dtype != dtype:
+        raise ArgumentError(f'input "{spec.name}" expects {spec.dtype}, but got {array.dtype}')
+    return array
+
+
+def _as_tensor(array: Array) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
