@@ -167,7 +167,7 @@ def _redirected(base: Value, places: Sequence[Poly], inner: _Scatter) -> Value:
         else:
             indices.append(symbolic.evaluated(place, variable, functions))
     # An index outside the view may be inside its base, and must still fail the call.
-    direct = {place: size for place, size in zip(places, base.shape, strict=True)}
+    direct = dict(zip(places, base.shape, strict=True))
     for (var, index), size in zip(given.items(), inner.target.shape, strict=True):
         if isinstance(index, Value) and direct.get(arith.variable(var)) != size and indices:
             axis = next((n for n, x in enumerate(places) if var in x.variables), 0)

@@ -79,7 +79,7 @@ def traced(
             raise ModelError("not supported with these arguments")
         return result
 
-    with _isolated(), FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True):
+    with isolated(), FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True):
         inputs = [fake(x) for x in leaves if isinstance(x, TensorType | Dim)]
         try:
             module = make_fx(call, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*inputs)
@@ -94,7 +94,7 @@ def traced(
 
 
 @contextmanager
-def _isolated() -> Iterator[None]:
+def isolated() -> Iterator[None]:
     """Leave any trace that is under way, as one is inside `torch.compile`."""
     log = logging.getLogger("torch._subclasses.fake_tensor")  # It logs the errors that it raises.
 

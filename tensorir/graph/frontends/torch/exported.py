@@ -1,7 +1,8 @@
-"""`from_torch`: export a module, and give its inputs, weights and outputs their places in a graph."""
+"""`from_torch`: export a module, and convert its inputs, weights and outputs."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,12 +14,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from tensorir.errors import ModelError
 from tensorir.graph import ops
-from tensorir.graph.frontends.refusals import Refusals
-from tensorir.graph.frontends.torch import aliasing, tensors
+from tensorir.graph.frontends.torch import tensors
 from tensorir.graph.frontends.torch.aliasing import Tensor
-from tensorir.graph.frontends.torch.interpreter import Conversion, Interpreter, name_of, place_of
-from tensorir.graph.frontends.torch.lowerings import assertion_updates
-from tensorir.graph.frontends.torch.symbolic import SYMBOLIC, Symbols
+from tensorir.graph.frontends.torch.interpreter import Conversion, Interpreter
+from tensorir.graph.frontends.torch.symbolic import SYMBOLIC, Symbols, bounds_of
 from tensorir.graph.ir import sizes
 from tensorir.graph.ir.values import Fixed, Graph, Value, located
 from tensorir.ir import IRModule, PrimFunc
@@ -71,10 +70,8 @@ class _Function(torch.nn.Module):  # type: ignore[misc]
         def forward(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
-        try:
+        with contextlib.suppress(ValueError):  # A built-in function has no signature.
             forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-        except ValueError:  # A built-in function has none.
-            pass
         self.owner, self.forward = getattr(function, "__self__", None), forward
 
 
@@ -128,15 +125,13 @@ class _Importer:
                     if name is None or name in names:
                         name = f"{node.name}_size{axis}" if is_tensor else node.name
                     names.add(name)
-                    example = _examples(env).get(symbol)
-                    symbols.declare(
-                        symbol, name, self._program.range_constraints.get(symbol), example
-                    )
+                    low, high = bounds_of(self._program.range_constraints, symbol)
+                    symbols.declare(symbol, name, low, high, _examples(env).get(symbol))
         return symbols
 
     def graph(self) -> Graph | None:
         """None if a weight turns out to be written. It is a state in the next attempt."""
-        program, refusals = self._program, Refusals()
+        program = self._program
         conversion = Conversion(self._operators, program.range_constraints, traces=self._traces)
         symbols = self._symbols.copy()
         arguments, inputs, weights = self._arguments(conversion, symbols)
@@ -146,23 +141,10 @@ class _Importer:
         if written := {key for key, x in weights.items() if x.version} - self._mutated:
             self._mutated |= written
             return None
-        for node, reason in conversion.refused.items():
-            refusals.add(name_of(node), place_of(node), reason)
-        if refusals:
-            raise refusals.error()
+        conversion.require_supported()
         conversion.conditions.update(symbols.guards(self._guards()))
-        updates = [
-            (old, aliasing.without_reshapes(old, x.read()))
-            for x, old in initial.items()
-            if x.read() is not old
-        ]
-        return Graph(
-            tuple(inputs),
-            tuple((name, as_value(x)) for name, x in outputs),
-            (*updates, *assertion_updates(conversion.assertions)),
-            conversion.counts,
-            frozenset(conversion.conditions),
-        )
+        updates = [(old, x.read()) for x, old in initial.items() if x.read() is not old]
+        return conversion.graph(inputs, [(name, _as_value(x)) for name, x in outputs], updates)
 
     def _arguments(
         self, conversion: Conversion, symbols: Symbols
@@ -250,7 +232,7 @@ def _input(
     return conversion.counts[symbol], size
 
 
-def as_value(result: Any) -> Value:
+def _as_value(result: Any) -> Value:
     if isinstance(result, Value):
         return result
     dtype = {bool: "bool", float: "float64"}.get(type(result), "int64")

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,16 +17,17 @@ from torch.utils import _pytree as pytree
 
 from tensorir.errors import ModelError
 from tensorir.graph import ops
-from tensorir.graph.frontends.torch import decompositions, lowerings, schemas, tensors
+from tensorir.graph.frontends.refusals import Refusals
+from tensorir.graph.frontends.torch import aliasing, decompositions, lowerings, schemas, tensors
 from tensorir.graph.frontends.torch.aliasing import Tensor
 from tensorir.graph.frontends.torch.decompositions import Decomposed, TensorType
 from tensorir.graph.frontends.torch.lowerings.table import Call
-from tensorir.graph.frontends.torch.symbolic import SYMBOLIC, DataDependentError, Symbols
+from tensorir.graph.frontends.torch.symbolic import SYMBOLIC, DataDependentError, Symbols, bounds_of
 from tensorir.graph.ir import sizes
 from tensorir.graph.ir.evaluation import as_array
 from tensorir.graph.ir.operators import Formula, Input
 from tensorir.graph.ir.sizes import Dim, Symbol
-from tensorir.graph.ir.values import Condition, Value, located, type_text
+from tensorir.graph.ir.values import Condition, Fixed, Graph, Value, located, type_text
 from tensorir.ir import BOOL, IRModule, PrimFunc
 
 _MAX_NESTING = 12  # of decompositions; some of PyTorch's are defined in terms of each other
@@ -50,6 +51,24 @@ class Conversion:
     assertions: list[tuple[Value, str]] = field(default_factory=list)
     refused: dict[Node, str] = field(default_factory=dict)  # with the reason, if there is one
 
+    def require_supported(self) -> None:
+        refusals = Refusals()
+        for node, reason in self.refused.items():
+            refusals.add(name_of(node), place_of(node), reason)
+        if refusals:
+            raise refusals.error()
+
+    def graph(
+        self,
+        inputs: Iterable[Value | Fixed],
+        outputs: Iterable[tuple[str, Value]],
+        updates: Iterable[tuple[Value, Value]],
+    ) -> Graph:
+        written = [(old, aliasing.without_reshapes(old, new)) for old, new in updates]
+        written += lowerings.assertion_updates(self.assertions)
+        conditions = frozenset(self.conditions)
+        return Graph(tuple(inputs), tuple(outputs), tuple(written), self.counts, conditions)
+
 
 class Interpreter:
     def __init__(self, conversion: Conversion, symbols: Symbols, nesting: int = 0) -> None:
@@ -72,17 +91,21 @@ class Interpreter:
                 with located(place_of(node)):
                     known[node] = self._result(node, known)
             except ModelError as error:
-                if not any(_is_unknown(known.get(x)) for x in node.all_input_nodes):
+                if not any(is_unknown(known.get(x)) for x in node.all_input_nodes):
                     self._conversion.refused[node] = error.cause
                 elif not self._is_known(node.target):
                     self._conversion.refused[node] = ""
-                known[node] = map_aggregate(node.meta.get("val"), self._stand_in)
+                known[node] = self.stand_in(node)
 
     def _nested(self, node: Node, known: dict[Node, Any]) -> Any:
         try:
             return self._result(node, known)
         except ModelError as error:
             raise (error if error.cause else ModelError(f"it needs {name_of(node)}")) from None
+
+    def stand_in(self, node: Node) -> Any:
+        """A result for a node that is not converted."""
+        return map_aggregate(node.meta.get("val"), self._stand_in)
 
     def _stand_in(self, traced: Any) -> Any:
         try:
@@ -123,7 +146,7 @@ class Interpreter:
             return self._higher_order(op.name(), args)
         if not isinstance(op, torch._ops.OpOverload):
             raise ModelError("")
-        if _is_unknown([args, kwargs]):
+        if is_unknown([args, kwargs]):
             raise DataDependentError
         if op._schema.name in _ASSERTIONS:
             return self._assert(node, args)
@@ -269,8 +292,8 @@ class Interpreter:
             elif is_integer and value.is_constant:
                 symbols.bind(symbol, int(np.asarray(as_array(scalar))))
             elif is_integer and isinstance(value.source.op, Input) and value.source.size == 1:
-                bounds = self._conversion.bounds.get(symbol)
-                size = symbols.declare(symbol, value.source.op.label, bounds, None)
+                low, high = bounds_of(self._conversion.bounds, symbol)
+                size = symbols.declare(symbol, value.source.op.label, low, high, None)
                 self._conversion.counts[sizes.symbols_in(size.poly)[0]] = value.source
             else:
                 wide = "float64" if isinstance(traced, torch.SymFloat) else "int64"
@@ -309,7 +332,7 @@ class Interpreter:
         conversion = self._conversion
         before = len(conversion.conditions), len(conversion.assertions)
         branches = [[*map(_read, self.run(x, operands))] for x in (first, second)]
-        if _is_unknown(branches):
+        if is_unknown(branches):
             raise DataDependentError
         inputs = [x for x in map(_read, [test, *operands]) if isinstance(x, Value)]
         has_checks = before != (len(conversion.conditions), len(conversion.assertions))
@@ -325,9 +348,9 @@ def _read(x: Any) -> Any:
     return x.read() if isinstance(x, Tensor) else x
 
 
-def _is_unknown(x: Any) -> bool:
+def is_unknown(x: Any) -> bool:
     if isinstance(x, list | tuple | dict):
-        return any(map(_is_unknown, x.values() if isinstance(x, dict) else x))
+        return any(map(is_unknown, x.values() if isinstance(x, dict) else x))
     return isinstance(x, _Unknown)
 
 

@@ -69,13 +69,11 @@ class Symbols:
     def is_bound(self, symbol: Any) -> bool:
         return symbol in self._sizes or symbol in self.data
 
-    def declare(self, symbol: Any, name: str, bounds: Any, example: int | None) -> Dim:
-        """Tracing assumes that a size is at least 2, but a traced program accepts 0 and 1."""
-        low = max(bounds.lower, 0) if bounds is not None and bounds.lower != 2 else 0
-        high = sizes.MAX_SIZE if bounds is None else min(bounds.upper, sizes.MAX_SIZE)
-        size = self._sizes[symbol] = sizes.symbol(name, int(low), int(high))
+    def declare(self, symbol: Any, name: str, low: Any, high: Any, example: int | None) -> Dim:
+        low, high = int(max(low, 0)), int(min(high, sizes.MAX_SIZE))
+        size = self._sizes[symbol] = sizes.symbol(name, low, high)
         (var,) = size.poly.variables
-        self.examples[var] = int(low) if example is None else int(example)
+        self.examples[var] = low if example is None else int(example)
         return size
 
     def example(self, size: Size) -> int:
@@ -187,6 +185,13 @@ class Symbols:
     def guards(self, assumed: list[Any]) -> list[Condition]:
         """The conditions for what tracing assumed, except that sizes are neither 0 nor 1."""
         return [c for x in assumed if not _is_about_0_or_1(x) for c in self.conditions(x)]
+
+
+def bounds_of(ranges: Mapping[Any, Any], symbol: Any) -> tuple[Any, Any]:
+    """Export assumes that a size is at least 2, but the program that it gives accepts 0 and 1."""
+    if (bounds := ranges.get(symbol)) is None:
+        return 0, sizes.MAX_SIZE
+    return 0 if bounds.lower == 2 else bounds.lower, bounds.upper
 
 
 def _is_about_0_or_1(guard: Any) -> bool:

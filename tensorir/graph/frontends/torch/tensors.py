@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,3 +72,16 @@ def example(number: Any) -> Any:
 def memory_order(strides: Sequence[int]) -> list[int]:
     """The axes, outermost first."""
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+def dense_order(traced: Any) -> list[int] | None:
+    """The order of a tensor's axes in memory, or None if it has gaps, overlaps or an offset."""
+    shape, strides = ([*map(example, x)] for x in (traced.shape, traced.stride()))
+    if None in (*shape, *strides) or 0 in shape:
+        return [*range(len(shape))]
+    moved = [axis for axis in memory_order(strides) if shape[axis] != 1]
+    if any(strides[x] != math.prod(shape[y] for y in moved[n + 1 :]) for n, x in enumerate(moved)):
+        return None
+    rest = iter(moved)
+    order = [axis if size == 1 else next(rest) for axis, size in enumerate(shape)]
+    return None if example(traced.storage_offset()) else order

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -108,8 +109,8 @@ def _convolution(
 
 @lowers("conv1d", "conv2d", "conv3d")
 def _conv(call: Call, *args: Any) -> Value:
-    *others, groups = args
-    return _convolution(call, *others, False, [0], groups)  # type: ignore[call-arg]
+    x, weight, bias, strides, padding, dilations, groups = args
+    return _convolution(call, x, weight, bias, strides, padding, dilations, False, [0], groups)
 
 
 @lowers("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
@@ -126,7 +127,7 @@ def _scale(query: Value, scale: Operand | None) -> Operand:
     if scale is not None:
         return converted(scale, wide)
     if isinstance(depth, int):
-        return max(depth, 1) ** -0.5
+        return 1 / math.sqrt(max(depth, 1))
     return ops.elementwise("rsqrt", converted(depth, wide))
 
 

@@ -66,11 +66,11 @@ def _place_of(best: Value, candidates: Value, places: Value) -> Value:
 
 
 def _average_pool(count: int, call: Call, x: Value, *args: Any) -> Value:
-    window, strides, padding, ceil, counts_padding, divisor = [*args, None][:6]
+    window, strides, padding, ceil, counts_padding, *divisor = args
     found = _windows(count, call, x, window, strides, padding, 1, ceil)
     total = ops.pool("add", call.wide(x), *found)
-    if divisor:
-        return total / divisor  # type: ignore[no-any-return]
+    if any(divisor):
+        return total / call.wide(divisor[0])
     if found.after == found.before and (counts_padding or not any(found.before)):
         return total / sizes.product(found.window)
 
@@ -164,6 +164,6 @@ for _count in 1, 2, 3:
         "_adaptive_avg_pool{}d": _adaptive_average_pool,
         "adaptive_max_pool{}d": _adaptive_max_pool,
     }.items():
-        lowers(_name.format(_count))(functools.partial(_lowering, _count))  # type: ignore[arg-type]
+        lowers(_name.format(_count))(functools.partial(_lowering, _count))
     lowers(f"upsample_nearest{_count}d")(functools.partial(_nearest, False))
     lowers(f"_upsample_nearest_exact{_count}d")(functools.partial(_nearest, True))

@@ -196,9 +196,13 @@ def _as_strided(
 
 
 @lowers("slice_scatter")
-def _slice_scatter(call: Call, x: Value, new: Value, *where: Any) -> Value:
-    length = new.shape[where[0]]
-    return with_view_replaced(x, lambda base: _sliced(call, base, *where, length), new)
+def _slice_scatter(
+    call: Call, x: Value, new: Value, dim: int, start: Any, end: Any, step: Size
+) -> Value:
+    length = new.shape[dim]
+    return with_view_replaced(
+        x, lambda base: _sliced(call, base, dim, start, end, step, length), new
+    )
 
 
 @lowers("select_scatter")
@@ -301,7 +305,8 @@ def _pad(call: Call, x: Value, amounts: Sequence[Size], mode: str, fill: Operand
     if mode == "constant":
         return ops.pad(x, before, after, converted(0 if fill is None else fill, x.dtype))
     if mode == "circular":  # It wraps around what is left after cropping.
-        x = ops.pad(x, *([sizes.minimum(n, 0) for n in side] for side in (before, after)))
+        low, high = ([sizes.minimum(n, 0) for n in side] for side in (before, after))
+        x = ops.pad(x, low, high)
         before, after = ([sizes.maximum(n, 0) for n in side] for side in (before, after))
     return ops.pad_with_copies(x, before, after, _PADDING[mode])
 

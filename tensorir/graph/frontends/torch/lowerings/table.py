@@ -1,8 +1,8 @@
 """The registry of lowerings, and PyTorch's rules for types and axes.
 
-A lowering takes a `Call` and the operator's arguments in the schema's order, with a `Value` for each
-tensor. Its result is then converted to the type that PyTorch gives, and its shape is checked. It
-may return `NotImplemented`, to have the operator decomposed.
+A lowering takes a `Call` and the operator's arguments in the schema's order, with a `Value` for
+each tensor. Its result is then converted to the type that PyTorch gives, and its shape is checked.
+It may return `NotImplemented`, to have the operator decomposed.
 """
 
 from __future__ import annotations

@@ -1,0 +1,161 @@
+"""One compiled part of a `torch.compile` graph.
+
+Weights reach it as arguments, but only a constant can be packed or folded. So a part is built on
+its first call with the weights as constants, and each later call checks that they are the same.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tensorir import graph
+from tensorir.errors import ArgumentError
+from tensorir.graph import ops
+from tensorir.graph.frontends.torch import tensors
+from tensorir.graph.frontends.torch.aliasing import Tensor
+from tensorir.graph.frontends.torch.interpreter import Conversion, Interpreter
+from tensorir.graph.frontends.torch.snapshots import Snapshot
+from tensorir.graph.frontends.torch.symbolic import Symbols
+from tensorir.graph.ir import sizes
+from tensorir.graph.ir.values import Graph, Value
+
+# Loading weights once or twice should cost no speed, but training or sharing the code among many
+# layers must not compile at every call. After this many builds, weights that change become inputs.
+_MAX_BUILDS = 3
+
+Order = list[int] | None  # of the axes in memory; None if that is row-major
+
+
+class _Build(NamedTuple):
+    model: Callable[..., tuple[Any, ...]]
+    weights: Snapshot
+    inputs: list[tuple[int, Order]]  # with their positions among the part's arguments
+
+
+class Part:
+    def __init__(
+        self,
+        module: Any,
+        weights: Sequence[int],
+        conversion: Conversion,
+        symbols: Symbols,
+        options: Mapping[str, Any],
+    ) -> None:
+        self._module, self._conversion, self._symbols = module, conversion, symbols
+        self._options, self._lock = options, threading.Lock()
+        self._traced = [x.meta["val"] for x in module.graph.find_nodes(op="placeholder")]
+        self._weights = [n for n in weights if _has_fixed_shape(self._traced[n])]
+        self._orders = [_order(x.meta["val"]) for x in module.graph.output_node().args[0]]
+        self._inverses = [x and [*map(x.index, range(len(x)))] for x in self._orders]
+        self._builds: tuple[_Build, ...] = ()
+        self._count = 0
+
+    def as_function(self) -> Callable[..., Any]:
+        """FX can only call something that has a name."""
+
+        def compiled_part(*args: Any) -> Sequence[Any]:
+            return self._run(args)
+
+        return compiled_part
+
+    def _run(self, args: Sequence[Any]) -> Sequence[Any]:
+        model, _, inputs = self._matching(args) or self._built(args)
+        try:
+            results = model(*[args[n].permute(order) if order else args[n] for n, order in inputs])
+        except ArgumentError as error:  # such as a negative int, which cannot be a size
+            warnings.warn(f"tensorir: this call runs in PyTorch: {error.cause}", stacklevel=2)
+            return self._module(*args)  # type: ignore[no-any-return]
+        return [
+            x.permute(order) if order else x
+            for x, order in zip(map(torch.as_tensor, results), self._inverses, strict=True)
+        ]
+
+    def _matching(self, args: Sequence[Any]) -> _Build | None:
+        return next((build for build in self._builds if build.weights.matches(args)), None)
+
+    def _built(self, args: Sequence[Any]) -> _Build:
+        with self._lock:
+            if found := self._matching(args):
+                return found
+            self._count += 1
+            # A tensor that was made in inference mode does not count its writes.
+            weights = {n for n in self._weights if not args[n].is_inference()}
+            if self._count > _MAX_BUILDS:
+                weights -= {n for old in self._builds for n in old.weights.changed(args)}
+                if self._count > 2 * _MAX_BUILDS:
+                    weights.clear()
+            self._weights = sorted(weights)
+            snapshot = Snapshot(args, self._weights)
+            converted, inputs = self._graph(args, weights)
+            build = _Build(graph.build(converted, **self._options), snapshot, inputs)  # type: ignore[operator]
+            self.prune()
+            self._builds += (build,)
+            if weights:  # A build holds its weights' memory, which must not outlive the module.
+                weakref.finalize(args[min(weights)], _prune, weakref.ref(self))
+            return build
+
+    def prune(self) -> None:
+        self._builds = tuple(x for x in self._builds if not x.weights.is_outdated())
+
+    def _graph(
+        self, args: Sequence[Any], weights: set[int]
+    ) -> tuple[Graph, list[tuple[int, Order]]]:
+        conversion = Conversion(self._conversion.operators, traces=self._conversion.traces)
+        symbols, operands, inputs = self._symbols.copy(), list[Any](), {}
+        for position, traced in enumerate(self._traced):
+            if position in weights:
+                operands.append(Tensor(conversion.constants.of(args[position])))
+            elif isinstance(traced, torch.Tensor):
+                order = _order(traced)
+                axes, shape = order or [*range(traced.ndim)], symbols.shape(traced)
+                dtype = tensors.as_dtype(traced.dtype)
+                value = ops.placeholder(f"input{position}", [shape[n] for n in axes], dtype)
+                inputs[value] = position, order
+                operands.append(_permuted(Tensor(value), [*map(axes.index, range(len(axes)))]))
+            else:
+                operands.append(symbols.number(traced) if hasattr(traced, "node") else traced)
+        given = {size for value in inputs for size in value.shape}
+        for position, size in enumerate(operands):
+            if isinstance(size, sizes.Dim) and size not in given and (var := sizes.as_symbol(size)):
+                conversion.counts[var] = ops.placeholder(var.name, (), "int64")
+                inputs[conversion.counts[var]] = position, None
+                given.add(size)
+        results = Interpreter(conversion, symbols).run(self._module, operands)
+        conversion.require_supported()
+        outputs = (
+            (f"output{n}", ops.permute(x.read(), order) if order else x.read())
+            for n, (x, order) in enumerate(zip(results, self._orders, strict=True))
+        )
+        updates = (
+            (value, operands[n].base.read())
+            for value, (n, _) in inputs.items()
+            if isinstance(operands[n], Tensor) and operands[n].base.version
+        )
+        return conversion.graph(inputs, outputs, updates), [*inputs.values()]
+
+
+def _prune(reference: weakref.ref[Part]) -> None:
+    if part := reference():
+        part.prune()
+
+
+def _permuted(tensor: Tensor, axes: list[int]) -> Tensor:
+    def view(x: Value) -> Value:
+        return ops.permute(x, axes)
+
+    return tensor if axes == sorted(axes) else Tensor(view(tensor.read()), tensor, view)
+
+
+def _has_fixed_shape(traced: Any) -> bool:
+    return isinstance(traced, torch.Tensor) and all(isinstance(x, int) for x in traced.shape)
+
+
+def _order(traced: Any) -> Order:
+    order = tensors.dense_order(traced)
+    return None if order is None or order == sorted(order) else order
