@@ -82,7 +82,11 @@ class Body:
 
     @staticmethod
     def of_function(function: Any) -> Body:
-        return Body(function.node, function.input, function.output)
+        """An optional output that the function does not compute has no name."""
+        known = {*function.input, *(name for node in function.node for name in node.output)}
+        return Body(
+            function.node, function.input, [x if x in known else "" for x in function.output]
+        )
 
 
 def _in_order(steps: Sequence[Step], outputs: Sequence[str]) -> list[Step]:

@@ -238,7 +238,7 @@ class Importer:
                 function = schema.function(step, inputs, attributes)
                 return self._expanded(function, inputs, attributes, inner)
         opset = frame.opsets.get(step.domain, 1)
-        node = Node(self, step.op_type, opset, inputs, attributes, step.outputs, call)
+        node = Node(self, step.op_type, place, opset, inputs, attributes, step.outputs, call)
         try:
             folded = None if step.domain else folding.folded(node)
             result = CONVERTERS[step.operator](node) if folded is None else folded

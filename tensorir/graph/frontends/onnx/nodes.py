@@ -42,6 +42,7 @@ class Context(Protocol):
 class Node:
     context: Context
     op_type: str
+    place: str  # the origin of each value that is made for it starts with this
     opset: int
     inputs: Sequence[Item]
     attributes: Mapping[str, Attribute]  # with the defaults of the operator's version

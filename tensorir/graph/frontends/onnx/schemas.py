@@ -109,22 +109,16 @@ class Schema:
             raise ModelError(f"it is invalid: {error}") from None
         if not (proto := onnx.FunctionProto.FromString(data)).node:
             raise ModelError("the standard does not define it for these inputs and attributes")
-        return _with_opset(proto, version)
+        return Function(proto)
 
     @cached_property
     def _fixed_function(self) -> Function:
         version = self._version(self._schema.function_opset_versions)
         data = self._schema.get_function_with_opset_version(version)
-        return _with_opset(onnx.FunctionProto.FromString(data), version)
+        return Function(onnx.FunctionProto.FromString(data))
 
     def _version(self, versions: Sequence[int]) -> int:
         return max((x for x in versions if x <= self._opset), default=min(versions))
-
-
-def _with_opset(proto: Any, version: int) -> Function:
-    function = Function(proto)
-    function.opsets.setdefault("", version)
-    return function
 
 
 @lru_cache(64)

@@ -50,7 +50,12 @@ def converted(node: Node, x: Value, code: int) -> Item:
     """As Cast does it, with the node's `saturate` and `round_mode`."""
     dtype, saturates = items.dtype_of(code), node.get("saturate", 1)
     if code in INTEGER_BITS:
-        return Widened(items.wrapped_to(cast(x, "int32") if x.dtype.is_float else x, code), code)
+        if not x.dtype.is_float:
+            return Widened(items.wrapped_to(x, code), code)
+        # The result for a float that is out of range is undefined. ml_dtypes gives 0.
+        whole = cast(x, "int32")
+        narrow = items.wrapped_to(whole, code)
+        return Widened(where(elementwise("equal", cast(narrow, "int32"), whole), narrow, 0), code)
     if code == items.FLOAT8E8M0:
         rounding = node.choice("round_mode", {"up": 2**23 - 1, "nearest": 2**22, "down": 0}, "up")
         return Widened(_power_of_two(cast(x, "float32"), rounding, saturates), code)

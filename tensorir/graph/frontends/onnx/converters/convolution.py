@@ -162,6 +162,11 @@ def _average_pool(node: Node) -> Result:
     if node.get("count_include_pad"):
         space = [sum(each) for each in zip(space, declared.before, declared.after, strict=True)]
         beyond = [a - b for a, b in zip(window.after, declared.after, strict=True)]
+        if max(window.dilations) > 1 and not all(sizes.at_most(n, 0) for n in beyond):
+            raise ModelError(
+                "with dilations, ceil_mode and count_include_pad, the standard and onnxruntime "
+                "disagree on the divisor of the last window"
+            )
         counted = window._replace(before=[0] * len(space), after=beyond)
     if all(sizes.at_most(n, 0) for n in (*counted.before, *counted.after)):
         return cast(total / math.prod(window.taps), x.dtype)

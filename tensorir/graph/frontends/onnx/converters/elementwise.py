@@ -17,7 +17,7 @@ _FUNCTIONS = {
         name: name.lower()
         for name in (
             "Abs", "Acos", "Acosh", "Add", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh",
-            "Equal", "Exp", "Expm1", "Floor", "Greater", "Less", "Log", "Log1p", "Sigmoid", "Sin",
+            "Equal", "Exp", "Expm1", "Floor", "Greater", "Less", "Log1p", "Sigmoid", "Sin",
             "Sinh", "Sqrt", "Tan", "Tanh",
         )
     },

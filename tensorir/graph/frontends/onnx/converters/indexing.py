@@ -85,10 +85,12 @@ def _scattered(node: Node, x: Value, indices: Sequence[Value | int], updates: Va
     combiner = node.choice("reduction", _COMBINERS, "none")
     if node.get("reduction") != "mean":
         return ops.scatter(x, indices, updates, combiner)
-    total = ops.scatter(ops.widened(x), indices, ops.widened(updates), combiner)
+    wide = ops.widened(x).dtype if x.dtype.is_float else f"{x.dtype.kind}64"
+    total = ops.scatter(ops.cast(x, wide), indices, ops.cast(updates, wide), combiner)
     ones = (ops.full(each.shape, 1, "int64") for each in (x, updates))
     counts = ops.scatter(next(ones), indices, next(ones), "add")
-    return ops.cast(total / ops.cast(counts, total.dtype), x.dtype)
+    counts = ops.cast(counts, total.dtype)
+    return ops.cast(total / counts if x.dtype.is_float else total // counts, x.dtype)
 
 
 @converts("Scatter", "ScatterElements")

@@ -9,6 +9,7 @@ from tensorir.graph import ops
 from tensorir.graph.frontends.onnx import items
 from tensorir.graph.frontends.onnx.converters.indexing import element, with_axes
 from tensorir.graph.frontends.onnx.nodes import Node, Result, converts, static
+from tensorir.graph.ir.operators import Reduce
 from tensorir.graph.ir.sizes import product
 from tensorir.graph.ir.values import Value
 from tensorir.graph.ops import cast, elementwise, reduce, widened
@@ -81,6 +82,35 @@ def _cumulative(node: Node) -> Result:
     return ops.flip(ops.scan(x, axis, "add" if is_sum else "multiply"), *flipped)
 
 
+def _log_of_exponentials(shifted: Value, axes: Sequence[int]) -> Value:
+    """`log(sum(exp(shifted)))`, where the maximum is 0. The sum leaves out one term of 1, which
+    would absorb the others when one class is nearly certain."""
+    wide = widened(shifted)
+    is_top = elementwise("equal", wide, 0)
+    rest = _sum(ops.where(is_top, 0, elementwise("exp", wide)), axes)
+    return elementwise("log1p", rest + (_sum(cast(is_top, wide.dtype), axes) - 1))
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    shifted = widened(x) - widened(reduce("maximum", x, [axis], keep=True))
+    return cast(shifted - _log_of_exponentials(shifted, [axis]), x.dtype)
+
+
+@converts("Log")
+def _log(node: Node) -> Result:
+    """`log(sum(exp(y - max(y))))` is how LogSoftmax is spelt out, and gets the same accuracy."""
+    x = node.tensor(0)
+    if isinstance(x.op, Reduce) and x.op.combiner == "add" and x.operands[0].op.name == "exp":
+        (shifted,), axes = x.operands[0].operands, x.op.axes
+        if shifted.op.name == "subtract":
+            y, top = shifted.operands
+            expected = ops.broadcast_to(reduce("maximum", y, axes, keep=True), y.shape)
+            found = [(each.op, each.source.op, each.source.operands) for each in (top, expected)]
+            if found[0] == found[1]:
+                return cast(_log_of_exponentials(shifted, axes), x.dtype)
+    return elementwise("log", x)
+
+
 def _hardmax(x: Value, axis: int) -> Value:
     best = ops.arg_extreme("maximum", x, axis, keep=True)
     return cast(elementwise("equal", ops.iota(x.shape, axis), best), x.dtype)
@@ -89,7 +119,7 @@ def _hardmax(x: Value, axis: int) -> Value:
 @converts("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(node: Node) -> Result:
     functions: dict[str, Callable[[Value, int], Value]]
-    functions = {"Softmax": ops.softmax, "LogSoftmax": ops.log_softmax, "Hardmax": _hardmax}
+    functions = {"Softmax": ops.softmax, "LogSoftmax": _log_softmax, "Hardmax": _hardmax}
     x, function = node.tensor(0), functions[node.op_type]
     axis = ops.axis_of(node["axis"], x.rank)
     if node.opset >= 13:
@@ -203,8 +233,9 @@ def _matmul(node: Node) -> Result:
 
 @converts("Gemm")
 def _gemm(node: Node) -> Result:
-    a, b, c = node.tensor(0, 2), node.tensor(1, 2), node.optional(2)
-    a, b = (ops.permute(x, [1, 0]) if node[f"trans{n}"] else x for x, n in ((a, "A"), (b, "B")))
+    a, b, c = node.tensor(0, *[2] * (node.opset < 29)), node.tensor(1, 2), node.optional(2)
+    a = ops.move_axis(a, -1, -2) if node["transA"] and a.rank > 1 else a
+    b = ops.permute(b, [1, 0]) if node["transB"] else b
     if any(x.dtype is not a.dtype for x in (b, c or b)):
         raise ModelError("its inputs must have one type")
     alpha, beta = node["alpha"], node["beta"]

@@ -1,0 +1,311 @@
+"""Interpolation: at regular places for Resize, and at places that are data for the others."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorir.errors import ModelError
+from tensorir.graph import ops
+from tensorir.graph.frontends.onnx.converters.convolution import explicit_window, per_channel
+from tensorir.graph.frontends.onnx.converters.indexing import element, with_axes
+from tensorir.graph.frontends.onnx.converters.reductions import affine
+from tensorir.graph.frontends.onnx.converters.shapes import distinct_axes
+from tensorir.graph.frontends.onnx.nodes import Node, Result, converts, static
+from tensorir.graph.ir import sizes
+from tensorir.graph.ir.sizes import Size
+from tensorir.graph.ir.values import Value
+from tensorir.graph.ops import cast, elementwise, where
+
+_UNROLLED_TAPS = 4
+_MAX_DENOMINATOR = 1024  # of the scale of a symbolic size
+
+
+def _total(terms: Iterable[Value]) -> Value:
+    return functools.reduce(operator.add, terms)
+
+
+def _linear(distance: Value) -> Value:
+    return ops.relu(1 - elementwise("abs", distance))
+
+
+def _cubic(distance: Value, a: float) -> Value:
+    """Keys's kernel."""
+    x = elementwise("abs", distance)
+    near, far = (x * (a + 2) - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a
+    return where(x <= 1, near, where(x < 2, far, 0))
+
+
+def _index(place: Value, size: Size) -> Value:
+    """The nearest index inside an axis. A cast saturates, and takes NaN to 0."""
+    return ops.clip(cast(place, "int64"), 0, size - 1)
+
+
+def _is_inside(place: Value, size: Size) -> Value:
+    return (place >= 0) & (place <= size - 1)
+
+
+# Resize
+
+
+class _Axis(NamedTuple):
+    """The scale is `top / bottom`. Multiplying before dividing keeps ties exact."""
+
+    number: int
+    old: Size
+    new: Size
+    top: Size | float
+    bottom: Size
+
+
+def _scaled(size: Size, scale: float) -> Size:
+    if not scale > 0:
+        raise ModelError("its scales must be positive")
+    numerator, denominator = scale.as_integer_ratio()
+    if isinstance(size, int) or denominator > _MAX_DENOMINATOR:
+        # Shape inference and onnxruntime multiply in float32, where 10 * 0.7 is 7.
+        return int(np.float32(scale) * np.float32(static(size, f"a size scaled by {scale:g}")))
+    return size * numerator // denominator
+
+
+def _resized_axes(node: Node, x: Value) -> list[_Axis]:
+    numbers = distinct_axes(node.get("axes", range(x.rank)), x.rank)
+    old, position = [x.shape[n] for n in numbers], 2 if node.opset >= 11 else 1
+    if not node.has(3) or node.data(3).size == 0:
+        scales = node.floats(position) if node.has(position) else node["scales"]
+        each = zip(numbers, old, scales, strict=True)
+        return [_Axis(n, size, _scaled(size, scale), scale, 1) for n, size, scale in each]
+    pairs = [*zip(old, node.sizes(3), strict=True)]
+    policy = node.one_of("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    if policy == "stretch":
+        return [_Axis(n, a, b, b, a) for n, (a, b) in zip(numbers, pairs, strict=True)]
+    ratios = (Fraction(static(b, "a size"), static(a, "a size")) for a, b in pairs)
+    top, bottom = (min if policy == "not_larger" else max)(ratios).as_integer_ratio()
+    return [
+        _Axis(n, size, (2 * size * top + bottom) // (2 * bottom), top, bottom)
+        for n, size in zip(numbers, old, strict=True)
+    ]
+
+
+def _coordinates(mode: str, axis: _Axis, region: Sequence[Value]) -> Value:
+    """Where each element of the result lies in the input."""
+    old, new, top, bottom = (ops.full((), number, "float64") for number in axis[1:])
+    at = cast(ops.iota([axis.new], 0), "float64")
+    shifted, gaps = (at + 0.5) * bottom / top, elementwise("maximum", new - 1, 1)
+    if mode == "tf_crop_and_resize":
+        start, end = region
+        return where(new > 1, start + at * (end - start) / gaps, (start + end) / 2) * (old - 1)
+    return {
+        "half_pixel": lambda: shifted - 0.5,
+        "half_pixel_symmetric": lambda: shifted - 0.5 + (old - new * bottom / top) / 2,
+        "pytorch_half_pixel": lambda: where(new > 1, shifted - 0.5, 0),
+        "tf_half_pixel_for_nn": lambda: shifted,
+        "align_corners": lambda: at * (old - 1) / gaps,
+        "asymmetric": lambda: at * bottom / top,
+    }[mode]()
+
+
+def _repeats(mode: str, rounding: str, axis: _Axis) -> int | None:
+    """How often nearest-neighbour resizing repeats each element, if it does just that."""
+    count = sizes.exact_quotient(axis.new, axis.old)
+    if not isinstance(count, int) or axis.top not in (count, axis.new):
+        return None
+    is_centered = "half_pixel" in mode and not mode.startswith("tf") and "round" in rounding
+    return count if is_centered or (mode, rounding) == ("asymmetric", "floor") else None
+
+
+def _nearest(x: Value, axis: _Axis, place: Value, rounding: str) -> Value:
+    function, shift = {
+        "round_prefer_floor": ("ceil", -0.5),
+        "round_prefer_ceil": ("floor", 0.5),
+    }.get(rounding, (rounding, 0))
+    return ops.take(x, _index(elementwise(function, place + shift), axis.old), axis.number)
+
+
+def _interpolated(node: Node, x: Value, axis: _Axis, place: Value, is_cubic: bool) -> Value:
+    squeeze = 1.0  # Antialiasing widens the kernel when the axis shrinks.
+    if node.get("antialias") and not sizes.at_most(axis.old, axis.new):
+        top = axis.top if isinstance(axis.top, float) else static(axis.top, "an antialiased size")
+        squeeze = min(top / static(axis.bottom, "an antialiased size"), 1)
+    radius = math.ceil((2 if is_cubic else 1) / squeeze)
+    offsets = cast(ops.formula([2 * radius, 1], lambda n, _: n + 1 - radius), place.dtype)
+    taps = elementwise("floor", place) + offsets
+    distances = (taps - place) * squeeze
+    weights = _cubic(distances, node["cubic_coeff_a"]) if is_cubic else _linear(distances)
+    if node.get("exclude_outside"):
+        weights = where(_is_inside(taps, axis.old), weights, 0)
+    if node.get("exclude_outside") or squeeze < 1:
+        weights /= ops.reduce("add", weights, [0], keep=True)
+    weights = with_axes(cast(weights, x.dtype), x.rank - axis.number - 1)
+    indices = _index(taps, axis.old)
+    if 2 * radius > _UNROLLED_TAPS:
+        return ops.reduce("add", ops.take(x, indices, axis.number) * weights, [axis.number])
+    return _total(
+        ops.take(x, element(indices, 0, n), axis.number) * element(weights, 0, n)
+        for n in range(2 * radius)
+    )
+
+
+@converts("Resize", "Upsample")
+def _resize(node: Node) -> Result:
+    x, method = node.tensor(0), node.one_of("mode", "nearest", "linear", "bilinear", "cubic")
+    mode = node.one_of(
+        "coordinate_transformation_mode", "asymmetric", "half_pixel", "half_pixel_symmetric",
+        "pytorch_half_pixel", "tf_half_pixel_for_nn", "align_corners", "tf_crop_and_resize",
+    )  # fmt: skip
+    rounding = node.one_of(
+        "nearest_mode", "floor", "ceil", "round_prefer_floor", "round_prefer_ceil"
+    )
+    axes, dtype, crops = _resized_axes(node, x), x.dtype, mode == "tf_crop_and_resize"
+    if method != "nearest":
+        x = ops.widened(x) if dtype.is_float else cast(x, "float64")
+    inside = []
+    for position, axis in enumerate(axes):
+        if not crops and axis.new == axis.old and (axis.top == axis.bottom or "_nn" in mode):
+            continue
+        if method == "nearest" and (count := _repeats(mode, rounding, axis)):
+            x = _repeated(x, axis, count)
+            continue
+        region = []
+        if crops:
+            bounds = cast(ops.reshape(node.tensor(1), [2, len(axes)]), "float64")
+            region = [element(element(bounds, 1, position), 0, side) for side in (0, 1)]
+        place = _coordinates(mode, axis, region)
+        if method == "nearest":
+            is_old_shrink = node.opset < 11 and not sizes.at_most(axis.old, axis.new)
+            x = _nearest(x, axis, place, "ceil" if is_old_shrink else rounding)
+        else:
+            x = _interpolated(node, x, axis, place, method == "cubic")
+        if crops:
+            inside.append(with_axes(_is_inside(place, axis.old), x.rank - axis.number - 1))
+    for mask in inside:
+        x = where(mask, x, node["extrapolation_value"])
+    return cast(x if x.dtype is dtype or dtype.is_float else elementwise("nearbyint", x), dtype)
+
+
+def _repeated(x: Value, axis: _Axis, count: int) -> Value:
+    n = axis.number
+    shape = [*x.shape[:n], axis.new, *x.shape[n + 1 :]]
+    return ops.reindex(x, shape, lambda *at: [*at[:n], at[n] // count, *at[n + 1 :]])
+
+
+# Sampling at places that are data
+
+
+class _Tap(NamedTuple):
+    place: Value
+    weight: Value | None = None
+
+
+def _taps(place: Value, method: str) -> list[_Tap]:
+    if method == "nearest":
+        return [_Tap(elementwise("nearbyint", place))]
+    first = elementwise("floor", place)
+    rest = place - first
+    if method == "linear":
+        return [_Tap(first, 1 - rest), _Tap(first + 1, rest)]
+    return [_Tap(first + n, _cubic(rest - n, -0.75)) for n in range(-1, 3)]
+
+
+def _sampled(x: Value, leading: Sequence[Value], taps: Sequence[Sequence[_Tap]]) -> Value:
+    """The weighted sum over the taps of each last axis of `x`, which is 0 outside its bounds.
+    `leading` has the indices of its other axes."""
+    space, terms = x.shape[len(leading) :], []
+    for corner in itertools.product(*taps):
+        places = [(tap.place, size) for tap, size in zip(corner, space, strict=True)]
+        term = ops.gather(x, [*leading, *itertools.starmap(_index, places)])
+        if weights := [tap.weight for tap in corner if tap.weight]:
+            weight = functools.reduce(operator.mul, weights)
+            term = cast(term, weight.dtype) * weight
+        is_inside = functools.reduce(operator.and_, itertools.starmap(_is_inside, places))
+        terms.append(where(is_inside, term, 0))
+    return _total(terms)
+
+
+@converts("GridSample")
+def _grid_sample(node: Node) -> Result:
+    x, is_aligned = node.tensor(0), node["align_corners"]
+    grid = ops.unsqueeze(ops.widened(node.tensor(1, x.rank)), 1)
+    grid = ops.with_shape(grid, [x.shape[0], *grid.shape[1:-1], x.rank - 2])
+    method = node.one_of("mode", "linear", "bilinear", "nearest", "cubic", "bicubic")
+    method, padding = (
+        method.removeprefix("bi"),
+        node.one_of("padding_mode", "zeros", "border", "reflection"),
+    )
+
+    def confined(place: Value, size: Size) -> Value:
+        if padding == "reflection":
+            edge, span = (0.0, sizes.maximum(size - 1, 1)) if is_aligned else (-0.5, size)
+            place = span - elementwise("abs", (place - edge) % (2 * span) - span) + edge
+        return place if padding == "zeros" else ops.clip(place, 0, size - 1)
+
+    taps = []
+    for position, size in enumerate(x.shape[2:]):
+        unit = (element(grid, -1, x.rank - 3 - position) + 1) / 2  # The last axis comes first.
+        place = unit * (size - 1) if is_aligned else unit * size - 0.5
+        if method == "cubic":
+            taps.append([_Tap(confined(at, size), weight) for at, weight in _taps(place, method)])
+        else:
+            taps.append(_taps(confined(place, size), method))
+    shape = [*x.shape[:2], *grid.shape[2:-1]]
+    return cast(_sampled(x, [ops.iota(shape, 0), ops.iota(shape, 1)], taps), x.dtype)
+
+
+@converts("RoiAlign")
+def _roi_align(node: Node) -> Result:
+    node.one_of("mode", "avg")
+    if (count := node["sampling_ratio"]) < 1:
+        raise ModelError("with sampling_ratio=0, the number of samples depends on data")
+    x, boxes = node.tensor(0, 4), ops.widened(node.tensor(1, 2)) * node["spatial_scale"]
+    mode = node.one_of("coordinate_transformation_mode", "output_half_pixel", "half_pixel")
+    shape = [boxes.shape[0], x.shape[1], node["output_height"], node["output_width"], count, count]
+
+    def taps(axis: int) -> list[_Tap]:
+        start, end = (with_axes(element(boxes, 1, n + 3 - axis), 5) for n in (0, 2))
+        extent, size = end - start, x.shape[axis]
+        if mode == "half_pixel":
+            start -= 0.5
+        else:
+            extent = elementwise("maximum", extent, 1)
+        sample = cast(ops.formula(shape, lambda *at: at[axis] * count + at[axis + 2]), boxes.dtype)
+        place = start + (sample + 0.5) * (extent / (shape[axis] * count))
+        # A sample within one element of the image takes the value at its edge.
+        is_near = (place >= -1) & (place <= size)
+        return _taps(where(is_near, ops.clip(place, 0, size - 1), -2), "linear")
+
+    leading = [with_axes(node.tensor(2, 1), 5), ops.iota(shape, 1)]
+    return cast(ops.mean(_sampled(x, leading, [taps(2), taps(3)]), [4, 5]), x.dtype)
+
+
+@converts("DeformConv")
+def _deformable_conv(node: Node) -> Result:
+    x = node.tensor(0)
+    weight, offset = node.tensor(1, x.rank), ops.widened(node.tensor(2, x.rank))
+    window, count = explicit_window(node, weight.shape[2:]), x.rank - 2
+    (batch, channels), space, shared = x.shape[:2], offset.shape[2:], node["offset_group"]
+    shape = [batch, shared, channels // shared, *window.taps, *space]
+    offset = ops.reshape(offset, [batch, shared, 1, *window.taps, count, *space])
+
+    def taps(n: int) -> list[_Tap]:
+        stride, gap, before = window.strides[n], window.dilations[n], window.before[n]
+        regular = ops.formula(
+            shape, lambda *at: at[3 + count + n] * stride + at[3 + n] * gap - before
+        )
+        return _taps(cast(regular, offset.dtype) + element(offset, 3 + count, n), "linear")
+
+    leading = [ops.iota(shape, 0), ops.formula(shape, lambda *at: at[1] * shape[2] + at[2])]
+    columns = cast(_sampled(x, leading, [*map(taps, range(count))]), x.dtype)
+    if (mask := node.optional(4)) is not None:
+        columns *= ops.reshape(mask, [batch, shared, 1, *shape[3:]])
+    groups, depth = node["group"], sizes.product(weight.shape[1:])
+    columns = ops.reshape(columns, [batch, groups, depth, sizes.product(space)])
+    result = ops.matmul(ops.reshape(weight, [groups, -1, depth]), columns)
+    result = ops.reshape(result, [batch, weight.shape[0], *space])
+    return affine(result, None, per_channel(node.optional(3, 1), x.rank))
