@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import tempfile
+from pathlib import Path
+
 from tensorir.artifact.files import destination, save
 from tensorir.codegen.export import library
 from tensorir.codegen.llvm import CpuProgram
@@ -19,8 +22,14 @@ def export_model(
     weights_file.require_ours(destination(beside))
     model = {"version": weights_file.VERSION, **interface.to_json()}
     facts = {"entry": host.NAME, "aliases": {}, "in_place": [], "model": model}
-    library.export_library(program, file, prefix, facts, _helpers(prefix, interface))
+    with tempfile.TemporaryDirectory(prefix="tensorir-") as folder:
+        made = Path(folder, file.name)
+        library.export_library(program, made, prefix, facts, _helpers(prefix, interface))
+        code, header = made.read_bytes(), made.with_suffix(".h").read_bytes()
+    # A new library would accept the old weights of the same model, so it is written last.
     save(beside, weights.data)
+    save(file.with_suffix(".h"), header)
+    save(file, code, 0o777 if file.suffix == ".so" else 0o666)
 
 
 def _helpers(name: str, interface: Interface) -> str:
@@ -44,15 +53,17 @@ static inline int {name}_map_weights(const char *path, TensorIRArray *weights) {
   return data == MAP_FAILED ? -1 : 0;
 }}
 """
-    copies = "".join(
-        f"  memcpy((char *)memory + {x.offset}, (char *)weights->data + {x.initial}, {x.bytes});\n"
+    return text + _state_helpers(name, interface) if interface.states else text
+
+
+def _state_helpers(name: str, interface: Interface) -> str:
+    copies = [
+        f"memcpy((char *)memory + {x.offset}, (char *)weights->data + {x.initial}, {x.bytes});"
         for x in interface.states
         if x.initial is not None
-    )
-    return (
-        text
-        + bool(interface.states)
-        * f"""
+    ]
+    initialize = "\n  ".join(copies or ["(void)weights;"])
+    return f"""
 static const int64_t {name}_state_bytes = {interface.state_bytes};
 
 /* Gives `memory`, which has {name}_state_bytes and is aligned as malloc aligns, its first value. */
@@ -61,6 +72,6 @@ static inline void {name}_reset_state(
   TensorIRArray array = {{memory, TENSORIR_UINT8, 1, &{name}_state_bytes, NULL}};
   *state = array;
   memset(memory, 0, {interface.state_bytes});
-{copies or "  (void)weights;" + chr(10)}}}
+  {initialize}
+}}
 """
-    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from pathlib import Path
 
@@ -39,17 +40,15 @@ def load(path: str | os.PathLike[str]) -> Model:
 
 
 def _mapped(path: Path, interface: Interface) -> Array:
+    expected = interface.weights_bytes
     try:
-        if (size := path.stat().st_size) != interface.weights_bytes:
-            raise Damaged(
-                f"its weights have {interface.weights_bytes:,} bytes, and {path} has {size:,}"
-            )
-        weights = np.asarray(np.memmap(path, np.uint8, "r"))
+        with path.open("rb") as file:
+            tag = file.read(weights_file.TAG_OFFSET + weights_file.TAG_LENGTH)
+            if tag[weights_file.TAG_OFFSET :] != interface.tag.encode():
+                raise Damaged(f"{path} does not hold the weights that were exported with it")
+            if (size := os.fstat(file.fileno()).st_size) != expected:
+                raise Damaged(f"its weights have {expected:,} bytes, but {path} has {size:,}")
+            return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
     except OSError as error:
-        raise TensorIRError(f"cannot read the weights {path}: {error.strerror or error}") from None
-    if (
-        weights[weights_file.TAG_OFFSET :][: weights_file.TAG_LENGTH].tobytes()
-        != interface.tag.encode()
-    ):
-        raise Damaged(f"{path} was not exported with it")
-    return weights
+        cause = f"cannot read the weights {path}: {error.strerror or error}"
+        raise TensorIRError(cause, hint="They must stay beside the library.") from None

@@ -11,6 +11,7 @@ import json
 import math
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,8 +69,10 @@ def lay_out(entries: Sequence[Entry], tag: str) -> Layout:
 
 def require_ours(path: Path) -> None:
     """Exporting must not replace a checkpoint that happens to have the same name."""
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(TAG_OFFSET)[8:] != _BEFORE_TAG.encode():
-                cause = f"the weights would replace {path}, which tensorir did not write"
-                raise BuildError(cause, hint="Export under another name, or move that file.")
+    if not path.is_file():
+        return
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(TAG_OFFSET)[8:] == _BEFORE_TAG.encode():
+            return
+    cause = f"the weights would replace {path}, which tensorir did not write"
+    raise BuildError(cause, hint="Export under another name, or move that file.")
