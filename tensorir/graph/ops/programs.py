@@ -48,7 +48,7 @@ def call(func: PrimFunc | IRModule, operands: Sequence[Value]) -> list[Value]:
         buffer, reach = entry.buffers[position], summary.reaches[position]
         if reach.mask & calls.READ or not reach.fills:
             bound[position] = basic.full(_shape(entry, buffer.shape, known), 0, buffer.dtype)
-    return _applied(entry, bound, written)
+    return _applied(entry, bound, written, known)
 
 
 def _sizes(func: PrimFunc, operands: dict[int, Value]) -> dict[Var, Size]:
@@ -68,8 +68,10 @@ def _shape(func: PrimFunc, formal: Sequence[Expr], known: dict[Var, Size]) -> Sh
     return tuple(as_size(arith.substitute(poly, given, Facts())) for poly in polys)
 
 
-def _applied(func: PrimFunc, bound: dict[int, Value], written: Sequence[int]) -> list[Value]:
-    known, operands = _sizes(func, bound), []
+def _applied(
+    func: PrimFunc, bound: dict[int, Value], written: Sequence[int], known: dict[Var, Size]
+) -> list[Value]:
+    operands = []
     for position, x in bound.items():
         buffer = func.buffers[position]
         shape = _shape(func, buffer.shape, known)
@@ -90,14 +92,20 @@ def _applied(func: PrimFunc, bound: dict[int, Value], written: Sequence[int]) ->
     return results
 
 
-def _function(name: str, params: dict[str, Value], body: str) -> PrimFunc:
-    """A function with the given buffers. Each distinct symbolic size is a variable."""
+def scripted(name: str, params: dict[str, Value], body: str, in_place: bool = False) -> Value:
+    """The result of a function with these buffers and this body. With `in_place` it updates the
+    first buffer. Otherwise it fills the last, for which only the shape and the type are given."""
     dims = dict.fromkeys(size for x in params.values() for size in x.shape if isinstance(size, Dim))
     names: dict[Size, str] = {size: f'"n{n}"' for n, size in enumerate(dims)}
     shapes = ("".join(f"{names.get(size, size)}, " for size in x.shape) for x in params.values())
     buffers = zip(params, shapes, params.values(), strict=True)
     listed = ", ".join(f'{key}: T.Buffer(({shape}), "{x.dtype}")' for key, shape, x in buffers)
-    return _parsed(f"@T.prim_func\ndef {name}({listed}):{body}", name)
+    func, given = (
+        _parsed(f"@T.prim_func\ndef {name}({listed}):{body}", name),
+        dict(enumerate(params.values())),
+    )
+    known, written = _sizes(func, given), 0 if in_place else given.popitem()[0]
+    return _applied(func, given, [written], known)[0]
 
 
 @lru_cache(256)
@@ -131,7 +139,7 @@ def scatter(x: Value, indices: Sequence[Value | int], updates: Value, combiner: 
         with T.block("scatter"):
             {", ".join(loops)} = T.axis.remap("{"S" * updates.rank}", [{counters}])
             {store}"""
-    return _applied(_function("scatter", params, body), dict(enumerate(params.values())), [0])[0]
+    return scripted("scatter", params, body, in_place=True)
 
 
 def _as_rows(x: Value, axis: int) -> Value:
@@ -152,7 +160,7 @@ def scan(x: Value, axis: int, combiner: str = "add") -> Value:
             vk = T.axis.scan(X.shape[1], k)
             vj = T.axis.spatial(X.shape[2], j)
             Y[vi, vk, vj] = T.if_then_else(vk == 0, X[vi, vk, vj], {combined})"""
-    (result,) = _applied(_function("scan", {"X": rows, "Y": rows}, body), {0: rows}, [1])
+    result = scripted("scan", {"X": rows, "Y": rows}, body)
     return basic.reshape(basic.cast(result, x.dtype), x.shape)
 
 
@@ -199,4 +207,4 @@ def argsort(x: Value, axis: int, descending: bool = False) -> Value:
                     start = end
                 width *= 2"""
     params = {"X": rows, "Order": basic.full(rows.shape, 0, INT64)}
-    return basic.reshape(_applied(_function("sort", params, body), {0: rows}, [1])[0], x.shape)
+    return basic.reshape(scripted("sort", params, body), x.shape)

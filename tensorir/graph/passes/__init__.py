@@ -6,9 +6,11 @@ equal values. Large constants stay expressions until the weights are written.
 
 from __future__ import annotations
 
+from functools import partial
+
 from tensorir.auto.cost.machine import Machine
 from tensorir.graph.ir.values import Graph
-from tensorir.graph.passes import attention, packing, products, simplify
+from tensorir.graph.passes import attention, packing, products, simplify, winograd
 from tensorir.graph.passes.rewriting import rewritten
 
 
@@ -17,4 +19,6 @@ def optimize(graph: Graph, machine: Machine) -> Graph:
     graph = rewritten(graph, attention.find_softmax, attention.hoist_scale, simplify.sink_reshape)
     graph = rewritten(graph, attention.find_attention, products.fold_into_filters)
     graph = products.merge_siblings(graph)
+    if not machine.target.gpu:
+        graph = rewritten(graph, partial(winograd.where_faster, machine))
     return rewritten(graph, packing.Packing(machine))
