@@ -15,6 +15,7 @@ from tensorir.driver import build as driver
 from tensorir.errors import ArgumentError, BuildError, KernelError, ScheduleError, did_you_mean
 from tensorir.graph.backend import host, linking, stepwise
 from tensorir.graph.backend.compiling import Compiled, compile_schedule
+from tensorir.graph.backend.gpu import GpuRunner
 from tensorir.graph.backend.plan import Plan
 from tensorir.graph.backend.reports import Profile, describe_kernel, describe_model
 from tensorir.graph.backend.weights import Storage
@@ -48,7 +49,7 @@ class BuiltModel(Model):
 
     def _link(self, interface: Interface) -> Runner:
         if self.target.gpu:
-            return self._stepwise(lambda kernel, args: kernel(*args))
+            return GpuRunner(self._plan, self._storage, interface, self._kernels)
         main, written = host.main_function(self._plan, self._storage, interface)
         parts = [x.program for x in self._kernels.values() if isinstance(x.program, CpuProgram)]
         self._program = linking.compile_main(main, written, parts, self.target)
@@ -179,7 +180,10 @@ class BuiltModel(Model):
             while len(runs) < 3 or (time.perf_counter() < end and len(runs) < _MOST_RUNS):
                 for array, first in saved:
                     array[...] = first
-                runs.append([_timed(kernel, args) for kernel, args in calls])
+                if isinstance(self._runner, GpuRunner):
+                    runs.append(self._runner.seconds(own))
+                else:
+                    runs.append([_timed(kernel, args) for kernel, args in calls])
             seconds.extend(sorted(times)[len(times) // 2] for times in zip(*runs[1:], strict=True))
 
         self._call(runner, inputs, named)

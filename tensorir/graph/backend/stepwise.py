@@ -1,4 +1,4 @@
-"""Run a plan one kernel at a time from Python: to time each kernel, and on a GPU."""
+"""Run a plan one kernel at a time from Python: to time each kernel, and in the emulator."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from ctypes import c_uint64
 from functools import cache
@@ -20,7 +20,13 @@ from tensorir.runtime.cuda.compilers import chosen_compiler
 from tensorir.runtime.cuda.memory_pool import MemoryPool
 from tensorir.runtime.gpu.device import Arguments, Bytes, Grid, TimedDevice
 from tensorir.runtime.gpu.host_program import require_shared
-from tensorir.runtime.gpu.operands import PER_THREAD_STREAM, Operand, Streams, cuda_operands
+from tensorir.runtime.gpu.operands import (
+    DEFAULT_STREAM,
+    PER_THREAD_STREAM,
+    Operand,
+    Streams,
+    cuda_operands,
+)
 
 # A kernel must opt in to more than 48 KiB. The margin allows for the compiler's padding.
 USUAL_SHARED_BYTES = 47 << 10
@@ -149,6 +155,16 @@ def _ordinal(params: Mapping[int, Buffer], operands: Mapping[int, Operand]) -> i
             expected = f'an array on GPU {ordinal}, where "{first.name}" is'
             raise mismatch(param, expected, f"one on GPU {other}")
     return ordinal
+
+
+def current_device() -> int:
+    """The device of a call that has no array on a device."""
+    return _ordinal({}, {})
+
+
+def free_later(ordinal: int, blocks: Iterable[int]) -> None:
+    """Free what a call on the default stream allocated and kept. A finalizer may call this."""
+    _gpus(ordinal).pool.give_later(DEFAULT_STREAM, blocks)
 
 
 def device_name() -> str:

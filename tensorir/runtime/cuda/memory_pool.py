@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from ctypes import c_size_t, c_uint64
 
 from tensorir.errors import KernelError
@@ -22,10 +22,13 @@ class MemoryPool:
         self._idle: defaultdict[tuple[Hashable, int], list[int]] = defaultdict(list)
         self._idle_bytes = 0
         self._sizes: dict[int, int] = {}
+        self._abandoned: list[tuple[Hashable, int]] = []
 
     def take(self, queue: Hashable, size: int, name: str) -> int:
         rounded = _rounded(size)
         with self._lock:
+            while self._abandoned:
+                self._give(*self._abandoned.pop())
             if blocks := self._idle.get((queue, rounded)):
                 self._idle_bytes -= rounded
                 return blocks.pop()
@@ -45,9 +48,16 @@ class MemoryPool:
 
     def give(self, queue: Hashable, block: int) -> None:
         with self._lock:
-            size = self._sizes[block]
-            self._idle[queue, size].append(block)
-            self._idle_bytes += size
+            self._give(queue, block)
+
+    def give_later(self, queue: Hashable, blocks: Iterable[int]) -> None:
+        """For a finalizer, which may run while its thread holds the lock."""
+        self._abandoned.extend([(queue, block) for block in blocks])
+
+    def _give(self, queue: Hashable, block: int) -> None:
+        size = self._sizes[block]
+        self._idle[queue, size].append(block)
+        self._idle_bytes += size
 
     def _allocate(self, size: int) -> int | None:
         try:
