@@ -13,6 +13,9 @@ from tensorir.ir.printer.functions import DIALECTS
 
 STDIN = "-"
 _PAIR = re.compile(r"(\w+)=(.+)", re.S)
+_MODEL_PAIR = re.compile(r"([^=]+)=(.+)", re.S)  # Names such as "input.1" are common in models.
+_MODEL_COMMANDS = "explain", "build", "run", "bench", "tune"
+_MODEL_OPTIONS = "shape", "save", "profile", "page"
 
 
 def parse_options(arguments: Sequence[str]) -> Namespace:
@@ -25,8 +28,9 @@ def parse_options(arguments: Sequence[str]) -> Namespace:
     options = parser.parse_intermixed_args(arguments[1:])  # which argparse's subcommands cannot do
 
     options.files, options.values = [], {}
+    pattern = _MODEL_PAIR if any(map(_is_model, options.words)) else _PAIR
     for word in options.words:
-        pair = _PAIR.fullmatch(word) if options.takes_values else None
+        pair = pattern.fullmatch(word) if options.takes_values else None
         if pair is None or (not options.files and os.path.exists(word)):
             options.files.append(word)
         elif options.values.setdefault(pair[1], pair[2]) != pair[2]:
@@ -39,13 +43,36 @@ def parse_options(arguments: Sequence[str]) -> Namespace:
             parser.error(f"give a script, or {STDIN} to read standard input")
         options.files = [STDIN]
     options.file = options.files[0]
+    if any(map(_is_model, options.files)):
+        _use_model_command(arguments[0], options, parser)
+    elif given := [name for name in _MODEL_OPTIONS if getattr(options, name, None)]:
+        parser.error(f"--{given[0]} is for an .onnx model, and not for a script")
     return options
+
+
+def _is_model(path: str) -> bool:
+    return path.lower().endswith(".onnx")
+
+
+def _use_model_command(name: str, options: Namespace, parser: ArgumentParser) -> None:
+    if name not in _MODEL_COMMANDS:
+        parser.error(
+            f"it takes a script; the commands for a model are {', '.join(_MODEL_COMMANDS)}"
+        )
+    unusable = {"run": ["function"], "bench": ["function"], "tune": ["output", "seed"]}
+    for option in unusable.get(name, ()):
+        if getattr(options, option) is not None:
+            parser.error(f"--{option} is for a script, and not for a model")
+    if name == "tune" and options.database is None:
+        parser.error("tuning a model needs --database, to keep the results in")
+    options.handler = f"models.{name}"
 
 
 def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     top = ArgumentParser(
         prog="tensorir",
-        description="Format, check, compile, run and tune the kernels of a script.",
+        description="Format, check, compile, run and tune the kernels of a script. "
+        f"{', '.join(_MODEL_COMMANDS)} also take a whole model, as an .onnx file.",
         epilog="Scripts are parsed, never run. `tensorir COMMAND --help` lists its options.",
         allow_abbrev=False,
     )
@@ -94,6 +121,16 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     explain.add_argument("--function", metavar="NAME", help="default: every public function")
     for parser in run, bench:
         parser.add_argument("--function", metavar="NAME", help="default: main, or the only one")
+    for name in _MODEL_COMMANDS:
+        commands.choices[name].add_argument(
+            "--shape",
+            metavar="NAME=SIZES",
+            type=_shape,
+            action="append",
+            default=[],
+            help="compile a model for one size (batch=1), or give an input's shape "
+            "(image=batch,3,224,224); may be repeated",
+        )
 
     fmt.add_argument("--dialect", choices=DIALECTS, help="default: each kernel keeps its own")
     fmt.add_argument(
@@ -120,12 +157,19 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         default=[],
         help="save this buffer as .npy instead of printing it; may be repeated",
     )
+    run.add_argument("--save", metavar="FOLDER", help="save a model's outputs there, as .npy")
     run.add_argument("--emulate", action="store_true", help="run CUDA on the CPU")
     bench.add_argument(
         "--repeat", metavar="N", type=_count, default=10, help="at least N samples (default: 10)"
     )
+    bench.add_argument("--profile", action="store_true", help="also time each kernel of a model")
+    bench.add_argument("--page", metavar="PATH", help="write a model's profile as an HTML page")
     tune.add_argument(
-        "--trials", metavar="N", type=_count, default=64, help="trials per function (default: 64)"
+        "--trials",
+        metavar="N",
+        type=_count,
+        default=64,
+        help="trials per function, or for a whole model (default: 64)",
     )
     tune.add_argument("--database", metavar="PATH", help="store trials here, and resume from them")
     tune.add_argument("--seed", metavar="N", type=int, help="the random seed of the search")
@@ -133,9 +177,20 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
 
 def _pair(word: str) -> tuple[str, str]:
-    if not (pair := _PAIR.fullmatch(word)):
+    if not (pair := _MODEL_PAIR.fullmatch(word)):
         raise ArgumentTypeError(f"name the buffer too, as in C={word}")
     return pair[1], pair[2]
+
+
+def _shape(word: str) -> tuple[str, int | list[int | str]]:
+    if not (pair := _MODEL_PAIR.fullmatch(word)):
+        raise ArgumentTypeError(f"expected batch=1 or image=1,3,224,224, but got {word}")
+    if pair[2].isdecimal():
+        return pair[1], int(pair[2])
+    sizes = [size.strip() for size in pair[2].removesuffix(",").split(",")]
+    if not all(size.isdecimal() or size.isidentifier() for size in sizes):
+        raise ArgumentTypeError(f"each size must be a count or a name, but got {word}")
+    return pair[1], [int(size) if size.isdecimal() else size for size in sizes]
 
 
 def _count(word: str) -> int:

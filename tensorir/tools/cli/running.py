@@ -14,7 +14,10 @@ from tensorir.auto.tuning import tune as tuning
 from tensorir.auto.tuning.history import TuningHistory
 from tensorir.driver.build import build
 from tensorir.errors import ArgumentError, KernelError, suggest
+from tensorir.graph.ir.sizes import printable
 from tensorir.ir import VOID, PrimFunc
+from tensorir.ir.arrays import Array
+from tensorir.runtime import Timing
 from tensorir.runtime.gpu_kernel import device_name
 from tensorir.target import Target
 from tensorir.target.system import killed_by_ctrl_c
@@ -31,7 +34,7 @@ def run(options: Namespace, output: Output) -> None:
     func = script.function(options.function)
     sizes, arrays = read_values(options.values, func)
     paths = _output_paths(options.output, func, script)
-    _check_device(target, options.emulate)
+    check_device(target, options.emulate)
     with script.locating(func.name):
         kernel = build(scheduled(script, target, options), target)[func.name]
         written = {func.params[i].name for i in kernel._entry_function().signature.written}
@@ -46,21 +49,27 @@ def run(options: Namespace, output: Output) -> None:
             with killed_by_ctrl_c():
                 result = kernel(*arguments.values())
 
-    outputs = output.data["outputs"] = {}
-    for name, array in arguments.items():
-        if name in paths:
-            save(paths[name], as_npy(array))
-            shown: dict[str, object] = {"file": paths[name]}
-        elif name in written:
-            shown = {"values": _as_json(array.tolist())} if options.json else {}
-            prefix = f"{name} = "
-            output.lines.append(prefix + np.array2string(array, separator=", ", prefix=prefix))
-        else:
-            continue
-        outputs[name] = {"dtype": array.dtype.name, "shape": array.shape, **shown}
+    shown = {name: x for name, x in arguments.items() if name in paths or name in written}
+    deliver_arrays(shown, paths, options, output)
     if func.ret_type is not VOID and not options.emulate:
         output.data["result"] = _as_json(result)
         output.lines.append(f"returned {result}")
+
+
+def deliver_arrays(
+    arrays: Mapping[str, Array], paths: Mapping[str, str], options: Namespace, output: Output
+) -> None:
+    """Save the arrays that have a path, and print the others."""
+    outputs = output.data["outputs"] = {}
+    for name, array in arrays.items():
+        if name in paths:
+            save(paths[name], as_npy(array))
+            shown: dict[str, object] = {"file": paths[name]}
+        else:
+            shown = {"values": _as_json(array.tolist())} if options.json else {}
+            prefix = f"{printable(name)} = "
+            output.lines.append(prefix + np.array2string(array, separator=", ", prefix=prefix))
+        outputs[name] = {"dtype": array.dtype.name, "shape": array.shape, **shown}
 
 
 def _output_paths(pairs: list[tuple[str, str]], func: PrimFunc, script: Script) -> dict[str, str]:
@@ -76,7 +85,7 @@ def _output_paths(pairs: list[tuple[str, str]], func: PrimFunc, script: Script) 
     return paths
 
 
-def _check_device(target: Target, emulates: bool) -> None:
+def check_device(target: Target, emulates: bool) -> None:
     if emulates and target.kind != "cuda":
         raise ArgumentError("only CUDA can be emulated", hint="Add --target cuda.")
     if target.kind == "cuda" and not emulates:
@@ -108,16 +117,21 @@ def bench(options: Namespace, output: Output) -> None:
     func = script.function(options.function)
     sizes, arrays = read_values(options.values, func)
     sizes = with_defaults(func, sizes)
-    _check_device(target, emulates=False)
+    check_device(target, emulates=False)
     with script.locating(func.name):
         kernel = build(scheduled(script, target, options), target)[func.name]
         with killed_by_ctrl_c():
             timing = measure(kernel, func, sizes, arrays, options.repeat)
+    output.data["function"] = func.name
+    deliver_timing(func.name, sizes, timing, output)
+
+
+def deliver_timing(title: str, sizes: Mapping[str, float], timing: Timing, output: Output) -> None:
     seconds = {name: getattr(timing, name) for name in ("median", "min", "mean", "max", "std")}
     calls = timing.number * len(timing.results)
-    output.data |= {"function": func.name, "values": sizes, "seconds": seconds, "calls": calls}
-    at = ", ".join(f"{name}={value}" for name, value in sizes.items())
-    output.lines.append(f"{func.name}{f' at {at}' if at else ''}: {timing}")
+    output.data |= {"values": sizes, "seconds": seconds, "calls": calls}
+    at = ", ".join(f"{printable(name)}={value}" for name, value in sizes.items())
+    output.lines.append(f"{title}{f' at {at}' if at else ''}: {timing}")
 
 
 def tune(options: Namespace, output: Output) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from tensorir.auto.tuning.tune import checked_sizes
 from tensorir.errors import ArgumentError, suggest
 from tensorir.interpreter.scalars import numpy_type
-from tensorir.ir import Buffer, IRModule, PrimFunc, Var
+from tensorir.ir import DType, IRModule, PrimFunc, Var
 from tensorir.ir.arrays import Array
 from tensorir.runtime.call.rules import array_shape
 from tensorir.testing.arguments import unknowns
@@ -20,10 +20,10 @@ _TRUTH = {"true": 1, "false": 0}
 
 
 def read_numbers(values: Mapping[str, str], mod: IRModule) -> dict[str, float]:
-    return checked_sizes({name: _number(name, text) for name, text in values.items()}, mod)
+    return checked_sizes({name: read_number(name, text) for name, text in values.items()}, mod)
 
 
-def _number(name: str, text: str) -> float:
+def read_number(name: str, text: str) -> float:
     for convert in int, float:
         try:
             return convert(_TRUTH.get(text.lower(), text))
@@ -43,7 +43,11 @@ def read_values(
             raise ArgumentError(f'{func.name} has no buffer, scalar or size "{name}"', hint=hint)
     numbers = {name: text for name, text in values.items() if name not in buffers}
     sizes = read_numbers(numbers, IRModule.from_expr(func))
-    arrays = {name: _load(path, buffers[name]) for name, path in values.items() if name in buffers}
+    arrays = {
+        name: read_array(path, name, buffers[name].dtype)
+        for name, path in values.items()
+        if name in buffers
+    }
     for name, array in arrays.items():
         if array.ndim != (rank := len(array_shape(buffers[name]))):
             cause = f'"{name}" has {rank} dimensions, but {values[name]} has {array.ndim}'
@@ -57,7 +61,7 @@ def read_values(
     return sizes, arrays
 
 
-def _load(path: str, buffer: Buffer) -> Array:
+def read_array(path: str, name: str, dtype: DType) -> Array:
     try:
         data = Path(path).read_bytes()  # numpy would seek, which a pipe cannot.
         if not data.startswith(np.lib.format.MAGIC_PREFIX):
@@ -65,11 +69,11 @@ def _load(path: str, buffer: Buffer) -> Array:
         array: Array = np.load(io.BytesIO(data), allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise ArgumentError(f'cannot read {path} for "{buffer.name}": {reason}') from None
+        raise ArgumentError(f'cannot read {path} for "{name}": {reason}') from None
     # .npy has no names for bfloat16 and the 8-bit floats.
-    is_unnamed = buffer.dtype.is_narrow_float and buffer.dtype.scalar != "float16"
-    if is_unnamed and array.dtype == f"V{buffer.dtype.scalar.bytes}":
-        return array.view(numpy_type(buffer.dtype))
+    is_unnamed = dtype.is_narrow_float and dtype.scalar != "float16"
+    if is_unnamed and array.dtype == f"V{dtype.scalar.bytes}":
+        return array.view(numpy_type(dtype))
     return array
 
 
