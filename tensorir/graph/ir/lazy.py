@@ -17,8 +17,8 @@ from tensorir.arith.block_regions import with_span
 from tensorir.graph.ir import views
 from tensorir.graph.ir.sizes import Shape, Size, Symbol, as_poly, symbols_in
 from tensorir.graph.ir.views import Order
-from tensorir.ir import DType, Expr, Range, Var
-from tensorir.ir.rewrite import substitute
+from tensorir.ir import Binary, DType, Expr, Range, Var, build
+from tensorir.ir.traverse import fold_expr
 from tensorir.te.tensors import Axis
 from tensorir.te.values import Value as Scalar
 from tensorir.te.values import as_value
@@ -54,7 +54,15 @@ class Scope:
         given = {
             x: as_value(i).as_expr() for x, i in zip(views.AXES, at, strict=False) if x in used
         }
-        return Scalar(substitute(expr, given) if given else expr)
+        
+        def rebuilt(node: Expr, operands: Sequence[Expr]) -> Expr:
+            if isinstance(node, Binary):  # An index may be wider than the variable it replaces.
+                return build.binary(node.op, *operands)
+            if isinstance(node, Var):
+                return given.get(node, node)
+            return build.cast(node.dtype, *operands) if operands else node
+
+        return Scalar(fold_expr(expr, rebuilt) if given else expr)
 
     def axis(self, size: Size, name: str, may_be_empty: bool = False) -> Axis:
         """An axis to reduce over."""

@@ -241,28 +241,25 @@ class Concat(Operator):
 
 @dataclass(frozen=True)
 class Gather(Operator):
-    """`x[i[...], j[...], ...]`, with one index tensor for each axis, which is checked against
-    it."""
+    """`x[i[...], j[...], ...]`, with one index tensor for each axis."""
+
+    checked: tuple[int, ...]  # the axes whose indices are not known to be in range
 
     def define(self, scope: Scope, *operands: Lazy) -> Lazy:
         x, *indices = operands
 
-        def checked(index: Scalar, size: Size) -> Scalar:
-            """A load from a stored tensor has its own check."""
-            if (x.tensor and size != 1) or (size == 1 and equals(index.as_expr(), 0)):
-                return index
-            operands = index.as_expr(), scope.scalar(size).astype(INT64).as_expr(), _OUT_OF_RANGE
-            return Scalar(Call(calls.CHECK_BOUNDS, operands, INT64))
-
         def element(at: Sequence[Index]) -> Any:
-            found = [checked(i.at(at), size) for i, size in zip(indices, x.shape, strict=True)]
-            # An index into an axis of size 1 is not used, but its check must run.
-            unused = [index for index, size in zip(found, x.shape, strict=True) if size == 1]
-            unused = [index for index in unused if not equals(index.as_expr(), 0)]
-            if unused:
-                is_inside = sum(unused[1:], unused[0]) == 0
-                return te.if_then_else(is_inside, x.at(found), te.const(0, x.dtype))
-            return x.at(found)
+            found = [index.at(at) for index in indices]
+            unused = [axis for axis in self.checked if x.shape[axis] == 1]
+            for axis in unused if x.tensor else self.checked:  # A stored tensor checks its loads.
+                size = scope.scalar(x.shape[axis]).astype(INT64).as_expr()
+                args = found[axis].as_expr(), size, _OUT_OF_RANGE
+                found[axis] = Scalar(Call(calls.CHECK_BOUNDS, args, INT64))
+            if not unused:
+                return x.at(found)
+            # No load uses an index into an axis of size 1, but its check must run.
+            is_zero = te.all(*(found[axis] == 0 for axis in unused))
+            return te.if_then_else(is_zero, x.at(found), te.const(0, x.dtype))
 
         return Lazy(indices[0].shape, x.dtype, element)
 

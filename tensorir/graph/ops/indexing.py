@@ -39,7 +39,7 @@ def gather(x: Value, indices: Sequence[Value]) -> Value:
     if (found := [index for index in known if index is not None]) == known:
         conditions = [c for index in indices for c in index.conditions]
         return basic.reindex(x, shape, lambda *at: found, conditions)
-    return apply(Gather(), x, *indices)
+    return apply(Gather(tuple(n for n, index in enumerate(known) if index is None)), x, *indices)
 
 
 def _provably_inside(index: Value, size: Size) -> Size | None:
