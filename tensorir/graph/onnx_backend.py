@@ -126,7 +126,7 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
 
 def _imported(
     model: loading.Model, operators: Mapping[str, Any]
-) -> tuple[dict[str, Item], signature.Outputs] | None:
+) -> tuple[Mapping[str, Item], signature.Outputs] | None:
     """None if the model can be converted only when its inputs are known."""
     importer = Importer(model, operators)
     try:
@@ -135,7 +135,7 @@ def _imported(
         importer.check_operators()
         return None
     try:
-        return inputs, importer.convert(inputs)
+        return importer.convert_general(inputs)
     except NotStaticError:
         return None
 

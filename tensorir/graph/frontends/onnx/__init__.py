@@ -31,8 +31,7 @@ def from_onnx(
 
     model = loading.load(path_or_model)
     inputs = signature.placeholders(model, shapes or {})
-    outputs = importer.Importer(model, operators or {}).convert(inputs)
-    return signature.as_graph(inputs, outputs)
+    return signature.as_graph(*importer.Importer(model, operators or {}).convert_general(inputs))
 
 
 def require_onnx() -> None:

@@ -73,7 +73,7 @@ class Body:
         reads = dict.fromkeys([*(x for step in self.steps for x in step.reads), *self.outputs])
         self.weights = {name: x for name, x in weights.items() if name in reads}
         own = {"", *self.inputs, *weights, *(x for step in self.steps for x in step.outputs)}
-        self.free = [name for name in reads if name not in own]
+        self.free: list[str] = [name for name in reads if name not in own]
 
     @staticmethod
     def of_graph(graph: Any, depth: int = 0) -> Body:

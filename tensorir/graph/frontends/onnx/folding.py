@@ -81,7 +81,7 @@ def cast(node: Node, x: Host, dtype: DType) -> Host | None:
             return arrays.converted(np.array(element), dtype).item()
         top, bottom = _rational(element)
         if dtype is BOOL:
-            return 1 - _is_zero(top)
+            return 1 - _is_zero(node, top)
         return element if dtype.is_float else _truncated(node, top, bottom)
 
     return Host(np.frompyfunc(convert, 1, 1)(x.array), dtype)
@@ -148,7 +148,7 @@ def _truncated(node: Node, a: Size, b: Size) -> Size:
     if sizes.at_most(a, 0):
         return -(-a // b)
     poly = sizes.as_poly(a)
-    if not sizes.at_most(0, a) and poly.evaluate(dict.fromkeys(poly.variables, _LARGE)) < 0:
+    if not node.at_most(0, a) and poly.evaluate(dict.fromkeys(poly.variables, _LARGE)) < 0:
         return sizes.maximum(a, 0) // b - sizes.maximum(-a, 0) // b
     node.require(0, a)  # It is negative only for an input that is shorter than some window.
     return a // b
@@ -185,12 +185,14 @@ def _power(a: _Rational, b: _Rational) -> _Rational:
     return _Rational(sizes.product([a.top] * b.top), a.bottom**b.top)
 
 
-def _is_positive(x: Size) -> Size:
-    return sizes.minimum(sizes.maximum(x, 0), 1)
+def _is_positive(node: Node, x: Size) -> Size:
+    if node.at_most(1, x):
+        return 1
+    return 0 if node.at_most(x, 0) else sizes.minimum(sizes.maximum(x, 0), 1)
 
 
-def _is_zero(x: Size) -> Size:
-    return 1 - _is_positive(x) - _is_positive(-x)
+def _is_zero(node: Node, x: Size) -> Size:
+    return 1 - _is_positive(node, x) - _is_positive(node, -x)
 
 
 def _gap(a: _Rational, b: _Rational) -> Size:
@@ -233,14 +235,14 @@ _RULES: dict[str, tuple[Callable[..., Any], Callable[..., Size | _Rational]]] = 
     "Max": (np.maximum, _plain(lambda a, b: _combined(sizes.maximum, a, b))),
     "Neg": (np.negative, _plain(lambda a: _Rational(-a.top, a.bottom))),
     "Abs": (np.abs, _plain(lambda a: _Rational(sizes.maximum(a.top, -a.top), a.bottom))),
-    "Sign": (np.sign, _plain(lambda a: _is_positive(a.top) - _is_positive(-a.top))),
+    "Sign": (np.sign, lambda node, _, a: _is_positive(node, a.top) - _is_positive(node, -a.top)),
     "Floor": (np.floor, _plain(lambda a: a.top // a.bottom)),
     "Ceil": (np.ceil, _plain(lambda a: sizes.ceildiv(a.top, a.bottom))),
-    "Equal": (np.equal, _plain(lambda a, b: _is_zero(_gap(a, b)))),
-    "Less": (np.less, _plain(lambda a, b: _is_positive(_gap(b, a)))),
-    "Greater": (np.greater, _plain(lambda a, b: _is_positive(_gap(a, b)))),
-    "LessOrEqual": (np.less_equal, _plain(lambda a, b: 1 - _is_positive(_gap(a, b)))),
-    "GreaterOrEqual": (np.greater_equal, _plain(lambda a, b: 1 - _is_positive(_gap(b, a)))),
+    "Equal": (np.equal, lambda node, _, a, b: _is_zero(node, _gap(a, b))),
+    "Less": (np.less, lambda node, _, a, b: _is_positive(node, _gap(b, a))),
+    "Greater": (np.greater, lambda node, _, a, b: _is_positive(node, _gap(a, b))),
+    "LessOrEqual": (np.less_equal, lambda node, _, a, b: 1 - _is_positive(node, _gap(a, b))),
+    "GreaterOrEqual": (np.greater_equal, lambda node, _, a, b: 1 - _is_positive(node, _gap(b, a))),
     "Not": (np.logical_not, _plain(lambda a: 1 - a.top)),
     "And": (np.logical_and, _plain(lambda a, b: sizes.minimum(a.top, b.top))),
     "Or": (np.logical_or, _plain(lambda a, b: sizes.maximum(a.top, b.top))),

@@ -11,7 +11,7 @@ import onnx
 
 from tensorir.errors import ModelError, TensorIRError
 from tensorir.graph import ops
-from tensorir.graph.frontends.onnx import folding, items, schemas
+from tensorir.graph.frontends.onnx import folding, items, schemas, signature
 from tensorir.graph.frontends.onnx.bodies import Attribute, Body, Step, qualified
 from tensorir.graph.frontends.onnx.converters import CONVERTERS, REFUSED
 from tensorir.graph.frontends.onnx.items import Host, Item, NotStaticError
@@ -21,6 +21,7 @@ from tensorir.graph.frontends.onnx.schemas import Function, Schema
 from tensorir.graph.frontends.onnx.signature import Outputs
 from tensorir.graph.frontends.refusals import Refusals
 from tensorir.graph.ir import evaluation, values
+from tensorir.graph.ir.sizes import Size
 from tensorir.graph.ir.values import Condition, Value
 from tensorir.ir import IRModule, PrimFunc
 from tensorir.ir.arrays import Array
@@ -32,6 +33,10 @@ _MAX_EVALUATED = 1 << 16  # the elements of a shape or an attribute that is comp
 
 class _BlockedError(Exception):
     """A node needs the result of one that was refused."""
+
+
+class _TooLargeError(ModelError):
+    """It ends the import, since trying the other nodes could take exponential time."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ class Importer:
     def __init__(self, model: Model, operators: Mapping[str, Any]) -> None:
         self.model = model
         self.conditions: set[Condition] = set()
+        self.extents: set[Size] = set()
+        self._body = Body.of_graph(model.proto.graph)
         self._custom = {qualified(*name.rpartition("::")[::2]): x for name, x in operators.items()}
         for name, given in self._custom.items():
             if not (isinstance(given, PrimFunc | IRModule) or callable(given)):
@@ -65,7 +72,7 @@ class Importer:
         self._count = 0
 
     def convert(self, inputs: Mapping[str, Item]) -> Outputs:
-        body = Body.of_graph(self.model.proto.graph)
+        body, self.conditions, self.extents, self._count = self._body, set(), set(), 0
         if body.free:
             raise ModelError(f"the model is invalid: nothing computes {body.free[0]!r}")
         if not body.outputs:
@@ -77,9 +84,17 @@ class Importer:
             raise self._error() from None
         return Outputs([*zip(body.outputs, results, strict=True)], frozenset(self.conditions))
 
+    def convert_general(self, inputs: Mapping[str, Item]) -> tuple[Mapping[str, Item], Outputs]:
+        """Convert again if symbols turn out to be equal, as they do where an exporter gives each
+        input its own. With one symbol, the compiler can see that the sizes match."""
+        outputs = self.convert(inputs)
+        if (merged := signature.with_equal_symbols_merged(inputs, outputs)) is None:
+            return inputs, outputs
+        return merged, self.convert(merged)
+
     def check_operators(self) -> None:
         """Refuse the operators that are unsupported whatever their inputs are."""
-        for step in Body.of_graph(self.model.proto.graph).steps:
+        for step in self._body.steps:
             self._survey(step, schemas.opsets_of(self.model.proto), step.label)
         if self._refusals:
             raise self._error()
@@ -111,7 +126,7 @@ class Importer:
 
     def _run(self, body: Body, inputs: Mapping[str, Item], outer: _Frame) -> list[Item]:
         if outer.depth > _MAX_DEPTH:
-            raise ModelError(f"functions are recursive, or nested more than {_MAX_DEPTH} deep")
+            raise _TooLargeError(f"functions are recursive, or nested more than {_MAX_DEPTH} deep")
         names = {**self._weights_of(body), **inputs}
         refused = dict.fromkeys(names, False)
         scopes = outer.names.new_child(names), outer.refused.new_child(refused)
@@ -149,7 +164,7 @@ class Importer:
         place = frame.place if frame.owner else frame.place + step.label
         self._count += 1
         if self._count > MAX_NODES:
-            raise ModelError(f"the model expands to more than {MAX_NODES} nodes")
+            raise _TooLargeError(f"the model expands to more than {MAX_NODES} nodes")
         if self._why_unsupported(step, frame.opsets) is None and not any(
             frame.refused[name] for name in step.reads
         ):
@@ -158,9 +173,9 @@ class Importer:
                     return self._converted(step, frame, place)
             except _BlockedError:
                 pass
+            except _TooLargeError:
+                raise
             except ModelError as error:
-                if self._count > MAX_NODES:
-                    raise
                 key = frame.owner or step.operator, place, error.cause
                 self._refusals[key] = isinstance(error, NotStaticError)
         self._survey(step, frame.opsets, place)

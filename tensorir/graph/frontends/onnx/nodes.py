@@ -11,7 +11,7 @@ from tensorir.graph.frontends.onnx import items
 from tensorir.graph.frontends.onnx.bodies import Attribute, Body
 from tensorir.graph.frontends.onnx.items import Host, Item, NotStaticError, Tensor
 from tensorir.graph.frontends.onnx.loading import Model
-from tensorir.graph.ir import values
+from tensorir.graph.ir import sizes, values
 from tensorir.graph.ir.sizes import Dim, Size
 from tensorir.graph.ir.values import Condition, Value
 
@@ -34,6 +34,9 @@ def converts(*operators: str) -> Callable[[Converter], Converter]:
 class Context(Protocol):
     model: Model
     conditions: set[Condition]
+    extents: set[
+        Size
+    ]  # sizes of tensors, whose formulas alone do not show that they are at least 0
 
     def evaluated(self, value: Value) -> Host | None: ...
 
@@ -144,9 +147,14 @@ class Node:
         """Integers that are an attribute in older opsets, and an optional input in newer ones."""
         return self.ints(position) if self.has(position) else self.get(name)
 
+    def at_most(self, low: Size, high: Size) -> bool:
+        """Whether `low <= high` in every call that does not fail."""
+        return any(sizes.at_most(low + x, high) for x in (0, *self.context.extents))
+
     def require(self, low: Size, high: Size) -> None:
         """Have each call check that `low <= high`."""
-        self.context.conditions.update(values.at_most(low, high))
+        if not self.at_most(low, high):
+            self.context.conditions.update(values.at_most(low, high))
 
 
 def static(size: Size, what: str) -> int:

@@ -6,13 +6,14 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tensorir import arith
 from tensorir.errors import ModelError, did_you_mean
 from tensorir.graph import ops
 from tensorir.graph.frontends.onnx import items
 from tensorir.graph.frontends.onnx.items import Item, NotStaticError
 from tensorir.graph.frontends.onnx.loading import Model
 from tensorir.graph.ir import sizes
-from tensorir.graph.ir.sizes import Size
+from tensorir.graph.ir.sizes import Dim, Size
 from tensorir.graph.ir.values import Condition, Graph, Value
 
 
@@ -102,6 +103,34 @@ def _fixed_sizes(
             if name != "" and known != size:
                 raise ModelError(f"shapes[{key!r}] gives {size} for a dimension that is {known}")
     return fixed
+
+
+def with_equal_symbols_merged(
+    inputs: Mapping[str, Item], outputs: Outputs
+) -> dict[str, Item] | None:
+    """New inputs, if the model requires some dimension to equal another or a constant."""
+    same: dict[Size, Size] = {}
+
+    def simplest(size: Size) -> Size:
+        while size in same:
+            size = same[size]
+        return size
+
+    for low, high, is_equality in sorted(as_graph(inputs, outputs).conditions, key=str):
+        gap = sizes.as_poly(high - low)
+        symbols = [sizes.as_size(arith.variable(x)) for x in sizes.symbols_in(gap)]
+        if is_equality and len(symbols) in (1, 2):
+            kept = symbols[0] if len(symbols) == 2 else abs(gap.const)
+            if high - low in (kept - symbols[-1], symbols[-1] - kept):
+                a, b = simplest(kept), simplest(symbols[-1])
+                if a != b and (isinstance(a, Dim) or isinstance(b, Dim)):
+                    same.update([(b, a) if isinstance(b, Dim) else (a, b)])
+    if not same:
+        return None
+    return {
+        name: placeholder(name, map(simplest, items.as_value(x).shape), items.code_of(x))
+        for name, x in inputs.items()
+    }
 
 
 def tensors_in(name: str, item: Item) -> Iterator[tuple[str, Value]]:

@@ -48,7 +48,7 @@ def masked(scores: Value, mask: Value | None) -> Value:
 def restricted(mask: Value | None, allowed: list[Value]) -> Value | None:
     """A mask that also excludes what any of `allowed` does."""
     if mask is not None and mask.dtype is BOOL:
-        mask, allowed = None, [mask, *allowed]
+        return restricted(None, [mask, *allowed])
     if not allowed:
         return mask
     every = functools.reduce(operator.and_, allowed)

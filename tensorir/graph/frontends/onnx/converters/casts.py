@@ -63,7 +63,7 @@ def converted(node: Node, x: Value, code: int) -> Item:
         return Widened(_rounded(cast(x, "float32"), *_SMALL_FLOATS[code]), code)
     if dtype.is_float and dtype.bits == 8:
         x = x if x.dtype == "float64" else cast(x, "float32")
-        greatest = float(ml_dtypes.finfo(numpy_type(dtype)).max)
+        greatest = float(ml_dtypes.finfo(numpy_type(dtype)).max)  # type: ignore[no-untyped-call]
         x = ops.clip(x, -greatest, greatest) if saturates else x
     return cast(x, dtype)
 
@@ -72,7 +72,7 @@ def _rounded(x: Value, fraction_bits: int, least_normal: float, greatest: float)
     """To the nearest number of a format that has no infinity and no NaN, with ties to even."""
     x = ops.clip(where(elementwise("isnan", x), 0, x), -greatest, greatest)
     binade = bitcast(bitcast(x, "int32") & _EXPONENT, "float32")
-    unit = elementwise("maximum", binade, least_normal) / 2**fraction_bits
+    unit = elementwise("maximum", binade, least_normal) / (1 << fraction_bits)
     return elementwise("nearbyint", x / unit) * unit
 
 

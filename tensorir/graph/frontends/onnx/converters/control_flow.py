@@ -1,4 +1,4 @@
-"""Branches, loops, sequences and optionals. A graph has none of these, so they are resolved here."""
+"""Branches, loops, sequences and optionals. A graph has none of these, so they end here."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def _if(node: Node) -> Result:
     # Exporters test whether a size is 0 or 1. Take the branch for typical sizes, and require those.
     (formula,) = condition.elements
     typical = sizes.estimate(formula)
-    node.context.conditions = before
+    node.context.conditions, node.context.extents = before, set()
     node.require(*((1, formula) if typical else (formula, 0)))
     return tuple(branch(bool(typical)))
 
@@ -106,7 +106,7 @@ def _loop(node: Node) -> Result:
     carried, rows = list(node.inputs[2:]), list[list[Item]]()
     has_rows = len(node.body("body").outputs) > len(carried) + 1
     limit = node.integer(0) if node.has(0) else sizes.MAX_SIZE
-    proceeds = node.item(1) or Host(True, BOOL)
+    proceeds: Item = node.item(1) or Host(True, BOOL)
     while len(rows) < limit:
         if (truth := _truth(node, proceeds) if node.has(1) else True) is False:
             break

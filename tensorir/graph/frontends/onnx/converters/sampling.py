@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -217,16 +216,21 @@ def _taps(place: Value, method: str) -> list[_Tap]:
 def _sampled(x: Value, leading: Sequence[Value], taps: Sequence[Sequence[_Tap]]) -> Value:
     """The weighted sum over the taps of each last axis of `x`, which is 0 outside its bounds.
     `leading` has the indices of its other axes."""
-    space, terms = x.shape[len(leading) :], []
-    for corner in itertools.product(*taps):
-        places = [(tap.place, size) for tap, size in zip(corner, space, strict=True)]
-        term = ops.gather(x, [*leading, *itertools.starmap(_index, places)])
-        if weights := [tap.weight for tap in corner if tap.weight]:
-            weight = functools.reduce(operator.mul, weights)
-            term = cast(term, weight.dtype) * weight
-        is_inside = functools.reduce(operator.and_, itertools.starmap(_is_inside, places))
-        terms.append(where(is_inside, term, 0))
-    return _total(terms)
+    axes = [
+        [(_index(place, size), _is_inside(place, size), weight) for place, weight in each]
+        for each, size in zip(taps, x.shape[len(leading) :], strict=True)
+    ]
+
+    def over_the_rest(indices: Sequence[Value]) -> Value:
+        if len(indices) == x.rank:
+            return ops.gather(x, indices)
+        terms = []
+        for index, is_inside, weight in axes[len(indices) - len(leading)]:
+            term = over_the_rest([*indices, index])
+            terms.append(where(is_inside, cast(term, weight.dtype) * weight if weight else term, 0))
+        return _total(terms)
+
+    return over_the_rest(leading)
 
 
 @converts("GridSample")

@@ -46,7 +46,12 @@ def _constant_of_shape(node: Node) -> Result:
 
 @converts("Shape")
 def _shape(node: Node) -> Result:
-    return Host.of_sizes(node.data(0).shape[node.get("start") : node.get("end")])
+    shape = node.data(0).shape[node.get("start") : node.get("end")]
+    for size in shape:
+        if not node.at_most(0, size):
+            node.require(0, size)
+            node.context.extents.add(size)
+    return Host.of_sizes(shape)
 
 
 @converts("Size")
@@ -57,7 +62,7 @@ def _size(node: Node) -> Result:
 @converts("Range")
 def _range(node: Node) -> Result:
     dtype = node.data(0).dtype
-    start, limit, step = (_whole(reshaped(node.host(n), ()).array.item()) for n in range(3))
+    start, limit, step = (_whole(node.host(n).array.item()) for n in range(3))
     if step == 0:
         raise ModelError("its step is 0")
     if any(isinstance(x, float | Ratio) for x in (start, limit, step)):
@@ -70,7 +75,7 @@ def _range(node: Node) -> Result:
     else:
         node.require(1, step)
         count = sizes.ceildiv(limit - start, step)
-    count = sizes.maximum(count, 0)
+    count = _not_negative(node, count)
     if isinstance(count, int) and count <= items.SMALL and dtype.is_integer:
         return Host(np.array([start + n * step for n in range(count)], object), dtype)
     return ops.cast(ops.formula([count], lambda i: start + i * step), dtype)
@@ -131,7 +136,11 @@ def _reshape(node: Node) -> Result:
     if not node.get("allowzero"):
         if 0 in shape[x.rank :]:
             raise ModelError(f"the shape {shape} copies an axis that the input lacks")
-        shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
+        # The copied axes cancel, so -1 has a value even if one of them is empty.
+        left = product(size for axis, size in enumerate(x.shape) if shape[axis : axis + 1] != [0])
+        rest = sizes.exact_quotient(left, product(size for size in shape if size not in (0, -1)))
+        known = {-1: rest} if rest is not None and shape.count(-1) == 1 else {}
+        shape = [x.shape[n] if size == 0 else known.get(size, size) for n, size in enumerate(shape)]
     return reshaped(x, shape)
 
 
@@ -250,26 +259,24 @@ def _slice(node: Node) -> Result:
     for axis, start, end, step in zip(
         distinct_axes(axes, x.rank), starts, ends, steps, strict=True
     ):
-        size = x.shape[axis]
+        size, is_symbolic = x.shape[axis], isinstance(start, Dim) or isinstance(end, Dim)
         step = max(-sizes.MAX_SIZE, min(step, sizes.MAX_SIZE))
         if step > 0:
             start, end = (_clamped(node, bound, size, 0, size) for bound in (start, end))
         else:
             start = _clamped(node, start, size, 0, size - 1)
             end = _clamped(node, end, size, -1, size - 1)
-        length = sizes.ceildiv(end - start if step > 0 else start - end, abs(step))
-        if not at_most(0, length) and not _holds_unless_empty(length):
-            length = sizes.maximum(length, 0)
+        span = end - start if step > 0 else start - end
+        # `x[1:]` and `x[a:b]` are required not to run backwards, for the reason in `_clamped`.
+        is_assumed = isinstance(span, Dim) and (is_symbolic or at_most(size - 1, span))
+        length = sizes.ceildiv(span if is_assumed else _not_negative(node, span), abs(step))
         if length != size or step != 1:
             x = sliced(x, axis, start, length, 1 if length == 1 else step)
     return x
 
 
-def _holds_unless_empty(length: Size) -> bool:
-    """Whether a length is one that the graph may require not to be negative."""
-    poly = sizes.as_poly(length)
-    is_linear = all(atom.var is not None for atom in poly.atoms)
-    return isinstance(length, Dim) and is_linear and poly.const >= -1
+def _not_negative(node: Node, size: Size) -> Size:
+    return size if node.at_most(0, size) else sizes.maximum(size, 0)
 
 
 def _clamped(node: Node, bound: Size, size: Size, low: int, high: Size) -> Size:
@@ -282,14 +289,14 @@ def _clamped(node: Node, bound: Size, size: Size, low: int, high: Size) -> Size:
     if isinstance(bound, int) and abs(bound) >= sizes.MAX_SIZE:
         return high if bound > 0 else sizes.minimum(low, high) if isinstance(high, int) else low
     is_assumed = isinstance(bound, Dim) or abs(bound) <= 1
-    if bound != 0 and at_most(bound, 0):
+    if bound != 0 and node.at_most(bound, 0):
         node.require(bound, -1)
         bound += size
     else:
         node.require(0, bound)
-    if at_most(high, bound):
+    if node.at_most(high, bound):
         return high
-    if at_most(bound, low):
+    if node.at_most(bound, low):
         return low
     if not is_assumed:
         return sizes.minimum(sizes.maximum(bound, low), high)
