@@ -14,7 +14,7 @@ from tensorir.errors import ModelError
 from tensorir.graph import ops
 from tensorir.graph.frontends.torch import symbolic, tensors
 from tensorir.graph.ir import sizes, views
-from tensorir.graph.ir.operators import Formula, View
+from tensorir.graph.ir.operators import Elementwise, Formula, Input, State, View
 from tensorir.graph.ir.sizes import Shape, Size
 from tensorir.graph.ir.values import Value
 from tensorir.ir import INT64, Var
@@ -95,17 +95,34 @@ def with_view_replaced(base: Value, view: ViewFunction, new: Value) -> Value:
     return scatter(base, indices, new, "replace")
 
 
-def without_reshapes(target: Value, new: Value) -> Value:
-    """`new`, as one scatter into `target` if it is a reshaped scatter into a reshaped `target`."""
-    inner = _scatters.get(new.source)
-    if not inner or new is new.source or new.offset != views.contiguous(new.shape):
-        return new
-    if new.size != new.source.size or new.shape != target.shape:
-        return new
-    shape = inner.target.shape
-    if not _is_same(inner.target, ops.reshape(target, shape)):
-        return new
-    return with_view_replaced(target, lambda x: ops.reshape(x, shape), new.source)
+def reshaped(x: Value, shape: Shape) -> Value:
+    """`ops.reshape`. A functionalized program writes through a reshaped view in three steps: it
+    reshapes, scatters, and reshapes back. That becomes one scatter."""
+    if (inner := _scatters.get(x)) and shape != x.shape:
+        base = inner.target.source
+        if base.shape == shape and _is_same(inner.target, ops.reshape(base, x.shape)):
+            return with_view_replaced(base, lambda y: ops.reshape(y, x.shape), x)
+    return ops.reshape(x, shape)
+
+
+def selected(condition: Value, new: Value, base: Value) -> Value:
+    """`ops.where`. `run_decompositions` turns `buffer[i] = row` into a choice for every element,
+    which becomes a scatter again."""
+    result = ops.where(condition, new, base)
+    is_buffer = isinstance(base.source.op, Input | State) or base in _scatters
+    fits = result.shape == base.shape and condition.rank == base.rank
+    if not is_buffer or not fits or condition.op != Elementwise("equal"):
+        return result
+    counter, chosen = condition.operands
+    axis = next((n for n in range(base.rank) if ops.iota(counter.shape, n).op == counter.op), None)
+    index = int(-1 if chosen.scalar is None else chosen.scalar)
+    if axis is None or index < 0 or not sizes.at_most(index + 1, counter.shape[axis]):
+        return result
+
+    def row(x: Value) -> Value:
+        return ops.squeeze(ops.slice_axis(x, axis, index, 1), axis)
+
+    return with_view_replaced(base, row, row(ops.broadcast_to(new, base.shape)))
 
 
 def _is_same(a: Value, b: Value) -> bool:

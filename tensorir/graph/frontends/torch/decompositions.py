@@ -75,9 +75,10 @@ def traced(
         rest = iter(given)
         flat = [next(rest) if isinstance(x, TensorType | Dim) else x for x in leaves]
         args, kwargs = pytree.tree_unflatten(flat, structure)
+        args = [[*x] if isinstance(x, list) else x for x in args]  # FX's lists are immutable.
         if (result := function(*args, **kwargs)) is NotImplemented:
             raise ModelError("not supported with these arguments")
-        return result
+        return [*result] if isinstance(result, tuple) else result
 
     with isolated(), FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True):
         inputs = [fake(x) for x in leaves if isinstance(x, TensorType | Dim)]
@@ -90,7 +91,7 @@ def traced(
                 raise symbolic.DataDependentError from None
             cause = str(error).partition("\n")[0] or type(error).__name__
             raise ModelError(f"PyTorch cannot decompose it: {cause}") from None
-    return Decomposed(module, symbols, symbols.guards([guard.expr for guard in shapes.guards]))
+    return Decomposed(module, symbols, symbols.guards(shapes))
 
 
 @contextmanager

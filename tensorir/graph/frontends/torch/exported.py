@@ -19,7 +19,7 @@ from tensorir.graph.frontends.torch.aliasing import Tensor
 from tensorir.graph.frontends.torch.interpreter import Conversion, Interpreter
 from tensorir.graph.frontends.torch.symbolic import SYMBOLIC, Symbols, bounds_of
 from tensorir.graph.ir import sizes
-from tensorir.graph.ir.values import Fixed, Graph, Value, located
+from tensorir.graph.ir.values import Condition, Fixed, Graph, Value, located
 from tensorir.ir import IRModule, PrimFunc
 
 _WEIGHTS = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR
@@ -142,7 +142,7 @@ class _Importer:
             self._mutated |= written
             return None
         conversion.require_supported()
-        conversion.conditions.update(symbols.guards(self._guards()))
+        conversion.conditions.update(self._guards(symbols))
         updates = [(old, x.read()) for x, old in initial.items() if x.read() is not old]
         return conversion.graph(inputs, [(name, _as_value(x)) for name, x in outputs], updates)
 
@@ -205,12 +205,18 @@ class _Importer:
         names = _output_names(self._program.call_spec.out_spec, len(returned))
         return [x for x in zip(names, returned, strict=True) if not isinstance(x[1], str | None)]
 
-    def _guards(self) -> list[Any]:
-        """What tracing assumed about the sizes, besides their ranges."""
-        traced = [x.meta["val"] for x in self._user_inputs]
+    def _guards(self, symbols: Symbols) -> list[Condition]:
+        traced = [x.meta.get("val") for x in self._user_inputs]
         numbers = [n for x in traced for n in (x.shape if isinstance(x, torch.Tensor) else [x])]
         env = next((x.node.shape_env for x in numbers if isinstance(x, torch.SymInt)), None)
-        return [] if env is None else [env.replace(guard.expr) for guard in env.guards]
+        if env is None:
+            return []
+        # A program from a file has its guards only as code. Running that on symbols records them.
+        if getattr(self._program, "_guards_code", None) and not env.tracked_fakes:
+            check = getattr(self._program.module(), "_guards_fn", None)
+            if check is not None:
+                check(*traced)
+        return symbols.guards(env)
 
 
 def _input(

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from tensorir.errors import ModelError
 from tensorir.graph import ops
 from tensorir.graph.frontends.refusals import Refusals
-from tensorir.graph.frontends.torch import aliasing, decompositions, lowerings, schemas, tensors
+from tensorir.graph.frontends.torch import decompositions, lowerings, schemas, tensors
 from tensorir.graph.frontends.torch.aliasing import Tensor
 from tensorir.graph.frontends.torch.decompositions import Decomposed, TensorType
 from tensorir.graph.frontends.torch.lowerings.table import Call
@@ -64,10 +64,9 @@ class Conversion:
         outputs: Iterable[tuple[str, Value]],
         updates: Iterable[tuple[Value, Value]],
     ) -> Graph:
-        written = [(old, aliasing.without_reshapes(old, new)) for old, new in updates]
-        written += lowerings.assertion_updates(self.assertions)
+        written = *updates, *lowerings.assertion_updates(self.assertions)
         conditions = frozenset(self.conditions)
-        return Graph(tuple(inputs), tuple(outputs), tuple(written), self.counts, conditions)
+        return Graph(tuple(inputs), tuple(outputs), written, self.counts, conditions)
 
 
 class Interpreter:
@@ -110,6 +109,7 @@ class Interpreter:
     def _stand_in(self, traced: Any) -> Any:
         try:
             if isinstance(traced, torch.Tensor):
+                self._symbols.declare_missing(traced)
                 shape = self._symbols.shape(traced)
                 return Tensor(ops.placeholder("refused", shape, tensors.as_dtype(traced.dtype)))
             return self._symbols.number(traced) if isinstance(traced, SYMBOLIC) else traced
@@ -192,6 +192,8 @@ class Interpreter:
                 if not schemas.returns_a_view(op, node):
                     return checked
                 return self._views(checked, given, lowered)
+        if torch.Tag.dynamic_output_shape in op.tags:
+            map_aggregate(traced, self._symbols.shape)  # It raises if a size depends on data.
         if schemas.is_random(op):
             raise ModelError("it draws random numbers")
         return self._checked(self._decomposed(op, given), traced)

@@ -93,7 +93,7 @@ class Part:
             self._weights = sorted(weights)
             snapshot = Snapshot(args, self._weights)
             converted, inputs = self._graph(args, weights)
-            build = _Build(graph.build(converted, **self._options), snapshot, inputs)  # type: ignore[operator]
+            build = _Build(graph.build(converted, **self._options), snapshot, inputs)
             self.prune()
             self._builds += (build,)
             if weights:  # A build holds its weights' memory, which must not outlive the module.
@@ -122,7 +122,8 @@ class Part:
                 operands.append(symbols.number(traced) if hasattr(traced, "node") else traced)
         given = {size for value in inputs for size in value.shape}
         for position, size in enumerate(operands):
-            if isinstance(size, sizes.Dim) and size not in given and (var := sizes.as_symbol(size)):
+            var = sizes.as_symbol(size) if isinstance(size, sizes.Dim) else None
+            if var is not None and size not in given:
                 conversion.counts[var] = ops.placeholder(var.name, (), "int64")
                 inputs[conversion.counts[var]] = position, None
                 given.add(size)

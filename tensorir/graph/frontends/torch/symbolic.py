@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, TypeVar
 
 import sympy
@@ -41,6 +42,9 @@ _ON_FLOATS = {
     "PowByNatural": "pow", "ToFloat": "copy", "FloorToInt": "floor", "CeilToInt": "ceil",
     "TruncToInt": "trunc", "TruncToFloat": "trunc", "RoundToInt": "nearbyint",
 }  # fmt: skip
+_TORCH = Path(torch.__file__).parent
+_LAYOUT_PACKAGES = "_prims", "_prims_common"
+_LAYOUT_FUNCTIONS = "_reshape_view_helper", "matmul", "should_fold", "__torch_function__"
 _MAX_DENOMINATOR = 1 << 16  # With a greater one, a product in floating point may be rounded.
 
 
@@ -75,6 +79,13 @@ class Symbols:
         (var,) = size.poly.variables
         self.examples[var] = low if example is None else int(example)
         return size
+
+    def declare_missing(self, tensor: Any) -> None:
+        """Make sizes of the data that a tensor's shape depends on."""
+        for size in tensor.shape:
+            for symbol in () if isinstance(size, int) else size.node.expr.free_symbols:
+                if symbol not in self._sizes:
+                    self.declare(symbol, str(symbol), 0, sizes.MAX_SIZE, None)
 
     def example(self, size: Size) -> int:
         return sizes.evaluate(size, self.examples)
@@ -182,9 +193,10 @@ class Symbols:
             return [*values.at_most(*self._ordered(expr))]
         return [*values.at_most(1, self.size(expr))]
 
-    def guards(self, assumed: list[Any]) -> list[Condition]:
-        """The conditions for what tracing assumed, except that sizes are neither 0 nor 1."""
-        return [c for x in assumed if not _is_about_0_or_1(x) for c in self.conditions(x)]
+    def guards(self, env: Any) -> list[Condition]:
+        """The conditions for what tracing assumed about the sizes, besides their ranges."""
+        needed = (env.replace(guard.expr) for guard in env.guards if not _is_incidental(guard))
+        return [condition for expr in needed for condition in self.conditions(expr)]
 
 
 def bounds_of(ranges: Mapping[Any, Any], symbol: Any) -> tuple[Any, Any]:
@@ -194,12 +206,19 @@ def bounds_of(ranges: Mapping[Any, Any], symbol: Any) -> tuple[Any, Any]:
     return 0 if bounds.lower == 2 else bounds.lower, bounds.upper
 
 
-def _is_about_0_or_1(guard: Any) -> bool:
-    if isinstance(guard, sympy.Ne):
-        return guard.rhs in (0, 1) and not guard.lhs.is_Add and "Mod" not in str(guard.lhs)
-    if not guard.is_Relational or isinstance(guard, sympy.Eq) or not guard.lts.is_Integer:
+def _is_incidental(guard: Any) -> bool:
+    """PyTorch's own code asks whether sizes are 0 or 1, and compares them to choose strides. The
+    answers change no result, and would exclude a batch of 1."""
+    expr, frame = guard.expr, guard.sloc.framework_loc
+    path = Path(getattr(frame, "filename", ""))
+    if not path.is_relative_to(_TORCH) or not expr.is_Relational or isinstance(expr, sympy.Eq):
         return False
-    return bool(guard.lts + (guard.rel_op in "<>") <= 2 and not guard.gts.is_Add)
+    if path.parent.name in _LAYOUT_PACKAGES or frame.name.startswith(_LAYOUT_FUNCTIONS):
+        return True
+    if isinstance(expr, sympy.Ne):
+        return expr.rhs in (0, 1) and not isinstance(expr.lhs, sympy.Add) and "Mod" not in str(expr)
+    is_small = expr.lts.is_Integer and expr.lts + (expr.rel_op in "<>") <= 2
+    return bool(is_small and not expr.gts.is_Add)
 
 
 def evaluated(

@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorir.errors import ModelError
 from tensorir.graph import ops
+from tensorir.graph.frontends.torch.aliasing import selected
 from tensorir.graph.frontends.torch.lowerings.table import (
     Call,
     Operand,
@@ -245,7 +246,7 @@ def _shift_right(call: Call, x: Operand, amount: Operand) -> Value:
 
 @lowers("where", "prims::where")
 def _where(call: Call, condition: Value, a: Operand, b: Operand) -> Value:
-    return ops.where(ops.cast(condition, BOOL), converted(a, call.dtype), converted(b, call.dtype))
+    return selected(ops.cast(condition, BOOL), converted(a, call.dtype), converted(b, call.dtype))
 
 
 @lowers("masked_fill")

@@ -249,3 +249,40 @@ def _searchsorted(
 @lowers("bucketize")
 def _bucketize(call: Call, x: Operand, edges: Value, *, out_int32: bool, right: bool) -> Value:
     return _searchsorted(call, edges, x, out_int32=out_int32, right=right)
+
+
+@lowers("repeat_interleave.Tensor")
+def _repeated_indices(call: Call, counts: Value, *, output_size: object) -> Value:
+    ends = ops.scan(ops.cast(counts, "int64"), 0)
+    return _searchsorted(call, ends, ops.iota(call.shape, 0), out_int32=False, right=True)
+
+
+@lowers("histc")
+def _histogram(call: Call, x: Value, bins: int, low: float, high: float) -> Value:
+    if not low < high:
+        raise ModelError("its range must be given")
+    flat = ops.reshape(x, [x.size])
+    place = ops.cast((flat - low) * bins / converted(high - low, x.dtype), "int64")
+    counts = ops.cast((flat >= low) & (flat <= high), "int64")
+    return ops.scatter(ops.full([bins], 0, "int64"), [ops.clip(place, 0, bins - 1)], counts, "add")
+
+
+@lowers("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
+def _embedding_bag(call: Call, table: Value, index: Value, starts: Value, *args: Any) -> Any:
+    """The other results are for the backward pass."""
+    mode, weights, padding = args[1], args[3], args[5] if len(args) > 5 else None
+    count, places = call.shape[0], ops.iota(index.shape, 0)
+    bags = (
+        ops.reduce(
+            "add", ops.cast(ops.unsqueeze(places, 1) >= ops.cast(starts, "int64"), "int64"), [1]
+        )
+        - 1
+    )
+    if padding is not None and padding >= 0:
+        bags = ops.where(ops.elementwise("equal", index, padding), count, bags)
+    rows = call.wide(ops.take(table, index, 0))
+    rows = rows * ops.unsqueeze(call.wide(weights), 1) if weights else rows
+    zeros = ops.full([count + 1, table.shape[1]], 0, rows.dtype)  # The last bag is discarded.
+    reduce = ("sum", "mean", "amax")[mode]
+    found = _reduced(zeros, [ops.unsqueeze(bags, 1), 1], rows, reduce, reduce == "sum")
+    return [ops.slice_axis(found, 0, 0, count), None, None, None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,8 @@ from tensorir.graph.frontends.torch.lowerings.table import Call, Operand, conver
 from tensorir.graph.ir.operators import accumulator
 from tensorir.graph.ir.sizes import Size
 from tensorir.graph.ir.values import Value
-from tensorir.ir import BOOL
+from tensorir.ir import BOOL, DType, PrimFunc
+from tensorir.script import parse
 
 
 def _as_result(call: Call, *operands: Value) -> list[Value]:
@@ -58,6 +60,63 @@ def _einsum(call: Call, equation: str, operands: Sequence[Value], *, path: objec
     if call.dtype is BOOL:
         return NotImplemented
     return ops.einsum(equation, _as_result(call, *operands))
+
+
+@lowers("bilinear")
+def _bilinear(call: Call, a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
+    product = ops.einsum("...i,oij,...j->...o", [call.wide(x) for x in (a, weight, b)])
+    return product + call.wide(bias) if bias else product
+
+
+@lowers("_grouped_mm", "transformers::grouped_mm_fallback")
+def _grouped_matmul(call: Call, x: Value, weights: Value, ends: Value | None, *more: Any) -> Value:
+    """Each run of rows has its own matrix, as in a mixture of experts."""
+    if ends is None or (x.rank, weights.rank) != (2, 3) or any(more[:1]):
+        raise ModelError("only runs of rows by a stack of matrices, with no bias, are supported")
+    is_after = ops.iota([x.shape[0], 1], 0) >= ops.cast(ends, "int64")
+    groups = ops.reduce("add", ops.cast(is_after, "int64"), [1])
+    is_used = groups < weights.shape[0]
+    func = _indexed_product(x.dtype, *fixed(*weights.shape))
+    (product,) = ops.call(func, [x, ops.move_axis(weights, 2, 1), ops.where(is_used, groups, 0)])
+    return ops.where(ops.unsqueeze(is_used, 1), product, 0)
+
+
+@functools.cache
+def _indexed_product(dtype: DType, count: int, depth: int, columns: int) -> PrimFunc:
+    wide = accumulator(dtype)
+    return parse(f"""
+@T.prim_func
+def grouped_matmul(
+    X: T.Buffer(("rows", {depth}), "{dtype}"),
+    W: T.Buffer(({count}, {columns}, {depth}), "{dtype}"),
+    Group: T.Buffer(("rows",), "int64"),
+    Y: T.Buffer(("rows", {columns}), "{wide}"),
+):
+    for i, j, k in T.grid(X.shape[0], {columns}, {depth}):
+        with T.block("product"):
+            vi, vj, vk = T.axis.remap("SSR", [i, j, k])
+            with T.init():
+                Y[vi, vj] = T.{wide}(0)
+            Y[vi, vj] += T.{wide}(X[vi, vk]) * T.{wide}(W[Group[vi], vj, vk])""")["grouped_matmul"]
+
+
+@lowers("mkldnn_rnn_layer")
+def _lstm_layer(call: Call, x: Value, *args: Any) -> list[Value | None]:
+    """One direction of one layer, which is what `lstm` decomposes into. It is unrolled."""
+    input_weight, weight, input_bias, bias, hidden, cell, is_reversed, *_ = args
+    has_biases, (length,) = args[11], fixed(x.shape[0])
+    given = ops.linear(x, input_weight, input_bias + bias if has_biases else None)
+    outputs, shape = {}, hidden.shape
+    for step in range(length)[:: -1 if is_reversed else 1]:
+        gates = call.wide(ops.slice_axis(given, 0, step, 1) + ops.linear(hidden, weight))
+        enter, keep, new, leave = (
+            ops.elementwise(function, ops.slice_axis(gates, -1, n * shape[-1], shape[-1]))
+            for n, function in enumerate(("sigmoid", "sigmoid", "tanh", "sigmoid"))
+        )
+        cell = keep * call.wide(cell) + enter * new
+        hidden = outputs[step] = ops.cast(leave * ops.elementwise("tanh", cell), x.dtype)
+    sequence = ops.concat([outputs[step] for step in range(length)], 0)
+    return [sequence, ops.reshape(hidden, shape), ops.reshape(cell, shape), None]
 
 
 # Convolutions

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from tensorir.errors import ModelError
 from tensorir.graph import ops
 from tensorir.graph.frontends.torch.lowerings.layers import per_axis
 from tensorir.graph.frontends.torch.lowerings.table import Call, along, converted, fixed, lowers
@@ -135,8 +137,7 @@ def _adaptive_max_pool(count: int, call: Call, x: Value, shape: object) -> list[
 
 def _nearest(is_exact: bool, call: Call, x: Value, shape: Any, *scales: Any) -> Value:
     """`is_exact` takes the element nearest to the centre of each cell, not to its corner."""
-    factors = scales[0] if len(scales) == 1 and isinstance(scales[0], list) else scales
-    for axis, factor in zip(range(2, x.rank), [*factors, None, None], strict=False):
+    for axis, factor in zip(range(2, x.rank), _factors(scales), strict=False):
         x = _resized(x, axis, call.shape[axis], factor, is_exact)
     return x
 
@@ -155,6 +156,46 @@ def _resized(x: Value, axis: int, size: Size, factor: Any, is_exact: bool) -> Va
     return ops.take(x, ops.elementwise("minimum", ops.cast(centres * step, "int64"), old - 1), axis)
 
 
+def _triangle(distance: Value) -> Value:
+    return ops.relu(1 - distance)
+
+
+def _cubic(distance: Value) -> Value:
+    """Keys's kernel, with a = -0.5."""
+    near = (distance * 1.5 - 2.5) * distance * distance + 1
+    far = ((distance * -0.5 + 2.5) * distance - 4) * distance + 2
+    return ops.where(distance < 1, near, ops.where(distance < 2, far, 0))
+
+
+def _antialiased(
+    kernel: Callable[[Value], Value], call: Call, x: Value, shape: Any, corners: bool, *scales: Any
+) -> Value:
+    """A product with a matrix of weights along each axis. Shrinking widens the kernel."""
+    if not x.dtype.is_float:
+        raise ModelError(f"not supported for {x.dtype}")
+    x = call.wide(x)
+    for axis, factor in zip((2, 3), _factors(scales), strict=False):
+        old, size = x.shape[axis], call.shape[axis]
+        if old == size:
+            continue
+        if corners:
+            step = call.wide(0) if size == 1 else call.wide(old - 1) / (size - 1)
+        else:
+            step = 1 / call.wide(factor) if factor else call.wide(old) / size
+        cells, centres = (call.wide(ops.iota([old, size], n)) + 0.5 for n in (0, 1))
+        weights = kernel(ops.elementwise("abs", cells - centres * step) / ops.clip(step, 1, None))
+        weights /= ops.reduce("add", weights, [0], keep=True)
+        x = ops.move_axis(ops.matmul(ops.move_axis(x, axis, -1), weights), -1, axis)
+    return x
+
+
+def _factors(scales: Sequence[Any]) -> list[Any]:
+    """One overload has a list of them, or None, and another has an argument for each axis."""
+    return [*(scales[0] if isinstance(scales[0], list) else scales), None, None]
+
+
+lowers("_upsample_bilinear2d_aa")(functools.partial(_antialiased, _triangle))
+lowers("_upsample_bicubic2d_aa")(functools.partial(_antialiased, _cubic))
 for _count in 1, 2, 3:
     for _name, _lowering in {
         "max_pool{}d": _max_pool,

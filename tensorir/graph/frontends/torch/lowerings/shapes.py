@@ -9,7 +9,7 @@ from typing import Any
 from tensorir.errors import ModelError
 from tensorir.graph import ops
 from tensorir.graph.frontends.torch import tensors
-from tensorir.graph.frontends.torch.aliasing import with_view_replaced
+from tensorir.graph.frontends.torch.aliasing import reshaped, with_view_replaced
 from tensorir.graph.frontends.torch.lowerings.table import (
     Call,
     Operand,
@@ -46,10 +46,19 @@ def _view_as_type(call: Call, x: Value, dtype: object) -> Value:
 
 @lowers(
     *("view", "view_copy", "view_as", "reshape", "reshape_as", "_unsafe_view", "_reshape_alias"),
-    *("flatten", "unflatten", "ravel", "squeeze", "squeeze_copy", "unsqueeze", "unsqueeze_copy"),
+    *("flatten", "unflatten", "ravel", "unsqueeze", "unsqueeze_copy"),
     *("prims::squeeze", "prims::split_dim", "prims::collapse_view", "prims::reshape"),
 )
 def _reshape(call: Call, x: Value, *args: object) -> Value:
+    return reshaped(x, call.shape)
+
+
+@lowers("squeeze", "squeeze_copy")
+def _squeeze(call: Call, x: Value, dims: int | Sequence[int] | None = None) -> Value:
+    """A symbolic size of 1 would change the rank."""
+    for axis in axes_of(x, dims) if dims != [] else ():
+        if isinstance(size := x.shape[axis], sizes.Dim):
+            call.require(values.at_most(2, size))
     return ops.reshape(x, call.shape)
 
 

@@ -1,0 +1,222 @@
+"""`torch.compile(backend="tensorir")`."""
+
+import copy
+import gc
+import warnings
+import weakref
+from contextlib import suppress
+
+import pytest
+from support.tools import needs_packages
+
+from tensorir import graph
+from tensorir.graph.ir.operators import Program
+
+with suppress(ImportError):
+    import torch
+    from graph.torch_import.running import Evaluator, assert_same, with_state
+    from torch import nn
+
+pytestmark = needs_packages("torch")
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    """A warning means that something ran in PyTorch."""
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "tensorir")
+        yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def evaluated(monkeypatch):
+    """The graphs that the backend builds. The evaluator runs them, which takes less time."""
+    graphs = []
+    monkeypatch.setattr(graph, "build", lambda g: graphs.append(g) or Evaluator(g), raising=False)
+    return graphs
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="tensorir", **options)
+
+
+def small_model():
+    return nn.Sequential(nn.Linear(40, 8), nn.BatchNorm1d(8), nn.GELU()).eval()
+
+
+def test_a_model_is_compiled():
+    model, x = small_model(), torch.randn(3, 40)
+    fast = compiled(model, options={"target": "llvm", "trials": 0, "progress": False})
+    assert_same(fast(x), model(x))
+
+
+def test_an_unsupported_operator_runs_in_pytorch(evaluated):
+    def f(x):
+        y = torch.linalg.cholesky(x @ x.T + torch.eye(3)).T
+        return (y[1:].relu() + x[:2]).digamma().digamma(), y
+
+    x = torch.rand(3, 3)
+    with pytest.warns(UserWarning, match="tensorir") as caught:
+        assert_same(compiled(f)(x), f(x))
+    (warning,) = (str(x.message) for x in caught if "tensorir" in str(x.message))
+    assert "aten::linalg_cholesky_ex" in warning and warning.count("aten::digamma") == 1
+    assert len(evaluated) == 2
+
+
+def test_gradients_are_right(evaluated):
+    model, x = small_model().train(), torch.randn(3, 40)
+    twin = copy.deepcopy(model)
+    with torch.enable_grad(), pytest.warns(UserWarning, match="needs gradients"):
+        compiled(model)(x).square().sum().backward()
+        twin(x).square().sum().backward()
+    assert_same(*([[p.grad for p in m.parameters()], [*m.buffers()]] for m in (model, twin)))
+
+
+def replace_data(model):
+    model[0].weight.data = model[0].weight * 2
+
+
+def replace_parameter(model):
+    model[0].bias = nn.Parameter(torch.randn(8))
+
+
+def write_through_numpy(model):
+    model[0].weight.detach().numpy()[...] += 1
+
+
+CHANGES = [
+    lambda model: model[0].weight[3, 7].add_(5),
+    lambda model: model.load_state_dict(small_model().state_dict()),
+    lambda model: model[0].weight.data.mul_(2),
+    lambda model: model[1].running_mean.add_(1),
+    replace_data,
+    replace_parameter,
+    write_through_numpy,
+]
+
+
+def test_weights_are_constants_but_never_stale(evaluated, monkeypatch):
+    monkeypatch.setattr("tensorir.graph.frontends.torch.parts._MAX_BUILDS", 99)
+    model, x = small_model(), torch.randn(3, 40)
+    fast = compiled(model)
+    for change in (lambda model: None), *CHANGES:
+        change(model)
+        assert_same([fast(x), fast(x)], [model(x)] * 2)
+    assert [len(g.inputs) for g in evaluated] == [1] * (len(CHANGES) + 1)
+
+
+def test_a_weight_that_keeps_changing_becomes_an_input(evaluated):
+    model, x = small_model(), torch.randn(3, 40)
+    fast = compiled(model)
+    for _ in range(10):
+        model[0].bias += 1
+        assert_same(fast(x), model(x))
+    assert [len(g.inputs) for g in evaluated] == [1, 1, 1, 2]
+
+
+def test_instances_share_code_but_not_weights(evaluated):
+    f, x = compiled(lambda model, x: model(x)), torch.randn(3, 40)
+    models = [small_model() for _ in range(6)]
+    for model in models[:2] * 2:
+        assert_same(f(model, x), model(x))
+    assert len(evaluated) == 2
+    for model in models * 2:
+        assert_same(f(model, x), model(x))
+    assert len(evaluated) <= 5
+
+
+@pytest.mark.slow
+def test_weights_are_freed_with_their_module():
+    f, x = compiled(lambda model, x: model(x), options={"progress": False}), torch.randn(3, 40)
+    f(small_model(), x)
+    model = small_model()
+    f(model, x)
+    storage = weakref.ref(model[0].weight.untyped_storage())
+    del model
+    gc.collect()
+    gc.collect()
+    assert storage() is None
+
+
+@pytest.mark.slow
+def test_weights_from_inference_mode_are_inputs(evaluated):
+    with torch.inference_mode():
+        model, x = small_model(), torch.randn(3, 40)
+        fast = compiled(model)
+        fast(x)
+        model[0].weight[3, 7] += 5
+        assert_same(fast(x), model(x))
+    assert len(evaluated) == 1
+
+
+@pytest.mark.slow
+def test_one_build_serves_every_size():
+    def f(x, n, scale):
+        y = (x.reshape(-1)[1:] * scale + n).cumsum(0)
+        return y.digamma().neg(), y.shape[0] + n
+
+    fast = compiled(f, dynamic=True, options={"progress": False})
+    with pytest.warns(UserWarning, match="digamma"):
+        fast(torch.rand(2, 3), 5, 0.5)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        args = torch.rand(7, 4), 9, 1.5
+        assert_same(fast(*args), f(*args))
+        args = torch.rand(7, 4) + 9, -2, 1.5
+        with pytest.warns(UserWarning, match="this call runs in PyTorch"):
+            assert_same(fast(*args), f(*args))
+
+
+@pytest.mark.slow
+def test_strides_aliases_and_writes_are_as_in_eager_mode():
+    def f(x, image):
+        y = x.mul_(2) + 1
+        return y, y[1:].T, x[0], image.relu_().sin(), y.clone()
+
+    def arguments():
+        torch.manual_seed(0)
+        return torch.randn(4, 6)[:, ::2], torch.randn(2, 3, 4, 5).to(
+            memory_format=torch.channels_last
+        )
+
+    mine, theirs = arguments(), arguments()
+    results, expected = compiled(f, options={"progress": False})(*mine), f(*theirs)
+    assert [x.stride() for x in results] == [x.stride() for x in expected]
+    for each in results, expected:
+        each[0].add_(1)
+        each[2].add_(1)
+    assert_same([results, mine], [expected, theirs])
+
+
+@pytest.mark.slow
+def test_a_cache_is_written_in_place(evaluated):
+    def step(cache, new, at):
+        cache[1, :, at] = new
+        return cache[1].sum(1)
+
+    model, new = with_state(step, 2, 3, 50), torch.randn(3, 1)
+    twin, fast = copy.deepcopy(model), compiled(model)
+    for at in torch.tensor([[3], [4]]):
+        assert_same([fast(new, at), model.state], [twin(new, at), twin.state])
+    (g,) = evaluated
+    ((cache, updated),) = g.updates
+    assert isinstance(updated.op, Program) and updated.operands[0] is cache
+
+
+@pytest.mark.slow
+def test_other_devices_and_random_numbers_are_left_to_pytorch(evaluated):
+    def f(x, other):
+        return (x + 1) * torch.rand_like(x), other.sin()
+
+    args = torch.ones(3), torch.ones(2, device="meta")
+    with pytest.warns(UserWarning, match=r"aten::rand_like .*aten::sin \(on the device meta\)"):
+        torch.manual_seed(0)
+        result, other = compiled(f)(*args)
+    torch.manual_seed(0)
+    assert_same(result, f(*args)[0])
+    assert other.is_meta
+
+
+def test_a_misspelt_option_is_an_error():
+    with pytest.raises(Exception, match="has no option 'trails'"):
+        compiled(torch.relu, options={"trails": 3})(torch.ones(2))
