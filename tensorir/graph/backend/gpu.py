@@ -122,7 +122,9 @@ class GpuRunner:
             for place in (x for x in self._places if x.area != "weights"):
                 area, number = place
                 data = None if area == "arena" else self._on_host(frame, place)
-                size = max(known.shape(self._plan.slots[number])) if data is None else data.size
+                size = (
+                    max(known[x] for x in self._plan.slots[number]) if data is None else data.size
+                )
                 memory[place] = device.allocate(size, area)
                 stack.callback(device.free, memory[place])
                 if data is None or not size:

@@ -31,7 +31,7 @@ class Inputs:
             if isinstance(x.op, Input)
         ]
         bindings = find_bindings(specs, {}, ())
-        names = [x.name for x in (*specs, *bindings)]
+        names = [x.name for x in specs] + [x.name for x in bindings]
         for name in values.keys() - names:
             hint = suggest(name, [*map(printable, names)])
             raise ArgumentError(f'the model has no input or size "{name}"', hint=hint)
