@@ -1,6 +1,6 @@
 """Builds random graphs, and compares each with the same computation in numpy.
 
-    python scripts/fuzz_graphs.py FIRST_SEED LAST_SEED
+python scripts/fuzz_graphs.py FIRST_SEED LAST_SEED
 """
 
 import argparse

@@ -15,6 +15,7 @@ from tensorir.analysis.sites import is_exact
 from tensorir.arith import Guard, Poly, variable
 from tensorir.arith.guards import (
     all_zero,
+    guard_polys,
     involves,
     map_guard,
     proves,
@@ -166,6 +167,11 @@ def _search(target: Access, covers: Sequence[Access], depth: int, ordered: bool)
     point = find_point(tuple(wanted), unless)
     if point is None:
         return None
-    fixed = [var for var in target.site.facts.ranges if var not in target.free(0)]
+    # Sizes have ranges. A scalar parameter has none, and may decide whether a cover runs.
+    tested = (variables_in(filter(None, guard_polys(x.site.guard))) - {*x.free(0)} for x in covers)
+    scalars = sorted((var for var in set().union(*tested) if var.is_index), key=lambda x: x.serial)
+    fixed = dict.fromkeys(
+        x for x in (*target.site.facts.ranges, *scalars) if x not in target.free(0)
+    )
     sizes = tuple((var, point.values[var]) for var in fixed if var in point.values)
     return Gap(dependences.execution(target, point, {}), cell(point), sizes)

@@ -132,27 +132,42 @@ class RandomGraph:
         start = int(self.rng.integers(size)) if isinstance(size, int) else 0
         if step < 0:
             return self.both(lambda v: ops.flip(v, axis), lambda a: np.flip(a, axis), x)
-        length, cut = sizes.ceildiv(size - start, step), (*[slice(None)] * axis, slice(start, None, step))
-        return self.both(lambda v: ops.slice_axis(v, axis, start, length, step), lambda a: a[cut], x)
+        length, cut = (
+            sizes.ceildiv(size - start, step),
+            (*[slice(None)] * axis, slice(start, None, step)),
+        )
+        return self.both(
+            lambda v: ops.slice_axis(v, axis, start, length, step), lambda a: a[cut], x
+        )
 
     def add_pad(self, x):
         before, after = self.rng.choice([0, 0, 1, 2], (2, len(x.shape))).tolist()
         mode, widths = self.pick(["constant", "edge", "wrap"]), [*zip(before, after, strict=True)]
         if mode == "constant":
             return self.both(lambda v: ops.pad(v, before, after), lambda a: np.pad(a, widths), x)
-        return self.both(lambda v: ops.pad_with_copies(v, before, after, mode), lambda a: np.pad(a, widths, mode), x)
+        return self.both(
+            lambda v: ops.pad_with_copies(v, before, after, mode),
+            lambda a: np.pad(a, widths, mode),
+            x,
+        )
 
     def add_concat(self, x):
         axis = self.axis(x)
         other = self.weight([*x.shape[:axis], self.pick([1, 3, 8]), *x.shape[axis + 1 :]])
-        parts = [x, other, self.pick([y for y in self.pairs if y.shape == x.shape])][: self.pick([2, 3])]
+        parts = [x, other, self.pick([y for y in self.pairs if y.shape == x.shape])][
+            : self.pick([2, 3])
+        ]
         return self.both(lambda *v: ops.concat(v, axis), lambda *a: np.concatenate(a, axis), *parts)
 
     def add_reduce(self, x):
         axes, keep = tuple({self.axis(x), self.axis(x)}), self.rng.random() < 0.7
         if self.rng.random() < 0.5:
-            return self.both(lambda v: ops.mean(v, axes, keep), lambda a: a.mean(axes, keepdims=keep), x)
-        return self.both(lambda v: ops.reduce("maximum", v, axes, keep), lambda a: a.max(axes, keepdims=keep), x)
+            return self.both(
+                lambda v: ops.mean(v, axes, keep), lambda a: a.mean(axes, keepdims=keep), x
+            )
+        return self.both(
+            lambda v: ops.reduce("maximum", v, axes, keep), lambda a: a.max(axes, keepdims=keep), x
+        )
 
     def add_normalize(self, x):
         axes = tuple({self.axis(x), len(x.shape) - 1})
@@ -175,7 +190,9 @@ class RandomGraph:
             return None
         square, offset = [*x.shape[:-2], x.shape[-1], x.shape[-1]], self.pick([None, 0, 2])
         q, k, v = (
-            self.both(ops.matmul, np.matmul, x, self.weight(square[-2:], 0.2)) if self.rng.random() < 0.7 else x
+            self.both(ops.matmul, np.matmul, x, self.weight(square[-2:], 0.2))
+            if self.rng.random() < 0.7
+            else x
             for _ in range(3)
         )
 
@@ -185,7 +202,9 @@ class RandomGraph:
                 scores = np.where(np.tri(*scores.shape[-2:], offset, bool), scores, -np.inf)
             return softmax(scores, -1) @ v
 
-        return self.both(lambda *v: ops.attention(*v, 0.25, causal_offset=offset), attended, q, k, v)
+        return self.both(
+            lambda *v: ops.attention(*v, 0.25, causal_offset=offset), attended, q, k, v
+        )
 
     def add_conv(self, x):
         count, channels = len(x.shape) - 2, x.shape[1 % len(x.shape)]
@@ -199,7 +218,9 @@ class RandomGraph:
 
         def convolved(a, w):
             a = np.pad(a, [(0, 0)] * 2 + [(n, n) for n in edge])
-            a = sliding_window_view(a, [taps] * count, axes)[:, :, *[slice(None, None, stride)] * count]
+            a = sliding_window_view(a, [taps] * count, axes)[
+                :, :, *[slice(None, None, stride)] * count
+            ]
             parts = zip(np.split(a, groups, 1), np.split(w, groups), strict=True)
             summed = ([1, *(n + count for n in axes)], [1, *axes])
             return np.moveaxis(np.concatenate([np.tensordot(*x, summed) for x in parts], -1), -1, 1)
@@ -229,12 +250,18 @@ class RandomGraph:
     def add_scatter(self, x):
         axis, rank = self.axis(x), len(x.shape)
         is_input = self.rng.random() < 0.5
-        target = self.input(x.shape) if is_input else self.pick([y for y in self.pairs if y.shape == x.shape])
+        target = (
+            self.input(x.shape)
+            if is_input
+            else self.pick([y for y in self.pairs if y.shape == x.shape])
+        )
         index = self.indices(x, axis, 2)
 
         def ours(old, new, i):
             own = ops.reshape(i, [2, *[1] * (rank - axis - 1)])
-            return ops.scatter(old, [own if n == axis else n for n in range(rank)], ops.take(new, i, axis), "add")
+            return ops.scatter(
+                old, [own if n == axis else n for n in range(rank)], ops.take(new, i, axis), "add"
+            )
 
         def theirs(old, new, i):
             np.add.at(result := old.copy(), (*[slice(None)] * axis, i), new.take(i, axis))

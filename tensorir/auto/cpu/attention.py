@@ -32,10 +32,14 @@ class Attention(NamedTuple):
     name: str
 
 
+def is_maximum(nest: Nest) -> bool:
+    update = reduction_of(nest.block.body[-1], nest.block) if nest.block.body else None
+    return update is not None and update.op == "max"
+
+
 def plan_attention(graph: Graph, machine: Machine, choices: Choices) -> Iterator[Attention]:
     for block, nest in graph.nests.items():
-        update = nest.block.body and reduction_of(nest.block.body[-1], nest.block)
-        if not (update and update.op == "max" and nest.is_whole and nest.spatial and nest.reducing):
+        if not (is_maximum(nest) and nest.is_whole and nest.spatial and nest.reducing):
             continue
         chain = find_online_chain(graph.program.func, nest.block)
         if not isinstance(chain, OnlineChain) or all(x.weight is None for x in chain.sums):

@@ -13,6 +13,7 @@ from tensorir import arith
 from tensorir.arith import Facts, Poly
 from tensorir.auto.choices import Choices
 from tensorir.auto.cost.machine import Machine
+from tensorir.auto.cpu.attention import is_maximum
 from tensorir.auto.stages.graph import Graph
 from tensorir.auto.stages.nest import Nest, volume
 from tensorir.auto.stages.terms import has_reuse
@@ -40,6 +41,10 @@ def plan_versions(graph: Graph, machine: Machine, choices: Choices) -> Versions 
         options: dict[tuple[int, ...], float] = {(few // 2,): 1.1}
         if is_simple and len(reductions) < _SMALL_FUNCTION:
             options[1, few] = 1.0
+        elif not is_simple and any(map(is_maximum, reductions)):
+            options = {
+                (1,): 1.0
+            }  # Attention: a tile of a few queries is no faster than a full one.
         limits = choices.choose("versions", options)
         return Versions(arith.to_expr(size), limits)
     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,13 +14,28 @@ from tensorir.analysis.layouts import flat_index
 from tensorir.arith import Facts, Poly
 from tensorir.arith.guards import guard_polys
 from tensorir.arith.poly import variables_in
-from tensorir.ir import Binary, Block, Buffer, Call, DType, Expr, For, Load, Store, Var, While
+from tensorir.ir import (
+    Binary,
+    Block,
+    Buffer,
+    Call,
+    DType,
+    Expr,
+    For,
+    IntImm,
+    Load,
+    PrimFunc,
+    Store,
+    Var,
+    While,
+)
 from tensorir.ir.traverse import body_exprs, substmts, variables
 from tensorir.schedule import nests
 from tensorir.schedule.program import Program
 from tensorir.schedule.rebinding import visible_loops
 
 SYMBOLIC_SIZE = 256  # the assumed value of a symbolic size
+EXPECTED_SIZES = "expected_sizes"  # the attribute of a function that gives other values
 _LARGE_SIZE = 1536
 _CALL_WORK, _DIVISION_WORK = 16, 6  # in additions
 
@@ -145,7 +161,7 @@ class Nest:
         self.loops = nests.own_loops(self.around)
         site = program.site(block)
         self.facts, outer = site.inside(block).facts, len(site.inside(block).guard)
-        self.sizes = _limited_sizes(program, block)
+        self.sizes = _limited_sizes(program, block) | expected_sizes(program.func)
         shared = frozenset(x.loop_var for x in program.all_loops(block) if x not in self.loops)
         accesses = block_accesses(block, site)
         self.is_scalar = all(_is_element(access) for access in accesses)
@@ -252,6 +268,17 @@ def _keys(access: Access, facts: Facts, loops: Sequence[For]) -> frozenset[Var]:
     if access.named not in (None, access.buffer) or not used or not all(x.is_index for x in used):
         return frozenset(loop.loop_var for loop in loops)
     return variables_in(arith.index_poly(var, facts) for var in used)
+
+
+def expected_sizes(func: PrimFunc) -> dict[Var, int]:
+    """The values that the function's attribute gives to its sizes, by name."""
+    given = func.attrs.get(EXPECTED_SIZES)
+    if not isinstance(given, Mapping):
+        return {}
+    scalars = (param for param in func.params if isinstance(param, Var))
+    names = variables(*scalars, *(size for buffer in func.buffers for size in buffer.shape))
+    found = {var: given.get(var.name) for var in names}
+    return {var: operator.index(x) for var, x in found.items() if isinstance(x, int | IntImm)}
 
 
 def _limited_sizes(program: Program, block: Block) -> dict[Var, int]:

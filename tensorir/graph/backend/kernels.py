@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 from tensorir import arith, te
-from tensorir.arith import Poly
+from tensorir.arith import Facts, Poly
+from tensorir.graph.backend.kernel_sizes import Basis, with_expected_sizes
 from tensorir.graph.backend.recipes import Argument, Node, Recipe
 from tensorir.graph.ir import sizes, views
 from tensorir.graph.ir.lazy import Index, Lazy, Scope
@@ -49,21 +50,24 @@ def _size_variables(func: PrimFunc) -> list[Var]:
 
 def program_function(op: Program) -> Function:
     known = dict(op.sizes)
-    return Function(op.func, (), tuple(known[var] for var in implicit_sizes(op.func)))
+    return Function(
+        with_expected_sizes(op.func), (), tuple(known[var] for var in implicit_sizes(op.func))
+    )
 
 
 def recipe_function(recipe: Recipe) -> Function:
-    writer = _Writer(recipe, {})
+    """The kernel's variables need not be the graph's symbols. They are chosen to be whole axes."""
+    writer = _Writer(recipe, Basis())
     result = writer.result()
-    # Symbols that occur only as a product, as the batch and the length often do, become one size.
-    if merged := _products(writer.scope.formulas):
-        writer = _Writer(recipe, merged)
+    shapes = [*(shape for _, shape in writer.parameters), recipe[-1].shape]
+    if (basis := Basis.of(writer.scope.formulas, shapes)).sizes:
+        writer = _Writer(recipe, basis)
         result = writer.result()
     tensors = [*writer.parameters.values(), result]
     bare = {size for tensor in tensors for size in tensor._buffer.shape}
     scalars = [x for x in writer.variables.values() if x.as_expr() not in bare]
-    func = te.create_prim_func([*tensors, *scalars])
-    values = {x.as_expr(): writer.size_of(symbol) for symbol, x in writer.variables.items()}
+    func = with_expected_sizes(te.create_prim_func([*tensors, *scalars]))
+    values = {x.as_expr(): basis.size_of(symbol) for symbol, x in writer.variables.items()}
     passed = _size_variables(func)
     names = dict.fromkeys(
         x.op.name for x in sorted(recipe, key=_prominence) if x.op.name not in _SILENT
@@ -88,41 +92,20 @@ class _RecordingScope(Scope):
         return super().scalar(formula, at)
 
 
-def _products(formulas: Iterable[Poly]) -> dict[Symbol, tuple[Symbol, ...]]:
-    """For each symbol that always occurs in a product with some others, all of those."""
-
-    def monomials(poly: Poly) -> Iterator[tuple[arith.Atom, ...]]:
-        yield from poly.terms
-        yield from (x for atom in poly.atoms for arg in atom.args for x in monomials(arg))
-
-    places: dict[Symbol, list[Hashable]] = defaultdict(list)
-    for monomial in dict.fromkeys(x for poly in formulas for x in monomials(poly)):
-        for atom in monomial:
-            if isinstance(atom.var, Symbol):
-                places[atom.var].append(monomial)
-    together = {x: tuple(y for y in places if places[y] == places[x]) for x in places}
-    return {symbol: found for symbol, found in together.items() if len(found) > 1}
-
-
 class _Writer:
-    def __init__(self, recipe: Recipe, merged: Mapping[Symbol, tuple[Symbol, ...]]) -> None:
-        self.recipe, self.merged = recipe, merged
+    def __init__(self, recipe: Recipe, basis: Basis) -> None:
+        self.recipe, self.basis = recipe, basis
         self.variables: dict[Symbol, Variable] = {}
         self.parameters: dict[tuple[int, Shape], te.Tensor] = {}
         self.scope = _RecordingScope(self._variable)
         self.scope.formulas = []
 
     def _variable(self, symbol: Symbol) -> Poly:
-        if self.merged.get(symbol, [symbol])[0] is not symbol:
-            return Poly.of(1)
-        if symbol not in self.variables:
-            self.variables[symbol] = te.var(f"n{len(self.variables) or ''}")
-        return arith.variable(self.variables[symbol]._var)
-
-    def size_of(self, symbol: Symbol) -> Size:
-        return sizes.product(
-            sizes.Dim(arith.variable(x)) for x in self.merged.get(symbol, [symbol])
-        )
+        stated = self.basis.symbols.get(symbol, arith.variable(symbol))
+        for new in (x for x in sizes.symbols_in(stated) if x not in self.variables):
+            self.variables[new] = te.var(f"n{len(self.variables) or ''}")
+        own: dict[Var, Poly] = {x: arith.variable(var._var) for x, var in self.variables.items()}
+        return arith.substitute(stated, own, Facts())
 
     def result(self) -> te.Tensor:
         scope, values, weights = self.scope, list[Lazy](), list[int]()

@@ -54,7 +54,7 @@ class Scope:
         given = {
             x: as_value(i).as_expr() for x, i in zip(views.AXES, at, strict=False) if x in used
         }
-        
+
         def rebuilt(node: Expr, operands: Sequence[Expr]) -> Expr:
             if isinstance(node, Binary):  # An index may be wider than the variable it replaces.
                 return build.binary(node.op, *operands)

@@ -19,7 +19,6 @@ from tensorir.graph.ir.lazy import Index, Lazy, Scope, converted
 from tensorir.graph.ir.sizes import Shape, Size, at_most
 from tensorir.ir import FLOAT32, INT64, Call, DType, PrimFunc, StringImm, Var, calls
 from tensorir.ir.arrays import Array
-from tensorir.ir.build import equals
 from tensorir.te.functions import lifted
 from tensorir.te.values import Value as Scalar
 from tensorir.te.values import as_value
