@@ -104,8 +104,20 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
         given = zip(self._types.items(), _ordered(inputs, [*self._types]), strict=True)
         arguments = {name: _argument(name, x, declared) for (name, declared), x in given}
         arrays = [array for argument in arguments.values() for array in _arrays_in(argument)]
-        version = self._general or self._specialized(arguments, arrays)
-        return self._outputs(*version.run(arrays))  # type: ignore[no-any-return]
+        return self._outputs(*self._results(arguments, arrays))  # type: ignore[no-any-return]
+
+    def _results(self, arguments: Mapping[str, Any], arrays: Sequence[Array]) -> list[Any]:
+        if self._general is None:
+            return self._specialized(arguments, arrays).run(arrays)
+        try:
+            return self._general.run(arrays)
+        except ArgumentError as error:
+            # The general version assumes, for example, that no symbolic axis is broadcast.
+            try:
+                version = self._specialized(arguments, arrays)
+            except ModelError:
+                raise error from None
+        return version.run(arrays)
 
     def _specialized(self, arguments: Mapping[str, Any], arrays: Sequence[Array]) -> _Version:
         structure = [*map(_structure, arguments.values())]

@@ -43,6 +43,7 @@ def one_node(operator, *operands, opset=21, outputs=1, symbolic=(), **attributes
             constants.append(x if isinstance(x, onnx.TensorProto) else constant(x))
             constants[-1].name = name
     results = [f"y{n}" for n in range(outputs)]
+    attributes = {name.removesuffix("_"): x for name, x in attributes.items()}
     node = helper.make_node(op_type, names, results, domain=domain, **attributes)
     results = [*map(helper.make_empty_tensor_value_info, results)]
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]

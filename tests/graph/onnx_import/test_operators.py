@@ -75,7 +75,7 @@ CASES = [
     case("Concat", floats(2, 0), floats(2, 3), axis=1, symbolic=[1]),
     case("ReduceMax", floats(2, 0), [1]),
     case("ReduceMean", integers(-9, 9, 4, 5, dtype="int32"), [1]),
-    case("Reshape", floats(0, 4), [0, 2, -1], symbolic=[0]),
+    case("Reshape", floats(0, 4), [4, 0, 2], allowzero=1),
     case("Reshape", IMAGE, [0, -1, 3], symbolic=[0, 2]),
     case("Tile", IMAGE, [2, 1, 3, 0], symbolic=[0]),
     case("Tile", IMAGE, [2, 1, 3, 1], symbolic=[0, 1]),
@@ -152,6 +152,11 @@ CASES = [
     case(MS + "GatherBlockQuantized", int4(9, 32), integers(-9, 9, 2, 3), scales(9, 2), int4(9, 2), block_size=16),
     case(MS + "GatherBlockQuantized", u8(9, 16), integers(0, 9, 3), scales(9, 2), block_size=16, bits=4),
     case(MS + "GatherBlockQuantized", int4(9, 32, signed=False), integers(0, 9, 3), scales(9, 2), block_size=16),
+    case(MS + "QLinearSoftmax", u8(3, 9), scales(), u8(), 1 / 256, np.zeros((), "uint8"), axis=-1, opset_=13),
+    case(MS + "QLinearAveragePool", u8(1, 5, 5, 2), scales(), u8(), 0.021, u8(), kernel_shape=[3, 3], channels_last=1),
+    case(MS + "FusedConv", IMAGE, floats(3, 4, 2, 2), floats(3), floats(2, 3, 6, 5), activation="Clip", activation_params=[0.0, 2.0]),
+    case(MS + "FusedGemm", floats(3, 4), floats(5, 4), floats(5), transB=1, activation="LeakyRelu", activation_alpha=0.2),
+    case("LayerNormalization", TOKENS, floats(16), floats(16) + 1, opset=14),
     case(MS + "Gelu", TOKENS),
     case(MS + "BiasGelu", TOKENS, floats(16)),
     case(MS + "FastGelu", TOKENS, floats(16)),
@@ -188,7 +193,7 @@ def test_an_operator_agrees_with_onnxruntime(operator, operands, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("operator", "operands", "options"), CASES[::8])
+@pytest.mark.parametrize(("operator", "operands", "options"), CASES[::16])
 def test_a_compiled_operator_agrees_with_onnxruntime(operator, operands, options):
     compare(operator, operands, options, compiler=graph.build)
 

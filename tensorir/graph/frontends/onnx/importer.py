@@ -203,11 +203,11 @@ class Importer:
         if step.operator in REFUSED:
             return REFUSED[step.operator]
         schema = _schema_of(step, opsets)
-        if (
-            schema is None
-            and step.operator in CONVERTERS
-            and onnx.defs.has(step.op_type, step.domain)
-        ):
+        is_missing = (
+            not schema and step.operator in CONVERTERS and onnx.defs.has(step.op_type, step.domain)
+        )
+        # onnxruntime's optimiser writes LayerNormalization into models of any opset.
+        if is_missing and step.operator != "LayerNormalization":
             return f"it is not in opset {opsets.get(step.domain, 0)}, which the model imports"
         return None if step.operator in CONVERTERS or (schema and schema.has_body) else ""
 

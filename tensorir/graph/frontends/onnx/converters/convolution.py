@@ -76,11 +76,11 @@ def per_channel(x: Value | None, rank: int) -> Value | None:
 
 def convolved(node: Node, x: Value, weight: Value, dtype: Any = None) -> Value:
     window = _window(node, x, weight.shape[2:])
-    return ops.conv(x, weight, *window[1:], node["group"], dtype=dtype)
+    return ops.conv(x, weight, *window[1:], node.get("group", 1), dtype=dtype)
 
 
 @converts("Conv")
-def _conv(node: Node) -> Result:
+def conv(node: Node) -> Value:
     x, weight, bias = node.tensor(0), node.tensor(1), node.optional(2, 1)
     if bias is None or x.dtype is not weight.dtype:
         return convolved(node, x, weight)
@@ -153,7 +153,7 @@ def _max_pool(node: Node) -> Result:
 
 
 @converts("AveragePool")
-def _average_pool(node: Node) -> Result:
+def average_pool(node: Node) -> Value:
     x = node.tensor(0)
     declared = _window(node, x, node["kernel_shape"])
     window = _rounded_up(node, x, declared)

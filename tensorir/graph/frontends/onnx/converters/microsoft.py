@@ -1,15 +1,17 @@
-"""The fused operators that onnxruntime's optimisers write into transformer models."""
+"""The fused operators that onnxruntime's optimisers write into models."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from tensorir.errors import ModelError
 from tensorir.graph import ops
 from tensorir.graph.frontends.onnx.converters import attention
 from tensorir.graph.frontends.onnx.converters.attention import merged_heads, split_heads
+from tensorir.graph.frontends.onnx.converters.convolution import conv
+from tensorir.graph.frontends.onnx.converters.elementwise import ACTIVATIONS
 from tensorir.graph.frontends.onnx.converters.indexing import element, with_axes
-from tensorir.graph.frontends.onnx.converters.reductions import affine
+from tensorir.graph.frontends.onnx.converters.reductions import affine, gemm
 from tensorir.graph.frontends.onnx.nodes import Node, Result, converts
 from tensorir.graph.ir.sizes import Size
 from tensorir.graph.ir.values import Value
@@ -38,6 +40,29 @@ def _gelu(node: Node) -> Result:
 def _quick_gelu(node: Node) -> Result:
     x = widened(node.tensor(0))
     return cast(x * elementwise("sigmoid", x * node.get("alpha", 1.702)), node.tensor(0).dtype)
+
+
+def _activated(node: Node, x: Value, parameters: Sequence[float]) -> Value:
+    functions: dict[str | None, Callable[..., Value]] = {
+        None: lambda x: x,
+        "Relu": ops.relu,
+        "Clip": ops.clip,
+        "Sigmoid": lambda x: elementwise("sigmoid", x),
+        "Tanh": lambda x: elementwise("tanh", x),
+    }
+    return node.choice("activation", {**functions, **ACTIVATIONS})(x, *parameters)
+
+
+@converts("com.microsoft::FusedConv")
+def _fused_conv(node: Node) -> Result:
+    total = affine(conv(node), None, node.optional(3))
+    return _activated(node, total, node.get("activation_params", ()))
+
+
+@converts("com.microsoft::FusedGemm")
+def _fused_gemm(node: Node) -> Result:
+    names = (f"activation_{name}" for name in ("alpha", "beta", "gamma"))
+    return _activated(node, gemm(node), [node[name] for name in names if name in node.attributes])
 
 
 @converts("com.microsoft::FusedMatMul")

@@ -4,14 +4,15 @@ decides what is stored."""
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tensorir.errors import ModelError
 from tensorir.graph import ops
 from tensorir.graph.frontends.onnx import items
 from tensorir.graph.frontends.onnx.converters import casts
-from tensorir.graph.frontends.onnx.converters.convolution import convolved
+from tensorir.graph.frontends.onnx.converters.convolution import average_pool, convolved
 from tensorir.graph.frontends.onnx.converters.indexing import with_axes
-from tensorir.graph.frontends.onnx.converters.reductions import affine
+from tensorir.graph.frontends.onnx.converters.reductions import affine, softmax
 from tensorir.graph.frontends.onnx.items import INTEGER_BITS, Item, as_value
 from tensorir.graph.frontends.onnx.nodes import Node, Result, converts
 from tensorir.graph.ir import sizes
@@ -203,11 +204,23 @@ def _global_average(node: Node, x: Value) -> Value:
     )
 
 
+def _average_pool(node: Node, x: Value) -> Value:
+    channels = -1 if node.get("channels_last") else 1
+    pooled = average_pool(replace(node, inputs=[ops.move_axis(x, channels, 1)]))
+    return ops.move_axis(pooled, 1, channels)
+
+
+def _softmax(node: Node, x: Value) -> Value:
+    return softmax(replace(node, op_type="Softmax", opset=node["opset"], inputs=[x]))
+
+
 _IN_FLOATS: dict[str, Callable[..., Value]] = {
     "QLinearAdd": lambda node, a, b: a + b,
     "QLinearMul": lambda node, a, b: a * b,
     "QLinearSigmoid": lambda node, x: elementwise("sigmoid", x),
     "QLinearLeakyRelu": lambda node, x: ops.where(x < 0, x * node.get("alpha", 0.01), x),
+    "QLinearSoftmax": _softmax,
+    "QLinearAveragePool": _average_pool,
     "QLinearGlobalAveragePool": _global_average,
 }
 

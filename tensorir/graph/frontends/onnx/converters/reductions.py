@@ -117,11 +117,11 @@ def _hardmax(x: Value, axis: int) -> Value:
 
 
 @converts("Softmax", "LogSoftmax", "Hardmax")
-def _softmax(node: Node) -> Result:
+def softmax(node: Node) -> Value:
     functions: dict[str, Callable[[Value, int], Value]]
     functions = {"Softmax": ops.softmax, "LogSoftmax": _log_softmax, "Hardmax": _hardmax}
     x, function = node.tensor(0), functions[node.op_type]
-    axis = ops.axis_of(node["axis"], x.rank)
+    axis = ops.axis_of(node.get("axis", -1), x.rank)
     if node.opset >= 13:
         return function(x, axis)
     rows = ops.reshape(x, [*x.shape[:axis], product(x.shape[axis:])])
@@ -232,13 +232,13 @@ def _matmul(node: Node) -> Result:
 
 
 @converts("Gemm")
-def _gemm(node: Node) -> Result:
+def gemm(node: Node) -> Value:
     a, b, c = node.tensor(0, *[2] * (node.opset < 29)), node.tensor(1, 2), node.optional(2)
-    a = ops.move_axis(a, -1, -2) if node["transA"] and a.rank > 1 else a
-    b = ops.permute(b, [1, 0]) if node["transB"] else b
+    a = ops.move_axis(a, -1, -2) if node.get("transA") and a.rank > 1 else a
+    b = ops.permute(b, [1, 0]) if node.get("transB") else b
     if any(x.dtype is not a.dtype for x in (b, c or b)):
         raise ModelError("its inputs must have one type")
-    alpha, beta = node["alpha"], node["beta"]
+    alpha, beta = node.get("alpha", 1.0), node.get("beta", 1.0)
     result = ops.matmul(a, b, widened(a).dtype)
     if not (alpha.is_integer() and beta.is_integer()):
         result = _real(result)

@@ -47,17 +47,19 @@ def _dft(node: Node) -> Result:
     axis = ops.axis_of(node.integer(2) if node.has(2) else node.get("axis", -2), x.rank)
     if axis == x.rank - 1:
         raise ModelError("its axis cannot be the last, which has the real and imaginary parts")
-    is_real, given = is_inverse and is_half, x.shape[axis]
-    length = node.size(1) if node.has(1) else 2 * (given - 1) if is_real else given
-    rows = sizes.minimum(given, length // 2 + 1 if is_real else length)
-    matrix = _matrix(
-        length, rows, length // 2 + 1 if is_half and not is_real else length, is_inverse
-    )
-    if is_real:  # Each term but the first and the middle one also stands for its conjugate.
-        is_paired = cast(ops.iota([rows], 0) * 2 % length, "bool")
-        matrix = ops.slice_axis(ops.where(with_axes(is_paired, 3), matrix * 2, matrix), 3, 0, 1)
+    if is_inverse and not is_half:
+        # The standard's cases for it expect the rounding errors of one FFT where the result is 0.
+        raise ModelError("its inverse is supported only with onesided=1")
+    given = x.shape[axis]
+    length = node.size(1) if node.has(1) else 2 * (given - 1) if is_inverse else given
+    terms = length // 2 + 1 if is_half else length
+    rows = sizes.minimum(given, terms if is_inverse else length)
+    matrix = _matrix(length, rows, length if is_inverse else terms, is_inverse)
+    if is_inverse:  # Each term but the first and the middle one also stands for its conjugate.
+        is_paired = with_axes(cast(ops.iota([rows], 0) * 2 % length, "bool"), 3)
+        matrix = ops.slice_axis(ops.where(is_paired, matrix * 2, matrix), 3, 0, 1) / length
     signal = ops.move_axis(ops.slice_axis(x, axis, 0, rows), axis, -2)
-    return ops.move_axis(_transformed(signal, matrix / length if is_inverse else matrix), -2, axis)
+    return ops.move_axis(_transformed(signal, matrix), -2, axis)
 
 
 @converts("STFT")
