@@ -19,12 +19,13 @@ from tensorir.graph.ir.values import Condition, Value
 Result: TypeAlias = "Item | tuple[Item, ...]"
 Converter: TypeAlias = Callable[["Node"], Result]
 _Choice = TypeVar("_Choice")
+_Function = TypeVar("_Function", bound=Converter)
 
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(*operators: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
+def converts(*operators: str) -> Callable[[_Function], _Function]:
+    def register(converter: _Function) -> _Function:
         CONVERTERS.update(dict.fromkeys(operators, converter))
         return converter
 

@@ -139,7 +139,7 @@ def _reshape(node: Node) -> Result:
         # The copied axes cancel, so -1 has a value even if one of them is empty.
         left = product(size for axis, size in enumerate(x.shape) if shape[axis : axis + 1] != [0])
         rest = sizes.exact_quotient(left, product(size for size in shape if size not in (0, -1)))
-        known = {-1: rest} if rest is not None and shape.count(-1) == 1 else {}
+        known: dict[Size, Size] = {-1: rest} if rest is not None and shape.count(-1) == 1 else {}
         shape = [x.shape[n] if size == 0 else known.get(size, size) for n, size in enumerate(shape)]
     return reshaped(x, shape)
 
