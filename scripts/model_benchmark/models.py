@@ -72,7 +72,7 @@ class Step(nn.Module):
         cache = transformers.DynamicCache()
         for layer in range(len(past) // 2):
             cache.update(past[2 * layer], past[2 * layer + 1], layer)
-        logits = self.model(tokens, past_key_values=cache, use_cache=True).logits
+        logits = self.model(tokens, cache=cache, use_cache=True).logits
         return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
 
 

@@ -123,7 +123,7 @@ class BuiltModel(Model):
             if not structural_equal(new.body, made.body, map_free_vars=True):
                 hint = f'Start from model.schedule("{name}", fresh=True).'
                 raise ScheduleError(f"this is not a schedule of the kernel {name}", hint=hint)
-            if not structural_equal(new.params, old.params, map_free_vars=True):
+            if any(a is not b for a, b in zip(new.params, old.params, strict=True)):
                 raise ScheduleError(f"a schedule of {name} must keep the layouts of its parameters")
             kernels[name] = Compiled(old, self.target, compile_schedule(sch, name, self.target))
         return BuiltModel(

@@ -21,4 +21,4 @@ def optimize(graph: Graph, machine: Machine) -> Graph:
     graph = products.merge_siblings(graph)
     if not machine.target.gpu:
         graph = rewritten(graph, partial(winograd.where_faster, machine))
-    return rewritten(graph, packing.Packing(machine))
+    return rewritten(graph, packing.Packing(graph, machine))

@@ -26,7 +26,7 @@ from tensorir.graph.ir.operators import (
 )
 from tensorir.graph.ir.products import Conv, MatMul
 from tensorir.graph.ir.sizes import Size
-from tensorir.graph.ir.values import Value, apply, in_order
+from tensorir.graph.ir.values import Graph, Value, apply, in_order
 from tensorir.graph.ops import basic
 from tensorir.graph.passes.rewriting import Uses, with_operands
 
@@ -36,36 +36,56 @@ _CHUNK = 1 << 16
 
 
 class Packing:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, graph: Graph, machine: Machine) -> None:
         self._machine = machine
         self._narrow_type = cache(_narrow_type)
+        products = (x for x in graph.values() if isinstance(x.op, MatMul) and x.rank == 2)
+        self._transposed_in = {
+            x.operands[1].source: x for x in products if _is_transpose(x.operands[1])
+        }
 
     def __call__(self, value: Value, uses: Uses) -> Value | None:
-        op, is_cpu = value.op, not self._machine.target.gpu
+        op = value.op
         if value.is_constant or not isinstance(op, MatMul | Conv | Gather):
             return None
         x, weights, *_ = value.operands
         if isinstance(op, Gather):
-            table = self._narrowed(x) if isinstance(x.op, Constant) else x
-            return ops.cast(apply(op, table, *value.operands[1:]), value.dtype)
-        if isinstance(op, MatMul) and is_compressed(weights):
-            return apply(op, x, _unfolded(weights))
-        if not is_cpu:
-            return None
-        width = panel_width(self._machine, accumulator(value.dtype))
-        if isinstance(op, Conv):
-            if not weights.is_constant:
-                return None
-            by_filter = ops.permute(weights, [*range(2, weights.rank), 1, 0])
-            stored = _in_panels(by_filter, 0, width) if op.groups == 1 else _stored(by_filter)
-            return apply(op, x, ops.permute(stored, [-1, -2, *range(weights.rank - 2)]))
+            return ops.cast(apply(op, self._table(x), *value.operands[1:]), value.dtype)
+        if isinstance(op, MatMul):
+            return apply(
+                op, x, _unfolded(weights) if is_compressed(weights) else self._matrix(value)
+            )
+        return apply(op, x, self._filters(value, op)) if weights.is_constant else None
+
+    def _width(self, product: Value) -> int:
+        """A GPU's threads read whole rows."""
+        is_gpu, dtype = self._machine.target.gpu, accumulator(product.dtype)
+        return sizes.MAX_SIZE if is_gpu else panel_width(self._machine, dtype)
+
+    def _table(self, table: Value) -> Value:
+        """An embedding that is tied to the last layer's weights shares their panels."""
+        if not isinstance(table.op, Constant):
+            return table
+        if product := self._transposed_in.get(table):
+            return ops.permute(self._matrix(product), [1, 0])
+        return self._narrowed(table)
+
+    def _filters(self, conv: Value, op: Conv) -> Value:
+        by_filter = ops.permute(conv.operands[1], [*range(2, conv.rank), 1, 0])
+        stored = (
+            _in_panels(by_filter, 0, self._width(conv)) if op.groups == 1 else _stored(by_filter)
+        )
+        return ops.permute(stored, [-1, -2, *range(conv.rank - 2)])
+
+    def _matrix(self, product: Value) -> Value:
+        x, weights = product.operands
         distinct, axes = basic.without_broadcast(weights)
-        if not distinct.is_constant or axes[-2:] != [value.rank - 2, value.rank - 1]:
-            return None
+        if not distinct.is_constant or axes[-2:] != [product.rank - 2, product.rank - 1]:
+            return weights
         if not sizes.at_most(_MANY_ROWS, x.shape[-2]):
             distinct = self._narrowed(distinct)
-        stored = _in_panels(distinct, distinct.rank - 2, width)
-        return apply(op, x, ops.reindex(stored, weights.shape, lambda *at: [at[n] for n in axes]))
+        stored = _in_panels(distinct, distinct.rank - 2, self._width(product))
+        return ops.reindex(stored, weights.shape, lambda *at: [at[n] for n in axes])
 
     def _narrowed(self, weights: Value) -> Value:
         """The same numbers in 16 bits, if they all convert back exactly."""
@@ -80,6 +100,12 @@ class Packing:
             is_moved = isinstance(x.op, View | Concat)
             new[x] = apply(x.op, *(new[y] for y in x.operands)) if is_moved else ops.cast(x, dtype)
         return new[weights]
+
+
+def _is_transpose(value: Value) -> bool:
+    source = value.source
+    is_matrix = isinstance(source.op, Constant) and source.shape == value.shape[::-1]
+    return is_matrix and value.offset == ops.permute(source, [1, 0]).offset
 
 
 def _narrow_type(value: Value) -> str | None:
