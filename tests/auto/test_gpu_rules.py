@@ -221,3 +221,27 @@ def test_any_choices_keep_the_meaning(seed):
     sch = Space(Machine.of(tensorir.Target("cuda"))).apply(tensorir.Schedule(mod), AtRandom(seed))
     sizes = {var.name: 2 + seed % 6 for var in symbolic_sizes(mod)}
     assert_same_on_gpu(mod, all_in_kernels(sch.mod), sizes=sizes)  # No rule reaches a bare loop.
+
+
+@needs_cxx
+@pytest.mark.parametrize("width", [8, 64])
+def test_rows_that_scalar_parameters_count(width):
+    """Such a count could be negative, so the fused rows have bounds checks."""
+    func = tensorir.parse(f"""
+@T.prim_func
+def main(x: T.handle, y: T.handle, m: T.int32, n: T.int32):
+    X = T.match_buffer(x, (m * n, {width}))
+    Y = T.match_buffer(y, (m * n, {width}))
+    Sum = T.alloc_buffer((m, n))
+    for i, j, k in T.grid(m, n, {width}):
+        with T.block("sum"):
+            vi, vj, vk = T.axis.remap("SSR", [i, j, k])
+            with T.init():
+                Sum[vi, vj] = 0.0
+            Sum[vi, vj] += X[vi * n + vj, vk]
+    for i, j, k in T.grid(m, n, {width}):
+        with T.block("Y"):
+            vi, vj, vk = T.axis.remap("SSS", [i, j, k])
+            Y[vi * n + vj, vk] = X[vi * n + vj, vk] - Sum[vi, vj]
+""")
+    assert_same_on_gpu(func, auto_schedule(func, "cuda"), sizes={"m": 3, "n": 5})

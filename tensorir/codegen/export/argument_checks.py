@@ -9,7 +9,7 @@ from functools import reduce
 
 from tensorir import ir
 from tensorir.codegen.export.header import DTYPES
-from tensorir.codegen.export.reporting import Reporting, literal, load, null
+from tensorir.codegen.export.reporting import Reporting, literal, load, null, text
 from tensorir.codegen.llvm import arithmetic
 from tensorir.codegen.llvm.writer import Value
 from tensorir.ir import BOOL, HANDLE, INT32, INT64, Buffer, Expr, Var
@@ -22,6 +22,38 @@ from tensorir.runtime.cpu.abi import Status, wide
 
 _DATA, _DTYPE, _NDIM, _SHAPE, _STRIDES = 0, 8, 12, 16, 24  # the offsets in a TensorIRArray
 _MAY_OVERFLOW = {"+": "sadd", "-": "ssub", "*": "smul"}
+
+# The name of the first span that meets the span `own`, or null. With a test for each pair of arrays
+# instead, the entry of a model with a hundred arrays takes minutes to compile.
+_SPAN = "{ i64, i64, ptr }"  # begin, end, name
+_OVERLAPPING = f"""
+define internal ptr @overlapping(ptr %first, ptr %last, ptr %own) {{
+start:
+  %mine = load {_SPAN}, ptr %own
+  %begin = extractvalue {_SPAN} %mine, 0
+  %end = extractvalue {_SPAN} %mine, 1
+  br label %test
+test:
+  %other = phi ptr [%first, %start], [%next, %again]
+  %span = load {_SPAN}, ptr %other
+  %from = extractvalue {_SPAN} %span, 0
+  %to = extractvalue {_SPAN} %span, 1
+  %below = icmp ult i64 %from, %end
+  %above = icmp ult i64 %begin, %to
+  %meets = and i1 %below, %above
+  %differs = icmp ne ptr %other, %own
+  %overlaps = and i1 %meets, %differs
+  br i1 %overlaps, label %found, label %again
+again:
+  %next = getelementptr {_SPAN}, ptr %other, i64 1
+  %done = icmp eq ptr %other, %last
+  br i1 %done, label %none, label %test
+found:
+  %name = extractvalue {_SPAN} %span, 2
+  ret ptr %name
+none:
+  ret ptr null
+}}"""
 
 
 class Array:
@@ -63,9 +95,10 @@ class Arguments:
             self._check_layout(array)
             self.inputs[array.buffer.data] = self._data(array, alignments.get(array.buffer.data, 1))
         outputs = [signature.params[position] for position in signature.written]
-        for array in self.arrays:
+        spans = self._spans() if outputs else []
+        for array, span in zip(self.arrays, spans, strict=False):
             if array.buffer in outputs:
-                self._check_output(array)
+                self._check_output(array, span, spans)
 
     def refuse(self, param: Buffer | Var, condition: Value, form: str, *values: Value) -> None:
         form = f'parameter "{literal(param.name)}" expects {form}'
@@ -177,13 +210,26 @@ class Arguments:
                 self.refuse(buffer, array.is_filled & (past > 0), form, past)
         return data
 
-    def _check_output(self, output: Array) -> None:
-        buffer = output.buffer
-        for other in self.arrays:
-            if other is not output:
-                meets = (other.begin < output.end) & (output.begin < other.end)
-                form = f'memory apart from the output "{literal(buffer.name)}", but they overlap'
-                self.refuse(other.buffer, meets & other.is_filled & output.is_filled, form)
+    def _spans(self) -> list[Value]:
+        """A table of the arrays' spans. That of an empty array ends at 0, so it meets no other."""
+        code, spans = self._code, []
+        if _OVERLAPPING not in code.module.definitions:
+            code.module.definitions.append(_OVERLAPPING)
+        table = code.alloca(f"[{len(self.arrays)} x {_SPAN}]", "spans")
+        for row, x in enumerate(self.arrays):
+            spans.append(code.value(HANDLE, f"getelementptr {_SPAN}, {table}, i64 {row}"))
+            fields = x.begin, x.is_filled.select(x.end, 0), text(code, x.buffer.name)
+            for column, value in enumerate(fields):
+                place = code.value(HANDLE, f"getelementptr i64, {spans[-1]}, i64 {column}")
+                code.emit(f"store {value}, {place}")
+        return spans
+
+    def _check_output(self, output: Array, span: Value, spans: Sequence[Value]) -> None:
+        buffer, code = output.buffer, self._code
+        other = code.call(HANDLE, "@overlapping", [spans[0], spans[-1], span])
+        form = f'parameter "%s" expects memory apart from the output "{literal(buffer.name)}"'
+        overlaps = other.compare("!=", null(code))
+        code.refuse(overlaps, Status.BAD_ARGUMENT, f"{form}, but they overlap", other)
         if buffer.strides:
             axes = rules.overlaps_itself(output.shape, output.strides, 1, Value.select)
             form = "an output whose elements do not overlap"

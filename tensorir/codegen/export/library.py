@@ -26,6 +26,7 @@ from tensorir.target.target import baseline
 
 # The thread pool's symbols that `load_module` uses; see exported_pool.ll.
 _POOL_SYMBOLS = "tensorir1_parallel", "tensorir1_set_threads", "tensorir_chosen_pool"
+_MOST_OPTIMISED = 16  # parameters
 
 
 def export_library(
@@ -177,7 +178,10 @@ class _Unit:
             plain.append(support_source("exported_pool", arch))
         machine = self._output.target.machine
         least = f'"target-cpu"="{machine.cpu}" "target-features"="{machine.attributes}"'
-        texts = [*self._kernels, jit.with_attributes(self._output.text(), least)]
+        # The time to optimise argument checks grows faster than the number of arguments.
+        is_long = any(len(x.params) > _MOST_OPTIMISED for x in self.symbols.values())
+        entries = jit.with_attributes(self._output.text(), least + " noinline optnone" * is_long)
+        texts = [*self._kernels, entries]
         # As in a JIT build, the runtime gains nothing from being optimised.
         texts += [jit.with_attributes(text, f"{least} noinline optnone") for text in plain]
         return jit.joined_object_code(texts, self._target, self._exports)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -130,8 +131,10 @@ class _Names:
             if twin := next((x for x in alike if structural_equal(x, func)), None):
                 return self._known.setdefault(func, self._known[twin])
             alike.append(func)
-            self._counts[func.name] += 1
-            name = self._known[func] = f"{func.name}_{self._counts[func.name]}"
+            # The names become symbols, which must differ within their first 33 ASCII characters.
+            stem = re.sub(r"\W", "_", func.name, flags=re.ASCII)[:26].rstrip("_") or "kernel"
+            self._counts[stem] += 1
+            name = self._known[func] = f"{stem}_{self._counts[stem]}"
             self.functions[name] = function.named(name)
         return self._known[func]
 
