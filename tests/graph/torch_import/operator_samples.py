@@ -18,6 +18,8 @@ from tensorir.graph import from_torch
 
 _MAX_ELEMENTS = 200_000  # of an operand; the evaluator is slow on more
 _MAX_CONSIDERED = 60  # Some operators have thousands of samples.
+_SELECTIONS = "topk", "kthvalue", "median"  # Which of several equal elements they index is open.
+_NARROW = torch.bfloat16, torch.float16
 
 
 class Sample(torch.nn.Module):
@@ -85,10 +87,26 @@ def _outcome(op, module, compiles, dynamic):
     try:
         if op.has_nondeterministic_output or "empty" in op.name:  # The elements are unspecified.
             results, expected = ([x.new_zeros(x.shape) for x in y] for y in (results, expected))
-        assert_same([results, given], [expected, operands])
+        if op.name in _SELECTIONS and operands[0].unique().numel() < operands[0].numel():
+            results, expected = results[:1], expected[:1]
+        assert_same(given, operands)
+        _assert_same_or_more_exact(results, expected, module)
     except AssertionError as error:
         return "wrong", " ".join(str(error).split())[:200]
     return "right", ""
+
+
+def _assert_same_or_more_exact(results, expected, module):
+    """Some of PyTorch's kernels round every step to 16 bits, where ours keep float32."""
+    try:
+        assert_same(results, expected)
+    except AssertionError:
+        if not any(x.dtype in _NARROW for x in expected):
+            raise
+        exact = module([x.float() if x.dtype in _NARROW else x for x in module.operands()])
+        assert_same(
+            results, [x.to(y.dtype) for x, y in zip(flattened(exact), expected, strict=True)]
+        )
 
 
 @contextlib.contextmanager

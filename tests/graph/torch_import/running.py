@@ -43,7 +43,9 @@ class Evaluator:
             low, high = (sizes.evaluate(size, symbols) for size in condition[:2])
             if low > high or (condition.is_equality and low != high):
                 raise ArgumentError(f"the sizes must satisfy {condition}")
-        results = [np.array(x) for x in evaluate(g.results, given | self.states, symbols)]
+        results = [
+            np.array(x, order="C") for x in evaluate(g.results, given | self.states, symbols)
+        ]
         for (target, _), new in zip(g.updates, results[len(g.outputs) :], strict=True):
             if target in given:
                 given[target][...] = new

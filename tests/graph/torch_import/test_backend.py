@@ -217,6 +217,26 @@ def test_other_devices_and_random_numbers_are_left_to_pytorch(evaluated):
     assert other.is_meta
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fused_encoder_layer(evaluated, norm_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=norm_first).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
+    for masks in {}, {"src_key_padding_mask": padding}, {"src_mask": torch.ones(3, 3).triu(1) > 0}:
+        assert_same(compiled(layer, dynamic=False)(x, **masks), layer(x, **masks))
+    assert len(evaluated) == 3
+
+
+@pytest.mark.slow
+def test_channels_last(evaluated):
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.ReLU(True), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)
+    )
+    model, x = model.to(memory_format=torch.channels_last), torch.randn(2, 3, 8, 8)
+    assert_same(compiled(model)(x), model(x))
+    assert len(evaluated) == 1
+
+
 def test_a_misspelt_option_is_an_error():
     with pytest.raises(Exception, match="has no option 'trails'"):
         compiled(torch.relu, options={"trails": 3})(torch.ones(2))

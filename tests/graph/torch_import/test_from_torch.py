@@ -205,6 +205,16 @@ def test_integers_may_be_sizes():
         Evaluator(g)(torch.randn(8), 1, torch.tensor(7))
 
 
+def test_an_integer_that_is_not_a_size_may_be_negative():
+    g = check(lambda x, n: x[n.item()] * n.item(), torch.randn(3), torch.tensor(-2))
+    assert not g.counts
+
+    def write(x, n):
+        x[n.item()] = 0
+
+    assert check(write, torch.randn(3), torch.tensor(2)).counts
+
+
 @pytest.mark.parametrize("is_saved", [False, True])
 def test_a_branch_on_a_size_becomes_a_condition(is_saved):
     model = with_state(lambda state, x: x + state if x.shape[0] % 3 else x, 1)

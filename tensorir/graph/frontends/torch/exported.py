@@ -106,6 +106,7 @@ class _Importer:
         self._user_inputs = [x for spec, x in self._inputs if spec.kind is InputKind.USER_INPUT]
         self._weights = {**program.state_dict, **program.constants}
         self._mutated = set[tuple[Any, ...]]()
+        self._items_are_sizes = False
         self._symbols = self._declared_symbols()
         self._traces: dict[Any, Any] = {}
 
@@ -130,9 +131,12 @@ class _Importer:
         return symbols
 
     def graph(self) -> Graph | None:
-        """None if a weight turns out to be written. It is a state in the next attempt."""
+        """None if it must try again: a weight that turns out to be written becomes a state, and an
+        integer input that is needed as a size becomes a symbol, which cannot be negative."""
         program = self._program
-        conversion = Conversion(self._operators, program.range_constraints, traces=self._traces)
+        conversion = Conversion(
+            self._operators, program.range_constraints, self._items_are_sizes, traces=self._traces
+        )
         symbols = self._symbols.copy()
         arguments, inputs, weights = self._arguments(conversion, symbols)
         initial = {x: x.read() for x in arguments if isinstance(x, Tensor)}
@@ -140,6 +144,9 @@ class _Importer:
         outputs = self._outputs(results, arguments)
         if written := {key for key, x in weights.items() if x.version} - self._mutated:
             self._mutated |= written
+            return None
+        if conversion.refused and symbols.data and not self._items_are_sizes:
+            self._items_are_sizes = True
             return None
         conversion.require_supported()
         conversion.conditions.update(self._guards(symbols))

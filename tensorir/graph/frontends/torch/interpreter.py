@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
@@ -22,10 +21,16 @@ from tensorir.graph.frontends.torch import decompositions, lowerings, schemas, t
 from tensorir.graph.frontends.torch.aliasing import Tensor
 from tensorir.graph.frontends.torch.decompositions import Decomposed, TensorType
 from tensorir.graph.frontends.torch.lowerings.table import Call
-from tensorir.graph.frontends.torch.symbolic import SYMBOLIC, DataDependentError, Symbols, bounds_of
+from tensorir.graph.frontends.torch.symbolic import (
+    SYMBOLIC,
+    DataDependentError,
+    Symbols,
+    bounds_of,
+    size_in,
+)
 from tensorir.graph.ir import sizes
 from tensorir.graph.ir.evaluation import as_array
-from tensorir.graph.ir.operators import Formula, Input
+from tensorir.graph.ir.operators import Input
 from tensorir.graph.ir.sizes import Dim, Symbol
 from tensorir.graph.ir.values import Condition, Fixed, Graph, Value, located, type_text
 from tensorir.ir import BOOL, IRModule, PrimFunc
@@ -34,8 +39,11 @@ _MAX_NESTING = 12  # of decompositions; some of PyTorch's are defined in terms o
 _ASSERTIONS = "aten::_assert_scalar", "aten::_assert_async", "aten::_functional_assert_async"
 
 
+_UNKNOWN_OPERAND = "it reads a result that is not supported"
+
+
 class _Unknown:
-    """The result of a refused node, if not even its type is known."""
+    """A result that has no value. It is an error only if something needs it."""
 
 
 @dataclass
@@ -44,6 +52,7 @@ class Conversion:
 
     operators: Mapping[str, Any] = field(default_factory=dict)
     bounds: Mapping[Any, Any] = field(default_factory=dict)  # of symbols that are read from inputs
+    items_are_sizes: bool = False  # even those that tracing allowed to be negative
     constants: tensors.Constants = field(default_factory=tensors.Constants)
     traces: dict[Any, Decomposed] = field(default_factory=dict)
     conditions: set[Condition] = field(default_factory=set)
@@ -78,6 +87,9 @@ class Interpreter:
         graph = module.graph
         known = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
         self.run_nodes(_live_nodes(graph), known)
+        for node in graph.output_node().all_input_nodes:
+            if is_unknown(known[node]) and not self._nesting and not self._conversion.refused:
+                self._conversion.refused[node] = "this result is not supported"
         return map_arg(graph.output_node().args[0], known.__getitem__)
 
     def run_nodes(self, nodes: Sequence[Node], known: dict[Node, Any]) -> None:
@@ -90,7 +102,8 @@ class Interpreter:
                 with located(place_of(node)):
                     known[node] = self._result(node, known)
             except ModelError as error:
-                if not any(is_unknown(known.get(x)) for x in node.all_input_nodes):
+                follows = any(is_unknown(known.get(x)) for x in node.all_input_nodes)
+                if not follows or not self._conversion.refused:
                     self._conversion.refused[node] = error.cause
                 elif not self._is_known(node.target):
                     self._conversion.refused[node] = ""
@@ -135,8 +148,8 @@ class Interpreter:
             try:
                 return self._symbols.number(traced)
             except DataDependentError:
-                if op is not operator.getitem:
-                    raise
+                if op is not operator.getitem:  # such as an offset, which only an assertion reads
+                    return _Unknown()
         if isinstance(traced, int | float) and not isinstance(op, torch._ops.HigherOrderOperator):
             return traced
         args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
@@ -147,7 +160,9 @@ class Interpreter:
         if not isinstance(op, torch._ops.OpOverload):
             raise ModelError("")
         if is_unknown([args, kwargs]):
-            raise DataDependentError
+            if op._schema.name == "aten::_assert_scalar":
+                return None
+            raise ModelError(_UNKNOWN_OPERAND)
         if op._schema.name in _ASSERTIONS:
             return self._assert(node, args)
         return self._operator(node, schemas.arguments(op, args, kwargs))
@@ -221,10 +236,11 @@ class Interpreter:
             return [self._checked(*pair, converts) for pair in zip(result, traced, strict=True)]
         if not isinstance(traced, torch.Tensor):
             return Tensor(result) if isinstance(result, Value) else result
-        if result is None and converts:
+        if is_unknown(result) or (result is None and converts):
             return _Unknown()
         if not isinstance(value := _read(result), Value):
             raise ModelError(f"it must give a tensor, not {type(value).__name__}")
+        self._conversion.conditions.update(self._symbols.match(traced, value.shape))
         shape, dtype = self._symbols.shape(traced), tensors.as_dtype(traced.dtype)
         if (value.shape, value.dtype) == (shape, dtype):
             return result if isinstance(result, Tensor) else Tensor(value)
@@ -257,7 +273,9 @@ class Interpreter:
         function = decompositions.decomposition(op)
         if function is None or self._nesting == _MAX_NESTING:
             raise ModelError("not supported with these arguments" if lowerings.find(op) else "")
-        leaves, structure = pytree.tree_flatten(schemas.split(op, given))
+        args, kwargs = schemas.split(op, given)
+        kwargs = {name: x for name, x in kwargs.items() if not schemas.is_enum_default(name, x)}
+        leaves, structure = pytree.tree_flatten((args, kwargs))
         if any(isinstance(x, Value) for x in leaves):
             raise ModelError("a number among its arguments is not known until the model runs")
         types = [
@@ -286,16 +304,19 @@ class Interpreter:
             raise DataDependentError
         value, symbols, expr = tensor.read(), self._symbols, traced.node.expr
         scalar, is_integer = ops.reshape(value, ()), isinstance(traced, torch.SymInt)
+        name = (
+            op.label
+            if isinstance(op := value.source.op, Input) and value.source.size == 1
+            else None
+        )
         for symbol in expr.free_symbols:
             if symbols.is_bound(symbol) and not self._nesting:
                 continue
-            if is_integer and isinstance(scalar.op, Formula):
-                symbols.bind(symbol, sizes.as_size(scalar.op.value))
-            elif is_integer and value.is_constant:
-                symbols.bind(symbol, int(np.asarray(as_array(scalar))))
-            elif is_integer and isinstance(value.source.op, Input) and value.source.size == 1:
-                low, high = bounds_of(self._conversion.bounds, symbol)
-                size = symbols.declare(symbol, value.source.op.label, low, high, None)
+            low, high = bounds_of(self._conversion.bounds, symbol)
+            if is_integer and (known := size_in(scalar)) is not None:
+                symbols.bind(symbol, known)
+            elif is_integer and name and (low >= 0 or self._conversion.items_are_sizes):
+                size = symbols.declare(symbol, name, low, high, None)
                 self._conversion.counts[sizes.symbols_in(size.poly)[0]] = value.source
             else:
                 wide = "float64" if isinstance(traced, torch.SymFloat) else "int64"

@@ -40,6 +40,11 @@ def split(op: Any, given: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]
     return positional, {name: x for name, x in given.items() if name in keywords}
 
 
+def is_enum_default(name: str, value: Any) -> bool:
+    """A schema gives the default of such an argument as a number, which Python code rejects."""
+    return name in ("dtype", "layout", "memory_format") and isinstance(value, int)
+
+
 @cache
 def _parameters(op: Any) -> list[Any]:
     return list(op._schema.arguments)

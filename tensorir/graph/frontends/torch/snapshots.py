@@ -13,7 +13,7 @@ import torch
 
 from tensorir.ir.arrays import Array
 
-_SAMPLES = 16  # for each tensor; most are cache misses
+_SAMPLES = 8  # for each tensor; most are cache misses
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples spread evenly over rows and over columns.
 
 _version = operator.attrgetter("_version")
@@ -73,7 +73,7 @@ def _sampled_words(tensor: Any) -> Array:
     """The addresses of some elements, in words of 8 bytes. An aligned word is within one page."""
     count = tensor.numel()
     spread = (np.arange(_SAMPLES - 1) * _GOLDEN_RATIO % 1 * count).astype(np.int64)
-    chosen = np.arange(count) if count <= 2 * _SAMPLES else np.append(spread, count - 1)
+    chosen = np.arange(count) if count <= 4 * _SAMPLES else np.append(spread, count - 1)
     offsets = np.zeros_like(chosen)
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
         chosen, index = np.divmod(chosen, max(size, 1))

@@ -12,11 +12,14 @@ from typing import Any, TypeVar
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tensorir.arith import Poly
 from tensorir.errors import ModelError
 from tensorir.graph import ops
 from tensorir.graph.ir import sizes, values
+from tensorir.graph.ir.evaluation import as_array
+from tensorir.graph.ir.operators import Formula
 from tensorir.graph.ir.sizes import Dim, Shape, Size
 from tensorir.graph.ir.values import Condition, Value
 from tensorir.ir import BOOL, Var
@@ -42,6 +45,12 @@ _ON_FLOATS = {
     "PowByNatural": "pow", "ToFloat": "copy", "FloorToInt": "floor", "CeilToInt": "ceil",
     "TruncToInt": "trunc", "TruncToFloat": "trunc", "RoundToInt": "nearbyint",
 }  # fmt: skip
+_ON_TENSORS: dict[str, Callable[..., Size]] = {
+    "add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "cast": lambda x: x,
+    "floor_divide": operator.floordiv, "remainder": operator.mod, "minimum": sizes.minimum,
+    "maximum": sizes.maximum,
+}  # fmt: skip
+_MAX_DEPTH = 12
 _TORCH = Path(torch.__file__).parent
 _LAYOUT_PACKAGES = "_prims", "_prims_common"
 _LAYOUT_FUNCTIONS = "_reshape_view_helper", "matmul", "should_fold", "__torch_function__"
@@ -91,7 +100,23 @@ class Symbols:
         return sizes.evaluate(size, self.examples)
 
     def shape(self, tensor: Any) -> Shape:
-        return tuple(x if isinstance(x, int) else self.size(x.node.expr) for x in tensor.shape)
+        return tuple(
+            x if isinstance(x, int) else 1 if _is_one(x) else self.size(x.node.expr)
+            for x in tensor.shape
+        )
+
+    def match(self, tensor: Any, shape: Shape) -> list[Condition]:
+        """Bind the sizes that tracing could not derive to those of `shape`. Returns the conditions
+        under which the sizes that tracing took to be 1 are 1."""
+        found = list[Condition]()
+        for traced, size in zip(tensor.shape, shape, strict=False):
+            if isinstance(traced, int):
+                continue
+            if (expr := traced.node.expr).is_Symbol and not self.is_bound(expr):
+                self.bind(expr, size)
+            elif _is_one(traced):
+                found += values.equal(self.size(expr), 1)
+        return found
 
     def number(self, traced: Any) -> Size | float | Value:
         """A size if possible, and otherwise a tensor of shape ()."""
@@ -197,6 +222,30 @@ class Symbols:
         """The conditions for what tracing assumed about the sizes, besides their ranges."""
         needed = (env.replace(guard.expr) for guard in env.guards if not _is_incidental(guard))
         return [condition for expr in needed for condition in self.conditions(expr)]
+
+
+def _is_one(size: Any) -> bool:
+    """Whether tracing took an expression to be 1, so that it may have been broadcast."""
+    expr = size.node.expr
+    if size.node.hint != 1 or expr.is_Symbol:
+        return False
+    guards = size.node.shape_env.guards
+    return bool(statically_known_true(size == 1)) or sympy.Eq(expr, 1) in (x.expr for x in guards)
+
+
+def size_in(value: Value, depth: int = 0) -> Size | None:
+    """The element of an integer tensor, if it is computed from sizes alone."""
+    op = value.source.op
+    if not value.dtype.is_integer or value.dtype.bits < 32 or depth > _MAX_DEPTH:
+        return None
+    if value.is_constant:
+        return int(as_array(value).item())
+    if isinstance(op, Formula):
+        return sizes.as_size(op.value)
+    if value.source.size != 1 or op.name not in _ON_TENSORS:
+        return None
+    operands = [size_in(x, depth + 1) for x in value.source.operands]
+    return None if None in operands else _ON_TENSORS[op.name](*operands)
 
 
 def bounds_of(ranges: Mapping[Any, Any], symbol: Any) -> tuple[Any, Any]:

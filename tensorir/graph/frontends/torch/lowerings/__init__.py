@@ -3,9 +3,11 @@
 from tensorir.graph.frontends.torch.lowerings import (  # noqa: F401
     elementwise,
     indexing,
-    layers,
+    normalizations,
     pooling,
+    products,
     reductions,
+    sequences,
     shapes,
 )
 from tensorir.graph.frontends.torch.lowerings.checks import assertion_updates, cannot_fail

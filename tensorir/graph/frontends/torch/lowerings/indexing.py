@@ -46,6 +46,11 @@ def _gather(call: Call, x: Value, dim: int, index: Value, *, sparse_grad: bool) 
     return ops.reshape(ops.take_along(at_least_1d(x), at_least_1d(index), dim), index.shape)
 
 
+@lowers("take")
+def _take(call: Call, x: Value, index: Value) -> Value:
+    return _index(call, ops.reshape(x, [x.size]), [index])
+
+
 def _is_mask(index: Value | None) -> bool:
     return index is not None and index.dtype in ("bool", "uint8")
 
@@ -244,6 +249,14 @@ def _searchsorted(
     edges, x = ops.unsqueeze(edges, -2) if edges.rank > 1 else edges, ops.unsqueeze(x, -1)
     is_after = edges > x if right or side == "right" else edges >= x
     return ops.reduce("add", ops.cast(~is_after, call.dtype), [-1])
+
+
+@lowers("isin")
+def _isin(call: Call, x: Operand, others: Operand, *, assume_unique: bool, invert: bool) -> Value:
+    x, others = promoted(x, others)
+    is_equal = ops.elementwise("equal", ops.unsqueeze(x, -1), ops.reshape(others, [others.size]))
+    found = ops.reduce("maximum", is_equal, [-1])
+    return ~found if invert else found
 
 
 @lowers("bucketize")

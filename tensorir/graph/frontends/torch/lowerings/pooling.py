@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tensorir.errors import ModelError
 from tensorir.graph import ops
-from tensorir.graph.frontends.torch.lowerings.layers import per_axis
+from tensorir.graph.frontends.torch.lowerings.products import per_axis
 from tensorir.graph.frontends.torch.lowerings.table import Call, along, converted, fixed, lowers
 from tensorir.graph.ir import sizes
 from tensorir.graph.ir.operators import identity

@@ -21,6 +21,7 @@ from tensorir.graph.frontends.torch.lowerings.table import (
     lowers,
     with_size,
 )
+from tensorir.graph.frontends.torch.symbolic import DataDependentError
 from tensorir.graph.ir import sizes, values
 from tensorir.graph.ir.sizes import Size
 from tensorir.graph.ir.values import Value
@@ -118,7 +119,11 @@ def _sliced(
 
 @lowers("slice", "slice_copy")
 def _slice(call: Call, x: Value, dim: int, start: Any, end: Any, step: Size) -> Value:
-    return _sliced(call, x, dim, start, end, step, call.shape[dim])
+    try:
+        length = call.shape[dim]
+    except DataDependentError:
+        length = None
+    return _sliced(call, x, dim, start, end, step, length)
 
 
 @lowers("narrow.default", "narrow_copy")
