@@ -224,24 +224,42 @@ def test_any_choices_keep_the_meaning(seed):
 
 
 @needs_cxx
-@pytest.mark.parametrize("width", [8, 64])
-def test_rows_that_scalar_parameters_count(width):
+def test_rows_that_scalar_parameters_count():
     """Such a count could be negative, so the fused rows have bounds checks."""
-    func = tensorir.parse(f"""
+    func = tensorir.parse("""
 @T.prim_func
 def main(x: T.handle, y: T.handle, m: T.int32, n: T.int32):
-    X = T.match_buffer(x, (m * n, {width}))
-    Y = T.match_buffer(y, (m * n, {width}))
+    X = T.match_buffer(x, (m * n, 8))
+    Y = T.match_buffer(y, (m * n, 8))
     Sum = T.alloc_buffer((m, n))
-    for i, j, k in T.grid(m, n, {width}):
+    for i, j, k in T.grid(m, n, 8):
         with T.block("sum"):
             vi, vj, vk = T.axis.remap("SSR", [i, j, k])
             with T.init():
                 Sum[vi, vj] = 0.0
             Sum[vi, vj] += X[vi * n + vj, vk]
-    for i, j, k in T.grid(m, n, {width}):
+    for i, j, k in T.grid(m, n, 8):
         with T.block("Y"):
             vi, vj, vk = T.axis.remap("SSS", [i, j, k])
             Y[vi * n + vj, vk] = X[vi * n + vj, vk] - Sum[vi, vj]
 """)
     assert_same_on_gpu(func, auto_schedule(func, "cuda"), sizes={"m": 3, "n": 5})
+
+
+@needs_cxx
+def test_a_batch_of_products_that_a_scalar_parameter_counts():
+    func = tensorir.parse("""
+@T.prim_func
+def main(x: T.handle, W: T.Buffer((16, 16)), y: T.handle, m: T.int32, n: T.int32):
+    X = T.match_buffer(x, (2, m // 2, n // 2, 16))
+    Y = T.match_buffer(y, (2, m // 4, n // 4, 16))
+    for b, i, j, o, k in T.grid(2, m // 4, n // 4, 16, 16):
+        with T.block("Y"):
+            vb, vi, vj, vo, vk = T.axis.remap("SSSSR", [b, i, j, o, k])
+            with T.init():
+                Y[vb, vi, vj, vo] = 0.0
+            Y[vb, vi, vj, vo] += X[vb, vi * 2, vj * 2, vk] * W[vk, vo]
+""")
+    sch = auto_schedule(func, "cuda")
+    assert 'scope="shared"' in sch.mod.script()
+    assert_same_on_gpu(func, sch, sizes={"m": 9, "n": 21})

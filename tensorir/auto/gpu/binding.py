@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tensorir import arith
 from tensorir.analysis.threads import WARP_SIZE
@@ -37,6 +37,16 @@ def is_known_on_host(sketch: Sketch, loop: LoopRV) -> bool:
         if isinstance(stmt, Bind) and loads(stmt.value):
             loaded.add(stmt.var)
     return not loads(sketch.sch.get(loop).extent)
+
+
+def fuses_exactly(sketch: Sketch, block: BlockRV, loops: Sequence[LoopRV]) -> bool:
+    """Whether the inner extents cannot be negative. `fuse` clamps those that can, which leaves
+    indices that need bounds checks, and a buffer with such indices cannot shrink to a register."""
+    if len(loops) < 2:
+        return True
+    facts = sketch.program.site(sketch.sch.get(sketch.sch.get_loops(block)[0])).facts
+    extents = (sketch.sch.get(loop).extent for loop in loops[1:])
+    return all(facts.nonnegative(arith.index_poly(extent, facts)) for extent in extents)
 
 
 def to_blocks(sketch: Sketch, loop: LoopRV) -> None:

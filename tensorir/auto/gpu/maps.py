@@ -38,8 +38,16 @@ def spatial_loop(sketch: Sketch, block: BlockRV) -> LoopRV:
     return sketch.fused(outer)
 
 
+def can_use_registers(sketch: Sketch, stage: AnchorStage) -> bool:
+    """Whether the results can be in registers under `spatial_loop`."""
+    nest = sketch.nest(stage.block)
+    loops = sketch.loops(stage.block, nest)
+    return binding.fuses_exactly(sketch, stage.block, [loops[x] for x in in_output_order(nest)])
+
+
 def elementwise(sketch: Sketch, stage: AnchorStage) -> None:
     nest = sketch.nest(stage.block)
+    uses_register = bool(nest.reducing) and can_use_registers(sketch, stage)
     loop = spatial_loop(sketch, stage.block)
     lanes = 1 if nest.reducing else binding.vector_lanes(sketch, stage.block, loop)
     size, most = volume(nest.spatial), binding.most_threads(sketch)
@@ -48,7 +56,7 @@ def elementwise(sketch: Sketch, stage: AnchorStage) -> None:
     counts = {n: 1 + abs(n - most) / most / 16 for n in (most // 4, most // 2, most) if n}
     threads = sketch.choices.choose(f"{stage.name}.threads", counts)
     binding.to_blocks(sketch, binding.split_among(sketch, loop, {"threadIdx.x": threads}, lanes))
-    if nest.reducing:
+    if uses_register:
         _sum_in_a_register(sketch, stage, nest)
 
 

@@ -106,6 +106,8 @@ class _Product(Reindexer):
     def bind_blocks(self, batch: Sequence[LoopRV], rows: LoopRV, columns: LoopRV) -> None:
         """Only blockIdx.x has a large limit, so it takes the longest loop, or else the columns."""
         sch, sketch = self.sch, self.sketch
+        while not binding.fuses_exactly(sketch, self.block, batch):
+            batch = batch[1:]  # The host runs this loop.
         loops = [columns, rows, *([sketch.fused(batch)] if batch else [])]
         if not all(binding.is_known_on_host(sketch, loop) for loop in loops):
             raise ScheduleError("the number of tiles is loaded from memory")

@@ -78,6 +78,8 @@ def over_rows(sketch: Sketch, stages: Sequence[AnchorStage], last: AnchorStage) 
     inner = [loops[axis] for axis in final.axes[depth:]]
     if not inner:
         raise ScheduleError("the consumer has no columns")
+    if not binding.fuses_exactly(sketch, last.block, outer):
+        raise ScheduleError("the results of a row cannot be kept in registers")
     sketch.reorder(*outer, *inner)
     rows = sketch.fused(outer) if outer else sch.add_unit_loop(inner[0])
     row = _bind_rows(sketch, rows, "threadIdx.y", count)

@@ -74,9 +74,10 @@ def _product(sketch: Sketch, stage: AnchorStage) -> None:
 
 def _reduce(sketch: Sketch, stage: AnchorStage) -> None:
     is_shared = reductions.is_worth_sharing(sketch.nest(stage.block))
-    for rule in [reductions.across_threads] * is_shared + [maps.elementwise]:
-        if sketch.succeeds(rule, sketch, stage):
-            return
+    if stage.epilogue is None or maps.can_use_registers(sketch, stage):
+        for rule in [reductions.across_threads] * is_shared + [maps.elementwise]:
+            if sketch.succeeds(rule, sketch, stage):
+                return
     if stage.epilogue is not None:
         _reduce(sketch, AnchorStage(stage.block, f"{stage.name}/alone"))
         _separately(sketch, f"{stage.name}/after", [stage.epilogue])
