@@ -65,7 +65,7 @@ def merge_siblings(graph: Graph) -> Graph:
             (x, weights), chain = value.operands, _with_bias(value, users)
             is_plain = all(user and isinstance(user.op, View) for user in users[chain[-1]])
             if weights.is_constant and is_plain and not is_compressed(weights):
-                families[x, weights.dtype, *(link.op for link in chain)].append(chain)
+                families[x, weights.dtype, value.dtype, chain[-1].dtype].append(chain)
     parts: dict[Value, Value] = {}
     for family in (found for found in families.values() if len(found) > 1):
         with located(family[0][0].origin):
@@ -77,13 +77,14 @@ def merge_siblings(graph: Graph) -> Graph:
 
 
 def _merged(family: Sequence[Sequence[Value]]) -> Value:
-    product, *rest = family[0]
+    product, end = family[0][0], family[0][-1]
     weights = ops.concat([chain[0].operands[1] for chain in family], 1)
-    whole = apply(product.op, product.operands[0], weights)
-    if rest:
-        rows = (ops.reindex(_addend(*x[:2]), [x[0].shape[1]], lambda j: [0, j]) for x in family)
-        whole += ops.concat([*rows], 0)
-    return apply(rest[1].op, whole) if rest[1:] else whole
+    whole, biases = apply(product.op, product.operands[0], weights), []
+    for own, *rest in family:
+        bias = _addend(own, rest[0]) if rest else ops.full(own.shape, 0, own.dtype)
+        biases.append(ops.reindex(bias, own.shape[1:], lambda column: [0, column]))
+    has_bias = any(len(chain) > 1 for chain in family)
+    return ops.cast(whole + ops.concat(biases, 0) if has_bias else whole, end.dtype)
 
 
 def _with_bias(product: Value, users: Mapping[Value, Sequence[Value | None]]) -> list[Value]:
@@ -92,8 +93,8 @@ def _with_bias(product: Value, users: Mapping[Value, Sequence[Value | None]]) ->
     user = users[product][0] if len(users[product]) == 1 else None
     if user and function_of(user) == "add" and _is_bias(_addend(product, user)):
         found.append(user)
-        if len(users[user]) == 1 and (last := users[user][0]) and isinstance(last.op, Cast):
-            found.append(last)
+        if len(users[user]) == 1 and (last := users[user][0]):
+            found += [last] * (last.op == Cast(last.dtype))
     return found
 
 
