@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
 from tensorir.graph.ir.operators import (
     Cast,
@@ -63,7 +62,9 @@ class _Fusion:
             for operand in value.operands:
                 self.readers[operand.source].append((value, operand))
         self.group: dict[Value, Group] = {}
-        self.is_weight = cache(self._is_weight)
+        self.weights: set[Value] = set()
+        for value in filter(self._is_weight, self.computed):
+            self.weights.add(value)
 
     def groups(self) -> list[Group]:
         anchors = [x for x in reversed(self.computed) if x.op.kind == "anchor"]
@@ -100,21 +101,18 @@ class _Fusion:
                 heapq.heappush(pending, (self.position[reader], operand is last))
             if last in self.stored or not pending:
                 break
-            position, reader = pending[0][0], self.computed[pending[0][0]]
-            reads = [heapq.heappop(pending)[1] for _ in self._while_first(pending, position)]
+            position, is_direct = heapq.heappop(pending)  # A read through a view sorts first.
+            while pending and pending[0][0] == position:
+                heapq.heappop(pending)
+            reader = self.computed[position]
             if (
-                not all(reads)
+                not is_direct
                 or reader in self.group
                 or not isinstance(reader.op, Elementwise | Cast)
             ):
                 break
             members.append(reader)
         return members[:length]
-
-    @staticmethod
-    def _while_first(pending: list[tuple[int, bool]], position: int) -> Iterator[None]:
-        while pending and pending[0][0] == position:
-            yield None
 
     def _add_scores(self, group: Group, scores: Value) -> None:
         """Take the elementwise operators before a softmax, and the product that they start from."""
@@ -141,7 +139,7 @@ class _Fusion:
         kind, members = value.op.kind, group.members
         if kind == "program" or isinstance(group.root.op, Program) or len(members) >= _MOST_VALUES:
             return False
-        if self.is_weight(value):
+        if value in self.weights:
             return True
         for reader, operand in self.readers[value]:
             if isinstance(reader.op, Gather) and reader.operands[0] is operand:
@@ -165,7 +163,7 @@ class _Fusion:
         """Whether it is part of a constant that its product is to decompress."""
         is_map = isinstance(value.op, Elementwise | Cast) and function_of(value) != "copy"
         sources = (x.source for x in value.operands)
-        return is_map and all(x.is_constant or is_free(x) or self.is_weight(x) for x in sources)
+        return is_map and all(x.is_constant or is_free(x) or x in self.weights for x in sources)
 
 
 def _widens_integers(value: Value) -> bool:

@@ -17,7 +17,7 @@ from tensorir.graph.ir.values import Value
 from tensorir.graph.runtime import weights_file
 from tensorir.graph.runtime.interface import StateSpec
 from tensorir.graph.runtime.model import ALIGNMENT, aligned_bytes, typed
-from tensorir.ir import structural_hash
+from tensorir.ir import DType, structural_hash
 from tensorir.ir.arrays import Array
 from tensorir.target.system import usable_cores
 
@@ -57,7 +57,8 @@ def written(storage: Storage) -> Array:
     image[: len(header)] = np.frombuffer(header, np.uint8)
 
     def write(value: Value, offset: int) -> None:
-        typed(image, offset, value.dtype, _shape(value))[...] = as_array(value)
+        bits = DType(f"uint{8 * value.dtype.bytes}")  # numpy moves its own types the fastest.
+        typed(image, offset, bits, _shape(value))[...] = as_array(value).view(bits)
 
     with ThreadPoolExecutor(min(usable_cores(), 4)) as threads:  # numpy releases the GIL.
         list(threads.map(write, storage.values, offsets))

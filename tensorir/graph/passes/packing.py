@@ -6,6 +6,7 @@ it that the kernel reads.
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 from functools import cache
 
@@ -29,6 +30,8 @@ from tensorir.graph.ir.sizes import Size
 from tensorir.graph.ir.values import Graph, Value, apply, in_order
 from tensorir.graph.ops import basic
 from tensorir.graph.passes.rewriting import Uses, with_operands
+from tensorir.interpreter.scalars import numpy_type
+from tensorir.ir import DType
 
 _LARGE = 1 << 14  # elements; a smaller weight stays in the cache however it is stored
 _MANY_ROWS = 64  # With as many, a product is bound by arithmetic and not by reading its weights.
@@ -98,7 +101,7 @@ class Packing:
         new: dict[Value, Value] = {}
         for x in parts:  # Converting first halves the work of moving the elements.
             is_moved = isinstance(x.op, View | Concat)
-            new[x] = apply(x.op, *(new[y] for y in x.operands)) if is_moved else ops.cast(x, dtype)
+            new[x] = apply(x.op, *(new[y] for y in x.operands)) if is_moved else _as_type(x, dtype)
         return new[weights]
 
 
@@ -117,6 +120,15 @@ def _narrow_type(value: Value) -> str | None:
         return "bfloat16"
     with np.errstate(all="ignore"):
         return "float16" if all((x.astype(np.float16) == x).all() for x in chunks) else None
+
+
+def _as_type(weights: Value, dtype: str) -> Value:
+    """A bfloat16 is the upper half of a float32, so it needs no conversion."""
+    assert isinstance(weights.op, Constant)
+    if dtype != "bfloat16":
+        return ops.cast(weights, dtype)
+    halves = weights.op.array[..., np.newaxis].view(numpy_type(DType(dtype)))
+    return ops.constant(halves[..., int(sys.byteorder == "little")])
 
 
 def _stored(value: Value) -> Value:
