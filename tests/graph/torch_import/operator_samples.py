@@ -81,7 +81,7 @@ def _outcome(op, module, compiles, dynamic):
                 "cannot compile this model: "
             )
         given = module.operands()
-        results = runner(g, compiles)(given)
+        results = flattened(runner(g, compiles)(given))
     except Exception:
         return "crashed", " | ".join(traceback.format_exc().splitlines()[-5:])
     try:

@@ -51,15 +51,12 @@ class Evaluator:
                 given[target][...] = new
             else:
                 self.states[target] = new
-        return tuple(
-            torch.from_numpy(x.view(f"i{x.itemsize}")).view(tensors.torch_type(value.dtype))
-            for x, (_, value) in zip(results, g.outputs, strict=False)
-        )
+        return tuple(map(tensors.from_numpy, results[: len(g.outputs)]))
 
 
 def flattened(result):
     leaves = [x for x in pytree.tree_leaves(result) if x is not None]
-    return [x if torch.is_tensor(x) else torch.from_numpy(np.asarray(x)) for x in leaves]
+    return [x if torch.is_tensor(x) else tensors.from_numpy(np.asarray(x)) for x in leaves]
 
 
 def assert_same(results, expected):

@@ -237,6 +237,14 @@ def test_channels_last(evaluated):
     assert len(evaluated) == 1
 
 
+@pytest.mark.slow
+def test_a_graph_without_inputs():
+    def f():
+        return torch.arange(5).bfloat16() * 2
+
+    assert_same(compiled(f, options={"progress": False})(), f())
+
+
 def test_a_misspelt_option_is_an_error():
     with pytest.raises(Exception, match="has no option 'trails'"):
         compiled(torch.relu, options={"trails": 3})(torch.ones(2))

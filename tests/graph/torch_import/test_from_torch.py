@@ -243,6 +243,23 @@ def test_an_assertion_on_data_fails_the_call():
         Evaluator(check(f, torch.rand(3) + 1))(torch.zeros(3))
 
 
+def test_a_rotary_embedding_in_complex_numbers():
+    turns = torch.polar(torch.ones(9, 2), torch.randn(9, 2))
+
+    def f(x, angles):
+        pairs = torch.view_as_complex(x.reshape(3, 2, 2)) * turns[1:4]
+        return torch.view_as_real(pairs * torch.polar(angles + 1, angles)[None].to(x.device) + 2j)
+
+    check(f, torch.randn(3, 4), torch.rand(2))
+    with pytest.raises(ModelError, match="cannot return a complex tensor"):
+        graph.from_torch(torch.view_as_complex, torch.ones(2))
+
+
+def test_one_example_may_stand_for_two_inputs():
+    x = torch.randn(3)
+    check(lambda a, b: a - 2 * b, x, x, others=[(x, x + 1)])
+
+
 def test_autocast_and_grad_mode():
     def f(x):
         with torch.enable_grad(), torch.autocast("cpu", torch.bfloat16):

@@ -29,6 +29,7 @@ class Tensor:
         self._value, self._parent, self._view = value, parent, view
         self.base: Tensor = parent.base if parent else self
         self.version: int = self.base.version if parent else 0
+        self.has_complex_view = False
 
     def read(self) -> Value:
         stale, tensor = [], self
@@ -42,6 +43,8 @@ class Tensor:
         return value
 
     def write(self, new: Value) -> None:
+        if self.base.has_complex_view:
+            raise ModelError("it writes memory that a complex tensor shares")
         steps, tensor = [], self
         while tensor._parent:
             steps.append(tensor._view)

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
 
 from tensorir.errors import ModelError
 from tensorir.graph import ops
 from tensorir.graph.frontends.torch import tensors
 from tensorir.graph.frontends.torch.aliasing import Tensor
+from tensorir.graph.frontends.torch.complex_numbers import Complex
 from tensorir.graph.frontends.torch.interpreter import Conversion, Interpreter
 from tensorir.graph.frontends.torch.symbolic import SYMBOLIC, Symbols, bounds_of
 from tensorir.graph.ir import sizes
@@ -86,16 +88,30 @@ def _exported(module: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_
     args = () if args is None else tuple(args) if isinstance(args, list | tuple) else (args,)
     module = module if isinstance(module, torch.nn.Module) else _Function(module)
     try:
+        if hasattr(dynamic_shapes, "dynamic_shapes"):  # A collection knows tensors by identity.
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+        args, kwargs = _distinct((args, dict(kwargs or {})))
         with torch.no_grad():
             return torch.export.export(
-                module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes, strict=False
+                module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
             )
     except Exception as error:  # The model's own code runs, and may raise anything.
         cause = "\n".join(str(error).strip().splitlines()[:12])
-        raise ModelError(
-            f"torch.export cannot trace this model: {type(error).__name__}: {cause}",
-            hint='torch.compile(module, backend="tensorir") runs what it cannot trace in PyTorch.',
-        ) from error
+        hint = 'torch.compile(module, backend="tensorir") runs what it cannot trace in PyTorch.'
+        if "cache_utils" in cause:
+            hint = "Pass use_cache=False, or wrap the model so that its cache is plain tensors."
+        cause = f"torch.export cannot trace this model: {type(error).__name__}: {cause}"
+        raise ModelError(cause, hint=hint) from error
+
+
+def _distinct(examples: Any) -> Any:
+    """Export takes two arguments for one if their examples are the same tensor."""
+    leaves, structure = pytree.tree_flatten(examples)
+    first = {id(x): n for n, x in reversed([*enumerate(leaves)])}
+    repeats = [n for n, x in enumerate(leaves) if torch.is_tensor(x) and first[id(x)] != n]
+    for position in repeats:
+        leaves[position] = leaves[position].clone()
+    return pytree.tree_unflatten(leaves, structure) if repeats else examples
 
 
 class _Importer:
@@ -175,9 +191,12 @@ class _Importer:
                 ) from None
         return arguments, inputs, weights
 
-    def _weight(self, name: str, conversion: Conversion, weights: dict[Any, Tensor]) -> Tensor:
+    def _weight(self, name: str, conversion: Conversion, weights: dict[Any, Tensor]) -> Any:
         tensor = self._weights[name]
         with located(name):
+            if tensor.is_complex():
+                pairs = torch.view_as_real(tensor.detach().resolve_conj())
+                return Complex.of_pairs(conversion.constants.of(pairs))
             value = conversion.constants.of(tensor)
             key = tensors.identity(tensor) if tensor.numel() else (name,)
             if key in self._mutated and key not in weights:
@@ -248,6 +267,8 @@ def _input(
 def _as_value(result: Any) -> Value:
     if isinstance(result, Value):
         return result
+    if isinstance(result, Complex):
+        raise ModelError("a model cannot return a complex tensor", hint="Use torch.view_as_real.")
     dtype = {bool: "bool", float: "float64"}.get(type(result), "int64")
     return ops.full((), result, dtype)
 

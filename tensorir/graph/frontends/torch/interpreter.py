@@ -17,7 +17,13 @@ from torch.utils import _pytree as pytree
 from tensorir.errors import ModelError
 from tensorir.graph import ops
 from tensorir.graph.frontends.refusals import Refusals
-from tensorir.graph.frontends.torch import decompositions, lowerings, schemas, tensors
+from tensorir.graph.frontends.torch import (
+    complex_numbers,
+    decompositions,
+    lowerings,
+    schemas,
+    tensors,
+)
 from tensorir.graph.frontends.torch.aliasing import Tensor
 from tensorir.graph.frontends.torch.decompositions import Decomposed, TensorType
 from tensorir.graph.frontends.torch.lowerings.table import Call
@@ -174,6 +180,8 @@ class Interpreter:
         for x in pytree.tree_leaves(traced):
             if isinstance(x, torch.Tensor):
                 tensors.require_plain(x)
+        if _is_complex(node):
+            return self._complex(node, given)
         if not (pure := schemas.functional(op)) or (self._users(op) and not self._users(pure)):
             return self._pure(op, node, given)
         written = [given[name] for name in schemas.written(op)]
@@ -189,6 +197,15 @@ class Interpreter:
                 raise ModelError("it resizes its output")
             target.write(ops.with_shape(ops.cast(new, old.dtype), old.shape))
         return written[0] if len(written) == 1 else written
+
+    def _complex(self, node: Node, given: dict[str, Any]) -> Any:
+        call = Call(self._symbols, self._conversion.conditions, node)
+        result = complex_numbers.applied(node.target, call, map_aggregate(given, _read))
+        result = self._checked(result, node.meta["val"]) if isinstance(result, Value) else result
+        for x in (next(iter(given.values())), result) if node.target.is_view else ():
+            if isinstance(x, Tensor):
+                x.base.has_complex_view = True
+        return result
 
     def _pure(self, op: Any, node: Node, given: dict[str, Any]) -> Any:
         traced = node.meta.get("val")
@@ -292,8 +309,9 @@ class Interpreter:
             traces[key] = decompositions.traced(function, types, structure, self._symbols.examples)
         module, symbols, conditions = traces[key]
         self._conversion.conditions.update(conditions)
-        inner = Interpreter(self._conversion, symbols, self._nesting + 1)
-        return inner.run(module, [x for x in leaves if isinstance(x, Tensor | Dim)])
+        inner = Interpreter(self._conversion, symbols.copy(), self._nesting + 1)
+        results = inner.run(module, [x for x in leaves if isinstance(x, Tensor | Dim)])
+        return results if op.is_view or op._can_decompose() else map_aggregate(results, _read)
 
     # Numbers, assertions and control flow
 
@@ -375,6 +393,11 @@ def is_unknown(x: Any) -> bool:
     if isinstance(x, list | tuple | dict):
         return any(map(is_unknown, x.values() if isinstance(x, dict) else x))
     return isinstance(x, _Unknown)
+
+
+def _is_complex(node: Node) -> bool:
+    traced = (x.meta.get("val") for x in (node, *node.all_input_nodes))
+    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in traced)
 
 
 def _live_nodes(graph: Any) -> list[Node]:

@@ -96,6 +96,8 @@ def _obstacle(node: Node, symbols: Symbols) -> str:
             return f"on the device {traced.device.type}"
         if isinstance(traced, torch.Tensor) and traced.layout is not torch.strided:
             return "sparse"
+        if isinstance(traced, torch.Tensor) and traced.is_complex():
+            return "complex"
         numbers = traced.shape if isinstance(traced, torch.Tensor) else [traced]
         used = (
             x for number in numbers if isinstance(number, SYMBOLIC) for x in free_symbols(number)

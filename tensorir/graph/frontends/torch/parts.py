@@ -71,10 +71,10 @@ class Part:
         except ArgumentError as error:  # such as a negative int, which cannot be a size
             warnings.warn(f"tensorir: this call runs in PyTorch: {error.cause}", stacklevel=2)
             return self._module(*args)  # type: ignore[no-any-return]
-        return [
-            x.permute(order) if order else x
-            for x, order in zip(map(torch.as_tensor, results), self._inverses, strict=True)
-        ]
+        if results and not isinstance(results[0], torch.Tensor):  # No input was a tensor.
+            results = tuple(map(tensors.from_numpy, results))
+        pairs = zip(results, self._inverses, strict=True)
+        return [x.permute(order) if order else x for x, order in pairs]
 
     def _matching(self, args: Sequence[Any]) -> _Build | None:
         return next((build for build in self._builds if build.weights.matches(args)), None)

@@ -42,6 +42,11 @@ def as_numpy(tensor: Any) -> Array:
     return np.asarray(tensor.detach().resolve_neg().view(bits).numpy().view(dtype))
 
 
+def from_numpy(array: Array) -> Any:
+    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+    return bits.view(torch_type(ops.as_dtype(array.dtype)))
+
+
 def identity(tensor: Any) -> tuple[Any, ...]:
     """Equal for two tensors that have the same elements in the same memory."""
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -63,12 +63,10 @@ def _running_extreme(combiner: str, call: Call, x: Value, dim: int) -> list[Valu
 
 
 for _name, _combiner in ("sum", "add"), ("prod", "multiply"):
-    lowers(_name, f"prims::{_name}")(functools.partial(_reduce, _combiner))
+    lowers(_name)(functools.partial(_reduce, _combiner))
     lowers(f"cum{_name}")(functools.partial(_scan, _combiner))
 for _name, _truth, _combiner in ("max", "any", "maximum"), ("min", "all", "minimum"):
-    lowers(f"a{_name}", f"prims::a{_name}", f"{_name}.default")(
-        functools.partial(_reduce, _combiner)
-    )
+    lowers(f"a{_name}", f"{_name}.default")(functools.partial(_reduce, _combiner))
     lowers(f"{_name}.dim")(functools.partial(_extreme, _combiner))
     lowers(f"arg{_name}")(functools.partial(_arg_extreme, _combiner))
     lowers(f"cum{_name}")(functools.partial(_running_extreme, _combiner))

@@ -53,7 +53,8 @@ class Call:
 
     @property
     def dtype(self) -> DType:
-        return tensors.as_dtype(self.results[0].dtype)
+        """Of each part, if the result is complex."""
+        return tensors.as_dtype(self.results[0].dtype.to_real())
 
     def wide(self, x: Operand) -> Value:
         """An operand in the type in which PyTorch computes the result."""
