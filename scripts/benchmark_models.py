@@ -61,6 +61,7 @@ class Child:
 
 
 def measure(name: str, contenders: Sequence[str]) -> Results:
+    print(f"measuring {name}", file=sys.stderr)
     results: Results = {}
     with tempfile.TemporaryDirectory(prefix="tensorir-") as path, ExitStack() as stack:
         folder, children = Path(path), {}

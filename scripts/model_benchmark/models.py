@@ -1,4 +1,4 @@
-"""The pretrained models that are measured, as modules that take and return plain tensors."""
+"""The models that are measured, as modules that take and return plain tensors."""
 
 from __future__ import annotations
 
@@ -112,6 +112,15 @@ def vision(kind: str, name: str) -> Case:
     return FirstOutput(pretrained(kind, name), "pixel_values"), (torch.randn(1, 3, 224, 224),)
 
 
+def untrained(family: str) -> Case:
+    """The family's default configuration, with PyTorch's own initial weights."""
+    model = getattr(transformers, f"{family}Model")(getattr(transformers, f"{family}Config")())
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+    return FirstOutput(model, "pixel_values"), (torch.randn(1, 3, 224, 224),)
+
+
 def whisper_encoder() -> Case:
     encoder = pretrained("AutoModel", "openai/whisper-tiny").encoder
     return FirstOutput(encoder, "input_features"), (torch.randn(1, 80, 3000),)
@@ -139,6 +148,9 @@ MODELS: dict[str, Callable[[], Case]] = {
     "whisper_encoder": whisper_encoder,
     "wav2vec2": wav2vec2,
     "t5_small": t5,
+    "mobilenet_v2": partial(untrained, "MobileNetV2"),
+    "convnext_tiny": partial(untrained, "ConvNext"),
+    "swin_tiny": partial(untrained, "Swin"),
 }
 
 

@@ -75,6 +75,16 @@ def test_batch_normalisation_moves_into_the_filters():
     assert stored_bytes(graph_of([x], y)) == (8 * 27 + 8) * 4
 
 
+@pytest.mark.parametrize("fill, kernels", [(0, ["conv"]), (1, ["pad", "conv"])])
+def test_a_convolution_takes_over_padding_with_zeros(fill, kernels):
+    x = ops.placeholder("x", [1, 3, 9, 9], "float32")
+    padded = ops.pad(x, [0, 0, 0, 2], [0, 0, 1, 0], fill)
+    assert (
+        kernels_and_check([x], ops.conv(padded, weight(8, 3, 3, 3), [2, 2], [1, 1], [1, 0], [0, 1]))
+        == kernels
+    )
+
+
 def test_a_convolution_that_is_read_twice_keeps_its_filters():
     x = ops.placeholder("x", [1, 3, 9, 9], "float32")
     y = ops.conv(x, weight(8, 3, 1, 1), [1, 1], [1, 1], [0, 0], [0, 0])

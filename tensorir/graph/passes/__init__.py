@@ -17,7 +17,9 @@ from tensorir.graph.passes.rewriting import rewritten
 def optimize(graph: Graph, machine: Machine) -> Graph:
     graph = rewritten(graph, simplify.identities, simplify.hoist_broadcast, simplify.fold_small)
     graph = rewritten(graph, attention.find_softmax, attention.hoist_scale, simplify.sink_reshape)
-    graph = rewritten(graph, attention.find_attention, products.fold_into_filters)
+    graph = rewritten(
+        graph, attention.find_attention, products.fold_padding, products.fold_into_filters
+    )
     graph = products.merge_siblings(graph)
     if not machine.target.gpu:
         graph = rewritten(graph, partial(winograd.where_faster, machine))

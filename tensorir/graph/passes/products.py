@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 
 from tensorir.graph import ops
 from tensorir.graph.ir import sizes, views
-from tensorir.graph.ir.operators import Cast, View
+from tensorir.graph.ir.operators import Cast, Pad, View
 from tensorir.graph.ir.products import Conv, MatMul
 from tensorir.graph.ir.values import Graph, Value, apply, located
 from tensorir.graph.passes.packing import is_compressed
@@ -41,6 +42,20 @@ def fold_into_filters(value: Value, uses: Uses) -> Value | None:
             return conv
     bias = ops.elementwise(function, 0 if bias is None else bias, amount)
     return conv + (fold_small(bias, uses) or bias)
+
+
+def fold_padding(value: Value, uses: Uses) -> Value | None:
+    """A convolution that pads for itself need not store the whole padded image."""
+    if not isinstance(op := value.op, Conv) or not isinstance(pad := value.operands[0].op, Pad):
+        return None
+    image, fill = value.operands[0].operands
+    amounts = *pad.before, *pad.after, *op.before, *op.after
+    is_spatial = {*pad.before[:2], *pad.after[:2]} == {0} and {*pad.steps, *op.spacing} == {1}
+    if fill.scalar != 0 or not is_spatial or not all(sizes.at_most(0, x) for x in amounts):
+        return None
+    before = tuple(a + b for a, b in zip(op.before, pad.before[2:], strict=True))
+    after = tuple(a + b for a, b in zip(op.after, pad.after[2:], strict=True))
+    return apply(replace(op, before=before, after=after), image, value.operands[1])
 
 
 def _by_channel(value: Value) -> Value | None:
