@@ -61,6 +61,18 @@ class Inputs:
         return default if stated is None else stated
 
     def passed_to(self, call: Callable[[Sequence[Array]], _Result]) -> _Result:
+        try:
+            return self._with_valid_indices(call)
+        except (ArgumentError, KernelError) as error:
+            if self.random:
+                sizes = "".join(f" {printable(name)}={size}" for name, size in self.sizes.items())
+                error.hint = (
+                    f"Random inputs were used{' with' * bool(sizes)}{sizes}. "
+                    "Give other sizes as NAME=NUMBER, or inputs as NAME=FILE.npy."
+                )
+            raise
+
+    def _with_valid_indices(self, call: Callable[[Sequence[Array]], _Result]) -> _Result:
         """Integers are usually indices. Most tables have an entry 1, and all have an entry 0."""
         try:
             return call(self._arrays(highest=1))

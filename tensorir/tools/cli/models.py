@@ -33,7 +33,11 @@ _LONGEST_STEM = 100
 
 
 def explain(options: Namespace, output: Output) -> None:
-    text = _built(_imported(options), options).explain(options.function)
+    model = _built(_imported(options), options)
+    if options.function not in (None, *model.kernels):
+        hint = suggest(options.function, model.kernels)
+        raise ArgumentError(f'the model has no kernel "{options.function}"', hint=hint)
+    text = model.explain(options.function)
     output.data["explanations"] = {options.function or "model": text}
     output.lines.append(text)
 

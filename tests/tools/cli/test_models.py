@@ -66,6 +66,13 @@ def test_random_inputs_are_valid_and_names_stay_in_the_folder(tensorir):
     }
 
 
+def test_a_failure_with_random_inputs_gives_the_sizes(tensorir, lookup):
+    np.save("ids.npy", IDS + 1)
+    done = tensorir("run net.onnx ids.1=ids.npy")
+    assert done.status == 1 and "the index is 2, and the extent is 2" in done.err
+    assert "Random inputs were used with batch=1 length=3." in done.err
+
+
 def test_bench_shows_and_saves_the_profile(tensorir, lookup, monkeypatch):
     monkeypatch.setattr("tensorir.tools.cli.models._BENCH_SECONDS", 0)
     done = tensorir("bench net.onnx --profile --page page.html")
