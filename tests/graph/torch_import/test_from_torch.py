@@ -356,3 +356,18 @@ def test_a_long_chain_of_views_needs_no_recursion():
         return y, view
 
     check(f, torch.randn(2, 3))
+
+
+@pytest.mark.slow
+def test_a_built_model_keeps_its_state_and_its_assertions():
+    def step(cache, new, at):
+        torch._assert_async(new.isfinite().all(), "the values must be finite")
+        cache[1, :, at] = new
+        return cache[1].sum(1)
+
+    model, new = with_state(step, 2, 3, 50), torch.randn(3, 1)
+    built = graph.build(graph.from_torch(model, (new, torch.tensor([0]))), progress=False)
+    for at in torch.tensor([[3], [-1]]):
+        assert_same(built(new, at), model(new, at))
+    with pytest.raises(KernelError, match="must be finite"):
+        built(new / 0, at)
