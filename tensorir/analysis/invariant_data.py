@@ -125,8 +125,9 @@ class _Namer:
         self.budget -= 1
         if self.budget < 0:
             return None
-        if node.is_index:
-            poly = self.poly(self.access.site.poly(node))
+        poly = self.access.site.poly(node) if node.is_index else None
+        if poly is not None and not (poly.atom and poly.atom.kind == "opaque"):
+            poly = self.poly(poly)
             return None if poly.varies(self.free) else (poly, node.dtype)
         if isinstance(node, Var):
             if node in self.region.lets:

@@ -6,7 +6,7 @@ A product with one row or a few is bound by reading its weights, and one with ma
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tensorir import arith
@@ -15,7 +15,7 @@ from tensorir.auto.choices import Choices
 from tensorir.auto.cost.machine import Machine
 from tensorir.auto.cpu.attention import is_maximum
 from tensorir.auto.stages.graph import Graph
-from tensorir.auto.stages.nest import Nest, volume
+from tensorir.auto.stages.nest import Axis, Nest, Operand, volume
 from tensorir.auto.stages.terms import has_reuse
 from tensorir.ir import Block, Expr, Stmt
 from tensorir.ir.traverse import variables
@@ -57,8 +57,11 @@ def _rows(nest: Nest, machine: Machine) -> tuple[Poly, int] | None:
         size = math.prod((x.extent for x in rows if x.is_symbolic), start=Poly.of(1))
         known = volume(axis for axis in rows if not axis.is_symbolic)
         own = [axis for axis in nest.axes if weights.uses(axis)]
+        # A convolution seldom has few rows.
+        is_image = len(size.variables) > 2 or any(_is_window(x, rows, nest) for x in nest.inputs)
         if (
             size.terms
+            and not is_image
             and known <= _FEW_ROWS // 8
             and arith.is_expressible(size)
             and nest.footprint(weights, own) > machine.l1
@@ -67,6 +70,11 @@ def _rows(nest: Nest, machine: Machine) -> tuple[Poly, int] | None:
         ):
             return size, known
     return None
+
+
+def _is_window(operand: Operand, rows: Sequence[Axis], nest: Nest) -> bool:
+    across, deep = ({axis.var for axis in axes} for axes in (rows, nest.reducing))
+    return any(index.variables & across and index.variables & deep for index in operand.indices)
 
 
 def is_skipped(stmt: Stmt, sizes: Mapping[str, float]) -> bool:

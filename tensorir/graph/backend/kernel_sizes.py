@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 
 from tensorir import arith
 from tensorir.arith import Facts, Poly
@@ -19,40 +18,89 @@ _LEAST_WORK = 1 << 17  # iterations that are worth sharing among threads
 _MANY = 8
 
 
-@dataclass
 class Basis:
-    """New symbols that replace a graph's. A product such as batch times length becomes one symbol,
-    and so does a sum such as the lengths of the cache and of the new tokens."""
+    """New symbols that replace a graph's, so that a kernel's axes are plain variables. A product
+    such as batch times length becomes one symbol. So do a quotient, such as the height after some
+    strided layers, and a sum, such as the lengths of the cache and of the new tokens."""
 
-    symbols: dict[Symbol, Poly] = field(default_factory=dict)  # the old in terms of the new
-    sizes: dict[Symbol, Size] = field(default_factory=dict)  # the new in terms of the old
-
-    @staticmethod
-    def of(formulas: Iterable[Poly], shapes: Sequence[Shape]) -> Basis:
+    def __init__(self, formulas: Iterable[Poly] = (), shapes: Sequence[Shape] = ()) -> None:
         """`formulas` are all that the kernel evaluates, and `shapes` those of its buffers."""
-        basis = Basis()
-        for first, *others in _products(formulas):
-            new = basis._new(sizes.product(sizes.Dim(arith.variable(x)) for x in (first, *others)))
-            basis.symbols |= {first: new, **dict.fromkeys(others, Poly.of(1))}
-        axes = [*dict.fromkeys(x for shape in shapes for x in shape if isinstance(x, sizes.Dim))]
-        kept = {sizes.as_symbol(axis) for axis in axes}
-        for axis in axes:
-            found = sizes.symbols_in(axis.poly)
-            free = (x for x in found if x not in kept and axis.poly.weight(x) == 1)
-            old = next(
-                (x for x in free if x not in (axis.poly - arith.variable(x)).variables), None
+        self.symbols: dict[Var, Poly] = {}  # the old in terms of the new
+        self._values: dict[Var, Poly] = {}  # the new in terms of the old
+        self._formulas = [*dict.fromkeys(formulas)]
+        while found := next(_quotients(self._formulas), None):
+            symbol, (shift, divisor), new = *found, _new_symbol()
+            value = (_dim(symbol) + shift) // divisor
+            self._replace({symbol: new * divisor - shift}, new, sizes.as_poly(value))
+        for symbol in sizes.symbols_in(*self._formulas):
+            if shift := _shift(symbol, self._formulas):
+                self._replace(
+                    {symbol: (new := _new_symbol()) - shift}, new, arith.variable(symbol) + shift
+                )
+        for first, *others in _products(self._formulas):
+            value, new = sizes.product(map(_dim, (first, *others))), _new_symbol()
+            self._replace(
+                {first: new, **dict.fromkeys(others, Poly.of(1))}, new, sizes.as_poly(value)
             )
-            if old is not None and basis.symbols.keys().isdisjoint(found):
-                basis.symbols[old] = basis._new(axis) - axis.poly + arith.variable(old)
-                kept.update(found)
-        return basis
+        axes = dict.fromkeys(x.poly for shape in shapes for x in shape if isinstance(x, sizes.Dim))
+        for axis in axes:
+            kept = {sizes.as_symbol(sizes.as_size(self.stated(other))) for other in axes}
+            poly = self.stated(axis)
+            for old in (x for x in sizes.symbols_in(poly) if x not in kept):
+                if old not in (rest := poly - arith.variable(old)).variables:
+                    self._replace({old: (new := _new_symbol()) - rest}, new, poly)
+                    break
 
-    def _new(self, size: Size) -> Poly:
-        self.sizes[symbol := Symbol("size")] = size
-        return arith.variable(symbol)
+    def _replace(self, old: dict[Var, Poly], new: Poly, value: Poly) -> None:
+        (symbol,) = new.variables
+        self._values[symbol] = _substituted(value, self._values)
+        self.symbols = old | {x: _substituted(poly, old) for x, poly in self.symbols.items()}
+        self._formulas = [_substituted(poly, old) for poly in self._formulas]
+
+    def stated(self, poly: Poly) -> Poly:
+        return _substituted(poly, self.symbols)
 
     def size_of(self, symbol: Symbol) -> Size:
-        return self.sizes.get(symbol, sizes.Dim(arith.variable(symbol)))
+        return sizes.as_size(self._values.get(symbol, arith.variable(symbol)))
+
+
+def _new_symbol() -> Poly:
+    return sizes.symbol("size").poly
+
+
+def _dim(symbol: Symbol) -> sizes.Dim:
+    return sizes.Dim(arith.variable(symbol))
+
+
+def _substituted(poly: Poly, values: dict[Var, Poly]) -> Poly:
+    return arith.substitute(poly, values, Facts())
+
+
+def _quotients(formulas: Iterable[Poly]) -> Iterator[tuple[Symbol, tuple[int, int]]]:
+    """Each symbol that matters only through `(symbol + shift) // divisor`, and those numbers."""
+    uses: dict[Symbol, set[tuple[int, int]]] = defaultdict(set)
+    pending = list(formulas)
+    while pending:
+        for atom in pending.pop().atoms:
+            dividend, divisor = atom.args if atom.kind == "//" else (Poly.of(0), Poly.of(0))
+            symbol = sizes.as_symbol(sizes.as_size(dividend - dividend.const))
+            if isinstance(atom.var, Symbol):
+                uses[atom.var].add((0, 1))
+            elif symbol is not None and not divisor.terms and divisor.const > 1:
+                uses[symbol].add((dividend.const, divisor.const))
+            else:
+                pending += atom.args
+    for symbol, found in uses.items():
+        shift, least = min(found, key=lambda use: use[::-1])
+        if least > 1 and not any((c - shift) % least or d % least for c, d in found):
+            yield symbol, (shift, least)
+
+
+def _shift(symbol: Symbol, formulas: Iterable[Poly]) -> int:
+    """The number k, if the symbol occurs only as `symbol + k`; or else 0."""
+    parts = (poly.factor(symbol) for poly in formulas if symbol in poly.variables)
+    shifts = {rest.divide(cofactor)[0].const if cofactor != 0 else 0 for cofactor, rest in parts}
+    return shifts.pop() if len(shifts) == 1 else 0
 
 
 def _products(formulas: Iterable[Poly]) -> list[list[Symbol]]:

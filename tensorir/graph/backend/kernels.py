@@ -60,7 +60,7 @@ def recipe_function(recipe: Recipe) -> Function:
     writer = _Writer(recipe, Basis())
     result = writer.result()
     shapes = [*(shape for _, shape in writer.parameters), recipe[-1].shape]
-    if (basis := Basis.of(writer.scope.formulas, shapes)).sizes:
+    if (basis := Basis(writer.scope.formulas, shapes)).symbols:
         writer = _Writer(recipe, basis)
         result = writer.result()
     tensors = [*writer.parameters.values(), result]
@@ -101,7 +101,7 @@ class _Writer:
         self.scope.formulas = []
 
     def _variable(self, symbol: Symbol) -> Poly:
-        stated = self.basis.symbols.get(symbol, arith.variable(symbol))
+        stated = self.basis.stated(arith.variable(symbol))
         for new in (x for x in sizes.symbols_in(stated) if x not in self.variables):
             self.variables[new] = te.var(f"n{len(self.variables) or ''}")
         own: dict[Var, Poly] = {x: arith.variable(var._var) for x, var in self.variables.items()}

@@ -49,7 +49,7 @@ class Dim:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
-        return _combined(arith.floordiv, self, other)
+        return _combined(_floordiv, self, other)
 
     def __rfloordiv__(self, other: Size) -> Size:
         return _combined(arith.floordiv, other, self)
@@ -124,6 +124,14 @@ def _combined(function: Callable[[Poly, Poly, Facts], Poly], a: Size, b: Size) -
         return NotImplemented  # type: ignore[no-any-return]
     left, right = as_poly(a), as_poly(b)
     return as_size(function(left, right, facts_about(symbols_in(left, right))))
+
+
+def _floordiv(a: Poly, b: Poly, facts: Facts) -> Poly:
+    """`(x // 2 + 1) // 2` is `(x + 2) // 4`, so the sizes after strided layers have one form."""
+    inner = (a - a.const).atom
+    if inner and inner.kind == "//" and min(inner.args[1].value or 0, b.value or 0) > 0:
+        a, b = inner.args[0] + inner.args[1] * a.const, inner.args[1] * b
+    return arith.floordiv(a, b, facts)
 
 
 def minimum(a: Size, b: Size) -> Size:

@@ -23,6 +23,7 @@ from tensorir.graph.passes.rewriting import Uses
 
 _WORTHWHILE = 0.7  # of the direct definition's estimated time
 _TRANSFORM_CYCLES = 6  # for one vector of a transformed tile, its traffic included
+_USUAL_EXTENT = 28  # of an image whose size is symbolic
 _MOST_GROWTH = 8 << 20  # bytes that transforming may add to one convolution's filters
 
 
@@ -90,7 +91,8 @@ def _cycles(conv: Value, tile: int, machine: Machine) -> float:
     """For a batch of one. A tile of 1 stands for the direct definition."""
     filters, channels = map(sizes.estimate, conv.operands[1].shape[:2])
     points, lanes = (tile + 2) ** 2, machine.lanes(conv.dtype)
-    tiles = sizes.estimate(*(sizes.ceildiv(size, tile) for size in conv.shape[2:]))
+    extents = (size if isinstance(size, int) else _USUAL_EXTENT for size in conv.shape[2:])
+    tiles = sizes.estimate(*(sizes.ceildiv(size, tile) for size in extents))
     if (points - 9) * filters * channels * conv.dtype.bytes > _MOST_GROWTH:
         return float("inf")
     arithmetic = tiles * points * filters * channels / lanes / machine.fma_ports
