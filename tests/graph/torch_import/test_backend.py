@@ -82,13 +82,13 @@ def replace_parameter(model):
 
 
 def write_through_numpy(model):
-    model[0].weight.detach().numpy()[...] += 1
+    model[0].weight.detach().numpy()[5, 11] += 1
 
 
 CHANGES = [
     lambda model: model[0].weight[3, 7].add_(5),
     lambda model: model.load_state_dict(small_model().state_dict()),
-    lambda model: model[0].weight.data.mul_(2),
+    lambda model: model[0].weight.data[2, 9].add_(3),
     lambda model: model[1].running_mean.add_(1),
     replace_data,
     replace_parameter,
@@ -103,7 +103,27 @@ def test_weights_are_constants_but_never_stale(evaluated, monkeypatch):
     for change in (lambda model: None), *CHANGES:
         change(model)
         assert_same([fast(x), fast(x)], [model(x)] * 2)
-    assert [len(g.inputs) for g in evaluated] == [1] * (len(CHANGES) + 1)
+    assert [len(g.inputs) for g in evaluated] == [1] * len(CHANGES) + [2]  # numpy has the last.
+
+
+def test_a_write_is_seen_by_every_graph_and_a_read_by_none(evaluated, tmp_path):
+    torch.save(small_model().state_dict(), tmp_path / "weights.pt")
+    model, x = small_model(), torch.randn(3, 40)
+    model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+    first, second = compiled(lambda x: model(x) + 1), compiled(lambda x: model(x) * 2)
+    for change in lambda w: None, lambda w: w.data_ptr(), lambda w: w.data[2, 9].add_(3):
+        change(model[0].weight)
+        assert_same([first(x), second(x)], [model(x) + 1, model(x) * 2])
+    assert [len(g.inputs) for g in evaluated] == [1] * 4
+
+
+def test_a_weight_that_numpy_shares_is_an_input(evaluated):
+    model, x = small_model(), torch.randn(3, 40)
+    fast, shared = compiled(model), model[0].weight.detach().numpy()
+    for _ in range(2):
+        shared[5, 11] += 1
+        assert_same(fast(x), model(x))
+    assert len(evaluated) == 1
 
 
 def test_a_weight_that_keeps_changing_becomes_an_input(evaluated):
@@ -140,14 +160,14 @@ def test_weights_are_freed_with_their_module():
 
 
 @pytest.mark.slow
-def test_weights_from_inference_mode_are_inputs(evaluated):
+def test_weights_from_inference_mode_are_watched_too(evaluated):
     with torch.inference_mode():
         model, x = small_model(), torch.randn(3, 40)
         fast = compiled(model)
         fast(x)
         model[0].weight[3, 7] += 5
         assert_same(fast(x), model(x))
-    assert len(evaluated) == 1
+    assert len(evaluated) == 2
 
 
 @pytest.mark.slow

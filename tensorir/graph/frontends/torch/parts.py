@@ -20,7 +20,7 @@ from tensorir.graph import ops
 from tensorir.graph.frontends.torch import tensors
 from tensorir.graph.frontends.torch.aliasing import Tensor
 from tensorir.graph.frontends.torch.interpreter import Conversion, Interpreter
-from tensorir.graph.frontends.torch.snapshots import Snapshot
+from tensorir.graph.frontends.torch.snapshots import Snapshot, watchable
 from tensorir.graph.frontends.torch.symbolic import Symbols
 from tensorir.graph.ir import sizes
 from tensorir.graph.ir.values import Graph, Value
@@ -84,8 +84,7 @@ class Part:
             if found := self._matching(args):
                 return found
             self._count += 1
-            # A tensor that was made in inference mode does not count its writes.
-            weights = {n for n in self._weights if not args[n].is_inference()}
+            weights = set(watchable(args, self._weights))
             if self._count > _MAX_BUILDS:
                 weights -= {n for old in self._builds for n in old.weights.changed(args)}
                 if self._count > 2 * _MAX_BUILDS:

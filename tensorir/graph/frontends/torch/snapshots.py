@@ -1,42 +1,85 @@
-"""A quick test that some tensors have not changed."""
+"""A quick test that some tensors have not changed.
+
+A write through `.data` or `.numpy()` leaves a tensor's version counter as it is. So each storage is
+made copy-on-write, with no other owner: PyTorch clears that mark, without copying, whenever
+anything asks for a pointer that it could write through. A checksum then tells whether it did write.
+"""
 
 from __future__ import annotations
 
 import ctypes
-import operator
+import threading
 import weakref
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from tensorir.ir.arrays import Array
+_is_marked = torch._C._is_cow_tensor
 
-_SAMPLES = 8  # for each tensor; most are cache misses
-_GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples spread evenly over rows and over columns.
 
-_version = operator.attrgetter("_version")
+@dataclass
+class _Record:
+    checksum: int | None = None  # None once something can write to the storage unseen
+    mapping: Any = None  # its former memory, to which a graph may still point
+
+
+_records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
+_lock = threading.RLock()
+_changes = [0]  # Marking a storage again hides a write from the other snapshots, so they count.
+
+
+def watchable(args: Sequence[Any], positions: Iterable[int]) -> list[int]:
+    """The arguments whose writes can be seen, which excludes memory that numpy or another process
+    shares. A checkpoint that was loaded by mapping its file is moved to ordinary memory."""
+    storages = {n: args[n].untyped_storage() for n in positions}
+    with _lock:
+        mapped = (
+            _private_file_mappings() if not all(x.resizable() for x in storages.values()) else []
+        )
+        for storage in storages.values():
+            if not storage.resizable() and any(storage.data_ptr() in span for span in mapped):
+                storage._swap_data_ptr_(former := storage.clone())
+                _records[storage] = _Record(mapping=former)
+        return [n for n in storages if _checksum(args[n]) is not None]
+
+
+def _private_file_mappings() -> list[range]:
+    maps = Path("/proc/self/maps")
+    rows = (line.split() for line in maps.read_bytes().splitlines()) if maps.exists() else ()
+    spans = (row[0].split(b"-") for row in rows if row[1].endswith(b"p") and row[4] != b"0")
+    return [range(int(start, 16), int(end, 16)) for start, end in spans]
+
+
+def _checksum(tensor: Any) -> int | None:
+    """That of the tensor's storage, which is marked if it was not."""
+    storage = tensor.untyped_storage()
+    with _lock:
+        record = _records.setdefault(storage, _Record())
+        if record.checksum is None or not _is_marked(tensor):
+            old, record.checksum = record.checksum, None
+            # PyTorch makes a storage unresizable when it lends it to numpy.
+            if storage.resizable() and storage.nbytes() and not storage.is_shared():
+                memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+                record.checksum = zlib.crc32(memory)
+                tensor.detach()._lazy_clone()
+            _changes[0] += record.checksum != old
+        return record.checksum
 
 
 class Snapshot:
-    """Records the identity, the address and the version of some arguments. A write through `.data`
-    or `.numpy()` changes none of these, so it records a few elements too."""
+    """Records the identity, the address and the contents of some arguments."""
 
     def __init__(self, args: Sequence[Any], positions: Sequence[int]) -> None:
         self._positions = positions
         tensors = [args[n] for n in positions]
         self._references = [weakref.ref(x) for x in tensors]
         self._storages = [x.untyped_storage() for x in tensors]  # No other tensor gets an address.
-        self._marks = _marks(tensors)
-        samples = [_sampled_words(x) for x in tensors]
-        self._owners = np.repeat(positions, [len(x) for x in samples])
-        words = np.concatenate([np.zeros(0, np.int64), *samples])
-        first, last = (int(words.min()), int(words.max())) if len(words) else (1, 0)
-        # One array spans all the tensors, so that one call reads all the samples.
-        span = (ctypes.c_uint64 * (last - first + 1)).from_address(first * 8)
-        self._memory, self._places = np.frombuffer(memoryview(span), np.uint64), words - first
-        self._samples = self._memory.take(self._places)
+        self._places, self._checksums = _places(tensors), [*map(_checksum, tensors)]
+        self._verified = -1  # the value of `_changes` at the last full check
 
     def matches(self, args: Sequence[Any]) -> bool:
         return self._holds_for([args[n] for n in self._positions])
@@ -46,36 +89,24 @@ class Snapshot:
         return not self._holds_for([reference() for reference in self._references])
 
     def _holds_for(self, tensors: Sequence[Any]) -> bool:
-        return (
-            [*map(id, tensors)] == self._marks[0]
-            and _marks(tensors) == self._marks
-            and self._memory.take(self._places).tobytes() == self._samples.tobytes()
-        )
+        if [*map(id, tensors)] != self._places[0] or _places(tensors) != self._places:
+            return False
+        if all(map(_is_marked, tensors)) and self._verified == _changes[0]:
+            return True
+        with _lock:
+            is_same = [*map(_checksum, tensors)] == self._checksums and None not in self._checksums
+            self._verified = _changes[0] if is_same else -1
+        return is_same
 
     def changed(self, args: Sequence[Any]) -> set[int]:
         """The positions of the arguments that differ."""
-        found = set()
-        for n, mark in zip(self._positions, zip(*self._marks, strict=True), strict=True):
-            if id(args[n]) != mark[0] or _marks([args[n]]) != [[x] for x in mark]:
-                found.add(n)
-            else:  # The address is the same, so the memory can be read.
-                own = self._owners == n
-                if not np.array_equal(self._memory[self._places[own]], self._samples[own]):
-                    found.add(n)
-        return found
+        recorded = zip(self._positions, *self._places, self._checksums, strict=True)
+        return {
+            n
+            for n, *facts in recorded
+            if facts != [id(args[n]), args[n].const_data_ptr(), _checksum(args[n])]
+        }
 
 
-def _marks(tensors: Sequence[Any]) -> list[list[int]]:
-    return [[*map(mark, tensors)] for mark in (id, torch.Tensor.data_ptr, _version)]
-
-
-def _sampled_words(tensor: Any) -> Array:
-    """The addresses of some elements, in words of 8 bytes. An aligned word is within one page."""
-    count = tensor.numel()
-    spread = (np.arange(_SAMPLES - 1) * _GOLDEN_RATIO % 1 * count).astype(np.int64)
-    chosen = np.arange(count) if count <= 4 * _SAMPLES else np.append(spread, count - 1)
-    offsets = np.zeros_like(chosen)
-    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
-        chosen, index = np.divmod(chosen, max(size, 1))
-        offsets += index * stride
-    return np.unique((tensor.data_ptr() + offsets * tensor.element_size()) // 8)
+def _places(tensors: Sequence[Any]) -> list[list[int]]:
+    return [[*map(id, tensors)], [*map(torch.Tensor.const_data_ptr, tensors)]]

@@ -39,7 +39,8 @@ def as_numpy(tensor: Any) -> Array:
     if type(tensor.data) is not torch.Tensor:
         raise ModelError(f"the tensor subclass {type(tensor.data).__name__} is not supported")
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
-    return np.asarray(tensor.detach().resolve_neg().view(bits).numpy().view(dtype))
+    # `.numpy()` would make the tensor unresizable for good.
+    return np.asarray(np.from_dlpack(tensor.detach().resolve_neg().view(bits)).view(dtype))
 
 
 def from_numpy(array: Array) -> Any:
@@ -49,7 +50,7 @@ def from_numpy(array: Array) -> Any:
 
 def identity(tensor: Any) -> tuple[Any, ...]:
     """Equal for two tensors that have the same elements in the same memory."""
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return tensor.const_data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def overlap(a: Any, b: Any) -> bool:
