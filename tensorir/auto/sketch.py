@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from tensorir.auto.choices import Choices, log
 from tensorir.auto.cost.machine import Machine
-from tensorir.auto.stages.nest import Axis, Nest, estimate, expected_sizes, volume
+from tensorir.auto.stages.nest import Axis, Nest, assumed_sizes, estimate, volume
 from tensorir.errors import ScheduleError
 from tensorir.intrin import TensorIntrin
 from tensorir.ir import Block, Buffer, For, IntImm, PrimFunc, Stmt
@@ -173,7 +173,7 @@ class Sketch:
         if depths[-1] - depths[0] >= len(outer):  # Loops of one iteration are in between.
             every = self.sch.get_loops(self.sch.get_child_blocks(outer[-1])[0])
             outer = every[every.index(outer[0]) : every.index(outer[-1]) + 1]
-        chosen, expected = list[LoopRV](), expected_sizes(self.func)
+        chosen, expected = list[LoopRV](), assumed_sizes(self.program, self.sch.get(outer[0]))
         for loop in outer:
             tasks = math.prod(estimate(self.sch.get(x).extent, expected) for x in chosen)
             if all(self.size(x) == 1 for x in chosen):

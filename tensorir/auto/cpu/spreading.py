@@ -63,6 +63,7 @@ def _for_streaming(sketch: Sketch, nest: Nest, name: str) -> _Split | None:
     work = volume(nest.axes) * nest.arithmetic / nest.footprint(largest, used)
     if (
         not outer.reduces
+        or any(largest.indices[0].varies({x.var}) for x in nest.spatial if x not in used)  # panels
         or any(axis.is_symbolic for axis in used)
         or all(axis.reduces for axis in inner)
         or nest.footprint(largest, inner) >= _LONG_RUN * machine.cores

@@ -161,7 +161,7 @@ class Nest:
         self.loops = nests.own_loops(self.around)
         site = program.site(block)
         self.facts, outer = site.inside(block).facts, len(site.inside(block).guard)
-        self.sizes = _limited_sizes(program, block) | expected_sizes(program.func)
+        self.sizes = assumed_sizes(program, block)
         shared = frozenset(x.loop_var for x in program.all_loops(block) if x not in self.loops)
         accesses = block_accesses(block, site)
         self.is_scalar = all(_is_element(access) for access in accesses)
@@ -270,7 +270,12 @@ def _keys(access: Access, facts: Facts, loops: Sequence[For]) -> frozenset[Var]:
     return variables_in(arith.index_poly(var, facts) for var in used)
 
 
-def expected_sizes(func: PrimFunc) -> dict[Var, int]:
+def assumed_sizes(program: Program, stmt: Block | For) -> dict[Var, int]:
+    """The symbolic sizes that have an estimate of their own at a statement."""
+    return _limited_sizes(program, stmt) | _expected_sizes(program.func)
+
+
+def _expected_sizes(func: PrimFunc) -> dict[Var, int]:
     """The values that the function's attribute gives to its sizes, by name."""
     given = func.attrs.get(EXPECTED_SIZES)
     if not isinstance(given, Mapping):
@@ -281,11 +286,11 @@ def expected_sizes(func: PrimFunc) -> dict[Var, int]:
     return {var: operator.index(x) for var, x in found.items() if isinstance(x, int | IntImm)}
 
 
-def _limited_sizes(program: Program, block: Block) -> dict[Var, int]:
+def _limited_sizes(program: Program, stmt: Block | For) -> dict[Var, int]:
     """Estimates for a version of the function that limits a size: a quarter of the limit. Such a
     version takes time only if the other sizes are large."""
     sizes: dict[Var, int] = {}
-    for version in program.ancestors(block):
+    for version in program.ancestors(stmt):
         if not isinstance(version, Block) or version.iter_vars:
             continue
         for clause in arith.read_guard(version.predicate, Facts()):
