@@ -61,7 +61,6 @@ class Child:
 
 
 def measure(name: str, contenders: Sequence[str]) -> Results:
-    print(f"measuring {name}", file=sys.stderr)
     results: Results = {}
     with tempfile.TemporaryDirectory(prefix="tensorir-") as path, ExitStack() as stack:
         folder, children = Path(path), {}
@@ -85,6 +84,12 @@ def measure(name: str, contenders: Sequence[str]) -> Results:
                 results[contender]["memory"] = reply["memory"]
     for found in results.values():
         found["time"] = statistics.median(found["times"])
+    print(
+        name,
+        *(f"{x} {found['time'] * 1e3:.1f} ms" for x, found in results.items()),
+        sep=", ",
+        file=sys.stderr,
+    )
     return results
 
 

@@ -131,12 +131,6 @@ def wav2vec2() -> Case:
     return FirstOutput(model, "input_values"), (torch.randn(1, 32000),)
 
 
-def t5() -> Case:
-    model = pretrained("AutoModelForSeq2SeqLM", "google-t5/t5-small")
-    module = FirstOutput(model, "input_ids", "decoder_input_ids", use_cache=False)
-    return module, (tokens(TOKENS), tokens(32))
-
-
 MODELS: dict[str, Callable[[], Case]] = {
     "resnet18": resnet18,
     "minilm": minilm,
@@ -147,7 +141,6 @@ MODELS: dict[str, Callable[[], Case]] = {
     "dinov2_small": partial(vision, "AutoModel", "facebook/dinov2-small"),
     "whisper_encoder": whisper_encoder,
     "wav2vec2": wav2vec2,
-    "t5_small": t5,
     "mobilenet_v2": partial(untrained, "MobileNetV2"),
     "convnext_tiny": partial(untrained, "ConvNext"),
     "swin_tiny": partial(untrained, "Swin"),
