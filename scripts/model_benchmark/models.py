@@ -143,7 +143,6 @@ MODELS: dict[str, Callable[[], Case]] = {
     "wav2vec2": wav2vec2,
     "mobilenet_v2": partial(untrained, "MobileNetV2"),
     "convnext_tiny": partial(untrained, "ConvNext"),
-    "swin_tiny": partial(untrained, "Swin"),
 }
 
 

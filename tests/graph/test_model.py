@@ -101,6 +101,14 @@ def test_an_index_is_checked_against_its_own_axis():
             model(data, np.array(wrong))
 
 
+def test_an_index_into_a_uniform_table_is_checked_too():
+    at = ops.placeholder("at", [2], "int64")
+    model = graph.build(graph_of([at], ops.take(ops.constant(np.ones((5, 3), "float32")), at, 0)))
+    assert model(np.array([4, 0]))[0].sum() == 6
+    with pytest.raises(KernelError, match="the index is 5"):
+        model(np.array([0, 5]))
+
+
 def test_sizes_that_must_agree_are_checked_in_each_call():
     a, b = (ops.placeholder(name, [sizes.symbol(name)], "float32") for name in "ab")
     model = graph.build(

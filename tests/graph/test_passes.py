@@ -162,6 +162,24 @@ def test_attention_is_one_kernel_after_one_product(attend, batch):
     assert [name[:13] for name in names] == ["matmul_add", "attend_matmul", "matmul"]
 
 
+def test_attention_keeps_the_precision_of_wider_values():
+    scores, values = (
+        ops.placeholder("s", [3, 4], "float32"),
+        ops.placeholder("v", [4, 2], "float64"),
+    )
+    result = ops.matmul(ops.cast(ops.softmax(scores, 1), "float64"), values * 1e60)
+    assert "attend" not in kernels_and_check([scores, values], result)
+
+
+def test_a_long_chain_of_shuffles_gives_small_kernels():
+    y = x = ops.placeholder("x", [6, 10], "int64")
+    z = ops.iota([6, 10], 1)
+    for _ in range(30):
+        y, z = (ops.reshape(ops.permute(each, [1, 0]), [6, 10]) for each in (y * y, z))
+    plan, _ = planned(graph_of([x], y + z), MACHINE)
+    assert max(len(function.func.script()) for function in plan.functions.values()) < 50_000
+
+
 def test_equal_layers_share_kernels_and_slots():
     def plan_of(depth):
         y = x = ops.placeholder("x", [sizes.symbol("n"), 32], "float32")

@@ -11,8 +11,8 @@ from tensorir import ir
 from tensorir.codegen.export.header import DTYPES
 from tensorir.codegen.export.reporting import Reporting, literal, load, null, text
 from tensorir.codegen.llvm import arithmetic
-from tensorir.codegen.llvm.writer import Value
-from tensorir.ir import BOOL, HANDLE, INT32, INT64, Buffer, Expr, Var
+from tensorir.codegen.llvm.writer import Value, llvm_type
+from tensorir.ir import BOOL, HANDLE, INT32, INT64, Buffer, DType, Expr, Var
 from tensorir.ir.traverse import fold_expr
 from tensorir.runtime import Signature
 from tensorir.runtime.call import rules
@@ -69,6 +69,23 @@ class Array:
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
+        self._slots: list[tuple[Value, DType]] = []
+
+    def spill(self) -> None:
+        """Keep the fields in memory. As values that live across the checks of all other arrays,
+        they would take LLVM's register allocator quadratic time."""
+        ends = self.data, self.is_filled, self.begin, self.end
+        for value in *ends, *self.shape, *self.strides, *self.packed:
+            slot = value.code.alloca(llvm_type(value.dtype), "field")
+            value.code.emit(f"store {value}, {slot}")
+            self._slots.append((slot, value.dtype))
+
+    def reloaded(self) -> Array:
+        loads = (x.code.value(dtype, f"load {llvm_type(dtype)}, {x}") for x, dtype in self._slots)
+        self.data, self.is_filled, self.begin, self.end, *rest = loads
+        rank = len(self.shape)
+        self.shape, self.strides, self.packed = rest[:rank], rest[rank : 2 * rank], rest[2 * rank :]
+        return self
 
 
 class Arguments:
@@ -92,13 +109,13 @@ class Arguments:
                 self.inputs[param] = self._scalar(param, self.parameters[-1])
         self._take_sizes(signature.implicit_sizes)
         for array in self.arrays:
-            self._check_layout(array)
+            self._check_layout(array.reloaded())
             self.inputs[array.buffer.data] = self._data(array, alignments.get(array.buffer.data, 1))
         outputs = [signature.params[position] for position in signature.written]
         spans = self._spans() if outputs else []
         for array, span in zip(self.arrays, spans, strict=False):
             if array.buffer in outputs:
-                self._check_output(array, span, spans)
+                self._check_output(array.reloaded(), span, spans)
 
     def refuse(self, param: Buffer | Var, condition: Value, form: str, *values: Value) -> None:
         form = f'parameter "{literal(param.name)}" expects {form}'
@@ -150,6 +167,7 @@ class Arguments:
         is_null = array.data.compare("==", null(code))
         self.refuse(buffer, array.is_filled & is_null, "data, but got NULL")
         self._find_span(array)
+        array.spill()
         return array
 
     def _find_span(self, array: Array) -> None:
@@ -167,7 +185,7 @@ class Arguments:
     def _take_sizes(self, sizes: Sequence[Var]) -> None:
         candidates = rules.size_candidates(
             (x.buffer, x.shape, [n.apply("sdiv", lanes) for n in x.strides], x.is_filled)
-            for x in self.arrays
+            for x in map(Array.reloaded, self.arrays)
             for lanes in [x.buffer.dtype.lanes]
         )
         for size in sizes:
@@ -216,7 +234,7 @@ class Arguments:
         if _OVERLAPPING not in code.module.definitions:
             code.module.definitions.append(_OVERLAPPING)
         table = code.alloca(f"[{len(self.arrays)} x {_SPAN}]", "spans")
-        for row, x in enumerate(self.arrays):
+        for row, x in enumerate(map(Array.reloaded, self.arrays)):
             spans.append(code.value(HANDLE, f"getelementptr {_SPAN}, {table}, i64 {row}"))
             fields = x.begin, x.is_filled.select(x.end, 0), text(code, x.buffer.name)
             for column, value in enumerate(fields):

@@ -21,7 +21,7 @@ from tensorir.runtime.cpu.abi import implicit_sizes
 from tensorir.te.values import Value as Scalar
 from tensorir.te.values import Variable
 
-_LARGEST_EXPRESSION = 400  # operators, counted as a tree
+_LARGEST_EXPRESSION = 400  # roughly, in operators, counted as a tree
 _SILENT = ("view", "argument", "fill", "formula", "cast", "copy")  # left out of a kernel's name
 
 
@@ -119,6 +119,9 @@ class _Writer:
             else:
                 value = op.define(scope, *(values[n] for n in operands))
             weight = 1 + sum(weights[n] for n in operands) * (op.kind in ("map", "view"))
+            if isinstance(op, View):  # Each division copies the index expressions of its readers.
+                at = views.source_indices(op.offset, op.shape, self.recipe[operands[0]].shape)
+                weight *= 1 + sum(map(views.divisions, at))
             if position == len(self.recipe) - 1:
                 value = scope.store("result", value, order)
             elif op.kind != "view" and (position in repeated or weight > _LARGEST_EXPRESSION):

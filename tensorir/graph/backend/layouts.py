@@ -52,11 +52,11 @@ def _followed(value: Value, orders: Mapping[Value, Order]) -> Order:
     """The order of the largest operand that is computed and not broadcast."""
     operands = value.operands[:1] if isinstance(value.op, Gather) else value.operands
     for x in sorted(operands, key=lambda x: -sizes.estimate(x.size)):
-        if x.rank != value.rank or x.source not in orders:
+        if x.rank != value.rank or x.source.is_constant:
             continue
-        found: Order | None = orders[x.source]
+        found: Order | None = (own := orders.get(x.source) or row_major(x.source))
         if isinstance(x.op, View):
-            found = _order_of_view(x.offset, x.shape, x.source.shape, orders[x.source])
+            found = _order_of_view(x.offset, x.shape, x.source.shape, own)
         if found and not views.is_row_major(x.shape, found):
             return found
     return row_major(value)

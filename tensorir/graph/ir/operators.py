@@ -249,16 +249,17 @@ class Gather(Operator):
 
         def element(at: Sequence[Index]) -> Any:
             found = [index.at(at) for index in indices]
-            unused = [axis for axis in self.checked if x.shape[axis] == 1]
-            for axis in unused if x.tensor else self.checked:  # A stored tensor checks its loads.
+            # A stored tensor checks the indices of its loads.
+            own = [axis for axis in self.checked if not x.tensor or x.shape[axis] == 1]
+            for axis in own:
                 size = scope.scalar(x.shape[axis]).astype(INT64).as_expr()
                 args = found[axis].as_expr(), size, _OUT_OF_RANGE
                 found[axis] = Scalar(Call(calls.CHECK_BOUNDS, args, INT64))
-            if not unused:
+            if not own:
                 return x.at(found)
-            # No load uses an index into an axis of size 1, but its check must run.
-            is_zero = te.all(*(found[axis] == 0 for axis in unused))
-            return te.if_then_else(is_zero, x.at(found), te.const(0, x.dtype))
+            # The test makes the checks run even if no load uses the index, as on a broadcast axis.
+            is_inside = te.all(*(found[axis] >= 0 for axis in own))
+            return te.if_then_else(is_inside, x.at(found), te.const(0, x.dtype))
 
         return Lazy(indices[0].shape, x.dtype, element)
 

@@ -101,6 +101,11 @@ def is_affine(offset: Poly, rank: int) -> bool:
     return None not in strides(offset, rank)
 
 
+def divisions(poly: Poly) -> int:
+    """How many quotients, remainders, minima and maxima it has when it is written out."""
+    return sum(1 + sum(map(divisions, atom.args)) for atom in poly.atoms if atom.args)
+
+
 def used_axes(offset: Poly, rank: int) -> list[int]:
     """The axes along which a view is not broadcast."""
     used = offset.variables

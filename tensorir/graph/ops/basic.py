@@ -121,13 +121,9 @@ def view(x: Value, shape: Shape, offset: Poly, conditions: Sequence[Condition] =
 
 def _reindexed(x: Value, shape: Shape, at: tuple[Poly, ...], more: Sequence[Condition]) -> Value:
     offset = views.substituted(x.offset, at, shape)
-    if x.source is not x and _divisions(offset) > _MAX_DIVISIONS:
+    if x.source is not x and views.divisions(offset) > _MAX_DIVISIONS:
         return _reindexed(apply(Elementwise("copy"), x), shape, at, more)
     return _view_of(x, x.source, shape, offset, more)
-
-
-def _divisions(poly: Poly) -> int:
-    return sum(1 + sum(map(_divisions, atom.args)) for atom in poly.atoms if atom.args)
 
 
 def _view_of(
@@ -136,9 +132,10 @@ def _view_of(
     conditions = values.merged_conditions([x], more)
     if isinstance(source.op, Formula) and 0 not in shape:
         at = views.source_indices(offset, shape, source.shape)
-        return apply(
-            Formula(shape, views.substituted(source.op.value, at, shape)), conditions=conditions
-        )
+        value = views.substituted(source.op.value, at, shape)
+        if views.divisions(value) <= _MAX_DIVISIONS:
+            return apply(Formula(shape, value), conditions=conditions)
+        source = apply(Elementwise("copy"), source)
     op = View(shape, offset if source.size != 1 else Poly.of(0))
     if shape == source.shape and op.is_contiguous and conditions <= source.conditions:
         return source
@@ -246,7 +243,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 
 
 def simplest(equal: Sequence[Size]) -> Size:
-    return min(equal, key=lambda x: (isinstance(x, Dim), _divisions(as_poly(x))))
+    return min(equal, key=lambda x: (isinstance(x, Dim), views.divisions(as_poly(x))))
 
 
 def broadcast_to(x: Value, shape: Iterable[Size]) -> Value:

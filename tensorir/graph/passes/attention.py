@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorir.graph import ops
-from tensorir.graph.ir.operators import Cast, Reduce
+from tensorir.graph.ir.operators import Cast, Reduce, accumulator
 from tensorir.graph.ir.products import Attend, MatMul, Softmax
 from tensorir.graph.ir.values import Value, apply
 from tensorir.graph.ops import basic
@@ -72,6 +72,8 @@ def find_attention(value: Value, uses: Uses) -> Value | None:
     if not (isinstance(op, Softmax) and uses.is_once(softmax) and op.axis == softmax.rank - 1):
         return None
     if softmax.shape[-2:] != weights.shape[-2:] or values.is_constant:
+        return None
+    if accumulator(value.dtype) is not accumulator(softmax.dtype):
         return None
     values = ops.reshape(values, [*softmax.shape[:-2], *values.shape[-2:]])
     found = apply(Attend(value.dtype, op.zero_rows), softmax.operands[0], values)

@@ -119,7 +119,11 @@ def hoist_broadcast(value: Value, uses: Uses) -> Value | None:
     polys = (x.op.value if isinstance(x.op, Formula) else x.offset for x in value.operands)
     used = {axis for poly in polys for axis in views.used_axes(poly, value.rank)}
     shape = tuple(size if axis in used else 1 for axis, size in enumerate(value.shape))
-    if shape == value.shape:
+    # The smaller result must be empty whenever a source is, or it would read from nothing.
+    unsure = (n for x in value.operands for n in x.source.shape if not sizes.at_most(1, n))
+    if shape == value.shape or any(
+        sizes.exact_quotient(sizes.product(shape), n) is None for n in unsure
+    ):
         return None
     small = apply(value.op, *(ops.reindex(x, shape, lambda *at: at) for x in value.operands))
     return ops.broadcast_to(fold_small(small, uses) or small, value.shape)
