@@ -146,6 +146,26 @@ def test_state_and_updated_inputs():
         model(np.broadcast_to(np.float32(0), [2]), ones)
 
 
+def test_an_input_may_be_the_models_own_state():
+    state, x = ops.state("s", np.float32([1, 2])), ops.placeholder("x", [2], "float32")
+    new = ops.scatter(state, [ops.constant(np.int64([1]))], ops.full([1], 9, "float32"), "replace")
+    model = graph.build(graph_of([x], new - x, updates=[(state, new)]))
+    assert model(model.state["s"])[0].tolist() == [0, 7]
+
+
+def test_the_steps_of_an_unrolled_loop_share_a_kernel():
+    x, data = ops.placeholder("x", [sizes.symbol("n"), 20, 8], "float32"), random([3, 20, 8])
+    y, wanted = ops.squeeze(ops.slice_axis(x, 1, 0, 1), 1), data[:, 0]
+    for step in range(19, 0, -2):
+        y = ops.matmul(y, ops.constant(W)) * (1 / step) + ops.squeeze(
+            ops.slice_axis(x, 1, step, 1), 1
+        )
+        wanted = wanted @ W / step + data[:, step]
+    model = graph.build(graph_of([x], y))
+    assert len(model.kernels) <= 3 and "check_bounds" not in tensorir.lower(model.mod).script()
+    np.testing.assert_allclose(model(data)[0], wanted, atol=1e-5)
+
+
 def test_a_model_does_not_depend_on_its_graph_after_the_build():
     w = W.copy()
     x = ops.placeholder("x", [8, 8], "float32")

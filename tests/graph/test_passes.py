@@ -226,4 +226,5 @@ def test_a_cache_is_updated_in_place_unless_its_old_value_is_needed():
         return sorted(step.kernel[:4] for step in plan.steps)
 
     assert kernels(ops.take(new, at, 0)) == ["gath", "scat"]
+    assert "copy" not in kernels(ops.take(new, at, 0) - ops.take(cache, at, 0))
     assert kernels(ops.take(new - cache, at, 0)).count("copy") == 2

@@ -45,7 +45,10 @@ def is_inlined(value: Value) -> bool:
 
 def fuse(results: Sequence[Value], stored: set[Value]) -> list[Group]:
     """The groups, in an order in which they can run. The values in `stored` end a group."""
-    return _Fusion(results, stored).groups()
+    groups = (fusion := _Fusion(results, stored)).groups()
+    if early := fusion.late_reads():
+        return _Fusion([*early, *results], stored | {*early}).groups()
+    return groups
 
 
 class _Fusion:
@@ -80,6 +83,25 @@ class _Fusion:
                 only = self._only_group(value)
                 self._add(only if only and self._may_join(value, only) else Group(value), value)
         return [self.group[x] for x in self.computed if self.group[x].root is x]
+
+    def late_reads(self) -> list[Value]:
+        """The values that read a buffer after it could be updated in place, but need not. Computing
+        them first saves a copy of the buffer."""
+        found = []
+        for update in self.computed:
+            if not isinstance(op := update.op, Program):
+                continue
+            now, written = self.position[update], dict(op.written)
+            olds = (
+                x.source for n, x in zip(op.given, update.operands, strict=True) if n in written
+            )
+            for reader, _ in (pair for old in olds for pair in self.readers[old]):
+                group = self.group[reader]
+                if self.position[group.root] > now:
+                    reader = group.root if reader.op.kind == "anchor" else reader
+                    needed = in_order([reader], lambda x: self.position.get(x.source, -1) < now)  # noqa: B023
+                    found += [reader] * (update not in needed)
+        return found
 
     def _add(self, group: Group, *values: Value) -> None:
         group.members.update(values)

@@ -8,17 +8,19 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from tensorir import arith
+from tensorir.arith import Facts, Poly
 from tensorir.graph.backend import kernels, recipes
 from tensorir.graph.backend.fusion import Group, fuse
 from tensorir.graph.backend.kernels import Function
 from tensorir.graph.backend.layouts import choose_orders
 from tensorir.graph.backend.memory import plan_arena
 from tensorir.graph.ir.operators import Elementwise, Program, Source, State
-from tensorir.graph.ir.sizes import Size
+from tensorir.graph.ir.sizes import Size, as_poly, as_size
 from tensorir.graph.ir.values import Graph, Value, in_order
 from tensorir.graph.passes.rewriting import is_reshape, replaced, with_operands
 from tensorir.graph.passes.simplify import is_free
-from tensorir.ir import PrimFunc, structural_equal, structural_hash
+from tensorir.ir import PrimFunc, Var, structural_equal, structural_hash
 
 
 class Place(NamedTuple):
@@ -68,7 +70,7 @@ def make_plan(graph: Graph) -> tuple[Plan, Stored]:
     groups = fuse(graph.results, dense)
     orders = choose_orders(groups, dense)
     fused = [group for group in groups if not isinstance(group.root.op, Program)]
-    described = recipes.with_shared_scalars([recipes.describe(x, orders) for x in fused])
+    described = recipes.generalized([recipes.describe(x, orders) for x in fused])
     instances, planner = dict(zip(fused, described, strict=True)), _Planner(graph)
     for group in groups:
         if group in instances:
@@ -149,6 +151,10 @@ class _Planner:
         if (function := self._functions.get(instance.recipe)) is None:
             function = self._functions[instance.recipe] = kernels.recipe_function(instance.recipe)
         values = [*(instance.arguments[node] for node in function.nodes), result]
+        if instance.counts:
+            known: dict[Var, Poly] = {x: Poly.of(count) for x, count in instance.counts.items()}
+            passed = (arith.substitute(as_poly(x), known, Facts()) for x in function.sizes)
+            function = function._replace(sizes=tuple(map(as_size, passed)))
         return _Call(function, values, [result], {})
 
     def _copy_call(self, value: Value, result: Value) -> _Call:

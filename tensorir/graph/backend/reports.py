@@ -10,6 +10,7 @@ from importlib.resources import files
 from string import Template
 from typing import NamedTuple
 
+from tensorir.analysis.summaries import model_of
 from tensorir.artifact.files import save
 from tensorir.auto.tuning.history import show_time
 from tensorir.graph.backend.compiling import Compiled
@@ -17,7 +18,7 @@ from tensorir.graph.backend.plan import Plan, Step
 from tensorir.graph.ir import sizes
 from tensorir.graph.ir.sizes import printable
 from tensorir.graph.runtime.interface import Interface
-from tensorir.ir import PrimFunc, Var
+from tensorir.ir import PrimFunc, Var, as_module
 from tensorir.target import Target
 
 _ORIGINS_SHOWN = 12
@@ -31,7 +32,7 @@ def _steps_by_kernel(plan: Plan) -> dict[str, list[Step]]:
 
 
 def _result(func: PrimFunc) -> str:
-    result = func.buffers[-1]
+    result = func.buffers[max(model_of(as_module(func)).written(func.name), default=-1)]
     return f"{result.dtype}[{', '.join(map(str, result.shape))}]"
 
 

@@ -43,8 +43,7 @@ class MatMul(Operator):
 
 @dataclass(frozen=True)
 class Conv(Operator):
-    """[batch, channels, ...] by [filters, channels of a group, ...], computed with channels last.
-    `spacing` spreads the input's elements, as a transposed convolution needs."""
+    """[batch, channels, ...] by [filters, channels of a group, ...], with channels last."""
 
     kind = "anchor"
     dtype: DType
@@ -52,15 +51,14 @@ class Conv(Operator):
     dilations: tuple[int, ...]
     before: Shape
     after: Shape
-    spacing: tuple[int, ...]
     groups: int
 
     def define(self, scope: Scope, *operands: Lazy) -> Lazy:
         x, weights = operands
         filters, depth, *window = weights.shape
         order, wide = channels_last(len(x.shape)), accumulator(self.dtype)
-        if {*self.before, *self.after} != {0} or {*self.spacing} != {1}:
-            pad = Pad((0, 0, *self.before), (0, 0, *self.after), (1, 1, *self.spacing))
+        if {*self.before, *self.after} != {0}:
+            pad = Pad((0, 0, *self.before), (0, 0, *self.after), (1,) * len(x.shape))
             padded = pad.define(scope, x, Fill(0, x.dtype).define(scope))
             x = scope.store("padded", padded, order)
         x, weights = converted(x, wide), converted(weights, wide)

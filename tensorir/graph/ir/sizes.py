@@ -79,7 +79,9 @@ class Condition(NamedTuple):
     is_equality: bool = False
 
     def __str__(self) -> str:
-        return f"{self.low} {'==' if self.is_equality else '<='} {self.high}"
+        terms = [*(as_poly(self.high) - as_poly(self.low)).items()]
+        low, high = (Poly.sum((x, c * sign) for x, c in terms if c * sign > 0) for sign in (-1, 1))
+        return f"{as_size(low)} {'==' if self.is_equality else '<='} {as_size(high)}"
 
 
 def type_text(dtype: str, shape: Sequence[Size]) -> str:

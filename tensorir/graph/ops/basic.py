@@ -347,14 +347,22 @@ def pad_with_copies(x: Value, before: Sequence[Size], after: Sequence[Size], mod
             return sizes.minimum(sizes.maximum(index, 0), size - 1)
         if mode == "wrap":
             return index % size
-        index = index % sizes.maximum(2 * size - 2, 1)
-        return sizes.minimum(index, 2 * size - 2 - index)
+        index = sizes.maximum(index, -index)
+        if isinstance(size, int):
+            index %= 2 * size - 2
+        return sizes.minimum(sizes.maximum(sizes.minimum(index, 2 * size - 2 - index), 0), size - 1)
 
     axes = [*zip(x.shape, before, after, strict=True)]
     padded = [not (sizes.at_most(low, 0) and sizes.at_most(high, 0)) for _, low, high in axes]
     needed = [
         c for size, x in zip(x.shape, padded, strict=True) if x for c in values.at_most(1, size)
     ]
+
+    if mode == "reflect":  # Dividing by a symbolic size is slow, so it is reflected only once.
+        pairs = ((amount, size) for size, *amounts in axes for amount in amounts if amount != 0)
+        needed += (
+            c for n, size in pairs if isinstance(size, Dim) for c in values.at_most(n + 1, size)
+        )
 
     def indices(*at: Size) -> list[Size]:
         each = zip(at, axes, padded, strict=True)

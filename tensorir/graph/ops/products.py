@@ -125,12 +125,11 @@ def conv(
     groups: int = 1,
     *,
     dtype: Any = None,
-    spacing: Sequence[int] | None = None,
 ) -> Value:
     """[batch, channels, ...] by [filters, channels / groups, ...]. `dtype` is as for `matmul`."""
-    count, spacing = x.rank - 2, spacing or [1] * (x.rank - 2)
+    count = x.rank - 2
     lengths = {weight.rank - 2, *map(len, (strides, dilations, before, after))}
-    if count < 1 or lengths != {count} or min(groups, *strides, *dilations, *spacing) < 1:
+    if count < 1 or lengths != {count} or min(groups, *strides, *dilations) < 1:
         raise ModelError(f"the parameters of a convolution do not fit {x!r} and {weight!r}")
     try:
         needed = [*values.equal(weight.shape[0] % groups, 0)]
@@ -140,7 +139,7 @@ def conv(
             f"{weight!r} in {groups} groups does not fit the channels of {x!r}"
         ) from None
     needed += (c for size in weight.shape[1:] for c in values.at_most(1, size))
-    amounts = tuple(before), tuple(after), tuple(spacing)
+    amounts = tuple(before), tuple(after)
     op = Conv(_result_type(x, weight, dtype), tuple(strides), tuple(dilations), *amounts, groups)
     result = apply(op, x, weight, conditions=needed)
     needed = [c for size in result.shape[2:] for c in values.at_most(1, size)]
@@ -158,17 +157,42 @@ def conv_transpose(
 ) -> Value:
     """`weight` is [channels, filters / groups, ...]. `before` and `after` are cropped from the full
     result; subtract an output padding from `after`."""
-    if weight.rank < 3 or groups < 1:
+    ranks = {len(strides), len(dilations), len(before), len(after), x.rank - 2, weight.rank - 2}
+    if len(ranks) > 1 or weight.rank < 3 or groups < 1:
         raise ModelError(f"the parameters of a convolution do not fit {x!r} and {weight!r}")
-    channels, filters, *window = weight.shape
-    grouped = reshape(weight, [groups, channels // groups, filters, *window])
-    swapped = reshape(
-        basic.move_axis(grouped, 2, 1), [groups * filters, channels // groups, *window]
-    )
-    reach = [(taps - 1) * gap for taps, gap in zip(window, dilations, strict=True)]
-    low, high = ([a - b for a, b in zip(reach, side, strict=True)] for side in (before, after))
-    flipped = basic.flip(swapped, *range(2, weight.rank))
-    return conv(x, flipped, [1] * len(window), dilations, low, high, groups, spacing=strides)
+    if min(*strides, *dilations) < 1:
+        raise ModelError("the strides and dilations of a convolution must be positive")
+    # It is one dense convolution with a set of filters for each phase of the strides, whose results
+    # are then interleaved.
+    count, (channels, filters) = len(strides), weight.shape[:2]
+    spread = [gap if stride > 1 else 1 for gap, stride in zip(dilations, strides, strict=True)]
+    gaps = [gap // own for gap, own in zip(dilations, spread, strict=True)]
+    lengths = [(size - 1) * own + 1 for size, own in zip(weight.shape[2:], spread, strict=True)]
+    taps = [*map(sizes.ceildiv, lengths, strides)]
+    rest = [n * stride - length for n, stride, length in zip(taps, strides, lengths, strict=True)]
+    padded = basic.pad(weight, [0] * weight.rank, [0, 0, *rest], 0, [1, 1, *spread])
+    split = [size for pair in zip(taps, strides, strict=True) for size in pair]
+    parts = reshape(padded, [groups, channels // groups, filters, *split])
+    parts = permute(parts, [0, *range(4, parts.rank, 2), 2, 1, *range(3, parts.rank, 2)])
+    by_phase = reshape(basic.flip(parts, *range(-count, 0)), [-1, channels // groups, *taps])
+
+    low, high, shape = [], [], [x.shape[0], groups * filters]
+    for axis, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
+        reach, first = (taps[axis] - 1) * gaps[axis], before[axis] // stride
+        whole = (size - 1) * stride + (lengths[axis] - 1) * gaps[axis] + 1
+        shape.append(whole - before[axis] - after[axis])
+        low.append(reach - first)
+        high.append(sizes.ceildiv(whole - after[axis], stride) - size)
+    phases = conv(x, by_phase, [1] * count, gaps, low, high, groups)
+
+    def source(batch: Size, channel: Size, *at: Size) -> list[Size]:
+        phase, places = channel // filters, []
+        for index, cropped, stride in zip(at, before, strides, strict=True):
+            phase = phase * stride + (index + cropped) % stride
+            places.append((index + cropped % stride) // stride)
+        return [batch, phase * filters + channel % filters, *places]
+
+    return basic.reindex(phases, shape, source)
 
 
 def attention(

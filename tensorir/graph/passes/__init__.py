@@ -23,4 +23,4 @@ def optimize(graph: Graph, machine: Machine) -> Graph:
     graph = products.merge_siblings(graph)
     if not machine.target.gpu:
         graph = rewritten(graph, partial(winograd.where_faster, machine))
-    return rewritten(graph, packing.Packing(graph, machine))
+    return rewritten(graph, products.store_irregular_image, packing.Packing(graph, machine))

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tensorir.graph import ops
 from tensorir.graph.ir import sizes, views
-from tensorir.graph.ir.operators import Cast, Pad, View
+from tensorir.graph.ir.operators import Cast, Elementwise, Pad, View
 from tensorir.graph.ir.products import Conv, MatMul
 from tensorir.graph.ir.values import Graph, Value, apply, located
 from tensorir.graph.passes.packing import is_compressed
@@ -50,12 +50,22 @@ def fold_padding(value: Value, uses: Uses) -> Value | None:
         return None
     image, fill = value.operands[0].operands
     amounts = *pad.before, *pad.after, *op.before, *op.after
-    is_spatial = {*pad.before[:2], *pad.after[:2]} == {0} and {*pad.steps, *op.spacing} == {1}
+    is_spatial = {*pad.before[:2], *pad.after[:2]} == {0} and {*pad.steps} == {1}
     if fill.scalar != 0 or not is_spatial or not all(sizes.at_most(0, x) for x in amounts):
         return None
     before = tuple(a + b for a, b in zip(op.before, pad.before[2:], strict=True))
     after = tuple(a + b for a, b in zip(op.after, pad.after[2:], strict=True))
     return apply(replace(op, before=before, after=after), image, value.operands[1])
+
+
+def store_irregular_image(value: Value, uses: Uses) -> Value | None:
+    """Indices that are reflected or divided are computed once, and not for each tap and filter."""
+    if not isinstance(op := value.op, Conv) or {*op.before, *op.after} != {0}:
+        return None
+    image, filters = value.operands
+    if views.is_affine(image.offset, image.rank):
+        return None
+    return apply(op, apply(Elementwise("copy"), image), filters)
 
 
 def _by_channel(value: Value) -> Value | None:

@@ -74,7 +74,7 @@ def where_faster(machine: Machine, value: Value, uses: Uses) -> Value | None:
     if not isinstance(op, Conv) or value.is_constant or value.rank != 4 or op.groups != 1:
         return None
     image, filters = value.operands
-    is_plain = {*op.strides, *op.dilations, *op.spacing} == {1} and filters.shape[2:] == (3, 3)
+    is_plain = {*op.strides, *op.dilations} == {1} and filters.shape[2:] == (3, 3)
     if not (
         is_plain
         and filters.is_constant

@@ -7,6 +7,7 @@ import functools
 import numbers
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
@@ -24,6 +25,7 @@ from tensorir.runtime.call.signature import as_array
 from tensorir.runtime.cpu.abi import Library, Outcome, PackedFunction
 from tensorir.runtime.cpu.plans import words
 from tensorir.runtime.cpu.thread_pool import ThreadPool
+from tensorir.target import system
 
 ALIGNMENT = 64
 
@@ -86,6 +88,8 @@ class Model:
         self._updated = [n for n, spec in enumerate(interface.inputs) if spec.is_updated]
         self._dtypes = [numpy_type(spec.dtype) for spec in interface.inputs]
         self._initialize_state()
+        if interface.states:
+            _with_state.add(self)
 
     @property
     def inputs(self) -> list[TensorSpec]:
@@ -125,6 +129,8 @@ class Model:
         given = self._arranged(args, named)
         views = [*map(_as_array, self._interface.inputs, self._dtypes, given)]
         inputs = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in views]
+        if self._interface.states:  # An input may be one of `self.state`'s arrays.
+            inputs = [x.copy() if np.may_share_memory(x, self._state) else x for x in inputs]
         counts = tuple((n, int(inputs[n].item())) for n in self._counts if inputs[n].size == 1)
         symbols, types = self._bound(tuple(x.shape for x in inputs), counts)
         if self._updated:
@@ -208,6 +214,18 @@ class Model:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(repr, x)) for x in (self.inputs, self.outputs))
         return f"<Model ({inputs}) -> ({outputs})>"
+
+
+_with_state: weakref.WeakSet[Model] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """A forked child does not have the thread that may hold a lock."""
+    for model in _with_state:
+        model._lock = threading.RLock()
+
+
+system.call_after_fork(_renew_locks)
 
 
 def _bound(

@@ -166,6 +166,32 @@ def test_a_cache_is_updated_by_one_scatter(write, functionalized):
         assert_same(run(*given), model(*given))
 
 
+def test_two_views_of_one_cache_are_each_written_once():
+    def step(cache, new, at):
+        keys, values = cache[0], cache[1]
+        keys[:, at], values[:, at] = new, new * 2
+        return keys[:, :4] + values[:, :4]
+
+    g = graph.from_torch(
+        with_state(step, 2, 3, 50, 4), (torch.randn(3, 2, 4), torch.tensor([1, 2]))
+    )
+    assert sum(isinstance(x.op, Program) for x in g.values()) == 2
+
+
+def test_one_row_fits_at_the_end_of_a_cache():
+    def step(cache, new, start):
+        cache[start : start + new.shape[0]] = new
+        return cache[63] + 0
+
+    dynamic = torch.export.Dim.DYNAMIC
+    run = Evaluator(
+        graph.from_torch(with_state(step, 64), (torch.ones(3), 4), (({0: dynamic}, dynamic),))
+    )
+    assert run(torch.ones(1), 63)[0] == 1
+    with pytest.raises(ArgumentError):
+        run(torch.ones(2), 63)
+
+
 def test_an_index_outside_a_view_does_not_reach_its_base():
     def f(cache, at):
         cache[2:4].index_fill_(0, at, 1.0)

@@ -55,7 +55,8 @@ class Tensor:
 
         tensor._value = with_view_replaced(tensor._value, view, new) if steps else new
         tensor.version += 1
-        self._value, self.version = new, tensor.version
+        if new not in _scatters:  # Reading that would repeat the scatter, on a copy of the view.
+            self._value, self.version = new, tensor.version
 
 
 class _Scatter(NamedTuple):

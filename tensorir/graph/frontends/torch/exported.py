@@ -142,7 +142,7 @@ class _Importer:
                     if name is None or name in names:
                         name = f"{node.name}_size{axis}" if is_tensor else node.name
                     names.add(name)
-                    low, high = bounds_of(self._program.range_constraints, symbol)
+                    low, high = bounds_of(self._program.range_constraints, symbol, env.guards)
                     symbols.declare(symbol, name, low, high, _examples(env).get(symbol))
         return symbols
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, TypeVar
@@ -248,11 +248,22 @@ def size_in(value: Value, depth: int = 0) -> Size | None:
     return None if None in operands else _ON_TENSORS[op.name](*operands)
 
 
-def bounds_of(ranges: Mapping[Any, Any], symbol: Any) -> tuple[Any, Any]:
+def bounds_of(
+    ranges: Mapping[Any, Any], symbol: Any, guards: Sequence[Any] = ()
+) -> tuple[Any, Any]:
     """Export assumes that a size is at least 2, but the program that it gives accepts 0 and 1."""
     if (bounds := ranges.get(symbol)) is None:
         return 0, sizes.MAX_SIZE
-    return 0 if bounds.lower == 2 else bounds.lower, bounds.upper
+    high = bounds.upper
+    # From `start + n <= 64` it derives `start <= 62`, which would exclude a cache's last row. The
+    # guard itself is checked in each call.
+    for guard in (x.expr for x in guards if symbol in x.expr.free_symbols and high.is_Integer):
+        others = [x for x in guard.free_symbols - {symbol} if x in ranges and ranges[x].lower == 2]
+        beyond = guard.subs(symbol, bounds.upper + 1)
+        found = [beyond.subs(dict.fromkeys(others, n)) for n in (2, 1)]
+        if others and not isinstance(guard, sympy.Eq | sympy.Ne) and found == [False, True]:
+            high = bounds.upper + 1
+    return 0 if bounds.lower == 2 else bounds.lower, high
 
 
 def _is_incidental(guard: Any) -> bool:
