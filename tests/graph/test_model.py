@@ -67,7 +67,7 @@ def test_inputs_may_be_named_strided_or_read_only(model):
         (lambda m, i, x: m(i, x.astype(">f4")), '"x" expects float32, but got >f4'),
         (lambda m, i, x: m(i, "text"), '"x" expects an array'),
         (lambda m, i, x: m(i), "lacks the input x"),
-        (lambda m, i, x: m(i, x, x), r"takes the inputs \(ids, x\), but got 3"),
+        (lambda m, i, x: m(i, x, x), r"takes only the inputs \(ids, x\)"),
         (lambda m, i, x: m(i, y=x), 'has no input "y"'),
         (lambda m, i, x: m(i, x, ids=i), '"ids" is given twice'),
     ],
@@ -164,6 +164,21 @@ def test_the_steps_of_an_unrolled_loop_share_a_kernel():
     model = graph.build(graph_of([x], y))
     assert len(model.kernels) <= 3 and "check_bounds" not in tensorir.lower(model.mod).script()
     np.testing.assert_allclose(model(data)[0], wanted, atol=1e-5)
+
+
+def test_a_broadcast_row_of_an_empty_tensor_is_not_read():
+    x = ops.placeholder("x", [sizes.symbol("n"), 4], "float32")
+    y = ops.elementwise("exp", ops.reindex(x, x.shape, lambda i, j: [0, j]))
+    assert graph.build(graph_of([x], y))(random([0, 4]))[0].shape == (0, 4)
+
+
+@pytest.mark.slow
+def test_a_strided_convolution_of_any_image_size_is_scheduled():
+    x = ops.placeholder("x", [1, 32, sizes.symbol("h", 3), sizes.symbol("w", 3)], "float32")
+    model = graph.build(
+        graph_of([x], ops.conv(x, weight(32, 32, 3, 3), [2, 2], [1, 1], [0, 0], [0, 0]))
+    )
+    assert "unscheduled" not in model.explain(*model.kernels)
 
 
 def test_a_model_does_not_depend_on_its_graph_after_the_build():

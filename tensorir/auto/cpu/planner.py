@@ -42,6 +42,7 @@ class Constraints(NamedTuple):
     may_copy: bool = True
     constants: frozenset[Buffer] = frozenset()  # These can be packed ahead of time, at no cost.
     is_in_parts: bool = False  # Each iteration of the outermost loop belongs to one thread.
+    may_divide: bool = True  # by a symbolic size, as a loop that is fused over one does
 
 
 def plan_reduction(
@@ -99,7 +100,8 @@ def _candidates(update: Update, machine: Machine, options: Constraints) -> list[
     operands = Operands(options.constants, set() if options.are_named else _in_panels(update.nest))
 
     def costed(kernels: Iterator[TiledNest]) -> list[TileCosts]:
-        return [TileCosts(kernel, machine, operands) for kernel in kernels]
+        allowed = (x for x in kernels if options.may_divide or not x.divides_by_size)
+        return [TileCosts(kernel, machine, operands) for kernel in allowed]
 
     free = [axis for axis in update.nest.spatial[options.is_in_parts :] if not axis.is_scan]
     tiles = costed(intrinsic_kernels(update, free, dict(options.intrinsics)))

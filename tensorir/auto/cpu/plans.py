@@ -125,6 +125,10 @@ class TiledNest:
         return is_guarded or known % (self.units[role] * (block or 1)) != 0
 
     @property
+    def divides_by_size(self) -> bool:
+        return any(axis.is_symbolic for group in self.groups.values() for axis in group[1:])
+
+    @property
     def spans_axes(self) -> bool:
         """Whether a tile's results may run past the end of one fused axis into the next."""
         sides = ((self.groups[role], self.units[role]) for role in (Role.ROW, Role.COLUMN))

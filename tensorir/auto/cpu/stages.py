@@ -72,11 +72,13 @@ def _in_parts(sketch: Sketch, stage: AnchorStage) -> bool:
 
 
 def _reduce(sketch: Sketch, stage: AnchorStage, is_in_parts: bool = False) -> bool:
-    def run(name: str, may_copy: bool) -> bool:
+    def run(name: str, may_copy: bool = True, may_divide: bool = True) -> bool:
         nest, machine = with_even_strides(sketch, stage.block), sketch.machine
         offered = tuple(sketch.allowed_intrinsics().items())
         constants = frozenset(sketch.layouts)
-        options = Constraints(offered, bool(sketch.intrinsics), may_copy, constants, is_in_parts)
+        options = Constraints(
+            offered, bool(sketch.intrinsics), may_copy, constants, is_in_parts, may_divide
+        )
         if (plan := plan_reduction(nest, machine, options, sketch.choices, name)) is None:
             return False
         outer = Applier(sketch, stage, plan).apply()
@@ -87,11 +89,15 @@ def _reduce(sketch: Sketch, stage: AnchorStage, is_in_parts: bool = False) -> bo
 
     for attempt in itertools.count():
         refused = len(sketch.refused)
-        if sketch.attempt(run, f"{stage.name}/{attempt}" if attempt else stage.name, True):
+        if sketch.attempt(run, f"{stage.name}/{attempt}" if attempt else stage.name):
             return True
         if len(sketch.refused) == refused:  # Otherwise, try again without that intrinsic.
             break
-    return bool(sketch.attempt(run, f"{stage.name}/in place", False))
+    # The checks cannot always see through a division by a symbolic size.
+    is_symbolic = any(axis.is_symbolic for axis in sketch.nest(stage.block).axes)
+    if is_symbolic and sketch.attempt(run, f"{stage.name}/unfused", True, False):
+        return True
+    return bool(sketch.attempt(run, f"{stage.name}/in place", False, False))
 
 
 def parallelize_leading_loops(sketch: Sketch, block: BlockRV) -> bool:

@@ -39,17 +39,17 @@ def build(
         raise BuildError(f"expected a Graph, but got {type(graph).__name__}", hint=hint)
     if not isinstance(trials, int) or trials < 0:
         raise BuildError(f"trials must be a count, but is {trials!r}")
-    machine = Target(target)
-    if machine.accelerator:
-        raise BuildError(f'a model can be built for a CPU or a GPU, but not for "{machine}"')
+    target = Target(target)
+    if target.accelerator:
+        raise BuildError(f'a model can be built for a CPU or a GPU, but not for "{target}"')
     records = (
         os.path.abspath(database) if database is not None and os.path.exists(database) else None
     )
 
-    plan, stored = make_plan(optimize(graph, Machine.of(machine)))
+    plan, stored = make_plan(optimize(graph, Machine.of(target)))
     storage = weights.lay_out(plan, stored)
     interface = host.interface_of(graph, plan, storage)
     functions = {name: function.func for name, function in plan.functions.items()}
-    kernels = compile_all(functions, machine, records, progress)
-    model = BuiltModel(plan, storage, interface, weights.written(storage), kernels, machine)
+    kernels = compile_all(functions, target, records, progress)
+    model = BuiltModel(plan, storage, interface, weights.written(storage), kernels, target)
     return model.tuned(trials, database, sizes=sizes, progress=progress) if trials else model

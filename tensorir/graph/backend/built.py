@@ -19,7 +19,7 @@ from tensorir.graph.backend.gpu import GpuRunner
 from tensorir.graph.backend.plan import Plan
 from tensorir.graph.backend.reports import Profile, describe_kernel, describe_model
 from tensorir.graph.backend.weights import Storage
-from tensorir.graph.runtime.interface import Interface
+from tensorir.graph.runtime.interface import ModelInterface
 from tensorir.graph.runtime.model import Frame, Model, NativeRunner, Runner
 from tensorir.ir import IRModule, structural_equal
 from tensorir.ir.arrays import Array
@@ -37,7 +37,7 @@ class BuiltModel(Model):
         self,
         plan: Plan,
         storage: Storage,
-        interface: Interface,
+        interface: ModelInterface,
         weights: Array,
         kernels: Mapping[str, Compiled],
         target: Target,
@@ -47,7 +47,7 @@ class BuiltModel(Model):
         self._callables: dict[str, Kernel] = {}
         super().__init__(interface, weights, self._link(interface))
 
-    def _link(self, interface: Interface) -> Runner:
+    def _link(self, interface: ModelInterface) -> Runner:
         if self.target.gpu:
             return GpuRunner(self._plan, self._storage, interface, self._kernels)
         main, written = host.main_function(self._plan, self._storage, interface)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -48,6 +47,11 @@ class Compiled:
     def scheduled(self) -> PrimFunc:
         return parse(self.package.blobs["script"].decode())[self.func.name]
 
+    @property
+    def notes(self) -> list[str]:
+        """What the planner warned of."""
+        return list(self.package.contents.get("notes", ()))
+
     @cached_property
     def trace(self) -> Trace:
         return Trace.from_json(self.package.blobs["trace"].decode())
@@ -71,7 +75,7 @@ class Worker:
         with captured_warnings(messages):  # A hit in the cache does not import the planner.
             sch = import_module("tensorir").auto_schedule(func, target, database=database)
         contents, blobs = compile_schedule(sch, func.name, target)
-        return Package({**contents, "warnings": messages + contents["warnings"]}, blobs).to_bytes()
+        return Package({**contents, "notes": messages}, blobs).to_bytes()
 
 
 def compile_all(
@@ -87,41 +91,36 @@ def compile_all(
     packages = {name: found for name, entry in entries.items() if (found := entry.read())}
     missing = [name for name in functions if name not in packages]
     # The longest come first, so that the processes finish together.
-    pending = deque(sorted(missing, key=lambda name: -len([*substmts(functions[name].body)])))
+    pending = iter(sorted(missing, key=lambda name: -len([*substmts(functions[name].body)])))
     spec = str(target)
 
     def work(run: Callable[[PrimFunc, str, str | None], bytes | None]) -> None:
-        with suppress(IndexError):
-            while name := pending.popleft():
-                if (data := run(functions[name], spec, database)) is None:
-                    return
-                packages[name] = Package.from_bytes(data)
-                bar.update()
+        while (name := next(pending, None)) is not None:
+            if (data := run(functions[name], spec, database)) is None:
+                return
+            packages[name] = Package.from_bytes(data)
+            entries[name].write(packages[name])
+            bar.update()
 
     count = min(system.usable_cores() - 1, len(missing) // _KERNELS_PER_WORKER, _MOST_WORKERS)
     processes = [Process(f"{__name__}.Worker") for _ in range(count)]
     shown = None if progress and missing else True  # None shows it only in a terminal.
-    with (
-        tqdm(
-            total=len(missing), desc="compiling", unit="kernel", disable=shown, leave=False
-        ) as bar,
-        ThreadPoolExecutor(max(count, 1)) as threads,
-    ):
-        try:
-            running = [threads.submit(work, _remotely(process)) for process in processes]
-            work(Worker().compile)
-            for future in running:
-                future.result()
-        finally:
-            pending.clear()
-            for process in processes:
-                process.interrupt()
-    for process in processes:
-        process.close()
-    for name in missing:
-        if name not in packages:  # Its process failed. Here the error has its type and its cause.
-            packages[name] = Package.from_bytes(Worker().compile(functions[name], spec, database))
-        entries[name].write(packages[name])
+    with ExitStack() as stack:
+        bar = stack.enter_context(
+            tqdm(total=len(missing), desc="compiling", unit="kernel", disable=shown, leave=False)
+        )
+        for process in processes:
+            stack.callback(process.close)
+        threads = stack.enter_context(ThreadPoolExecutor(max(count, 1)))
+        for process in processes:  # This runs before the threads are joined.
+            stack.callback(process.interrupt)
+        running = [threads.submit(work, _remotely(process)) for process in processes]
+        work(Worker().compile)
+        for future in running:
+            future.result()
+        # Where a process failed, compiling here raises the error with its own type.
+        pending = iter([name for name in missing if name not in packages])
+        work(Worker().compile)
     for name, package in packages.items():
         for message in package.contents["warnings"]:
             warnings.warn(f"in the kernel {name}: {message}", stacklevel=3)

@@ -10,12 +10,12 @@ from tensorir.codegen.export import library
 from tensorir.codegen.llvm import CpuProgram
 from tensorir.graph.backend import host
 from tensorir.graph.runtime import weights_file
-from tensorir.graph.runtime.interface import Interface
+from tensorir.graph.runtime.interface import ModelInterface
 from tensorir.ir.arrays import Array
 
 
 def export_model(
-    program: CpuProgram, interface: Interface, weights: Array, path: object, name: str | None
+    program: CpuProgram, interface: ModelInterface, weights: Array, path: object, name: str | None
 ) -> None:
     file = library.checked_file(path)
     prefix, beside = library.checked_name(file, name), file.with_suffix(weights_file.SUFFIX)
@@ -32,7 +32,7 @@ def export_model(
     save(file, code, 0o777 if file.suffix == ".so" else 0o666)
 
 
-def _helpers(name: str, interface: Interface) -> str:
+def _helpers(name: str, interface: ModelInterface) -> str:
     """C functions that make the last arguments of the model's function."""
     text = f"""
 #include <fcntl.h>
@@ -56,7 +56,7 @@ static inline int {name}_map_weights(const char *path, TensorIRArray *weights) {
     return text + _state_helpers(name, interface) if interface.states else text
 
 
-def _state_helpers(name: str, interface: Interface) -> str:
+def _state_helpers(name: str, interface: ModelInterface) -> str:
     copies = [
         f"memcpy((char *)memory + {x.offset}, (char *)weights->data + {x.initial}, {x.bytes});"
         for x in interface.states

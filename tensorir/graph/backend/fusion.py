@@ -16,16 +16,15 @@ from tensorir.graph.ir.operators import (
     Cast,
     Concat,
     Elementwise,
+    FuncCall,
     Gather,
     Pad,
-    Program,
     Source,
     View,
 )
 from tensorir.graph.ir.products import Attend, MatMul
+from tensorir.graph.ir.queries import function_of, is_exact, is_free
 from tensorir.graph.ir.values import Value, in_order
-from tensorir.graph.passes.rewriting import function_of
-from tensorir.graph.passes.simplify import is_exact, is_free
 
 _MOST_VALUES = 48
 _MOST_REDUCTIONS = 4
@@ -39,7 +38,7 @@ class Group:
 
 
 def is_inlined(value: Value) -> bool:
-    """Whether every kernel that reads it computes it. A copy is made in order to be stored."""
+    """Whether every kernel that reads it computes it."""
     return isinstance(value.op, View) or is_free(value)
 
 
@@ -87,20 +86,21 @@ class _Fusion:
     def late_reads(self) -> list[Value]:
         """The values that read a buffer after it could be updated in place, but need not. Computing
         them first saves a copy of the buffer."""
+        latest: dict[Value, int] = {}  # the position of the last update that a value depends on
+        overwritten: list[tuple[Value, int]] = []
+        for now, value in enumerate(self.computed):
+            latest[value] = max((latest.get(x.source, -1) for x in value.operands), default=-1)
+            if isinstance(op := value.op, FuncCall):
+                pairs = zip(op.given, value.operands, strict=True)
+                for old in (x.source for n, x in pairs if n in dict(op.written)):
+                    overwritten.append((old, now))
+                    latest[value] = now
         found = []
-        for update in self.computed:
-            if not isinstance(op := update.op, Program):
-                continue
-            now, written = self.position[update], dict(op.written)
-            olds = (
-                x.source for n, x in zip(op.given, update.operands, strict=True) if n in written
-            )
-            for reader, _ in (pair for old in olds for pair in self.readers[old]):
-                group = self.group[reader]
-                if self.position[group.root] > now:
-                    reader = group.root if reader.op.kind == "anchor" else reader
-                    needed = in_order([reader], lambda x: self.position.get(x.source, -1) < now)  # noqa: B023
-                    found += [reader] * (update not in needed)
+        for old, now in overwritten:
+            for reader, _ in self.readers[old]:
+                root = self.group[reader].root
+                moved = root if reader.op.kind == "anchor" else reader
+                found += [moved] * (self.position[root] > now > latest[moved])
         return found
 
     def _add(self, group: Group, *values: Value) -> None:
@@ -159,7 +159,7 @@ class _Fusion:
 
     def _may_join(self, value: Value, group: Group) -> bool:
         kind, members = value.op.kind, group.members
-        if kind == "program" or isinstance(group.root.op, Program) or len(members) >= _MOST_VALUES:
+        if kind == "program" or isinstance(group.root.op, FuncCall) or len(members) >= _MOST_VALUES:
             return False
         if value in self.weights:
             return True

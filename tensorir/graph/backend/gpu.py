@@ -18,7 +18,7 @@ from tensorir.artifact.device_program import DeviceProgram
 from tensorir.graph.backend.compiling import Compiled
 from tensorir.graph.backend.plan import Place, Plan
 from tensorir.graph.backend.weights import Storage
-from tensorir.graph.runtime.interface import Interface, Sizes
+from tensorir.graph.runtime.interface import ModelInterface, Sizes
 from tensorir.graph.runtime.model import Frame
 from tensorir.interpreter.scalars import numpy_type
 from tensorir.ir import Buffer, Var, arrays, integers
@@ -78,7 +78,11 @@ class _Kernel:
 
 class GpuRunner:
     def __init__(
-        self, plan: Plan, storage: Storage, interface: Interface, kernels: Mapping[str, Compiled]
+        self,
+        plan: Plan,
+        storage: Storage,
+        interface: ModelInterface,
+        kernels: Mapping[str, Compiled],
     ) -> None:
         self._plan, self._storage, self._interface = plan, storage, interface
         self._kernels = {

@@ -17,7 +17,7 @@ from tensorir.graph.ir.operators import Input
 from tensorir.graph.ir.sizes import Condition, Size, as_poly
 from tensorir.graph.ir.values import Fixed, Graph, Value
 from tensorir.graph.runtime import weights_file
-from tensorir.graph.runtime.interface import Interface, TensorSpec, find_bindings
+from tensorir.graph.runtime.interface import ModelInterface, TensorSpec, find_bindings
 from tensorir.ir import (
     HANDLE,
     INT32,
@@ -48,7 +48,7 @@ NAME = "run"
 _BYTE, _REAL = DType("uint8"), DType("float64")
 
 
-def interface_of(graph: Graph, plan: Plan, storage: Storage) -> Interface:
+def interface_of(graph: Graph, plan: Plan, storage: Storage) -> ModelInterface:
     updated = {target for target, _ in graph.updates}
     tensors = graph.tensor_inputs
     inputs = [TensorSpec(_label(x), x.dtype, x.shape, x in updated) for x in tensors]
@@ -61,7 +61,7 @@ def interface_of(graph: Graph, plan: Plan, storage: Storage) -> Interface:
     used = [*passed, *(x for spec in (*inputs, *outputs) for x in spec.shape)]
     used += (x for condition in conditions for x in condition[:2])
     counts = {symbol: tensors.index(x) for symbol, x in graph.counts.items()}
-    return Interface(
+    return ModelInterface(
         inputs,
         {n: (x.label, x.value) for n, x in enumerate(graph.inputs) if isinstance(x, Fixed)},
         outputs,
@@ -71,6 +71,7 @@ def interface_of(graph: Graph, plan: Plan, storage: Storage) -> Interface:
         conditions,
         storage.layout.size,
         storage.tag,
+        graph.keys,
     )
 
 
@@ -80,14 +81,14 @@ def _label(value: Value) -> str:
 
 
 def main_function(
-    plan: Plan, storage: Storage, interface: Interface
+    plan: Plan, storage: Storage, interface: ModelInterface
 ) -> tuple[PrimFunc, frozenset[int]]:
     """The function, and the positions of the parameters that it writes."""
     return _Writer(plan, storage, interface).function()
 
 
 class _Writer:
-    def __init__(self, plan: Plan, storage: Storage, interface: Interface) -> None:
+    def __init__(self, plan: Plan, storage: Storage, interface: ModelInterface) -> None:
         self.plan, self.storage, self.interface = plan, storage, interface
         self.variables: dict[Var, Var] = {x: Var(x.name, INT64) for x in interface.symbols}
         self.size = cache(self._size)

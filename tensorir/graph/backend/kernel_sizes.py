@@ -28,20 +28,36 @@ class Basis:
         self.symbols: dict[Var, Poly] = {}  # the old in terms of the new
         self._values: dict[Var, Poly] = {}  # the new in terms of the old
         self._formulas = [*dict.fromkeys(formulas)]
+        self._replace_quotients()
+        self._replace_shifts()
+        self._replace_products()
+        self._replace_sums(shapes)
+
+    def _replace_quotients(self) -> None:
+        """`(h + 3) // 4` becomes `n`, and so `(h + 7) // 8` becomes `(n + 1) // 2`."""
         while found := next(_quotients(self._formulas), None):
             symbol, (shift, divisor), new = *found, _new_symbol()
             value = (_dim(symbol) + shift) // divisor
             self._replace({symbol: new * divisor - shift}, new, sizes.as_poly(value))
+
+    def _replace_shifts(self) -> None:
+        """In `b * t - b`, `t - 1` becomes `n`."""
         for symbol in sizes.symbols_in(*self._formulas):
             if shift := _shift(symbol, self._formulas):
                 self._replace(
                     {symbol: (new := _new_symbol()) - shift}, new, arith.variable(symbol) + shift
                 )
+
+    def _replace_products(self) -> None:
+        """`batch * length` becomes `n`."""
         for first, *others in _products(self._formulas):
             value, new = sizes.product(map(_dim, (first, *others))), _new_symbol()
             self._replace(
                 {first: new, **dict.fromkeys(others, Poly.of(1))}, new, sizes.as_poly(value)
             )
+
+    def _replace_sums(self, shapes: Sequence[Shape]) -> None:
+        """The axis `past + new` becomes `n`, unless `past` and `new` are both axes too."""
         axes = dict.fromkeys(x.poly for shape in shapes for x in shape if isinstance(x, sizes.Dim))
         for axis in axes:
             kept = {sizes.as_symbol(sizes.as_size(self.stated(other))) for other in axes}
@@ -131,7 +147,7 @@ def with_expected_sizes(func: PrimFunc) -> PrimFunc:
             each = (
                 math.prod(estimate(x.dom.extent, {var: 1}) for x in b.iter_vars) for b in blocks
             )
-            expected[var.name] = min(-(-_LEAST_WORK // max(*each, 1, 1)), SYMBOLIC_SIZE)
+            expected[var.name] = min(-(-_LEAST_WORK // max([*each, 1])), SYMBOLIC_SIZE)
     is_stated = EXPECTED_SIZES in func.attrs
     return func.with_attr(EXPECTED_SIZES, expected) if expected and not is_stated else func
 

@@ -14,7 +14,7 @@ from tensorir.graph.backend.kernel_sizes import Basis, with_expected_sizes
 from tensorir.graph.backend.recipes import Argument, Node, Recipe
 from tensorir.graph.ir import sizes, views
 from tensorir.graph.ir.lazy import Index, Lazy, Scope
-from tensorir.graph.ir.operators import Cast, Elementwise, Fill, Formula, Program, View
+from tensorir.graph.ir.operators import Cast, Elementwise, Fill, Formula, FuncCall, View
 from tensorir.graph.ir.sizes import Shape, Size, Symbol
 from tensorir.ir import IRModule, PrimFunc, Var
 from tensorir.runtime.cpu.abi import implicit_sizes
@@ -48,7 +48,7 @@ def _size_variables(func: PrimFunc) -> list[Var]:
     return [*(x for x in func.params if isinstance(x, Var)), *implicit_sizes(func)]
 
 
-def program_function(op: Program) -> Function:
+def program_function(op: FuncCall) -> Function:
     known = dict(op.sizes)
     return Function(
         with_expected_sizes(op.func), (), tuple(known[var] for var in implicit_sizes(op.func))
@@ -108,7 +108,7 @@ class _Writer:
         return arith.substitute(stated, own, Facts())
 
     def result(self) -> te.Tensor:
-        scope, values, weights = self.scope, list[Lazy](), list[int]()
+        scope, values, lengths = self.scope, list[Lazy](), list[int]()
         repeated = _repeated(self.recipe)
         for position, (op, operands, order, _) in enumerate(self.recipe):
             scope.order = order
@@ -118,16 +118,16 @@ class _Writer:
                 value = self._viewed(operands[0], op)
             else:
                 value = op.define(scope, *(values[n] for n in operands))
-            weight = 1 + sum(weights[n] for n in operands) * (op.kind in ("map", "view"))
+            length = 1 + sum(lengths[n] for n in operands) * (op.kind in ("map", "view"))
             if isinstance(op, View):  # Each division copies the index expressions of its readers.
                 at = views.source_indices(op.offset, op.shape, self.recipe[operands[0]].shape)
-                weight *= 1 + sum(map(views.divisions, at))
+                length *= 1 + sum(map(views.divisions, at))
             if position == len(self.recipe) - 1:
                 value = scope.store("result", value, order)
-            elif op.kind != "view" and (position in repeated or weight > _LARGEST_EXPRESSION):
-                value, weight = scope.store(op.name, value, order), 1
+            elif op.kind != "view" and (position in repeated or length > _LARGEST_EXPRESSION):
+                value, length = scope.store(op.name, value, order), 1
             values.append(value)
-            weights.append(weight)
+            lengths.append(length)
         assert values[-1].tensor
         return values[-1].tensor()
 

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from tensorir.graph.ir import sizes
 from tensorir.graph.ir.sizes import Size
 from tensorir.graph.ir.values import Value
-
-ALIGNMENT = 64
+from tensorir.graph.runtime.model import ALIGNMENT
 
 
 class Arena(NamedTuple):
@@ -40,7 +39,8 @@ def plan_arena(lives: Mapping[Value, range]) -> Arena:
 
         if free:  # Of equal slots, the one that was freed last is the likeliest to be in the cache.
             free.remove(slot := min(reversed(free[-32:]), key=misfit))
-            arena.slots[slot] += [size] * (size not in arena.slots[slot])
+            if size not in arena.slots[slot]:
+                arena.slots[slot].append(size)
         else:
             slot = len(arena.slots)
             arena.slots.append([size])

@@ -15,11 +15,11 @@ from tensorir.graph.backend.fusion import Group, fuse
 from tensorir.graph.backend.kernels import Function
 from tensorir.graph.backend.layouts import choose_orders
 from tensorir.graph.backend.memory import plan_arena
-from tensorir.graph.ir.operators import Elementwise, Program, Source, State
+from tensorir.graph.ir.operators import Elementwise, FuncCall, Source, State
+from tensorir.graph.ir.queries import is_free, is_reshape
 from tensorir.graph.ir.sizes import Size, as_poly, as_size
 from tensorir.graph.ir.values import Graph, Value, in_order
-from tensorir.graph.passes.rewriting import is_reshape, replaced, with_operands
-from tensorir.graph.passes.simplify import is_free
+from tensorir.graph.passes.rewriting import replaced, with_operands
 from tensorir.ir import PrimFunc, Var, structural_equal, structural_hash
 
 
@@ -63,13 +63,16 @@ class _Call(NamedTuple):
 
 
 def make_plan(graph: Graph) -> tuple[Plan, Stored]:
+    updated = [target for target, _ in graph.updates]
     graph = _with_dense_results(_with_dense_operands(graph))
     values = in_order(graph.results, lambda x: x.is_constant)
     dense = {x.source for x in graph.results}
-    dense |= {x.source for value in values if isinstance(value.op, Program) for x in value.operands}
+    dense |= {
+        x.source for value in values if isinstance(value.op, FuncCall) for x in value.operands
+    }
     groups = fuse(graph.results, dense)
     orders = choose_orders(groups, dense)
-    fused = [group for group in groups if not isinstance(group.root.op, Program)]
+    fused = [group for group in groups if not isinstance(group.root.op, FuncCall)]
     described = recipes.generalized([recipes.describe(x, orders) for x in fused])
     instances, planner = dict(zip(fused, described, strict=True)), _Planner(graph)
     for group in groups:
@@ -77,7 +80,7 @@ def make_plan(graph: Graph) -> tuple[Plan, Stored]:
             planner.calls.append(planner.fused_call(instances[group], group.root))
         else:
             planner.add_program(group.root)
-    return planner.plan()
+    return planner.plan(updated)
 
 
 def _copy(value: Value) -> Value:
@@ -94,7 +97,7 @@ def _with_dense_operands(graph: Graph) -> Graph:
     copies: dict[Value, Value] = {}
     changed = {}
     for value in in_order(graph.results, lambda x: x.is_constant):
-        if isinstance(value.op, Program) and not all(map(_is_dense, value.operands)):
+        if isinstance(value.op, FuncCall) and not all(map(_is_dense, value.operands)):
             operands = (
                 x if _is_dense(x) else copies.setdefault(x, _copy(x)) for x in value.operands
             )
@@ -164,7 +167,7 @@ class _Planner:
     def add_program(self, value: Value) -> None:
         """The results of one call are separate values, of which some may be unused."""
         op = value.op
-        assert isinstance(op, Program)
+        assert isinstance(op, FuncCall)
         if (call := self._programs.get(key := (op.func, value.operands))) is None:
             given = {n: x.source for n, x in zip(op.given, value.operands, strict=True)}
             made = {n: Value(op, (), shape, op.func.buffers[n].dtype) for n, shape in op.written}
@@ -177,7 +180,7 @@ class _Planner:
         if unused in call.overwritten:
             call.overwritten[value] = call.overwritten.pop(unused)
 
-    def plan(self) -> tuple[Plan, Stored]:
+    def plan(self, updated: Sequence[Value]) -> tuple[Plan, Stored]:
         graph = self.graph
         calls, owner = self._in_place()
         for target, new in graph.updates:
@@ -193,7 +196,7 @@ class _Planner:
                 lives[value] = range(
                     lives[value].start if value in lives else position, position + 1
                 )
-        states = [x for x in lives if isinstance(x.op, State)]
+        states = [x for x in dict.fromkeys((*lives, *updated)) if isinstance(x.op, State)]
         constants = [x for x in lives if x.is_constant]
         places |= {x: Place("state", n) for n, x in enumerate(states)}
         places |= {x: Place("weights", n) for n, x in enumerate(constants)}
@@ -206,9 +209,8 @@ class _Planner:
             steps.append(Step(names.of(function), where, function.sizes, results[0].origin))
         return Plan(names.functions, steps, arena.slots), Stored(constants, states)
 
-    def _in_place(self) -> tuple[list[_Call], dict[Value, Value]]:
-        """Let a result take over the memory of the value that it starts as, if nothing reads that
-        later, and otherwise add a copy. Returns the calls, and the first value in each memory."""
+    def _successors(self) -> dict[Value, Value]:
+        """The values whose memory a result that starts as them may take over, and those results."""
         last_use = {
             x: n
             for n, call in enumerate(self.calls)
@@ -230,7 +232,12 @@ class _Planner:
                 end = successor[end]
             if updates.get(start) is not end:  # Only a value that is to be updated may be changed.
                 del successor[start]
-        calls, owner = [], dict[Value, Value]()
+        return successor
+
+    def _in_place(self) -> tuple[list[_Call], dict[Value, Value]]:
+        """The calls, with a copy before each update that cannot be made in place; and for each
+        value that took over another's memory, the first value that was in it."""
+        successor, calls, owner = self._successors(), [], dict[Value, Value]()
         for call in self.calls:
             for result, start in call.overwritten.items():
                 if successor.get(start) is result:

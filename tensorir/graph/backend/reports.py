@@ -17,7 +17,7 @@ from tensorir.graph.backend.compiling import Compiled
 from tensorir.graph.backend.plan import Plan, Step
 from tensorir.graph.ir import sizes
 from tensorir.graph.ir.sizes import printable
-from tensorir.graph.runtime.interface import Interface
+from tensorir.graph.runtime.interface import ModelInterface
 from tensorir.ir import PrimFunc, Var, as_module
 from tensorir.target import Target
 
@@ -46,7 +46,7 @@ def _table(rows: Sequence[Sequence[str]], right: Sequence[int]) -> str:
     return "\n".join("  ".join(row).rstrip() for row in cells)
 
 
-def describe_model(plan: Plan, interface: Interface, target: Target) -> str:
+def describe_model(plan: Plan, interface: ModelInterface, target: Target) -> str:
     arena: sizes.Size = 0
     for slot in plan.slots:
         arena += max(slot, key=sizes.estimate)
@@ -76,6 +76,7 @@ def describe_kernel(plan: Plan, kernel: Compiled) -> str:
     used = "".join(f"#   {origin}\n" for origin in (*origins[:_ORIGINS_SHOWN], *more))
     return (
         f"# Used by:\n{used}" * bool(used)
+        + "".join(f"# {line}\n" for note in kernel.notes for line in note.splitlines())
         + f"{kernel.func.script()}\n# Its trace:\n{kernel.trace}\n\n"
         + f"# After scheduling:\n{kernel.scheduled.script()}"
     )

@@ -8,7 +8,7 @@ from itertools import accumulate
 from tensorir.graph.backend.plan import Place, Plan, Step
 from tensorir.graph.backend.weights import Storage
 from tensorir.graph.runtime.interface import Sizes
-from tensorir.graph.runtime.model import Frame, aligned_bytes, typed
+from tensorir.graph.runtime.model import Frame, aligned_zeros, typed
 from tensorir.ir import Buffer, Var, integers
 from tensorir.ir.arrays import Array
 
@@ -19,7 +19,7 @@ def calls_of(
     """Each step, with its kernel's arguments."""
     known = Sizes(frame.symbols)
     starts = [0, *accumulate(max(map(known.__getitem__, slot)) for slot in plan.slots)]
-    arena = aligned_bytes(starts[-1])
+    arena = aligned_zeros(starts[-1])
     areas: dict[str, Callable[[int], tuple[Array, int]]] = {
         "input": lambda n: (frame.inputs[n].reshape(-1).view("uint8"), 0),
         "output": lambda n: (frame.outputs[n].reshape(-1).view("uint8"), 0),

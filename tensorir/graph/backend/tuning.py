@@ -11,7 +11,7 @@ from tensorir.auto.tuning.tune import tune
 from tensorir.errors import ArgumentError, BuildError, suggest
 from tensorir.graph.backend.plan import Plan
 from tensorir.graph.backend.reports import Profile
-from tensorir.graph.runtime.interface import Interface, Sizes
+from tensorir.graph.runtime.interface import ModelInterface, Sizes
 from tensorir.interpreter.scalars import numpy_type
 from tensorir.ir import Var
 from tensorir.ir.arrays import Array
@@ -21,7 +21,7 @@ from tensorir.target import Target
 _FEWEST_TRIALS = 4  # Fewer would only measure the planner's own schedule and its neighbours.
 
 
-def sample_inputs(interface: Interface, given: Mapping[str, int]) -> list[Array]:
+def sample_inputs(interface: ModelInterface, given: Mapping[str, int]) -> list[Array]:
     """Inputs with the given symbolic sizes. Integers are 0, which is a valid index."""
     names = [symbol.name for symbol in interface.symbols]
     for name in given.keys() - names:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -11,12 +12,12 @@ import numpy as np
 
 from tensorir.graph.backend.plan import Plan, Stored
 from tensorir.graph.ir import sizes
-from tensorir.graph.ir.evaluation import as_array
-from tensorir.graph.ir.operators import State
-from tensorir.graph.ir.values import Value
+from tensorir.graph.ir.evaluation import evaluate
+from tensorir.graph.ir.operators import State, View
+from tensorir.graph.ir.values import Value, in_order
 from tensorir.graph.runtime import weights_file
 from tensorir.graph.runtime.interface import StateSpec
-from tensorir.graph.runtime.model import ALIGNMENT, aligned_bytes, typed
+from tensorir.graph.runtime.model import ALIGNMENT, aligned_zeros, typed
 from tensorir.ir import DType, structural_hash
 from tensorir.ir.arrays import Array
 from tensorir.target.system import usable_cores
@@ -53,14 +54,25 @@ def _shape(value: Value) -> tuple[int, ...]:
 
 def written(storage: Storage) -> Array:
     header, offsets, size = storage.layout
-    image = aligned_bytes(size)
+    image = aligned_zeros(size)
     image[: len(header)] = np.frombuffer(header, np.uint8)
+
+    shared = _shared(storage.values)
 
     def write(value: Value, offset: int) -> None:
         bits = DType(f"uint{8 * value.dtype.bytes}")  # numpy moves its own types the fastest.
-        typed(image, offset, bits, _shape(value))[...] = as_array(value).view(bits)
+        typed(image, offset, bits, _shape(value))[...] = evaluate([value], shared)[0].view(bits)
 
     with ThreadPoolExecutor(min(usable_cores(), 4)) as threads:  # numpy releases the GIL.
         list(threads.map(write, storage.values, offsets))
     image.flags.writeable = False
     return image
+
+
+def _shared(weights: Sequence[Value]) -> dict[Value, Array]:
+    """The computed constants that several others depend on, each evaluated once."""
+    values = in_order(weights)
+    readers = (x for x in values if not isinstance(x.op, View))
+    uses = Counter(x.source for x in (*weights, *(y for x in readers for y in set(x.operands))))
+    found = [x for x in values if x.operands and uses[x] > 1]
+    return dict(zip(found, evaluate(found), strict=True))

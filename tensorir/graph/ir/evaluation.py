@@ -11,9 +11,10 @@ import numpy as np
 from tensorir import te
 from tensorir.arith import Poly
 from tensorir.driver.build import build
+from tensorir.errors import KernelError, ModelError
 from tensorir.graph.ir import arrays, sizes, views
 from tensorir.graph.ir.lazy import Lazy, Scope
-from tensorir.graph.ir.operators import Constant, Program, State, View
+from tensorir.graph.ir.operators import Constant, FuncCall, State, View
 from tensorir.graph.ir.values import Value, in_order
 from tensorir.interpreter.scalars import numpy_type
 from tensorir.ir import Var
@@ -30,7 +31,13 @@ def evaluate(
     values = [value for value in in_order(results, known.__contains__) if value not in known]
     uses = Counter([*results, *(x for value in values for x in value.operands)])
     for value in values:
-        known[value] = _evaluated(value, [known[x] for x in value.operands], symbols)
+        try:
+            known[value] = _evaluated(value, [known[x] for x in value.operands], symbols)
+        except KernelError as error:
+            if not value.is_constant:
+                raise
+            place = f"  at {sizes.printable(value.origin)}" if value.origin else ""
+            raise ModelError(f"a constant cannot be computed: {error.cause}", place=place) from None
         uses.subtract(value.operands)
         for done in {x for x in value.operands if not uses[x]}:
             del known[done]
@@ -48,7 +55,7 @@ def _evaluated(value: Value, operands: Sequence[Array], symbols: Mapping[Var, in
         return op.array
     if 0 in shape:
         return np.zeros(shape, numpy_type(value.dtype))
-    if isinstance(op, Program):
+    if isinstance(op, FuncCall):
         return _run(op, operands, symbols)
     if isinstance(op, View):
         if op.is_contiguous and operands[0].size == np.prod(shape):
@@ -73,7 +80,7 @@ def _strided(op: View, source: Array, shape: Sequence[int], symbols: Mapping[Var
     return arrays.restrided(start, shape, [step * source.itemsize for step in steps])
 
 
-def _run(op: Program, operands: Sequence[Array], symbols: Mapping[Var, int]) -> Array:
+def _run(op: FuncCall, operands: Sequence[Array], symbols: Mapping[Var, int]) -> Array:
     kernel = build(op.func)
     args = {n: np.array(x, order="C") for n, x in zip(op.given, operands, strict=True)}
     for position, shape in op.written:

@@ -66,7 +66,7 @@ class State(Source):
 
 
 @dataclass(frozen=True)
-class Program(Operator):
+class FuncCall(Operator):
     """One result of a function that is written in TensorIR. Operand n is the parameter at
     `given[n]`; if the function writes that, it starts as a copy of the operand."""
 

@@ -62,7 +62,7 @@ class Value:
     shape: Shape
     dtype: DType
     conditions: frozenset[Condition] = frozenset()  # those of its operands too
-    is_constant: bool = False  # whether it depends on no input, state or symbolic size
+    is_constant: bool = False  # whether the build evaluates it; if so, it needs no input or symbol
     origin: str = field(default_factory=_origin.get)
 
     __array_ufunc__ = None
@@ -87,7 +87,7 @@ class Value:
 
     @property
     def scalar(self) -> float | None:
-        """The number that every element is, if that is evident."""
+        """The number that every element is, if that is evident. For an empty tensor it is 0."""
         op = self.source.op
         return op.value if isinstance(op, Fill) else None
 
@@ -149,18 +149,18 @@ def _result(
         raise AssertionError("a definition reads its operands only when it is asked for an element")
 
     result = op.define(Scope(), *(Lazy(shape, dtype, unread) for shape, dtype in types))
-    needed = tuple(found for size in result.shape for found in at_most(0, size))
+    needed = tuple(found for size in result.shape for found in require_at_most(0, size))
     return result.shape, result.dtype, needed
 
 
-def at_most(low: Size, high: Size) -> tuple[Condition, ...]:
+def require_at_most(low: Size, high: Size) -> tuple[Condition, ...]:
     """What a call must check so that `low <= high`. Raises if that never holds."""
     if sizes.at_most(high + 1, low):
         raise ModelError(f"its sizes need {low} <= {high}")
     return () if sizes.at_most(low, high) else (Condition(low, high),)
 
 
-def equal(a: Size, b: Size) -> tuple[Condition, ...]:
+def require_equal(a: Size, b: Size) -> tuple[Condition, ...]:
     if sizes.at_most(a + 1, b) or sizes.at_most(b + 1, a):
         raise ModelError(f"the sizes {a} and {b} must be equal")
     return () if a == b else (Condition(a, b, is_equality=True),)
@@ -196,6 +196,7 @@ class Graph:
     updates: tuple[tuple[Value, Value], ...] = ()
     counts: Mapping[Symbol, Value] = field(default_factory=dict)
     conditions: frozenset[Condition] = frozenset()
+    keys: tuple[tuple[str, ...], ...] = ()  # of the dictionaries that each input is passed in
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "conditions", merged_conditions(self.results, self.conditions))

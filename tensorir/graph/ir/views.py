@@ -40,6 +40,12 @@ def _facts(shape: Shape, symbols: tuple[sizes.Symbol, ...]) -> Facts:
     return facts
 
 
+def _facts_of_read(offset: Poly, shape: Shape, source: Shape) -> Facts:
+    """A tensor that is read is not empty."""
+    facts = facts_within(shape, offset, *map(as_poly, source))
+    return facts.assuming(as_poly(size) - 1 for size in source if isinstance(size, Dim))
+
+
 def flattened(at: Sequence[Poly], shape: Shape) -> Poly:
     offset = Poly.of(0)
     for index, size in zip(at, shape, strict=True):
@@ -55,9 +61,7 @@ def contiguous(shape: Shape) -> Poly:
 @lru_cache(4096)
 def source_indices(offset: Poly, shape: Shape, source: Shape) -> tuple[Poly, ...]:
     """The indices into `source` of the elements of a view that has `shape`."""
-    facts, found = facts_within(shape, offset, *map(as_poly, source)), []
-    if sizes.product(shape) != 0:  # A tensor that is read is not empty.
-        facts = facts.assuming(as_poly(size) - 1 for size in source if isinstance(size, Dim))
+    facts, found = _facts_of_read(offset, shape, source), []
     first = next((n for n, size in enumerate(source) if size != 1), len(source))
     for position in reversed(range(len(source))):
         size = as_poly(source[position])
@@ -123,7 +127,7 @@ class Access(NamedTuple):
 def as_access(offset: Poly, shape: Shape, stored: Shape) -> Access:
     """Choose the array in which a view has the simplest indices. `stored` is the source's shape in
     the order of memory. The array has an axis for each stride that needs no division."""
-    total, facts = sizes.product(stored), facts_within(shape, offset, *map(as_poly, stored))
+    total, facts = sizes.product(stored), _facts_of_read(offset, shape, stored)
     cuts = {sizes.product(stored[position:]) for position in range(len(stored))}
     cuts |= {as_size(offset.factor(atom)[0]) for atom in offset.atoms if atom.variables & _AXES}
     cuts |= {-cut for cut in cuts}
@@ -139,5 +143,6 @@ def as_access(offset: Poly, shape: Shape, stored: Shape) -> Access:
             offset, unit = upper, cut
     rest = sizes.exact_quotient(total, unit)
     assert rest is not None
-    found += [(rest, offset)] * (rest != 1)
+    if rest != 1:
+        found.append((rest, offset))
     return Access(tuple(x for x, _ in reversed(found)), tuple(x for _, x in reversed(found)))

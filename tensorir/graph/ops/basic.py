@@ -168,7 +168,7 @@ def reshape(x: Value, shape: Iterable[Size]) -> Value:
     if new == x.shape:
         return x
     try:
-        conditions = values.equal(x.size, sizes.product(new))
+        conditions = values.require_equal(x.size, sizes.product(new))
     except ModelError:
         raise ModelError(f"cannot reshape {list(x.shape)} to {list(new)}") from None
     kept = [[n for n, size in enumerate(each) if size != 1] for each in (x.shape, new)]
@@ -214,7 +214,10 @@ def slice_axis(x: Value, axis: int, start: Size, length: Size, step: int = 1) ->
     low, high = (start, start + (length - 1) * step)[:: 1 if step > 0 else -1]
     conditions: tuple[Condition, ...] = ()
     if length != 0:
-        conditions = *values.at_most(0, low), *values.at_most(high + 1, x.shape[axis])
+        conditions = (
+            *values.require_at_most(0, low),
+            *values.require_at_most(high + 1, x.shape[axis]),
+        )
 
     def source(*at: Size) -> list[Size]:
         return [*at[:axis], start + at[axis] * step, *at[axis + 1 :]]
@@ -267,7 +270,9 @@ def with_shape(x: Value, shape: Sequence[Size]) -> Value:
     """`x`, with sizes that each call checks to be the same as its own."""
     if (shape := tuple(shape)) == x.shape:
         return x
-    needed = [c for old, new in zip(x.shape, shape, strict=True) for c in values.equal(old, new)]
+    needed = [
+        c for old, new in zip(x.shape, shape, strict=True) for c in values.require_equal(old, new)
+    ]
     if x.source is x:
         return view(x, shape, views.contiguous(shape), needed)
     return reindex(x, shape, lambda *at: at, needed)
@@ -355,13 +360,19 @@ def pad_with_copies(x: Value, before: Sequence[Size], after: Sequence[Size], mod
     axes = [*zip(x.shape, before, after, strict=True)]
     padded = [not (sizes.at_most(low, 0) and sizes.at_most(high, 0)) for _, low, high in axes]
     needed = [
-        c for size, x in zip(x.shape, padded, strict=True) if x for c in values.at_most(1, size)
+        c
+        for size, x in zip(x.shape, padded, strict=True)
+        if x
+        for c in values.require_at_most(1, size)
     ]
 
     if mode == "reflect":  # Dividing by a symbolic size is slow, so it is reflected only once.
         pairs = ((amount, size) for size, *amounts in axes for amount in amounts if amount != 0)
         needed += (
-            c for n, size in pairs if isinstance(size, Dim) for c in values.at_most(n + 1, size)
+            c
+            for n, size in pairs
+            if isinstance(size, Dim)
+            for c in values.require_at_most(n + 1, size)
         )
 
     def indices(*at: Size) -> list[Size]:

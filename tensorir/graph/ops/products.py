@@ -49,7 +49,7 @@ def matmul(a: Value, b: Value, dtype: Any = None) -> Value:
         return basic.full([*a.shape[:-1], b.shape[-1]], 0, dtype)
     if depth == 1:
         return cast(a, dtype) * cast(b, dtype)
-    return apply(MatMul(dtype), a, b, conditions=values.at_most(1, depth))
+    return apply(MatMul(dtype), a, b, conditions=values.require_at_most(1, depth))
 
 
 def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
@@ -132,17 +132,17 @@ def conv(
     if count < 1 or lengths != {count} or min(groups, *strides, *dilations) < 1:
         raise ModelError(f"the parameters of a convolution do not fit {x!r} and {weight!r}")
     try:
-        needed = [*values.equal(weight.shape[0] % groups, 0)]
+        needed = [*values.require_equal(weight.shape[0] % groups, 0)]
         x = basic.with_shape(x, [x.shape[0], weight.shape[1] * groups, *x.shape[2:]])
     except ModelError:
         raise ModelError(
             f"{weight!r} in {groups} groups does not fit the channels of {x!r}"
         ) from None
-    needed += (c for size in weight.shape[1:] for c in values.at_most(1, size))
+    needed += (c for size in weight.shape[1:] for c in values.require_at_most(1, size))
     amounts = tuple(before), tuple(after)
     op = Conv(_result_type(x, weight, dtype), tuple(strides), tuple(dilations), *amounts, groups)
     result = apply(op, x, weight, conditions=needed)
-    needed = [c for size in result.shape[2:] for c in values.at_most(1, size)]
+    needed = [c for size in result.shape[2:] for c in values.require_at_most(1, size)]
     return apply(op, x, weight, conditions=[*result.conditions, *needed]) if needed else result
 
 
@@ -226,6 +226,6 @@ def repeat_heads(x: Value, heads: Size) -> Value:
     if x.shape[-3] in (1, heads) or heads == 1:
         return x
     count = heads // x.shape[-3]
-    needed = values.equal(count * x.shape[-3], heads)
+    needed = values.require_equal(count * x.shape[-3], heads)
     shape = [*x.shape[:-3], heads, *x.shape[-2:]]
     return basic.reindex(x, shape, lambda *at: [*at[:-3], at[-3] // count, *at[-2:]], needed)

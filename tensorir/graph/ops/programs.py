@@ -12,7 +12,7 @@ from tensorir.analysis.summaries import model_of, summarize
 from tensorir.arith import Facts
 from tensorir.errors import ModelError
 from tensorir.graph.ir import values
-from tensorir.graph.ir.operators import Program, accumulator
+from tensorir.graph.ir.operators import FuncCall, accumulator
 from tensorir.graph.ir.sizes import Dim, Shape, Size, as_poly, as_size, product
 from tensorir.graph.ir.values import Value, type_text
 from tensorir.graph.ops import basic
@@ -37,7 +37,11 @@ def call(func: PrimFunc | IRModule, operands: Sequence[Value]) -> list[Value]:
         raise ModelError("an operator must be one function, which calls no other")
     is_plain = all(not x.strides and x.dtype.lanes == 1 for x in entry.buffers)
     if len(entry.buffers) < len(entry.params) or entry.ret_type is not VOID or not is_plain:
-        raise ModelError(f"the operator {entry.name} must take only row-major buffers")
+        raise ModelError(
+            f"the operator {entry.name} must take only row-major buffers, and return nothing",
+            hint="Fix a scalar parameter first, as in: "
+            'lambda x, alpha: graph.ops.call(func.specialize({"alpha": alpha}), [x])[0]',
+        )
     summary, written = summarize(entry, ALONE), sorted(model_of(module).written(entry.name))
     given = [n for n in range(len(entry.params)) if n not in written]
     if len(given) != len(operands):
@@ -85,7 +89,7 @@ def _applied(
     conditions, results = values.merged_conditions(operands), []
     shapes = tuple((n, _shape(func, func.buffers[n].shape, known)) for n in written)
     for position, shape in shapes:
-        op = Program(func, tuple(bound), shapes, position, tuple(known.items()))
+        op = FuncCall(func, tuple(bound), shapes, position, tuple(known.items()))
         buffer, is_constant = func.buffers[position], all(x.is_constant for x in operands)
         result = Value(op, tuple(operands), shape, buffer.dtype, conditions, is_constant)
         results.append(basic.full(shape, 0, buffer.dtype) if 0 in shape else result)

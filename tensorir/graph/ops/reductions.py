@@ -90,7 +90,9 @@ def windows(
     axes = [*zip(x.shape[-count:], window, strides, dilations, strict=True)]
     if min(*window, *strides, *dilations) < 1:
         raise ModelError("the sizes, strides and dilations of a window must be positive")
-    needed = [c for size, taps, _, gap in axes for c in values.at_most((taps - 1) * gap + 1, size)]
+    needed = [
+        c for size, taps, _, gap in axes for c in values.require_at_most((taps - 1) * gap + 1, size)
+    ]
     places = [(size - (taps - 1) * gap - 1) // stride + 1 for size, taps, stride, gap in axes]
 
     def source(*at: Size) -> list[Size]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from tensorir.graph import ops
 from tensorir.graph.ir.operators import Cast, Reduce, accumulator
 from tensorir.graph.ir.products import Attend, MatMul, Softmax
+from tensorir.graph.ir.queries import function_of, is_reshape
 from tensorir.graph.ir.values import Value, apply
 from tensorir.graph.ops import basic
-from tensorir.graph.passes.rewriting import Uses, function_of, is_reshape
+from tensorir.graph.passes.rewriting import Uses
 
 
 def find_softmax(value: Value, uses: Uses) -> Value | None:

@@ -6,13 +6,17 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from tensorir.graph import ops
 from tensorir.graph.ir import sizes, views
+from tensorir.graph.ir.evaluation import as_array
 from tensorir.graph.ir.operators import Cast, Elementwise, Pad, View
 from tensorir.graph.ir.products import Conv, MatMul
+from tensorir.graph.ir.queries import function_of
 from tensorir.graph.ir.values import Graph, Value, apply, located
 from tensorir.graph.passes.packing import is_compressed
-from tensorir.graph.passes.rewriting import Uses, function_of, replaced, users_of
+from tensorir.graph.passes.rewriting import Uses, replaced, users_of
 from tensorir.graph.passes.simplify import fold_small
 
 
@@ -35,6 +39,11 @@ def fold_into_filters(value: Value, uses: Uses) -> Value | None:
     image, filters = conv.operands
     if function in ("multiply", "divide"):
         if not filters.is_constant or filters.dtype is not value.dtype:
+            return None
+        numbers = as_array(
+            amount
+        )  # An infinite filter would give NaN where the result is infinite.
+        if not np.isfinite(numbers).all() or (function == "divide" and not numbers.all()):
             return None
         each = ops.reshape(amount, [-1, *[1] * (filters.rank - 1)])
         conv = apply(conv.op, image, ops.elementwise(function, filters, each))
@@ -119,7 +128,7 @@ def _with_bias(product: Value, users: Mapping[Value, Sequence[Value | None]]) ->
     if user and function_of(user) == "add" and _is_bias(_addend(product, user)):
         found.append(user)
         if len(users[user]) == 1 and (last := users[user][0]):
-            found += [last] * (last.op == Cast(last.dtype))
+            return [*found, last] if last.op == Cast(last.dtype) else found
     return found
 
 

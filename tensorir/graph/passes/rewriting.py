@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
-from tensorir.graph.ir.operators import Constant, Elementwise, Source, View
+from tensorir.graph.ir.operators import Constant, Source, View
 from tensorir.graph.ir.values import Graph, Value, in_order, is_static, located
 from tensorir.graph.ops import basic
 
@@ -74,6 +74,7 @@ def with_operands(value: Value, operands: Sequence[Value]) -> Value:
         return value
     if isinstance(value.op, View) and 0 not in value.shape:
         return basic.view(operands[0], value.shape, value.op.offset)
+    # A value whose operands were constants, but which was not one, is to be computed in each call.
     is_constant = (
         all(x.is_constant for x in operands)
         and (value.is_constant or not all(x.is_constant for x in value.operands))
@@ -113,13 +114,3 @@ def _key(value: Value) -> Hashable:
         contents = array.tobytes() if is_small else (array.ctypes.data, array.strides)
         return value.shape, value.dtype, contents
     return value if isinstance(value.op, Source) else (value.op, value.operands, value.is_constant)
-
-
-def function_of(value: Value) -> str:
-    """The name of an elementwise function, or ""."""
-    return value.op.function if isinstance(value.op, Elementwise) else ""
-
-
-def is_reshape(value: Value) -> bool:
-    op = value.op
-    return isinstance(op, View) and op.is_contiguous and value.size == value.source.size

@@ -9,18 +9,13 @@ from tensorir.graph.ir import sizes, views
 from tensorir.graph.ir.evaluation import as_array
 from tensorir.graph.ir.operators import Cast, Constant, Elementwise, Formula, Source, View
 from tensorir.graph.ir.products import Softmax
+from tensorir.graph.ir.queries import function_of, is_exact, is_free, is_reshape
 from tensorir.graph.ir.values import Value, apply
-from tensorir.graph.passes.rewriting import Uses, function_of, is_reshape
-from tensorir.ir import BOOL, DType
+from tensorir.graph.passes.rewriting import Uses
+from tensorir.ir import BOOL
 
 _SMALL = 1 << 12  # elements of a constant that is evaluated at once
 _MASK = 1 << 20  # elements of a constant that is searched for being one number throughout
-_CHEAP = frozenset(
-    {"add", "subtract", "multiply", "minimum", "maximum", "where", "invert", "abs"}
-    | {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
-    | {"bitwise_and", "bitwise_or"}
-)
-_FREE_DEPTH = 5
 
 
 def identities(value: Value, uses: Uses) -> Value | None:
@@ -52,13 +47,6 @@ def identities(value: Value, uses: Uses) -> Value | None:
     return _on_formulas(value)
 
 
-def is_exact(source: DType, target: DType) -> bool:
-    """Whether a conversion keeps every value."""
-    if source.is_float:
-        return target.is_float and target.bits > source.bits and target.bits >= 32
-    return source is BOOL or (not target.is_float and all(map(target.holds, source.limits)))
-
-
 def _on_formulas(value: Value) -> Value | None:
     """Arithmetic on indices stays a formula, which the planner can reason about."""
     function, terms = function_of(value), list[sizes.Size]()
@@ -71,16 +59,6 @@ def _on_formulas(value: Value) -> Value | None:
         return None
     total = terms[0] + terms[1] if function == "add" else terms[0] - terms[1]
     return ops.formula(value.shape, lambda *at: total)
-
-
-def is_free(value: Value, depth: int = _FREE_DEPTH) -> bool:
-    """Whether it is a little arithmetic on indices, which each reader repeats instead of
-    loading."""
-    op = value.source.op
-    if value.scalar is not None or isinstance(op, Formula):
-        return True
-    is_cheap = isinstance(op, Cast) or function_of(value.source) in _CHEAP
-    return is_cheap and depth > 0 and all(is_free(x, depth - 1) for x in value.source.operands)
 
 
 def fold_small(value: Value, uses: Uses) -> Value | None:

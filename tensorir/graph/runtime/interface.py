@@ -53,7 +53,7 @@ class Binding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Interface:
+class ModelInterface:
     """The native function takes the inputs, the symbols that are not a whole axis of an input, the
     outputs, the state if there is any, and the weights."""
 
@@ -68,6 +68,7 @@ class Interface:
     conditions: Sequence[Condition]
     weights_bytes: int
     tag: str  # identifies the layout of the weights
+    keys: Sequence[tuple[str, ...]]  # as in `Graph`
 
     @cached_property
     def explicit_symbols(self) -> list[Symbol]:
@@ -139,10 +140,11 @@ class Interface:
             "conditions": [[stored(x.low), stored(x.high), x.is_equality] for x in self.conditions],
             "weights_bytes": self.weights_bytes,
             "tag": self.tag,
+            "keys": self.keys,
         }
 
     @staticmethod
-    def from_json(data: Mapping[str, Any]) -> Interface:
+    def from_json(data: Mapping[str, Any]) -> ModelInterface:
         symbols = {Symbol(x[0], low=x[1], high=x[2]): Binding(*x[3:]) for x in data["symbols"]}
         variables = [*map(arith.variable, symbols)]
 
@@ -163,7 +165,7 @@ class Interface:
         def tensors(stored: Any) -> list[TensorSpec]:
             return [TensorSpec(x[0], DType(x[1]), (*map(size, x[2]),), x[3]) for x in stored]
 
-        return Interface(
+        return ModelInterface(
             tensors(data["inputs"]),
             {position: (name, value) for position, name, value in data["fixed"]},
             tensors(data["outputs"]),
@@ -173,6 +175,7 @@ class Interface:
             [Condition(size(low), size(high), kind) for low, high, kind in data["conditions"]],
             data["weights_bytes"],
             data["tag"],
+            [*map(tuple, data["keys"])],
         )
 
 

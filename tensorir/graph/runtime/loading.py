@@ -13,7 +13,7 @@ from tensorir.artifact.package import Damaged, Newer
 from tensorir.driver.load import loading, open_library, read_library
 from tensorir.errors import TensorIRError
 from tensorir.graph.runtime import weights_file
-from tensorir.graph.runtime.interface import Interface
+from tensorir.graph.runtime.interface import ModelInterface
 from tensorir.graph.runtime.model import Model, NativeRunner
 from tensorir.ir.arrays import Array
 from tensorir.runtime.call.torch_tensors import uncompiled
@@ -32,14 +32,14 @@ def load(path: str | os.PathLike[str]) -> Model:
             raise Damaged("it holds kernels and not a model; tensorir.load_module loads those")
         if (version := stored["version"]) > (known := weights_file.VERSION):
             raise Newer(f"it has model format {version}, and this tensorir reads up to {known}")
-        interface = Interface.from_json(stored)
+        interface = ModelInterface.from_json(stored)
         weights = _mapped(Path(path).with_suffix(weights_file.SUFFIX), interface)
         library, pool = open_library(data, contents)
     (main,) = contents["functions"].values()
     return Model(interface, weights, NativeRunner(interface, library, main["symbol"], pool))
 
 
-def _mapped(path: Path, interface: Interface) -> Array:
+def _mapped(path: Path, interface: ModelInterface) -> Array:
     expected = interface.weights_bytes
     try:
         with path.open("rb") as file:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import numbers
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensorir.errors import ArgumentError, KernelError, suggest
-from tensorir.graph.runtime.interface import Interface, Sizes, TensorSpec
+from tensorir.errors import ArgumentError, KernelError
+from tensorir.graph.runtime.arguments import arranged
+from tensorir.graph.runtime.interface import ModelInterface, Sizes, TensorSpec
 from tensorir.interpreter.scalars import numpy_type
 from tensorir.ir import HANDLE, Var, arrays
 from tensorir.ir.arrays import Array, address
@@ -43,7 +44,7 @@ class Frame(NamedTuple):
 Runner: TypeAlias = Callable[[Frame], object]
 
 
-def aligned_bytes(count: int) -> Array:
+def aligned_zeros(count: int) -> Array:
     """Zeros, whose pages take memory only once they are written."""
     return arrays.zeros(arrays.layout(np.dtype(np.uint8), (count,), None, True), ALIGNMENT)
 
@@ -57,7 +58,7 @@ class NativeRunner:
     """Calls the packed form of a model's main function."""
 
     def __init__(
-        self, interface: Interface, library: Library, symbol: str, pool: ThreadPool | None
+        self, interface: ModelInterface, library: Library, symbol: str, pool: ThreadPool | None
     ) -> None:
         self._interface, self._library, self._pool = interface, library, pool
         self._function = PackedFunction(library.addresses[symbol])
@@ -77,9 +78,9 @@ class NativeRunner:
 class Model:
     """A compiled model. Several threads may call it at once; if it has state, they take turns."""
 
-    def __init__(self, interface: Interface, weights: Array, runner: Runner) -> None:
+    def __init__(self, interface: ModelInterface, weights: Array, runner: Runner) -> None:
         self._interface, self._weights, self._runner = interface, weights, runner
-        self._state = aligned_bytes(interface.state_bytes)
+        self._state = aligned_zeros(interface.state_bytes)
         self._lock: AbstractContextManager[Any] = (
             threading.RLock() if interface.states else nullcontext()
         )
@@ -101,11 +102,12 @@ class Model:
         return list(self._interface.outputs)
 
     @property
-    def state(self) -> dict[str, Array]:
+    def state(self) -> Mapping[str, Array]:
         """The buffers that calls update, as arrays that can be read and written."""
-        return {
+        found = {
             x.name: typed(self._state, x.offset, x.dtype, x.shape) for x in self._interface.states
         }
+        return MappingProxyType(found)
 
     def reset(self) -> None:
         """Give the state the values that it had when the model was built."""
@@ -126,7 +128,7 @@ class Model:
     def _call(
         self, runner: Runner, args: Sequence[object], named: Mapping[str, object]
     ) -> tuple[Any, ...]:
-        given = self._arranged(args, named)
+        given = arranged(self._interface, args, named)
         views = [*map(_as_array, self._interface.inputs, self._dtypes, given)]
         inputs = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in views]
         if self._interface.states:  # An input may be one of `self.state`'s arrays.
@@ -148,44 +150,6 @@ class Model:
         return tuple(
             map(_as_tensor, outputs) if any(map(torch_tensors.is_tensor, given)) else outputs
         )
-
-    def _arranged(self, args: Sequence[object], named: Mapping[str, object]) -> list[object]:
-        """One value for each input. An argument that the graph was specialised for may be left
-        out."""
-        interface, flat = self._interface, [*_flattened(args)]
-        if len(flat) == len(interface.inputs) and not named and not interface.fixed:
-            return flat
-        fixed, given = dict(interface.fixed.values()), list[object]()
-        skipped = 0
-        for arg in flat:
-            found = interface.fixed.get(len(given) + skipped)
-            while found and not isinstance(arg, numbers.Number | str | None):
-                found = interface.fixed.get(len(given) + (skipped := skipped + 1))
-            if found:
-                _require_fixed(*found, arg)
-                skipped += 1
-            elif arg is not None:
-                given.append(arg)
-        rest = [spec.name for spec in interface.inputs[len(given) :]]
-        for name, value in named.items():
-            if name in fixed:
-                _require_fixed(name, fixed[name], value)
-            elif name not in rest:
-                is_twice = any(name == spec.name for spec in interface.inputs)
-                cause = (
-                    f'input "{name}" is given twice'
-                    if is_twice
-                    else f'the model has no input "{name}"'
-                )
-                raise ArgumentError(cause, hint="" if is_twice else suggest(name, rest))
-        if missing := [name for name in rest if name not in named]:
-            raise ArgumentError(
-                f"the call lacks the input{'s' * (len(missing) > 1)} {', '.join(missing)}"
-            )
-        if len(given) > len(interface.inputs):
-            names = ", ".join(spec.name for spec in interface.inputs)
-            raise ArgumentError(f"the model takes the inputs ({names}), but got {len(given)}")
-        return [*given, *(named[name] for name in rest)]
 
     def _require_updatable(self, views: Sequence[Array]) -> None:
         specs = self._interface.inputs
@@ -229,27 +193,12 @@ system.call_after_fork(_renew_locks)
 
 
 def _bound(
-    interface: Interface, shapes: Sequence[tuple[int, ...]], counts: Sequence[tuple[int, int]]
+    interface: ModelInterface, shapes: Sequence[tuple[int, ...]], counts: Sequence[tuple[int, int]]
 ) -> tuple[dict[Var, int], list[tuple[tuple[int, ...], np.dtype[Any]]]]:
     """The symbols, and the shape and type of each output."""
     known = dict.fromkeys(range(len(shapes)), 0) | dict(counts)  # A wrong shape is reported next.
     found = Sizes(symbols := interface.bind(shapes, known))
     return symbols, [(found.shape(x.shape), numpy_type(x.dtype)) for x in interface.outputs]
-
-
-def _flattened(args: Sequence[object]) -> Iterator[object]:
-    """Containers of arrays are flattened, as `torch.export` flattens them."""
-    for arg in args:
-        items = [*arg.values()] if isinstance(arg, dict) else arg
-        if isinstance(items, list | tuple):
-            yield from _flattened(items)
-        else:
-            yield arg
-
-
-def _require_fixed(name: str, value: object, given: object) -> None:
-    if not isinstance(given, numbers.Number | str | None) or given != value:
-        raise ArgumentError(f"the model was built for {name} = {value!r}, but got {given!r}")
 
 
 def _as_array(spec: TensorSpec, dtype: np.dtype[Any], arg: Any) -> Array:

@@ -10,7 +10,7 @@ import pytest
 from support.tools import needs_packages
 
 from tensorir import graph
-from tensorir.graph.ir.operators import Program
+from tensorir.graph.ir.operators import FuncCall
 
 with suppress(ImportError):
     import torch
@@ -117,6 +117,13 @@ def test_a_write_is_seen_by_every_graph_and_a_read_by_none(evaluated, tmp_path):
     assert [len(g.inputs) for g in evaluated] == [1] * 4
 
 
+def test_weights_that_are_not_constants_can_be_resized(evaluated):
+    model, x = small_model(), torch.randn(3, 40)
+    assert_same(compiled(model, options={"constant_weights": False})(x), model(x))
+    assert model[0].bias.data.resize_(100).fill_(1).sum() == 100
+    assert len(evaluated[0].inputs) > 1
+
+
 def test_a_weight_that_numpy_shares_is_an_input(evaluated):
     model, x = small_model(), torch.randn(3, 40)
     fast, shared = compiled(model), model[0].weight.detach().numpy()
@@ -220,7 +227,7 @@ def test_a_cache_is_written_in_place(evaluated):
         assert_same([fast(new, at), model.state], [twin(new, at), twin.state])
     (g,) = evaluated
     ((cache, updated),) = g.updates
-    assert isinstance(updated.op, Program) and updated.operands[0] is cache
+    assert isinstance(updated.op, FuncCall) and updated.operands[0] is cache
 
 
 @pytest.mark.slow

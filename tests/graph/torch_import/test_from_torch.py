@@ -13,7 +13,7 @@ import tensorir
 from tensorir import graph
 from tensorir.errors import ArgumentError, KernelError, ModelError
 from tensorir.graph import ops
-from tensorir.graph.ir.operators import Constant, Program, State
+from tensorir.graph.ir.operators import Constant, FuncCall, State
 from tensorir.graph.ir.values import Fixed
 
 with suppress(ImportError):
@@ -159,11 +159,21 @@ def test_a_cache_is_updated_by_one_scatter(write, functionalized):
     program = torch.export.export(model, args)
     g = graph.from_torch(program.run_decompositions() if functionalized else program)
     ((state, new),) = g.updates
-    assert isinstance(state.op, State) and isinstance(new.op, Program) and new.operands[0] is state
+    assert isinstance(state.op, State) and isinstance(new.op, FuncCall) and new.operands[0] is state
     assert [x for x in g.values() if x.size >= 200 and x.source not in (state, new)] == []
     run = Evaluator(g)
     for given in args, (args[0] + 1, torch.tensor([49, 0])):
         assert_same(run(*given), model(*given))
+
+
+def test_a_dictionary_is_matched_by_its_keys():
+    a, b = torch.randn(2, 3)
+    model = graph.build(
+        graph.from_torch(lambda x, d: x * d["a"] - d["b"], (a + 1, {"a": a + 0, "b": b}))
+    )
+    assert_same(model(b, {"b": b, "a": a})[0], b * a - b)
+    with pytest.raises(ArgumentError, match='has no input "c"'):
+        model(b, {"a": a, "c": b})
 
 
 def test_two_views_of_one_cache_are_each_written_once():
@@ -175,7 +185,7 @@ def test_two_views_of_one_cache_are_each_written_once():
     g = graph.from_torch(
         with_state(step, 2, 3, 50, 4), (torch.randn(3, 2, 4), torch.tensor([1, 2]))
     )
-    assert sum(isinstance(x.op, Program) for x in g.values()) == 2
+    assert sum(isinstance(x.op, FuncCall) for x in g.values()) == 2
 
 
 def test_one_row_fits_at_the_end_of_a_cache():

@@ -155,7 +155,7 @@ class Node:
     def require(self, low: Size, high: Size) -> None:
         """Have each call check that `low <= high`."""
         if not self.at_most(low, high):
-            self.context.conditions.update(values.at_most(low, high))
+            self.context.conditions.update(values.require_at_most(low, high))
 
 
 def static(size: Size, what: str) -> int:

@@ -16,7 +16,7 @@ from tensorir.errors import ModelError, did_you_mean
 from tensorir.graph.frontends.torch import decompositions
 from tensorir.graph.frontends.torch.partition import partitioned
 
-_OPTIONS = "target", "trials", "database", "progress", "operators"
+_OPTIONS = "target", "trials", "database", "progress", "operators", "constant_weights"
 
 
 def backend(
@@ -26,8 +26,8 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Any:
-    """`options` has the arguments of `graph.build`, and `operators` as for `from_torch`. The modes
-    are Inductor's, and change nothing."""
+    """`options` has the arguments of `graph.build`, `operators` as for `from_torch`, and
+    `constant_weights`. The modes are Inductor's, and change nothing."""
     options = dict(options or {})
     for name in options:
         if name not in _OPTIONS:
@@ -63,6 +63,8 @@ def _in_pytorch(module: Any) -> Any:
 def _for_inference(options: Mapping[str, Any], module: Any, inputs: Sequence[Any]) -> Any:
     context = torch._guards.TracingContext.try_get()
     weights = context.fw_metadata.static_input_indices if context and context.fw_metadata else ()
+    options = dict(options)
+    weights = weights if options.pop("constant_weights", True) else ()
     with decompositions.isolated():
         result, unsupported = partitioned(module, weights, options)
     if unsupported:

@@ -167,7 +167,8 @@ class _Importer:
         conversion.require_supported()
         conversion.conditions.update(self._guards(symbols))
         updates = [(old, x.read()) for x, old in initial.items() if x.read() is not old]
-        return conversion.graph(inputs, [(name, _as_value(x)) for name, x in outputs], updates)
+        graph = conversion.graph(inputs, [(name, _as_value(x)) for name, x in outputs], updates)
+        return dataclasses.replace(graph, keys=_input_keys(program.call_spec.in_spec))
 
     def _arguments(
         self, conversion: Conversion, symbols: Symbols
@@ -285,6 +286,24 @@ def _users_name(env: Any, symbol: Any) -> str | None:
     return None
 
 
+def _input_keys(structure: Any) -> tuple[tuple[str, ...], ...]:
+    """For each input, the keys of the dictionaries around it, within its argument."""
+    found: list[tuple[str, ...]] = []
+    pending: list[tuple[tuple[str, ...], int, Any]] = [((), 0, structure)]
+    while pending:
+        keys, depth, spec = pending.pop()
+        if spec.is_leaf():
+            found.append(keys)
+            continue
+        children = spec.children()
+        is_keyed = depth > 1 and issubclass(spec.type, Mapping)
+        names = [(str(key),) * is_keyed for key in _keys(spec, len(children))]
+        pending += reversed(
+            [(keys + x, depth + 1, y) for x, y in zip(names, children, strict=True)]
+        )
+    return tuple(found)
+
+
 def _output_names(structure: Any, count: int) -> list[str]:
     """The path of each output, such as "logits" or "hidden_states.2"."""
     names: list[str] = []
@@ -294,7 +313,7 @@ def _output_names(structure: Any, count: int) -> list[str]:
         if spec.is_leaf():
             names.append(path if path[:1].isidentifier() else f"output{path}")
             continue
-        children = spec.children() if hasattr(spec, "children") else spec.children_specs
+        children = spec.children()
         keys = [f"{path}.{key}".lstrip(".") for key in _keys(spec, len(children))]
         pending += reversed([*zip(keys, children, strict=True)])
     is_usable = len(set(names)) == len(names) == count

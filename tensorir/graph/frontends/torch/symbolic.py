@@ -115,7 +115,7 @@ class Symbols:
             if (expr := traced.node.expr).is_Symbol and not self.is_bound(expr):
                 self.bind(expr, size)
             elif _is_one(traced):
-                found += values.equal(self.size(expr), 1)
+                found += values.require_equal(self.size(expr), 1)
         return found
 
     def number(self, traced: Any) -> Size | float | Value:
@@ -213,10 +213,10 @@ class Symbols:
         if isinstance(expr, sympy.And):
             return [found for x in expr.args for found in self.conditions(x)]
         if isinstance(expr, sympy.Eq):
-            return [*values.equal(self.size(expr.lhs), self.size(expr.rhs))]
+            return [*values.require_equal(self.size(expr.lhs), self.size(expr.rhs))]
         if expr.is_Relational and not isinstance(expr, sympy.Ne):
-            return [*values.at_most(*self._ordered(expr))]
-        return [*values.at_most(1, self.size(expr))]
+            return [*values.require_at_most(*self._ordered(expr))]
+        return [*values.require_at_most(1, self.size(expr))]
 
     def guards(self, env: Any) -> list[Condition]:
         """The conditions for what tracing assumed about the sizes, besides their ranges."""

@@ -12,7 +12,7 @@ from tensorir.graph.frontends.onnx.converters.shapes import reshaped, split
 from tensorir.graph.frontends.onnx.items import Host, Item, NotStaticError, as_value
 from tensorir.graph.frontends.onnx.nodes import Node, Result, converts, static
 from tensorir.graph.ir import sizes
-from tensorir.graph.ir.operators import Formula, Gather, Program
+from tensorir.graph.ir.operators import Formula, FuncCall, Gather
 from tensorir.graph.ir.sizes import Size
 from tensorir.graph.ir.values import Condition, Value, in_order, merged_conditions
 from tensorir.ir import BOOL
@@ -69,7 +69,7 @@ def _require_harmless(node: Node, results: Sequence[Item], before: set[Condition
 def _may_fail(x: Value) -> bool:
     if isinstance(x.op, Gather):
         return not all(i.is_constant or isinstance(i.op, Formula) for i in x.operands[1:])
-    return isinstance(x.op, Program) and x.op.name not in ("scan", "sort")
+    return isinstance(x.op, FuncCall) and x.op.name not in ("scan", "sort")
 
 
 @converts("If")

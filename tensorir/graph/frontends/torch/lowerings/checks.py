@@ -9,7 +9,7 @@ import numpy as np
 from tensorir.graph import ops
 from tensorir.graph.frontends.torch.lowerings.table import Call, lowers
 from tensorir.graph.ir import values
-from tensorir.graph.ir.operators import Gather, Program
+from tensorir.graph.ir.operators import FuncCall, Gather
 from tensorir.graph.ir.values import Value
 from tensorir.script import parse
 
@@ -38,6 +38,6 @@ def cannot_fail(results: Sequence[Value], inputs: Sequence[Value]) -> bool:
     known = values.merged_conditions(inputs)
     leaves = {*inputs, *(x.source for x in inputs)}
     return values.merged_conditions(results) <= known and not any(
-        isinstance(x.op, Gather | Program) and not x.is_constant and x not in leaves
+        isinstance(x.op, Gather | FuncCall) and not x.is_constant and x not in leaves
         for x in values.in_order(results, leaves.__contains__)
     )

@@ -147,7 +147,7 @@ def _sort(call: Call, x: Value, dim: int, descending: bool, *, stable: bool = Tr
 def _topk(call: Call, x: Value, k: Size, dim: int, largest: bool, ordered: bool) -> list[Value]:
     x = at_least_1d(x)
     if largest and isinstance(k, int) and 0 < k <= _MAX_SELECTED and x.dtype is not BOOL:
-        call.require(values.at_most(k, x.shape[dim]))
+        call.require(values.require_at_most(k, x.shape[dim]))
         return _with_elements(call, x, _greatest(x, k, dim), dim)
     return _with_elements(call, x, ops.slice_axis(_order(x, dim, largest), dim, 0, known(k)), dim)
 

@@ -59,7 +59,7 @@ def _squeeze(call: Call, x: Value, dims: int | Sequence[int] | None = None) -> V
     """A symbolic size of 1 would change the rank."""
     for axis in axes_of(x, dims) if dims != [] else ():
         if isinstance(size := x.shape[axis], sizes.Dim):
-            call.require(values.at_most(2, size))
+            call.require(values.require_at_most(2, size))
     return ops.reshape(x, call.shape)
 
 
@@ -111,7 +111,7 @@ def _sliced(
     last = size if is_open else sizes.minimum(call.from_start(end, size), size)
     exact = sizes.maximum(sizes.ceildiv(last - first, known(step)), 0)
     length = exact if length is None else length
-    call.require(values.equal(exact, length))
+    call.require(values.require_equal(exact, length))
     if step == 1 and start is not None and first != call.from_start(start, size):
         first = last - length
     return along(x, axis, length, lambda i: first + i * step)
@@ -143,13 +143,13 @@ def _select(call: Call, x: Value, dim: int, index: Size | Value) -> Value:
 def _split(call: Call, x: Value, parts: object, dim: int) -> list[Value]:
     lengths = [call.symbols.shape(result)[dim] for result in call.results]
     *starts, total = itertools.accumulate(lengths, initial=0)
-    call.require(values.equal(total, x.shape[dim]))
+    call.require(values.require_equal(total, x.shape[dim]))
     return [ops.slice_axis(x, dim, *part) for part in zip(starts, lengths, strict=True)]
 
 
 @lowers("unbind", "unbind_copy")
 def _unbind(call: Call, x: Value, dim: int) -> list[Value]:
-    call.require(values.equal(x.shape[dim], len(call.results)))
+    call.require(values.require_equal(x.shape[dim], len(call.results)))
     return [_select(call, x, dim, index) for index in range(len(call.results))]
 
 
@@ -172,7 +172,7 @@ def _unfold(call: Call, x: Value, dim: int, size: Size, step: int) -> Value:
         return ops.broadcast_to(x, call.shape)
     axis = dim % x.rank
     shape = [*with_size(x.shape, axis, (x.shape[axis] - size) // step + 1), size]
-    needed = values.at_most(size, x.shape[axis])
+    needed = values.require_at_most(size, x.shape[axis])
     return ops.reindex(
         x, shape, lambda *at: with_size(at[:-1], axis, at[axis] * step + at[-1]), needed
     )
@@ -198,8 +198,10 @@ def _as_strided(
     try:
         for place, axis in enumerate(order):
             if x.shape[axis] != 1:
-                call.require(values.equal(own[axis], sizes.product(dense.shape[place + 1 :])))
-        call.require([*values.at_most(0, first), *values.at_most(last + 1, x.size)])
+                call.require(
+                    values.require_equal(own[axis], sizes.product(dense.shape[place + 1 :]))
+                )
+        call.require([*values.require_at_most(0, first), *values.require_at_most(last + 1, x.size)])
     except ModelError:
         raise ModelError("it may reach memory that its operand does not cover") from None
 

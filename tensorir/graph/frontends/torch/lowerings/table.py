@@ -69,7 +69,9 @@ class Call:
         if sizes.at_most(0, index):
             return index
         is_negative = sizes.at_most(index, 0) or self.symbols.example(index) < 0
-        self.require(values.at_most(index, -1) if is_negative else values.at_most(0, index))
+        self.require(
+            values.require_at_most(index, -1) if is_negative else values.require_at_most(0, index)
+        )
         return index + size if is_negative else index
 
 
