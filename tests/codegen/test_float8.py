@@ -200,7 +200,9 @@ def test_an_automatic_sum_accumulates_in_float32(target):
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
 def test_the_command_line_reads_the_files_that_it_writes(name, tmp_path):
     (path := tmp_path / "a.npy").write_bytes(values.as_npy(every_value(name)))
-    loaded = values._load(str(path), kernel("A[0] = 0.0", A=f"256: {name}").params[0])
+    loaded = values.read_array(
+        str(path), "A", kernel("A[0] = 0.0", A=f"256: {name}").params[0].dtype
+    )
     assert loaded.dtype.name == name
     assert_bits(loaded, every_value(name))
 

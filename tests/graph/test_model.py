@@ -1,6 +1,7 @@
 """Built models: their calls, their state and their kernels."""
 
 import io
+import pickle
 import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +67,7 @@ def test_inputs_may_be_named_strided_or_read_only(model):
         (lambda m, i, x: m(i, x.astype("float64")), '"x" expects float32, but got float64'),
         (lambda m, i, x: m(i, x.astype(">f4")), '"x" expects float32, but got >f4'),
         (lambda m, i, x: m(i, "text"), '"x" expects an array'),
-        (lambda m, i, x: m(i), "lacks the input x"),
+        (lambda m, i, x: m(i), 'lacks the input "x"'),
         (lambda m, i, x: m(i, x, x), r"takes only the inputs \(ids, x\)"),
         (lambda m, i, x: m(i, y=x), 'has no input "y"'),
         (lambda m, i, x: m(i, x, ids=i), '"ids" is given twice'),
@@ -237,6 +238,11 @@ def histogram(Index: T.Buffer(("n",), "int64"), Counts: T.Buffer((4,), "int32"),
         assert [y.tolist() for y in model(np.array([3, 0, 3]))] == [[2, 1, 1, 3], [6, 0, 6]]
     with pytest.raises(tensorir.ModelError, match=r"Index of histogram must be int64\[n\]"):
         ops.call(func, [ops.cast(x, "int32")])
+
+
+def test_a_model_says_how_to_store_it(model):
+    with pytest.raises(tensorir.TensorIRError, match="export_library"):
+        pickle.dumps(model)
 
 
 def test_the_kernels_print_and_parse(model):

@@ -213,6 +213,13 @@ def test_quantised_weights_stay_quantised():
     assert stored_bytes(graph_of([x], y)) == codes.size + 128 * 4
 
 
+def test_each_product_of_integers_reads_the_narrow_input():
+    x = ops.placeholder("x", [4, 128], "uint8")
+    weights = (ops.constant((random([128, 128]) * 100).astype("int8")) for _ in range(2))
+    products = [ops.matmul(ops.cast(x, "int32") - 7, ops.cast(w, "int32")) for w in weights]
+    assert kernels_and_check([x], *products) == ["matmul_subtract"] * 2
+
+
 def test_a_cache_is_updated_in_place_unless_its_old_value_is_needed():
     cache, row = (
         ops.state("cache", np.zeros((1000, 8), "float32")),

@@ -39,6 +39,8 @@ def build(
         raise BuildError(f"expected a Graph, but got {type(graph).__name__}", hint=hint)
     if not isinstance(trials, int) or trials < 0:
         raise BuildError(f"trials must be a count, but is {trials!r}")
+    if sizes and not trials:
+        raise BuildError("sizes are used only for tuning", hint="Pass trials too.")
     target = Target(target)
     if target.accelerator:
         raise BuildError(f'a model can be built for a CPU or a GPU, but not for "{target}"')

@@ -167,7 +167,7 @@ class _Fusion:
             if isinstance(reader.op, Gather) and reader.operands[0] is operand:
                 return False
             if self._feeds_product(reader, operand):
-                return operand.dtype.is_integer and _widens_integers(value)
+                return operand.dtype.is_integer and widens_integers(value)
         if group.anchor:
             return kind == "map" and not isinstance(value.op, Concat | Pad)
         return kind == "map" or sum(x.op.kind == "reduction" for x in members) < _MOST_REDUCTIONS
@@ -176,7 +176,7 @@ class _Fusion:
         """Whether a product would compute the operand again for each use."""
         if reader.op.kind == "anchor":
             return not (isinstance(reader.op, Attend) and reader.operands[0] is operand)
-        later = self.readers[reader] if _widens_integers(reader) else []
+        later = self.readers[reader] if widens_integers(reader) else []
         return any(
             self.group.get(x) is self.group[reader] and self._feeds_product(x, y) for x, y in later
         )
@@ -188,9 +188,9 @@ class _Fusion:
         return is_map and all(x.is_constant or is_free(x) or x in self.weights for x in sources)
 
 
-def _widens_integers(value: Value) -> bool:
+def widens_integers(value: Value) -> bool:
     """Whether it is a step in `int32(x) - zero`, from which the planner learns the range of `x`."""
     if isinstance(value.op, Cast):
         return value.dtype.is_integer and is_exact(value.operands[0].dtype, value.dtype)
     is_shift = function_of(value) == "subtract" and isinstance(value.operands[0].source.op, Cast)
-    return is_shift and _widens_integers(value.operands[0].source)
+    return is_shift and widens_integers(value.operands[0].source)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from tensorir import arith
 from tensorir.arith import Facts, Poly
 from tensorir.graph.backend import kernels, recipes
-from tensorir.graph.backend.fusion import Group, fuse
+from tensorir.graph.backend.fusion import Group, fuse, widens_integers
 from tensorir.graph.backend.kernels import Function
 from tensorir.graph.backend.layouts import choose_orders
 from tensorir.graph.backend.memory import plan_arena
@@ -64,7 +64,7 @@ class _Call(NamedTuple):
 
 def make_plan(graph: Graph) -> tuple[Plan, Stored]:
     updated = [target for target, _ in graph.updates]
-    graph = _with_dense_results(_with_dense_operands(graph))
+    graph = _with_dense_results(_with_dense_operands(_with_own_widening(graph)))
     values = in_order(graph.results, lambda x: x.is_constant)
     dense = {x.source for x in graph.results}
     dense |= {
@@ -90,6 +90,21 @@ def _copy(value: Value) -> Value:
 
 def _is_dense(value: Value) -> bool:
     return (value.source is value or is_reshape(value)) and not is_free(value)
+
+
+def _with_own_widening(graph: Graph) -> Graph:
+    """Each product of integers widens its input itself, even if others read the same input, so that
+    the planner can see that it is narrow."""
+
+    def duplicate(value: Value) -> Value:
+        if value.is_constant or not widens_integers(value.source):
+            return value
+        return replace(value, operands=(duplicate(value.operands[0]), *value.operands[1:]))
+
+    values = in_order(graph.results, lambda x: x.is_constant)
+    products = (x for x in values if x.op.kind == "anchor" and x.dtype.is_integer)
+    changed = {x: with_operands(x, [duplicate(x.operands[0]), x.operands[1]]) for x in products}
+    return replaced(graph, changed) if changed else graph
 
 
 def _with_dense_operands(graph: Graph) -> Graph:

@@ -28,4 +28,6 @@ class Refusals:
             where = ", ".join(places[:_PLACES_SHOWN]) + f" and {more} more" * (more > 0)
             lines.append(printable(f"  {operator}, at {where}: {reason or 'not supported'}"))
         hint = "To add an operator, pass operators={name: prim_func}."
-        return ModelError("\n".join(["cannot compile this model:", *lines]), hint=hint)
+        is_missing = any(not reason for _, reason in self._places)
+        cause = "\n".join(["cannot compile this model:", *lines])
+        return ModelError(cause, hint=hint if is_missing else "")

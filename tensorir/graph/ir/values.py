@@ -163,6 +163,10 @@ def require_at_most(low: Size, high: Size) -> tuple[Condition, ...]:
 def require_equal(a: Size, b: Size) -> tuple[Condition, ...]:
     if sizes.at_most(a + 1, b) or sizes.at_most(b + 1, a):
         raise ModelError(f"the sizes {a} and {b} must be equal")
+    for extreme, other in (a, b), (b, a):  # `min(x, y) == x` is `x <= y`.
+        atom, poly = sizes.as_poly(extreme).atom, sizes.as_poly(other)
+        if atom and atom.kind == "min" and poly in atom.args:
+            return require_at_most(other, sizes.as_size(atom.args[atom.args[0] == poly]))
     return () if a == b else (Condition(a, b, is_equality=True),)
 
 

@@ -66,7 +66,11 @@ class _Matcher:
         if value is None and self._next not in self._fixed:
             return
         if self._next == len(self._names):
-            raise ArgumentError(f"the model takes only the inputs ({', '.join(self._names)})")
+            hint = "A list is flattened into several inputs. Convert one that stands for an array."
+            raise ArgumentError(
+                f"the model takes only the inputs ({', '.join(self._names)})",
+                hint="" if is_tensor else hint,
+            )
         self._give(self._next, value)
 
     def by_keys(self, keys: _Keys, value: object) -> None:
@@ -92,7 +96,7 @@ class _Matcher:
 
     def result(self) -> list[object]:
         slots = [slot for slot in range(len(self._names)) if slot not in self._fixed]
-        if missing := [self._names[slot] for slot in slots if slot not in self._given]:
+        if missing := [f'"{self._names[slot]}"' for slot in slots if slot not in self._given]:
             raise ArgumentError(
                 f"the call lacks the input{'s' * (len(missing) > 1)} {', '.join(missing)}"
             )

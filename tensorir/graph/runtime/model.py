@@ -11,11 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from tensorir.errors import ArgumentError, KernelError
+from tensorir.errors import ArgumentError, KernelError, TensorIRError
 from tensorir.graph.runtime.arguments import arranged
 from tensorir.graph.runtime.interface import ModelInterface, Sizes, TensorSpec
 from tensorir.interpreter.scalars import numpy_type
@@ -175,6 +175,10 @@ class Model:
                         f'the model updates input "{names[0]}", which overlaps "{names[1]}"'
                     )
 
+    def __reduce__(self) -> NoReturn:
+        hint = "Use model.export_library and graph.load."
+        raise TensorIRError("a model cannot be pickled or copied", hint=hint)
+
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(repr, x)) for x in (self.inputs, self.outputs))
         return f"<Model ({inputs}) -> ({outputs})>"
@@ -215,7 +219,7 @@ def _as_array(spec: TensorSpec, dtype: np.dtype[Any], arg: Any) -> Array:
             array = as_array(Var(spec.name, HANDLE), arg)
         except ArgumentError as error:
             cause = (
-                f'input "{spec.name}" expects an array in CPU memory, but got {type(arg).__name__}'
+                f'input "{spec.name}" expects an array, and cannot read this {type(arg).__name__}'
             )
             raise ArgumentError(cause, hint=error.hint) from None
     if array.dtype != dtype:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorir import arith
-from tensorir.errors import ModelError, did_you_mean
+from tensorir.errors import ModelError, suggest
 from tensorir.graph import ops
 from tensorir.graph.frontends.onnx import items
 from tensorir.graph.frontends.onnx.items import Item, NotStaticError
@@ -87,7 +87,7 @@ def _fixed_sizes(
     for key, given in shapes.items():
         pairs: list[tuple[int | str, Any]] = [(key, given)]
         if key not in declared and key not in names:
-            hint = did_you_mean(str(key), [*declared, *names])
+            hint = suggest(str(key), [*declared, *sorted(names)])
             raise ModelError(f"the model has no input or dimension called {key!r}", hint=hint)
         if key in declared and isinstance(given, list | tuple):
             own = [""] * len(given) if (shape := declared[key]) is None else shape

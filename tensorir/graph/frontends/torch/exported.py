@@ -48,7 +48,7 @@ def from_torch(
     """
     program = module_or_exported_program
     for name, definition in (operators or {}).items():
-        if "::" not in str(name):
+        if not isinstance(name, str) or "::" not in name:
             raise ModelError(f'{name!r} is not the name of an operator, such as "aten::relu"')
         if not isinstance(definition, PrimFunc | IRModule) and not callable(definition):
             raise ModelError(f"the operator {name} must be a PrimFunc or a Python function")
