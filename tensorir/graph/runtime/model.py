@@ -18,6 +18,7 @@ import numpy as np
 from tensorir.errors import ArgumentError, KernelError, TensorIRError
 from tensorir.graph.runtime.arguments import arranged
 from tensorir.graph.runtime.interface import ModelInterface, Sizes, TensorSpec
+from tensorir.graph.runtime.outputs import OutputMemory
 from tensorir.interpreter.scalars import numpy_type
 from tensorir.ir import HANDLE, Var, arrays
 from tensorir.ir.arrays import Array, address
@@ -88,6 +89,7 @@ class Model:
         self._counts = [x.input for x in interface.symbols.values() if x.axis is None]
         self._updated = [n for n, spec in enumerate(interface.inputs) if spec.is_updated]
         self._dtypes = [numpy_type(spec.dtype) for spec in interface.inputs]
+        self._outputs = [OutputMemory() for _ in interface.outputs]
         self._initialize_state()
         if interface.states:
             _with_state.add(self)
@@ -138,7 +140,7 @@ class Model:
         if self._updated:
             self._require_updatable(views)
         try:
-            outputs = [np.empty(*each) for each in types]
+            outputs = [x.empty(*each) for x, each in zip(self._outputs, types, strict=True)]
         except (MemoryError, ValueError) as error:
             raise KernelError(f"the outputs cannot be allocated: {error}") from None
         with self._lock:
