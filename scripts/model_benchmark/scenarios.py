@@ -52,7 +52,9 @@ def generate() -> bool:
 
     def by_transformers() -> list[int]:
         options = {"max_new_tokens": GENERATED, "do_sample": False, "eos_token_id": None}
-        return model.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
+        ids = torch.tensor([prompt])
+        mask = torch.ones_like(ids)  # Otherwise each end of a turn would be taken for padding.
+        return model.generate(ids, attention_mask=mask, **options)[0, len(prompt) :].tolist()
 
     found = {}
     runs = {"tensorir": lambda: [*example.generate(step, model.config, prompt, GENERATED)]}
