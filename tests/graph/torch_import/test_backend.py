@@ -1,11 +1,15 @@
 """`torch.compile(backend="tensorir")`."""
 
 import copy
+import ctypes
 import gc
+import mmap
+import os
 import warnings
 import weakref
 from contextlib import suppress
 
+import numpy as np
 import pytest
 from support.tools import needs_packages
 
@@ -16,6 +20,8 @@ with suppress(ImportError):
     import torch
     from graph.torch_import.running import Evaluator, assert_same, with_state
     from torch import nn
+
+    from tensorir.graph.frontends.torch.write_watch import Watch
 
 pytestmark = needs_packages("torch")
 
@@ -41,8 +47,19 @@ def compiled(function, **options):
     return torch.compile(function, backend="tensorir", **options)
 
 
-def small_model():
-    return nn.Sequential(nn.Linear(40, 8), nn.BatchNorm1d(8), nn.GELU()).eval()
+def small_model(width=40):
+    return nn.Sequential(nn.Linear(width, 8), nn.BatchNorm1d(8), nn.GELU()).eval()
+
+
+WIDE = mmap.PAGESIZE // 4  # A row of weights is then as long as a page.
+
+
+@pytest.fixture
+def watched():
+    with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) as memory:
+        start = np.frombuffer(memory, "uint8").ctypes.data
+        if obstacle := Watch({0: range(start, start + len(memory))}).obstacle:
+            pytest.skip(f"needs Linux 6.7 and userfaultfd: {obstacle}")
 
 
 def test_a_model_is_compiled():
@@ -85,30 +102,55 @@ def write_through_numpy(model):
     model[0].weight.detach().numpy()[5, 11] += 1
 
 
+def offload_and_reload(model):
+    storage, values = model[0].weight.untyped_storage(), model[0].weight + 1
+    size = storage.nbytes()
+    storage.resize_(0)
+    storage.resize_(size)
+    model[0].weight.data.copy_(values)
+
+
 CHANGES = [
     lambda model: model[0].weight[3, 7].add_(5),
-    lambda model: model.load_state_dict(small_model().state_dict()),
-    lambda model: model[0].weight.data[2, 9].add_(3),
+    lambda model: model.load_state_dict(small_model(WIDE).state_dict()),
+    lambda model: model[0].weight.data[0, 0].add_(3),
+    lambda model: model[0].weight.data[-1, -1].add_(3),
     lambda model: model[1].running_mean.add_(1),
     replace_data,
     replace_parameter,
     write_through_numpy,
-]
+    offload_and_reload,
+][::-1]  # numpy makes a tensor unresizable.
 
 
-def test_weights_are_constants_but_never_stale(evaluated, monkeypatch):
+def test_weights_are_constants_but_never_stale(watched, evaluated, monkeypatch):
     monkeypatch.setattr("tensorir.graph.frontends.torch.parts._MAX_BUILDS", 99)
-    model, x = small_model(), torch.randn(3, 40)
+    model, x = small_model(WIDE), torch.randn(3, WIDE)
     fast = compiled(model)
     for change in (lambda model: None), *CHANGES:
         change(model)
         assert_same([fast(x), fast(x)], [model(x)] * 2)
-    assert [len(g.inputs) for g in evaluated] == [1] * len(CHANGES) + [2]  # numpy has the last.
+    assert [len(g.inputs) for g in evaluated] == [1] * (1 + len(CHANGES))
 
 
-def test_a_write_is_seen_by_every_graph_and_a_read_by_none(evaluated, tmp_path):
-    torch.save(small_model().state_dict(), tmp_path / "weights.pt")
-    model, x = small_model(), torch.randn(3, 40)
+def test_a_write_through_an_old_pointer_is_seen(watched, evaluated, tmp_path):
+    model, x = small_model(WIDE), torch.randn(3, WIDE)
+    row = (ctypes.c_float * WIDE).from_address(model[0].weight[4].data_ptr())
+    fast = compiled(model)
+    assert_same([fast(x), fast(x)], [model(x)] * 2)
+    row[9] = 100
+    assert_same([fast(x), fast(x)], [model(x)] * 2)
+    np.ones(WIDE, "float32").tofile(tmp_path / "row")
+    with open(tmp_path / "row", "rb", buffering=0) as file:
+        file.readinto(row)  # Here the operating system writes.
+    assert_same([fast(x), fast(x)], [model(x)] * 2)
+    assert [len(g.inputs) for g in evaluated] == [1] * 3
+    assert model[0].weight.requires_grad_(False).resize_(16, WIDE).fill_(1).sum() == 16 * WIDE
+
+
+def test_a_write_is_seen_by_every_graph_and_a_read_by_none(watched, evaluated, tmp_path):
+    torch.save(small_model(WIDE).state_dict(), tmp_path / "weights.pt")
+    model, x = small_model(WIDE), torch.randn(3, WIDE)
     model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
     first, second = compiled(lambda x: model(x) + 1), compiled(lambda x: model(x) * 2)
     for change in lambda w: None, lambda w: w.data_ptr(), lambda w: w.data[2, 9].add_(3):
@@ -117,20 +159,48 @@ def test_a_write_is_seen_by_every_graph_and_a_read_by_none(evaluated, tmp_path):
     assert [len(g.inputs) for g in evaluated] == [1] * 4
 
 
-def test_weights_that_are_not_constants_can_be_resized(evaluated):
-    model, x = small_model(), torch.randn(3, 40)
-    assert_same(compiled(model, options={"constant_weights": False})(x), model(x))
-    assert model[0].bias.data.resize_(100).fill_(1).sum() == 100
-    assert len(evaluated[0].inputs) > 1
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_write_to_a_mapped_file_is_seen(watched, evaluated, tmp_path, shared):
+    model, x, path = small_model(WIDE), torch.randn(3, WIDE), tmp_path / "weights"
+    np.zeros((8, WIDE), "float32").tofile(path)
+    os.utime(path, (0, 0))
+    model[0].weight.data = torch.from_file(str(path), shared, 8 * WIDE).view(8, WIDE)
+    fast, before = compiled(model), model(x)
+    assert_same(fast(x), before)
+    with path.open("r+b") as file:
+        file.seek(4 * 3 * WIDE)
+        file.write(np.ones(WIDE, "float32").tobytes())
+    assert not torch.equal(model(x), before)
+    assert_same(fast(x), model(x))
+    assert [len(g.inputs) for g in evaluated] == ([2] if shared else [1, 1])
 
 
-def test_a_weight_that_numpy_shares_is_an_input(evaluated):
-    model, x = small_model(), torch.randn(3, 40)
-    fast, shared = compiled(model), model[0].weight.detach().numpy()
-    for _ in range(2):
-        shared[5, 11] += 1
-        assert_same(fast(x), model(x))
-    assert len(evaluated) == 1
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_use_its_parents_record(watched):
+    array = np.zeros(8 * mmap.PAGESIZE, "uint8")
+    spans = {0: range(array.ctypes.data, array.ctypes.data + array.size)}
+    watch = Watch(spans)
+    if not (child := os.fork()):
+        try:
+            array[array.size // 2] = 1
+            os._exit(int(watch.changed([0]) != {0} or bool(Watch(spans).changed([0]))))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert not watch.changed([0])
+
+
+def test_weights_that_cannot_be_watched_are_inputs_unless_frozen(evaluated, monkeypatch):
+    monkeypatch.setattr("tensorir.graph.frontends.torch.write_watch._USERFAULTFD", {})
+    monkeypatch.setattr("tensorir.graph.frontends.torch.write_watch._watches", weakref.WeakSet())
+    model, x = small_model(WIDE), torch.randn(3, WIDE)
+    fast = compiled(model)
+    with pytest.warns(UserWarning, match="cannot be detected here"):
+        fast(x)
+    write_through_numpy(model)
+    assert_same(fast(x), model(x))
+    assert_same(compiled(model, options={"freezing": True})(x), model(x))
+    assert [len(g.inputs) for g in evaluated] == [2, 1]
 
 
 def test_a_weight_that_keeps_changing_becomes_an_input(evaluated):

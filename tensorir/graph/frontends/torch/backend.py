@@ -16,7 +16,7 @@ from tensorir.errors import ModelError, did_you_mean
 from tensorir.graph.frontends.torch import decompositions
 from tensorir.graph.frontends.torch.partition import partitioned
 
-_OPTIONS = "target", "trials", "database", "progress", "operators", "constant_weights"
+_OPTIONS = "target", "trials", "database", "progress", "operators", "freezing"
 
 
 def backend(
@@ -27,7 +27,8 @@ def backend(
     mode: str | None = None,
 ) -> Any:
     """`options` has the arguments of `graph.build`, `operators` as for `from_torch`, and
-    `constant_weights`. The modes are Inductor's, and change nothing."""
+    `freezing`, a promise that no weight is written. The modes are Inductor's, and change
+    nothing."""
     options = dict(options or {})
     for name in options:
         if name not in _OPTIONS:
@@ -63,8 +64,6 @@ def _in_pytorch(module: Any) -> Any:
 def _for_inference(options: Mapping[str, Any], module: Any, inputs: Sequence[Any]) -> Any:
     context = torch._guards.TracingContext.try_get()
     weights = context.fw_metadata.static_input_indices if context and context.fw_metadata else ()
-    options = dict(options)
-    weights = weights if options.pop("constant_weights", True) else ()
     with decompositions.isolated():
         result, unsupported = partitioned(module, weights, options)
     if unsupported:

@@ -20,7 +20,7 @@ from tensorir.graph import ops
 from tensorir.graph.frontends.torch import tensors
 from tensorir.graph.frontends.torch.aliasing import Tensor
 from tensorir.graph.frontends.torch.interpreter import Conversion, Interpreter
-from tensorir.graph.frontends.torch.snapshots import Snapshot, watchable
+from tensorir.graph.frontends.torch.snapshots import Snapshot
 from tensorir.graph.frontends.torch.symbolic import Symbols
 from tensorir.graph.ir import sizes
 from tensorir.graph.ir.values import Graph, Value
@@ -48,7 +48,8 @@ class Part:
         options: Mapping[str, Any],
     ) -> None:
         self._module, self._conversion, self._symbols = module, conversion, symbols
-        self._options, self._lock = options, threading.Lock()
+        self._options, self._lock = dict(options), threading.Lock()
+        self._freezing = bool(self._options.pop("freezing", False))
         self._traced = [x.meta["val"] for x in module.graph.find_nodes(op="placeholder")]
         self._weights = [n for n in weights if _has_fixed_shape(self._traced[n])]
         self._orders = [_order(x.meta["val"]) for x in module.graph.output_node().args[0]]
@@ -84,13 +85,13 @@ class Part:
             if found := self._matching(args):
                 return found
             self._count += 1
-            weights = set(watchable(args, self._weights))
+            weights = set(self._weights)
             if self._count > _MAX_BUILDS:
                 weights -= {n for old in self._builds for n in old.weights.changed(args)}
                 if self._count > 2 * _MAX_BUILDS:
                     weights.clear()
-            self._weights = sorted(weights)
-            snapshot = Snapshot(args, self._weights)
+            snapshot = Snapshot(args, sorted(weights), self._freezing)
+            self._weights, weights = snapshot.positions, set(snapshot.positions)
             converted, inputs = self._graph(args, weights)
             build = _Build(graph.build(converted, **self._options), snapshot, inputs)
             self.prune()
