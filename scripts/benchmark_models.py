@@ -27,6 +27,8 @@ from model_benchmark.contenders import CONTENDERS
 
 USUAL = "resnet18", "minilm", "distilgpt2_prompt", "distilgpt2_step", "smollm2_step"
 RIVALS, OURS = ("onnxruntime", "inductor"), ("from_torch", "from_onnx", "torch.compile")
+TRACED = "inductor", "torch.compile"
+CACHES = "TENSORIR_CACHE", "TORCHINDUCTOR_CACHE_DIR"
 TOLERANCE = 1e-4
 ROUNDS, SECONDS, PAUSE = 6, 0.4, 0.25  # The pause lets the last contender's threads stop spinning.
 
@@ -45,7 +47,7 @@ class Child:
                 stderr=log,
                 text=True,
                 cwd=Path(__file__).parent,
-                env={**os.environ, "TENSORIR_CACHE": str(folder / cache)},
+                env=os.environ | dict.fromkeys(CACHES, str(folder / cache)),
             )
 
     def ask(self, command: str = "") -> dict[str, Any]:
@@ -72,10 +74,10 @@ def measure(name: str, contenders: Sequence[str]) -> Results:
             child = children[contender] = Child(contender, name, folder, f"{contender}.cache")
             stack.enter_context(child.process)
             results[contender] = {**child.ask(), "times": []}
-            if contender in OURS:
+            if contender in (*OURS, *TRACED):
                 again = Child(contender, name, folder, f"{contender}.cache")
                 with again.process:
-                    results[contender]["cached"] = again.ask()["first"]
+                    results[contender]["cached"] = again.ask()
         for _ in range(ROUNDS):
             for contender, child in children.items():
                 time.sleep(PAUSE)
@@ -123,7 +125,10 @@ def report(models: Mapping[str, Results], contenders: Sequence[str]) -> bool:
             f"Speed over {' or '.join(rivals)}",
             {n: {x: f"{r[x]:.2f}" for x in ours} for n, r in rows.items()},
         )
-    table("Seconds to the first result: empty cache, full cache", ours, "{first:.1f}, {cached:.1f}")
+    title = "Seconds from the {} to the first result: empty cache, full cache"
+    table(title.format("graph"), ours, "{first:.1f}, {cached[first]:.1f}")
+    traced = [x for x in TRACED if x in contenders]
+    table(title.format("module"), traced, "{whole:.1f}, {cached[whole]:.1f}")
     table(
         "Peak MB while running",
         [x for x in contenders if x in ("onnxruntime", "openvino", "loaded")],

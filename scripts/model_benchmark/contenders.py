@@ -23,6 +23,8 @@ Run = Callable[[], Sequence[Any]]
 # Given a model's name and its folder, loads the model. Returns a function that compiles it.
 Contender = Callable[[str, Path], Callable[[], Run]]
 
+_build_starts: list[float] = []  # With torch.compile, the graph exists only once it is traced.
+
 
 def _arrays(path: Path) -> list[np.ndarray]:
     return list(np.load(path).values())
@@ -54,7 +56,18 @@ def _from_torch(module: Any, inputs: Any) -> Callable[[], Any]:
 
 
 def _torch_compile(module: Any, inputs: Any) -> Callable[[], Any]:
-    return lambda: import_module("torch").compile(module, backend="tensorir")
+    def compiled() -> Any:
+        graph = import_module("tensorir.graph")
+        build = graph.build
+
+        def noted(*args: Any, **options: Any) -> Any:
+            _build_starts.append(time.perf_counter())
+            return build(*args, **options)
+
+        graph.build = noted
+        return import_module("torch").compile(module, backend="tensorir")
+
+    return compiled
 
 
 def _from_onnx(name: str, folder: Path) -> Callable[[], Run]:
@@ -137,12 +150,12 @@ def serve(contender: str, name: str, folder: Path) -> None:
     compiled = CONTENDERS[contender](name, folder)
     start = time.perf_counter()
     results = (run := compiled())()
-    first = time.perf_counter() - start
+    whole, first = (time.perf_counter() - x for x in (start, [*_build_starts, start][0]))
     pairs = zip(map(np.asarray, results), _arrays(folder / "results.npz"), strict=True)
     error = max(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in pairs)
     del results, pairs
     Path("/proc/self/clear_refs").write_text("5")  # The peak now starts from the current size.
-    print(json.dumps({"first": first, "error": error}), file=replies)
+    print(json.dumps({"first": first, "whole": whole, "error": error}), file=replies)
     for line in sys.stdin:
         times, end = [], time.perf_counter() + float(line)
         while len(times) < 4 or time.perf_counter() < end:

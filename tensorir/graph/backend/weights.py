@@ -15,6 +15,7 @@ from tensorir.graph.ir import sizes
 from tensorir.graph.ir.evaluation import evaluate
 from tensorir.graph.ir.operators import State, View
 from tensorir.graph.ir.values import Value, in_order
+from tensorir.graph.ops.basic import is_bitcast
 from tensorir.graph.runtime import weights_file
 from tensorir.graph.runtime.interface import StateSpec
 from tensorir.graph.runtime.model import ALIGNMENT, aligned_zeros, typed
@@ -61,6 +62,7 @@ def written(storage: Storage) -> Array:
 
     def write(value: Value, offset: int) -> None:
         bits = DType(f"uint{8 * value.dtype.bytes}")  # numpy moves its own types the fastest.
+        value = value.operands[0] if is_bitcast(value) else value
         typed(image, offset, bits, _shape(value))[...] = evaluate([value], shared)[0].view(bits)
 
     with ThreadPoolExecutor(min(usable_cores(), 4)) as threads:  # numpy releases the GIL.

@@ -306,6 +306,10 @@ def cast(x: Value, dtype: Any) -> Value:
     return x if x.dtype is dtype else apply(Cast(dtype), x)
 
 
+def is_bitcast(x: Value) -> bool:
+    return isinstance(x.op, Cast) and x.op.keeps_bits
+
+
 def bitcast(x: Value, dtype: Any) -> Value:
     if (dtype := as_dtype(dtype)).bits != x.dtype.bits:
         raise ModelError(f"cannot read the bits of {x.dtype} as {dtype}, which has another size")

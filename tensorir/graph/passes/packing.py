@@ -29,9 +29,8 @@ from tensorir.graph.ir.products import Conv, MatMul
 from tensorir.graph.ir.sizes import Size
 from tensorir.graph.ir.values import Graph, Value, apply, in_order
 from tensorir.graph.ops import basic
+from tensorir.graph.ops.basic import is_bitcast
 from tensorir.graph.passes.rewriting import Uses, with_operands
-from tensorir.interpreter.scalars import numpy_type
-from tensorir.ir import DType
 
 _LARGE = 1 << 14  # elements; a smaller weight stays in the cache however it is stored
 _MANY_ROWS = 64  # With as many, a product is bound by arithmetic and not by reading its weights.
@@ -101,8 +100,8 @@ class Packing:
         new: dict[Value, Value] = {}
         for x in parts:  # Converting first halves the work of moving the elements.
             is_moved = isinstance(x.op, View | Concat)
-            new[x] = apply(x.op, *(new[y] for y in x.operands)) if is_moved else _as_type(x, dtype)
-        return new[weights]
+            new[x] = apply(x.op, *(new[y] for y in x.operands)) if is_moved else _bits(x, dtype)
+        return ops.bitcast(new[weights], dtype)
 
 
 def _is_transpose(value: Value) -> bool:
@@ -122,12 +121,13 @@ def _narrow_type(value: Value) -> str | None:
         return "float16" if all((x.astype(np.float16) == x).all() for x in chunks) else None
 
 
-def _as_type(weights: Value, dtype: str) -> Value:
-    """A bfloat16 is the upper half of a float32, so it needs no conversion."""
+def _bits(weights: Value, dtype: str) -> Value:
+    """Elements are moved as integers, since numpy's bfloat16 takes most of a second to load. It is
+    the upper half of a float32, so it needs no conversion."""
     assert isinstance(weights.op, Constant)
     if dtype != "bfloat16":
-        return ops.cast(weights, dtype)
-    halves = weights.op.array[..., np.newaxis].view(numpy_type(DType(dtype)))
+        return ops.bitcast(ops.cast(weights, dtype), "uint16")
+    halves = weights.op.array[..., np.newaxis].view(np.uint16)
     return ops.constant(halves[..., int(sys.byteorder == "little")])
 
 
@@ -140,10 +140,12 @@ def _in_panels(weights: Value, batch: int, width: int) -> Value:
     """Store the last axis in panels, each with all of the axes that follow the first `batch`."""
     columns, last = sizes.estimate(weights.shape[-1]), weights.rank - 1
     if columns <= width:
-        return _stored(weights)
-    padded = ops.pad(weights, [0] * weights.rank, [*[0] * last, -columns % width])
+        return weights if is_bitcast(weights) else _stored(weights)
+    elements = weights.operands[0] if is_bitcast(weights) else weights
+    padded = ops.pad(elements, [0] * weights.rank, [*[0] * last, -columns % width])
     split = ops.reshape(padded, [*weights.shape[:-1], -1, width])
-    panels = _stored(ops.move_axis(split, last, batch))
+    panels = ops.move_axis(split, last, batch)
+    panels = _stored(panels) if elements is weights else ops.bitcast(panels, weights.dtype)
 
     def source(*at: Size) -> list[Size]:
         return [*at[:batch], at[-1] // width, *at[batch:-1], at[-1] % width]
