@@ -179,7 +179,7 @@ class _Device:
 
     def __init__(self, find_module: Callable[[], _Module], streams: Streams) -> None:
         self._find_module, self._stream = find_module, streams.wanted
-        self._others = streams.of_arrays - {self._stream}
+        self._others, self._waits = streams.of_arrays - {self._stream}, streams.has_unknown
         is_per_thread = self._stream == PER_THREAD_STREAM
         self._queue = threading.current_thread() if is_per_thread else self._stream
 
@@ -199,6 +199,8 @@ class _Device:
         try:
             for other in self._others:
                 libcuda.order(self._stream, other)
+            if self._waits:  # The library may read or reuse the memory as soon as the call returns.
+                libcuda.wait(self._stream)
         finally:
             self._context.__exit__()
 

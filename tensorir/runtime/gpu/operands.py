@@ -26,6 +26,7 @@ class Operand(NamedTuple):
 class Streams(NamedTuple):
     wanted: int  # the stream that the call runs on
     of_arrays: frozenset[int]  # where other work on its arrays may be queued
+    has_unknown: bool  # whether an array's library does not say which stream it uses
 
 
 def host_operand(param: Buffer, arg: object) -> Operand:
@@ -39,24 +40,22 @@ def cuda_operands(
     """The operand for each position of `params`. `stream` defaults to an array's stream."""
     wanted = None if stream is None else _stream_handle(stream)
     args = [_plain(params[i], arg) if i in params else arg for i, arg in enumerate(args)]
-    operands: dict[int, Operand] = {}
-    of_arrays = set()
+    interfaces = {position: _interface(param, args[position]) for position, param in params.items()}
+    own = {position: _own_stream(args[position], x) for position, x in interfaces.items()}
+    known = [x for x in own.values() if x is not None]
+    wanted = wanted or next(filter(None, known), DEFAULT_STREAM)
+    operands, has_unknown = {}, False
     for position, param in params.items():
-        own = _current_torch_stream(args[position])
-        if described := _by_interface(param, args[position]):
-            operands[position], stated = described
-            own = own if stated is None else stated
-        if own is not None:
-            of_arrays.add(own or DEFAULT_STREAM)
-            wanted = wanted or own
-    wanted = wanted or DEFAULT_STREAM
-    if len(operands) < len(params):
-        # DLPack needs to know the stream, so its arrays are read second.
-        operands = {
-            position: operands.get(position) or _by_other_means(param, args[position], wanted)
-            for position, param in params.items()
-        }
-    return operands, Streams(wanted, frozenset(of_arrays))
+        arg, interface = args[position], interfaces[position]
+        operand = None if interface is None else _by_interface(param, arg, interface)
+        # From version 3 on, an interface without a stream says that no work is pending.
+        is_known = own[position] is not None or (interface and interface.get("version", 0) >= 3)
+        if operand is None or (not is_known and hasattr(arg, "__dlpack__")):
+            exported = _by_other_means(param, arg, wanted)  # DLPack makes that stream wait.
+            operand = operand or exported
+            has_unknown |= not is_known and exported.on_host is None
+        operands[position] = operand
+    return operands, Streams(wanted, frozenset(x or DEFAULT_STREAM for x in known), has_unknown)
 
 
 def cuda_layout(param: Buffer, arg: object) -> Layout:
@@ -70,21 +69,25 @@ def _plain(param: Buffer, arg: object) -> object:
         raise _unusable(param, arg, str(error)) from None
 
 
-def _current_torch_stream(arg: Any) -> int | None:
+def _own_stream(arg: Any, interface: Any) -> int | None:
     """PyTorch uses its current stream, which a tensor's array interface does not report."""
-    if not torch_tensors.is_tensor(arg) or not arg.is_cuda:
-        return None
+    stated: int | None = None if interface is None else interface.get("stream")
+    if stated is not None or not torch_tensors.is_tensor(arg) or not arg.is_cuda:
+        return stated
     return int(sys.modules["torch"].cuda.current_stream(arg.device).cuda_stream)
 
 
-def _by_interface(param: Buffer, arg: Any) -> tuple[Operand, int | None] | None:
-    """Read `__cuda_array_interface__`. It is cheaper than DLPack, so it is tried first."""
+def _interface(param: Buffer, arg: Any) -> Any:
+    """`__cuda_array_interface__`, or None. It is cheaper than DLPack, so it is tried first."""
     try:
-        interface = arg.__cuda_array_interface__
+        return dict(arg.__cuda_array_interface__)
     except (AttributeError, KeyError):  # Some versions of PyTorch raise the second for bfloat16.
         return None
     except (RuntimeError, TypeError, ValueError) as error:
         raise _unusable(param, arg, str(error)) from None
+
+
+def _by_interface(param: Buffer, arg: Any, interface: Any) -> Operand | None:
     try:
         typestr, (start, is_read_only) = interface["typestr"], interface["data"]
         # It has no names for bfloat16 and the 8-bit floats, which appear as these.
@@ -101,7 +104,7 @@ def _by_interface(param: Buffer, arg: Any) -> tuple[Operand, int | None] | None:
         raise _unusable(param, arg, "It has elements, but no memory.")
     if interface.get("mask") is not None:
         raise mismatch(param, "an array without a mask", "a masked one")
-    return operand, interface.get("stream")
+    return operand
 
 
 def _by_other_means(param: Buffer, arg: Any, stream: int) -> Operand:

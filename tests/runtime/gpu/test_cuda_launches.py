@@ -210,6 +210,29 @@ def test_dlpack_is_told_the_stream(cuda):
 
 
 @on_stand_in
+def test_an_array_on_an_unknown_stream_is_waited_for_and_outlives_the_kernel(cuda):
+    class Array(DeviceArray):
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, *, stream, **options):
+            streams.append(stream)
+            return self.host.__dlpack__(**options)
+
+    kernel, b = kernel_on(cuda), cuda.array([0], stream=STREAM)
+    for version, expected in (2, [STREAM]), (3, []):
+        streams = []
+        cuda.calls.clear()
+        kernel(Array(cuda.array([1]).host, version=version), b, 2)
+        assert streams == [x for x, _ in cuda.calls_of("cuStreamSynchronize")] == expected
+
+    # The interface cannot name bfloat16, but it still gives the stream.
+    cuda.launches.clear()
+    kernel(Array(cuda.array([1]).host, typestr="<V2", stream=OTHER), b, 2, stream=STREAM)
+    assert_ordered_with(cuda, STREAM, OTHER)
+
+
+@on_stand_in
 def test_misaligned_device_arrays_go_through_aligned_copies(cuda):
     a, b = cuda.array([0, 1, 2, 3]), cuda.array([9, 9, 9, 9])
     kernel_on(cuda)["mirror"](DeviceArray(a.host[1:3]), DeviceArray(b.host[1:3]))
