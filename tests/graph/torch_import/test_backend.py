@@ -118,9 +118,9 @@ CHANGES = [
     lambda model: model[1].running_mean.add_(1),
     replace_data,
     replace_parameter,
-    write_through_numpy,
     offload_and_reload,
-][::-1]  # numpy makes a tensor unresizable.
+    write_through_numpy,  # It is last because it makes the tensor unresizable.
+]
 
 
 def test_weights_are_constants_but_never_stale(watched, evaluated, monkeypatch):
@@ -160,19 +160,50 @@ def test_a_write_is_seen_by_every_graph_and_a_read_by_none(watched, evaluated, t
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_write_to_a_mapped_file_is_seen(watched, evaluated, tmp_path, shared):
+def test_a_weight_that_is_mapped_from_a_file_follows_eager(watched, evaluated, tmp_path, shared):
     model, x, path = small_model(WIDE), torch.randn(3, WIDE), tmp_path / "weights"
-    np.zeros((8, WIDE), "float32").tofile(path)
+    editor = np.memmap(path, "float32", "w+", shape=(8, WIDE))
+    editor[:] = 0.5
     os.utime(path, (0, 0))
     model[0].weight.data = torch.from_file(str(path), shared, 8 * WIDE).view(8, WIDE)
-    fast, before = compiled(model), model(x)
-    assert_same(fast(x), before)
-    with path.open("r+b") as file:
-        file.seek(4 * 3 * WIDE)
-        file.write(np.ones(WIDE, "float32").tobytes())
+    fast = compiled(model)
+    assert_same(fast(x), before := model(x))
+    editor[3] = 1
+    assert_same(fast(x), model(x))
+    np.full((8, WIDE), -1, "float32").tofile(path)
     assert not torch.equal(model(x), before)
     assert_same(fast(x), model(x))
     assert [len(g.inputs) for g in evaluated] == ([2] if shared else [1, 1])
+
+
+def test_weights_may_overlap_and_their_neighbours_may_change(watched, evaluated):
+    model = nn.Sequential(nn.Linear(WIDE, 4), nn.Linear(4, WIDE), nn.Linear(WIDE, 16))
+    memory, x = torch.randn(16 * WIDE + 2), torch.randn(3, WIDE)
+    model[2].weight.data = memory[1:-1].view(16, WIDE)
+    model[0].weight.data = model[2].weight.data[6:10]
+    fast = compiled(model)
+    for at, builds in (0, 1), (-1, 1), (8 * WIDE, 2), (0, 2), (1, 3):
+        memory[at] += 9
+        assert_same(fast(x), model(x))
+        assert len(evaluated) == builds
+
+
+def test_weights_can_be_swapped(evaluated):
+    model, x = small_model(), torch.randn(3, 40)
+    fast = compiled(model)
+    fast(x)
+    torch.utils.swap_tensors(model[0].bias, nn.Parameter(torch.randn(8)))
+    assert_same(fast(x), model(x))
+
+
+def test_weights_that_seldom_change_stay_constants(evaluated, monkeypatch):
+    monkeypatch.setattr("tensorir.graph.frontends.torch.parts._ENOUGH_CALLS", 2)
+    model, x = small_model(), torch.randn(3, 40)
+    fast = compiled(model)
+    for _ in range(5):
+        model[0].bias += 1
+        assert_same([fast(x), fast(x)], [model(x)] * 2)
+    assert [len(g.inputs) for g in evaluated] == [1] * 5
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -224,16 +255,18 @@ def test_instances_share_code_but_not_weights(evaluated):
 
 
 @pytest.mark.slow
-def test_weights_are_freed_with_their_module():
-    f, x = compiled(lambda model, x: model(x), options={"progress": False}), torch.randn(3, 40)
-    f(small_model(), x)
-    model = small_model()
-    f(model, x)
-    storage = weakref.ref(model[0].weight.untyped_storage())
-    del model
+def test_a_build_is_freed_with_any_of_its_weights(monkeypatch):
+    builds, build = weakref.WeakSet(), graph.build
+    monkeypatch.setattr(graph, "build", lambda g: builds.add(made := build(g)) or made)
+    model, x = small_model(WIDE), torch.randn(3, WIDE)
+    with warnings.catch_warnings(action="ignore"):
+        compiled(model)(x)
+    storage = weakref.ref(model[1].bias.untyped_storage())
+    assert len(builds) == 1
+    model[1].bias.data = torch.zeros(8)
     gc.collect()
     gc.collect()
-    assert storage() is None
+    assert storage() is None and not builds
 
 
 @pytest.mark.slow

@@ -227,6 +227,7 @@ def test_an_array_on_an_unknown_stream_is_waited_for_and_outlives_the_kernel(cud
         assert streams == [x for x, _ in cuda.calls_of("cuStreamSynchronize")] == expected
 
     # The interface cannot name bfloat16, but it still gives the stream.
+    cuda.calls.clear()
     cuda.launches.clear()
     kernel(Array(cuda.array([1]).host, typestr="<V2", stream=OTHER), b, 2, stream=STREAM)
     assert_ordered_with(cuda, STREAM, OTHER)

@@ -24,17 +24,28 @@ from tensorir.graph.frontends.torch.snapshots import Snapshot
 from tensorir.graph.frontends.torch.symbolic import Symbols
 from tensorir.graph.ir import sizes
 from tensorir.graph.ir.values import Graph, Value
+from tensorir.target import system
 
 # Loading weights once or twice should cost no speed, but training or sharing the code among many
-# layers must not compile at every call. After this many builds, weights that change become inputs.
+# layers must not compile at every call. After this many builds in a row, the weights that change
+# become inputs, and after twice as many, all do.
 _MAX_BUILDS = 3
+_ENOUGH_CALLS = 100  # between two builds, for them not to be in a row
+
+_building = [threading.Lock()]
+
+
+def _unlock_after_fork() -> None:
+    _building[0] = threading.Lock()
+
+
+system.call_after_fork(_unlock_after_fork)
 
 Order = list[int] | None  # of the axes in memory; None if that is row-major
 
 
 class _Build(NamedTuple):
     model: Callable[..., tuple[Any, ...]]
-    weights: Snapshot
     inputs: list[tuple[int, Order]]  # with their positions among the part's arguments
 
 
@@ -48,14 +59,15 @@ class Part:
         options: Mapping[str, Any],
     ) -> None:
         self._module, self._conversion, self._symbols = module, conversion, symbols
-        self._options, self._lock = dict(options), threading.Lock()
+        self._options = dict(options)
         self._freezing = bool(self._options.pop("freezing", False))
         self._traced = [x.meta["val"] for x in module.graph.find_nodes(op="placeholder")]
         self._weights = [n for n in weights if _has_fixed_shape(self._traced[n])]
         self._orders = [_order(x.meta["val"]) for x in module.graph.output_node().args[0]]
         self._inverses = [x and [*map(x.index, range(len(x)))] for x in self._orders]
-        self._builds: tuple[_Build, ...] = ()
-        self._count = 0
+        self._builds: dict[Snapshot, _Build] = {}
+        self._latest: Snapshot | None = None
+        self._in_a_row = self._calls = 0
 
     def as_function(self) -> Callable[..., Any]:
         """FX can only call something that has a name."""
@@ -66,7 +78,8 @@ class Part:
         return compiled_part
 
     def _run(self, args: Sequence[Any]) -> Sequence[Any]:
-        model, _, inputs = self._matching(args) or self._built(args)
+        model, inputs = self._matching(args) or self._built(args)
+        self._calls += 1
         try:
             results = model(*[args[n].permute(order) if order else args[n] for n, order in inputs])
         except ArgumentError as error:  # such as a negative int, which cannot be a size
@@ -78,30 +91,35 @@ class Part:
         return [x.permute(order) if order else x for x, order in pairs]
 
     def _matching(self, args: Sequence[Any]) -> _Build | None:
-        return next((build for build in self._builds if build.weights.matches(args)), None)
+        builds = self._builds.copy().items()  # A finalizer may remove one at any time.
+        return next((build for weights, build in builds if weights.matches(args)), None)
 
     def _built(self, args: Sequence[Any]) -> _Build:
-        with self._lock:
+        with _building[0]:
             if found := self._matching(args):
                 return found
-            self._count += 1
-            weights = set(self._weights)
-            if self._count > _MAX_BUILDS:
-                weights -= {n for old in self._builds for n in old.weights.changed(args)}
-                if self._count > 2 * _MAX_BUILDS:
-                    weights.clear()
-            snapshot = Snapshot(args, sorted(weights), self._freezing)
-            self._weights, weights = snapshot.positions, set(snapshot.positions)
-            converted, inputs = self._graph(args, weights)
-            build = _Build(graph.build(converted, **self._options), snapshot, inputs)
-            self.prune()
-            self._builds += (build,)
-            if weights:  # A build holds its weights' memory, which must not outlive the module.
-                weakref.finalize(args[min(weights)], _prune, weakref.ref(self))
+            self._in_a_row = 1 if self._calls >= _ENOUGH_CALLS else self._in_a_row + 1
+            self._calls, weights = 0, set(self._weights)
+            if self._in_a_row > 2 * _MAX_BUILDS:
+                weights.clear()
+            elif self._in_a_row > _MAX_BUILDS and self._latest:
+                weights -= self._latest.changed(args)
+            self._drop(lambda old: old.is_of(args) or old.is_freed())
+            part = weakref.ref(self)
+
+            def on_freed(storage: object) -> None:
+                if (alive := part()) is not None:
+                    alive._drop(Snapshot.is_freed)
+
+            snapshot = self._latest = Snapshot(args, sorted(weights), self._freezing, on_freed)
+            self._weights = snapshot.positions
+            converted, inputs = self._graph(args, set(self._weights))
+            build = self._builds[snapshot] = _Build(graph.build(converted, **self._options), inputs)
             return build
 
-    def prune(self) -> None:
-        self._builds = tuple(x for x in self._builds if not x.weights.is_outdated())
+    def _drop(self, is_outdated: Callable[[Snapshot], bool]) -> None:
+        for snapshot in filter(is_outdated, self._builds.copy()):
+            self._builds.pop(snapshot, None)
 
     def _graph(
         self, args: Sequence[Any], weights: set[int]
@@ -139,11 +157,6 @@ class Part:
             if isinstance(operands[n], Tensor) and operands[n].base.version
         )
         return conversion.graph(inputs, outputs, updates), [*inputs.values()]
-
-
-def _prune(reference: weakref.ref[Part]) -> None:
-    if part := reference():
-        part.prune()
 
 
 def _permuted(tensor: Tensor, axes: list[int]) -> Tensor:

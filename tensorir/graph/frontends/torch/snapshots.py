@@ -1,14 +1,15 @@
 """A quick test that some tensors have not changed.
 
 A tensor's version counter misses writes through `.data`, numpy, DLPack and raw pointers, so it is
-the memory that is watched.
+the memory that is watched. Only the memory of a call's own arguments is read, since another thread
+may free any other.
 """
 
 from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,54 +18,51 @@ from tensorir.graph.frontends.torch.write_watch import Watch
 
 
 class Snapshot:
-    """Records the identity, the address and the contents of some arguments. `positions` has those
-    whose writes can be seen. With `freezing`, that is all of them, and no write is looked for."""
+    """Records the addresses and the contents of some arguments, without keeping them alive.
+    `positions` has those whose writes can be seen; with `freezing`, all of them."""
 
-    def __init__(self, args: Sequence[Any], positions: Iterable[int], freezing: bool) -> None:
-        # A GPU writes to pinned memory unseen.
-        spans = {n: _span(args[n]) for n in positions if freezing or not args[n].is_pinned()}
-        self._watch = Watch(dict.fromkeys(spans, range(0)) if freezing else spans)
+    def __init__(
+        self,
+        args: Sequence[Any],
+        positions: Iterable[int],
+        freezing: bool,
+        on_freed: Callable[[Any], object],
+    ) -> None:
+        if freezing:
+            self._watch = Watch(dict.fromkeys(positions, range(0)))  # An empty span never changes.
+        else:  # A GPU writes to pinned memory unseen.
+            self._watch = Watch({n: _span(args[n]) for n in positions if not args[n].is_pinned()})
         if self._watch.obstacle:
             warnings.warn(
-                "tensorir: the weights are not packed, because writes to them cannot be detected "
-                f"here ({self._watch.obstacle}). If they never change, pass "
-                'options={"freezing": True}.',
+                "tensorir: the weights are inputs and not constants, which is slower, because "
+                f"writes to them cannot be detected here ({self._watch.obstacle}). If they never "
+                'change, pass options={"freezing": True}.',
                 stacklevel=2,
             )
         self.positions = self._watch.keys
-        tensors = [args[n] for n in self.positions]
-        self._references = [weakref.ref(x) for x in tensors]
-        self._storages = [x.untyped_storage() for x in tensors]  # No other tensor gets an address.
-        self._places = self._places_of(tensors)
+        self._addresses = self._addresses_in(args)
+        storages = (args[n].untyped_storage() for n in self.positions)
+        self._storages = [(weakref.ref(x, on_freed), x.data_ptr()) for x in storages]
+
+    def is_of(self, args: Sequence[Any]) -> bool:
+        return self._addresses_in(args) == self._addresses
 
     def matches(self, args: Sequence[Any]) -> bool:
-        return self._holds_for([args[n] for n in self.positions])
-
-    def is_outdated(self) -> bool:
-        """Whether the recorded tensors themselves have changed, or are gone."""
-        return not self._holds_for([reference() for reference in self._references])
+        return self.is_of(args) and not self._watch.changed(self.positions)
 
     def changed(self, args: Sequence[Any]) -> set[int]:
         """The positions of the arguments that differ."""
-        places = self._places_of([args[n] for n in self.positions])
-        pairs = zip(
-            self.positions, *(zip(*x, strict=True) for x in (places, self._places)), strict=True
-        )
-        moved = {n for n, now, recorded in pairs if now != recorded}
+        addresses = zip(self.positions, self._addresses_in(args), self._addresses, strict=True)
+        moved = {n for n, now, recorded in addresses if now != recorded}
         return moved | self._watch.changed({*self.positions} - moved)
 
-    def _holds_for(self, tensors: Sequence[Any]) -> bool:
-        if [*map(id, tensors)] != self._places[0] or self._places_of(tensors) != self._places:
-            return False
-        return not self._watch.changed(self.positions)
+    def is_freed(self) -> bool:
+        """Whether any of the recorded memory has been."""
+        storages = ((reference(), address) for reference, address in self._storages)
+        return any(x is None or x.data_ptr() != address for x, address in storages)
 
-    def _places_of(self, tensors: Sequence[Any]) -> list[list[int]]:
-        addresses = map(torch.Tensor.const_data_ptr, tensors)
-        return [
-            [*map(id, tensors)],
-            [*addresses],
-            [*map(torch.UntypedStorage.nbytes, self._storages)],
-        ]
+    def _addresses_in(self, args: Sequence[Any]) -> list[int]:
+        return [*map(torch.Tensor.const_data_ptr, map(args.__getitem__, self.positions))]
 
 
 def _span(tensor: Any) -> range:

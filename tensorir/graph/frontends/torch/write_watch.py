@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import ctypes
+import itertools
 import mmap
 import os
 import platform
@@ -23,12 +24,13 @@ from typing import NamedTuple
 
 from tensorir.target import system
 
-# From the kernel's unistd.h, userfaultfd.h and fs.h.
+# From the kernel's unistd.h, userfaultfd.h, fs.h and mman.h.
 _USERFAULTFD = {"x86_64": 323, "aarch64": 282, "riscv64": 282}
 _UFFDIO_API, _UFFDIO_REGISTER, _PAGEMAP_SCAN = 0xC018AA3F, 0xC020AA00, 0xC0606610
 _API_VERSION, _USER_MODE_ONLY, _MODE_WP = 0xAA, 1, 2
 _WP_UNPOPULATED, _WP_ASYNC = 1 << 13, 1 << 15
 _WP_MATCHING, _CHECK_WPASYNC, _PAGE_IS_WRITTEN = 1, 2, 2
+_MADV_POPULATE_WRITE = 23
 
 _lock = system.fork_safe_lock()
 _watches: weakref.WeakSet[Watch] = weakref.WeakSet()
@@ -51,18 +53,18 @@ class _Pages:
         descriptors.append(self._faults)
         features = struct.pack("3Q", _API_VERSION, _WP_ASYNC | _WP_UNPOPULATED, 0)
         self._ioctl(self._faults, _UFFDIO_API, features)
-        self._unread = _regions(1)
+        self._scratch = _regions(1)
 
-    def reset(self, pages: range) -> range:
-        """Start a new record. The result covers the pages that the old one had as written."""
+    def reset(self, pages: range) -> list[range]:
+        """Start a new record. The result has the pages that the old one had as written."""
         request = struct.pack("4Q", pages.start, len(pages), _MODE_WP, 0)
         self._ioctl(self._faults, _UFFDIO_REGISTER, request)
         found = _regions(len(pages) // mmap.PAGESIZE // 2 + 1)
         count = self._ioctl(self._pagemap, _PAGEMAP_SCAN, _scan(pages, found, _WP_MATCHING))
-        return range(found[0], found[3 * count - 2]) if count else range(0)
+        return [range(found[3 * n], found[3 * n + 1]) for n in range(count)]
 
     def query(self, pages: range) -> array[int]:
-        return _scan(pages, self._unread, 0)
+        return _scan(pages, self._scratch, 0)
 
     def is_written(self, query: array[int]) -> bool:
         try:
@@ -79,10 +81,20 @@ def _regions(count: int) -> array[int]:
 def _scan(pages: range, found: array[int], flags: int) -> array[int]:
     """A `struct pm_scan_arg` that asks for the written pages."""
     address, words = found.buffer_info()
-    where = pages.start, pages.stop, 0, address, words // 3, 0
-    return array(
-        "Q", [96, flags | _CHECK_WPASYNC, *where, 0, _PAGE_IS_WRITTEN, 0, _PAGE_IS_WRITTEN]
-    )
+    fields = {
+        "flags": flags | _CHECK_WPASYNC,
+        "start": pages.start,
+        "end": pages.stop,
+        "walk_end": 0,
+        "vec": address,
+        "vec_len": words // 3,
+        "max_pages": 0,
+        "category_inverted": 0,
+        "category_mask": _PAGE_IS_WRITTEN,
+        "category_anyof_mask": 0,
+        "return_mask": _PAGE_IS_WRITTEN,
+    }
+    return array("Q", [8 * (1 + len(fields)), *fields.values()])  # It starts with its own size.
 
 
 class _Span(NamedTuple):
@@ -90,17 +102,17 @@ class _Span(NamedTuple):
     copy: bytes  # of the ends
     pages: range
     query: array[int] | None  # None if it has no whole page
-    files: frozenset[bytes]  # Writing to a mapped file changes the memory too.
+    files: frozenset[bytes]  # Truncating a mapped file discards the pages, which is no write.
 
 
 class Watch:
     """Of the given spans of addresses, `keys` has those that can be watched. `obstacle` says why
-    the others cannot. A span that another process may share is left out with no such reason."""
+    the system refused others. Spans in shared mappings are skipped without setting it."""
 
     def __init__(self, spans: Mapping[int, range]) -> None:
         self._spans: dict[int, _Span] = {}
         self._files: dict[bytes, object] = {}
-        self._written: set[int] = set()  # those that the kernel no longer reports
+        self._written: set[int] = set()  # spans whose written pages a later reset has cleared
         self._pages: _Pages | None = None
         self.obstacle, mappings = "", _Mappings()
         with _lock:
@@ -125,19 +137,22 @@ class Watch:
             self._pages = self._pages or _Pages()
             files = frozenset(x.file for x in mappings.under(pages) if x.file)
             self._files |= {file: _version(file) for file in files - self._files.keys()}
-            forgotten, query = self._pages.reset(pages), self._pages.query(pages)
-            for watch in (self, *others) if forgotten else ():
+            written, query = self._pages.reset(pages), self._pages.query(pages)
+            for watch, run in itertools.product((self, *others), written):
                 watch._written |= {
                     n
                     for n, x in watch._spans.items()
-                    if x.pages.start < forgotten.stop and forgotten.start < x.pages.stop
+                    if x.pages.start < run.stop and run.start < x.pages.stop
                 }
+            for run in written if files else ():  # The others are watched, and so detached.
+                _detach(run)
+                self._pages.reset(run)
         views = [memoryview((ctypes.c_char * len(x)).from_address(x.start)) for x in ends]
         self._spans[key] = _Span(views, b"".join(views), pages or range(0), query, files)
 
     def changed(self, keys: Iterable[int]) -> set[int]:
         """Which of these spans may have changed. They must not have been freed."""
-        files = {file for file, version in self._files.items() if _version(file) != version}
+        files = {x for x, version in self._files.items() if _version(x) not in (version, None)}
         found, pages = set(), self._pages
         with _lock:
             for key in keys:
@@ -182,6 +197,13 @@ class _Mappings:
     def under(self, span: range) -> list[_Mapping]:
         first = bisect.bisect_right(self._all, span.start, key=lambda x: x.stop)
         return self._all[first : bisect.bisect_left(self._all, span.stop, key=lambda x: x.start)]
+
+
+def _detach(pages: range) -> None:
+    """Until a page of a private mapping is copied, it shows what others write to the file."""
+    where = ctypes.c_void_p(pages.start), ctypes.c_size_t(len(pages))
+    if ctypes.CDLL(None, use_errno=True).madvise(*where, _MADV_POPULATE_WRITE):
+        raise OSError(f"madvise failed: {os.strerror(ctypes.get_errno())}")
 
 
 def _version(file: bytes) -> object:
