@@ -7,7 +7,8 @@ import pytest
 from support.gpu import needs_cxx, needs_opencl
 
 import tensorir
-from tensorir import ArgumentError, KernelError
+from tensorir import ArgumentError, KernelError, graph
+from tensorir.graph import ops
 
 AFFINE = """
 @T.prim_func
@@ -67,6 +68,19 @@ def test_a_tensor_whose_memory_is_not_its_value_is_refused(torch, kind, target):
     for args in (make(torch), torch.ones(4)), (torch.ones(4), make(torch)):
         with pytest.raises(ArgumentError, match=cause):
             kernel(*args)
+
+
+def test_a_model_refuses_them_too(torch):
+    x = ops.placeholder("x", [4], "float32")
+    model = graph.build(graph.Graph((x,), (("y", x + 1),)))
+    for make, cause in UNUSABLE.values():
+        with pytest.raises(ArgumentError, match=cause):
+            model(make(torch))
+    with pytest.raises(ArgumentError, match="requires a gradient"):
+        model(torch.ones(4, requires_grad=True))
+    numbers = torch.arange(9.0)
+    for view in numbers[5:], numbers[1::2]:
+        assert torch.equal(model(view)[0], view + 1)
 
 
 @pytest.mark.filterwarnings("ignore")

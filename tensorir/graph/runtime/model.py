@@ -131,7 +131,9 @@ class Model:
         self, runner: Runner, args: Sequence[object], named: Mapping[str, object]
     ) -> tuple[Any, ...]:
         given = arranged(self._interface, args, named)
-        views = [*map(_as_array, self._interface.inputs, self._dtypes, given)]
+        has_tensors = any(map(torch_tensors.is_tensor, given))
+        viewed = torch_tensors.quick_views(given) if has_tensors else given
+        views = [*map(_as_array, self._interface.inputs, self._dtypes, viewed)]
         inputs = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in views]
         if self._interface.states:  # An input may be one of `self.state`'s arrays.
             inputs = [x.copy() if np.may_share_memory(x, self._state) else x for x in inputs]
@@ -149,9 +151,7 @@ class Model:
             if inputs[position] is not views[position]:
                 views[position][...] = inputs[position]
         torch_tensors.mark_written(given[position] for position in self._updated)
-        return tuple(
-            map(_as_tensor, outputs) if any(map(torch_tensors.is_tensor, given)) else outputs
-        )
+        return tuple(map(_as_tensor, outputs) if has_tensors else outputs)
 
     def _require_updatable(self, views: Sequence[Array]) -> None:
         specs = self._interface.inputs

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import wraps
+from functools import cache, wraps
+from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -124,6 +126,27 @@ def host_array(tensor: Any) -> Array:
             if (view := np.from_dlpack(tensor)).flags.writeable:
                 return view
     return dlpack.host_array(tensor)
+
+
+def quick_views(args: Sequence[Any]) -> list[Any]:
+    """The arguments, with numpy views in place of the ordinary contiguous tensors. This is several
+    times as fast as `host_array`, which the others still need."""
+    views = list(args)
+    for position, end in enumerate(storage_ends(args)[0]):
+        x = args[position]
+        is_simple = end and x.is_cpu and x.is_contiguous() and (code := _type_code(x.dtype))
+        if is_simple and 0 < (start := x.data_ptr()) <= end - x.nbytes:
+            interface = {"data": (start, False), "shape": tuple(x.shape), "typestr": code}
+            owner = SimpleNamespace(__array_interface__=interface, storage=x.untyped_storage())
+            views[position] = np.asarray(owner)
+    return views
+
+
+@cache
+def _type_code(dtype: object) -> str:
+    """numpy's name for a real type of PyTorch, or "" if numpy itself lacks it."""
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype(name).str if re.fullmatch(r"bool|(u?int|float)(8|16|32|64)", name) else ""
 
 
 def mark_written(outputs: Iterable[object]) -> None:
