@@ -42,7 +42,9 @@ def test_random_programs_are_valid_and_round_trip(first):
             tensorir.interpret(mod, *random_arguments(mod, sizes={"n": size, "m": size}))
 
 
-@pytest.mark.parametrize("first", range(0, 50, 10))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 50, 10))]
+)
 def test_random_schedules_keep_the_result(first):
     accepted = Counter()
     for seed in range(first, first + 10):

@@ -23,6 +23,7 @@ class AtRandom(Choices):
         return self.rng.choice(list(costs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_any_choices_keep_the_meaning(seed, monkeypatch):
     # With tiny caches and threads for any work, small programs take the paths of large ones.

@@ -120,6 +120,7 @@ def test_a_long_body_is_compiled_in_pieces():
         kernel(np.arange(4, dtype="i"), 50)
 
 
+@pytest.mark.slow
 def test_a_sum_of_ten_thousand_terms():
     total = " + ".join(f"A[{i % 500}]" for i in range(10_000))
     kernel = build(

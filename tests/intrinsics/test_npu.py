@@ -41,6 +41,7 @@ def test_layers_match_numpy_and_store_only_their_result(layer, target):
     assert counted.busy["scalar"] == 0
 
 
+@pytest.mark.slow
 def test_fusion_saves_traffic_and_double_buffers_save_time():
     layer = gemm(256, 128, 128, bias_relu=True)
     variants = {}, {"fuse": False}, {"double_buffer": False}

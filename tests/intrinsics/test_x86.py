@@ -83,6 +83,7 @@ def test_a_scheduled_product_runs_natively(name, label):
 
 @on_x86
 @needs_programs("cc", install="apt-get install gcc")
+@pytest.mark.slow
 def test_amx_in_an_exported_library(tmp_path, monkeypatch):
     """On the CPU's own tiles if it has them, and otherwise on amx_model.c."""
     batch, floats = Batch(AMX), gemm("bf16")

@@ -94,6 +94,7 @@ def test_unrolling_has_a_limit(kernel):
         tensorir.build(kernel(PAIR, body))
 
 
+@pytest.mark.slow
 def test_each_pass_keeps_the_meaning_and_prints():
     import gemm
 

@@ -80,6 +80,7 @@ def check(text):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(len(list(seeds()))))
 def test_mutated_functions(number):
     head, function = list(seeds())[number]

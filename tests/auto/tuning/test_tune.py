@@ -146,6 +146,7 @@ class Module:
 """
 
 
+@pytest.mark.slow
 def test_a_module(tmp_path):
     mod, path = tensorir.parse(MODULE), tmp_path / "records.db"
     with pytest.warns(UserWarning, match='"never" cannot be measured.*too small'):
@@ -166,6 +167,7 @@ def test_a_module(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.slow
 def test_an_intrinsic_from_a_c_library(tmp_path):
     code = "int test_twice(float *a, float *b) { for (int j = 0; j < 64; j++) b[j] = 2 * a[j]; return 0; }"
     library = tmp_path / "twice.so"
@@ -185,11 +187,13 @@ def test_an_intrinsic_from_a_c_library(tmp_path):
     assert "test.twice" not in str(tensorir.auto_schedule(mod, database=path, intrinsics=[]).trace)
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_space_is_shown():
     with pytest.raises(TensorIRError, match=r"(?s)line \d+, in <lambda>.*ZeroDivisionError"):
         tune(DOUBLE, space=lambda sch: 1 / 0)
 
 
+@pytest.mark.slow
 def test_a_space_that_is_always_refused():
     with pytest.raises(TensorIRError, match=r'no candidate ran correctly.*no block "C"'):
         tune(DOUBLE, space=lambda sch: sch.get_block("C"))
@@ -248,6 +252,7 @@ def test_candidates_are_measured_on_an_opencl_device(tmp_path):
 
 
 @pytest.mark.skipif(has_device("cuda"), reason="needs a machine without a GPU")
+@pytest.mark.slow
 def test_tuning_for_a_gpu_that_is_not_there():
     with pytest.raises(TensorIRError, match='cannot measure for "cuda": there is no CUDA GPU'):
         tensorir.tune(tensorir.parse(MATMUL), "cuda", progress=False)

@@ -257,6 +257,7 @@ def test_source_prints_or_writes_the_generated_code(tensorir, options, word):
 
 
 @needs_packages("cloudpickle", "lightgbm", "tqdm")
+@pytest.mark.slow
 def test_a_database_schedules_for_the_other_commands(tensorir):
     assert tensorir("tune scale.py --trials 1 --database tuned.db").status == 0
     sch = Schedule(parse(SCALE))
