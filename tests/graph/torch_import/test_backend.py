@@ -188,6 +188,19 @@ def test_weights_may_overlap_and_their_neighbours_may_change(watched, evaluated)
         assert len(evaluated) == builds
 
 
+def test_a_weight_that_is_changed_and_restored_during_a_build(monkeypatch):
+    def build(g):
+        model[0].bias += 1
+        made = original(g)
+        model[0].bias.copy_(saved)
+        return made
+
+    model, x, original = small_model(), torch.randn(3, 40), graph.build
+    saved, fast = model[0].bias.clone(), compiled(model)
+    monkeypatch.setattr(graph, "build", build)
+    assert_same([fast(x), fast(x)], [model(x)] * 2)
+
+
 def test_weights_can_be_swapped(evaluated):
     model, x = small_model(), torch.randn(3, 40)
     fast = compiled(model)

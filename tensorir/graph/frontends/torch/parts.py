@@ -113,7 +113,7 @@ class Part:
 
             snapshot = self._latest = Snapshot(args, sorted(weights), self._freezing, on_freed)
             self._weights = snapshot.positions
-            converted, inputs = self._graph(args, set(self._weights))
+            converted, inputs = self._graph(snapshot.contents(args))
             build = self._builds[snapshot] = _Build(graph.build(converted, **self._options), inputs)
             return build
 
@@ -121,14 +121,12 @@ class Part:
         for snapshot in filter(is_outdated, self._builds.copy()):
             self._builds.pop(snapshot, None)
 
-    def _graph(
-        self, args: Sequence[Any], weights: set[int]
-    ) -> tuple[Graph, list[tuple[int, Order]]]:
+    def _graph(self, weights: Mapping[int, Any]) -> tuple[Graph, list[tuple[int, Order]]]:
         conversion = Conversion(self._conversion.operators, traces=self._conversion.traces)
         symbols, operands, inputs = self._symbols.copy(), list[Any](), {}
         for position, traced in enumerate(self._traced):
             if position in weights:
-                operands.append(Tensor(conversion.constants.of(args[position])))
+                operands.append(Tensor(conversion.constants.of(weights[position])))
             elif isinstance(traced, torch.Tensor):
                 order = _order(traced)
                 axes, shape = order or [*range(traced.ndim)], symbols.shape(traced)

@@ -44,6 +44,16 @@ class Snapshot:
         storages = (args[n].untyped_storage() for n in self.positions)
         self._storages = [(weakref.ref(x, on_freed), x.data_ptr()) for x in storages]
 
+    def contents(self, args: Sequence[Any]) -> dict[int, Any]:
+        """The tensors by position. A small one comes from the copy that later calls compare it
+        with, in case another thread changes it now and restores it afterwards."""
+        found = {n: args[n] for n in self.positions}
+        for n, x in found.items():
+            if copy := self._watch.copy_of(n):
+                flat = torch.frombuffer(bytearray(copy), dtype=x.dtype)
+                found[n] = x if x.is_neg() else flat.as_strided(x.shape, x.stride())
+        return found
+
     def is_of(self, args: Sequence[Any]) -> bool:
         return self._addresses_in(args) == self._addresses
 

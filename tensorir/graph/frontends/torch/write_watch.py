@@ -150,6 +150,10 @@ class Watch:
         views = [memoryview((ctypes.c_char * len(x)).from_address(x.start)) for x in ends]
         self._spans[key] = _Span(views, b"".join(views), pages or range(0), query, files)
 
+    def copy_of(self, key: int) -> bytes:
+        """The bytes with which a span is compared. Empty if it has a whole page."""
+        return b"" if self._spans[key].pages else self._spans[key].copy
+
     def changed(self, keys: Iterable[int]) -> set[int]:
         """Which of these spans may have changed. They must not have been freed."""
         files = {x for x, version in self._files.items() if _version(x) not in (version, None)}
