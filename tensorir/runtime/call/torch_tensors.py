@@ -7,13 +7,12 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, wraps
-from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from tensorir.errors import ArgumentError
-from tensorir.ir.arrays import Array, Layout
+from tensorir.ir.arrays import Array, Layout, layout, view_at
 from tensorir.runtime.call import dlpack
 
 _P = ParamSpec("_P")
@@ -129,24 +128,25 @@ def host_array(tensor: Any) -> Array:
 
 
 def quick_views(args: Sequence[Any]) -> list[Any]:
-    """The arguments, with numpy views in place of the ordinary contiguous tensors. This is several
-    times as fast as `host_array`, which the others still need."""
+    """The arguments, with numpy views in place of the ordinary contiguous tensors. This is faster
+    than `host_array`, which the others still need."""
     views = list(args)
     for position, end in enumerate(storage_ends(args)[0]):
         x = args[position]
-        is_simple = end and x.is_cpu and x.is_contiguous() and (code := _type_code(x.dtype))
-        if is_simple and 0 < (start := x.data_ptr()) <= end - x.nbytes:
-            interface = {"data": (start, False), "shape": tuple(x.shape), "typestr": code}
-            owner = SimpleNamespace(__array_interface__=interface, storage=x.untyped_storage())
-            views[position] = np.asarray(owner)
+        if not (end and x.is_cpu and x.is_contiguous()):
+            continue
+        dtype, start = _numpy_type(x.dtype), x.data_ptr()
+        if dtype is not None and 0 < start <= end - x.nbytes:
+            described = layout(dtype, tuple(x.shape), None, True)
+            views[position] = view_at(start, described, x.untyped_storage()).view(dtype)
     return views
 
 
 @cache
-def _type_code(dtype: object) -> str:
-    """numpy's name for a real type of PyTorch, or "" if numpy itself lacks it."""
+def _numpy_type(dtype: object) -> np.dtype[Any] | None:
+    """None for a complex type, or one that numpy itself lacks."""
     name = str(dtype).removeprefix("torch.")
-    return np.dtype(name).str if re.fullmatch(r"bool|(u?int|float)(8|16|32|64)", name) else ""
+    return np.dtype(name) if re.fullmatch(r"bool|(u?int|float)(8|16|32|64)", name) else None
 
 
 def mark_written(outputs: Iterable[object]) -> None:

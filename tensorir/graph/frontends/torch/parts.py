@@ -30,7 +30,7 @@ from tensorir.target import system
 # layers must not compile at every call. After this many builds in a row, the weights that change
 # become inputs, and after twice as many, all do.
 _MAX_BUILDS = 3
-_ENOUGH_CALLS = 100  # between two builds, for them not to be in a row
+_ENOUGH_CALLS = 100  # A build after this many calls starts the count again.
 
 _building = [threading.Lock()]
 

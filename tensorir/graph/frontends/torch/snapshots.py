@@ -55,6 +55,7 @@ class Snapshot:
         return found
 
     def is_of(self, args: Sequence[Any]) -> bool:
+        """Whether the arguments are at the recorded addresses, whatever they now hold."""
         return self._addresses_in(args) == self._addresses
 
     def matches(self, args: Sequence[Any]) -> bool:
@@ -67,7 +68,7 @@ class Snapshot:
         return moved | self._watch.changed({*self.positions} - moved)
 
     def is_freed(self) -> bool:
-        """Whether any of the recorded memory has been."""
+        """Whether any of the recorded memory has been freed or reallocated."""
         storages = ((reference(), address) for reference, address in self._storages)
         return any(x is None or x.data_ptr() != address for x, address in storages)
 

@@ -144,7 +144,7 @@ class Watch:
                     for n, x in watch._spans.items()
                     if x.pages.start < run.stop and run.start < x.pages.stop
                 }
-            for run in written if files else ():  # The others are watched, and so detached.
+            for run in written if files else ():  # An earlier watch detached the other pages.
                 _detach(run)
                 self._pages.reset(run)
         views = [memoryview((ctypes.c_char * len(x)).from_address(x.start)) for x in ends]
