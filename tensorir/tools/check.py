@@ -10,6 +10,7 @@ from tensorir.analysis import bounds, races, threads
 from tensorir.analysis.accesses import accesses_of, by_memory
 from tensorir.analysis.coverage import reads_unwritten
 from tensorir.analysis.effects import Context
+from tensorir.analysis.partial_results import remaining_races
 from tensorir.analysis.signature_check import false_claims
 from tensorir.analysis.sites import Site, walk
 from tensorir.analysis.summaries import model_of
@@ -65,7 +66,8 @@ def _faults(func: PrimFunc, context: Context) -> Iterator[tuple[Kind, str, objec
             yield "bounds", message, access.node
     for loop, inside in races.concurrent_loops(accesses).items():
         private = races.private_memories(loop, inside, memories)
-        if conflict := next((c for c in races.races(loop, inside, private) if c.cell), None):
+        conflicts = (races.races if loop.thread else remaining_races)(loop, inside, private)
+        if conflict := next((c for c in conflicts if c.cell), None):
             yield "race", races.describe_race(loop, conflict), loop
     # An empty reduction skips its init, so at size 0 most programs leave something unwritten.
     nonempty = tuple(variable(size) - 1 for size in shape_variables(func))

@@ -21,6 +21,7 @@ def main(A: T.Buffer((9,), "int32"), B: T.Buffer((9,), "int32")):
 
 
 SPATIAL, REDUCE = "v = T.axis.spatial(8, i)", "v = T.axis.reduce(8, i)"
+SUM_WITH_INIT = "with T.init():", "    B[0] = 0", "B[0] += A[v]"
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -37,7 +38,7 @@ def test_the_workloads_have_no_faults(name):
         (block(SPATIAL, "B[v + 1] = B[v]"), "signature", "v is spatial"),
         (block(REDUCE, "B[0] = B[0] * 2 + A[v]"), "signature", "not commutative"),
         (block(SPATIAL, "B[v] = A[v + 2]"), "bounds", "reads A[9] at (i=7)"),
-        (block(REDUCE, "B[0] += A[v]", loop="T.parallel(8)"), "race", "share B[0]"),
+        (block(REDUCE, *SUM_WITH_INIT, loop="T.parallel(8)"), "race", "share B[0]"),
         (block(SPATIAL, "B[v] = S[v]"), "unwritten", "reads S["),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

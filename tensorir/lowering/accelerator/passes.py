@@ -34,7 +34,7 @@ def lower_for_accelerator(
     accesses, context = model.accesses(source.name), model.contexts[source.name]
     is_in_bounds = verify_bounds(source, accesses, context)
     verify_storage(source, accesses)
-    func, private = verify_concurrency(source, accesses)
+    func, private, _ = verify_concurrency(source, accesses)
     func = open_blocks(mark_intrinsics(func))
     if check_bounds and not is_in_bounds:
         func = insert_bounds_checks(func, context)

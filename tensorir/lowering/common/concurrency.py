@@ -5,9 +5,11 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access, by_memory
+from tensorir.analysis.partial_results import PartialResult, excluding, partial_results
 from tensorir.analysis.sites import jumps_out
 from tensorir.errors import BuildError
 from tensorir.ir import Body, For, PrimFunc, Stmt, printer
@@ -15,14 +17,28 @@ from tensorir.ir.rewrite import map_stmts, updated
 from tensorir.lowering.common.allocations import Private
 from tensorir.lowering.common.remarks import remark
 
+_NARROW = " To sum in parallel, accumulate in float32."
+_REDUCTIONS = (
+    " Iterations may share a sum, product, minimum or maximum only if its cell does not depend on"
+    " the loop's variable, and nothing else in the loop reads or writes that cell."
+)
 
-def verify_concurrency(func: PrimFunc, accesses: Sequence[Access]) -> tuple[PrimFunc, Private]:
-    """A loop with a proved race is an error. One that is not proved race-free runs serially.
 
-    The proofs assume that some temporaries are private, which `place_allocations` must ensure.
-    """
+class Verified(NamedTuple):
+    """A function whose concurrent loops are free of races, given what later passes must ensure."""
+
+    func: PrimFunc
+    private: Private  # for `place_allocations`
+    partial_results: dict[int, list[PartialResult]]  # by loop id, for `isolate_reductions`
+
+
+def verify_concurrency(
+    func: PrimFunc, accesses: Sequence[Access], allows_reductions: bool = False
+) -> Verified:
+    """A loop with a proved race is an error. One that is not proved race-free runs serially."""
     memories = by_memory(accesses)
     private: Private = {}
+    partial: dict[int, list[PartialResult]] = {}
     doubtful = set()
     for loop, made in races.concurrent_loops(accesses).items():
         name = f"{loop.kind} loop {loop.loop_var.name}"
@@ -34,12 +50,16 @@ def verify_concurrency(func: PrimFunc, accesses: Sequence[Access]) -> tuple[Prim
         for memory in own:
             private.setdefault(memory.owner.data, set()).add(loop.id)
         is_trusted = loop.annotations.get(races.INDEPENDENT)
-        conflicts = [] if is_trusted else [*races.races(loop, made, own)]
+        results = partial_results(loop, made, own) if allows_reductions else []
+        conflicts = [] if is_trusted else [*races.races(loop, excluding(made, results), own)]
         if proved := [conflict for conflict in conflicts if conflict.cell]:
             cause, place = races.describe_race(loop, proved[0]), printer.excerpt(func, [loop])
             hint = "Make the loop serial."
             if proved[0].first.access.memory.is_temporary:
                 hint += " If each iteration needs its own value, declare it inside the loop."
+            runs = proved[0].first, proved[0].second
+            if allows_reductions and (updates := [x for r in runs if (x := r.access.reduction)]):
+                hint += _NARROW if updates[0].is_narrow else _REDUCTIONS
             raise BuildError(cause, place=place, hint=hint)
         if conflicts:
             doubtful.add(loop.id)
@@ -47,10 +67,13 @@ def verify_concurrency(func: PrimFunc, accesses: Sequence[Access]) -> tuple[Prim
             reason = races.describe(conflicts[0])
             remark(loop, f"runs serially. {reason}")
             warnings.warn(f"{name} of {func.name} runs serially. {reason} {advice}", stacklevel=6)
+        elif results:
+            partial[loop.id] = results
 
     def settle(stmt: Stmt) -> Body:
         if isinstance(stmt, For) and stmt.id in doubtful:
             return (replace(stmt, kind="serial"),)
         return (stmt,)
 
-    return updated(func, body=map_stmts(func.body, settle)) if doubtful else func, private
+    settled = updated(func, body=map_stmts(func.body, settle)) if doubtful else func
+    return Verified(settled, private, partial)

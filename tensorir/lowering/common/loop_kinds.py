@@ -49,15 +49,20 @@ def settle_loop_kinds(func: PrimFunc, vector_bits: int) -> PrimFunc:
     return updated(func, body=map_stmts(func.body, settle))
 
 
+def natural_lanes(loop: For, vector_bits: int) -> int:
+    """How many of the narrowest values that a loop loads or stores fill a register."""
+    moved = [stmt.value for stmt in substmts(loop.body) if isinstance(stmt, Store)]
+    moved += [node for node in body_exprs(loop.body) if isinstance(node, Load)]
+    narrowest = min((value.dtype.scalar.bytes * 8 for value in moved), default=32)
+    return max(vector_bits // narrowest, 2)
+
+
 def _vector_loops(loop: For, vector_bits: int) -> Body:
-    inner = list(substmts(loop.body))
+    inner = substmts(loop.body)
     if any(isinstance(stmt, For) and stmt.kind in ("vectorized", "parallel") for stmt in inner):
         remark(loop, "stays a loop, as it contains a vectorized or parallel one")
         return (replace(loop, kind="serial"),)
-    moved = [stmt.value for stmt in inner if isinstance(stmt, Store)]
-    moved += [node for node in body_exprs(loop.body) if isinstance(node, Load)]
-    narrowest = min((value.dtype.scalar.bytes * 8 for value in moved), default=32)
-    lanes = max(vector_bits // narrowest, 2)
+    lanes = natural_lanes(loop, vector_bits)
     extent = arith.simplify(loop.extent)
     if isinstance(extent, IntImm) and extent.value <= lanes * _WHOLE_VECTOR_REGISTERS:
         return (replace(loop, extent=extent, kind="vectorized" if extent.value > 1 else "serial"),)

@@ -24,8 +24,10 @@ from tensorir.lowering.common.storage_checks import verify_storage
 from tensorir.lowering.common.unroll import unroll
 from tensorir.lowering.cpu.hoist_checks import hoist_checks
 from tensorir.lowering.cpu.interleave import interleave_stores
+from tensorir.lowering.cpu.isolate_reductions import isolate_reductions
 from tensorir.lowering.cpu.prefetch import insert_prefetches
 from tensorir.lowering.cpu.shuffles import shuffle_accesses
+from tensorir.lowering.cpu.split_reductions import split_reductions
 from tensorir.lowering.cpu.tails import split_tails
 from tensorir.lowering.cpu.transposes import transpose_loads
 from tensorir.lowering.cpu.trim_tiles import trim_tiles
@@ -46,8 +48,10 @@ def stages(
     is_in_bounds = verify_bounds(func, accesses, context)
     verify_storage(func, accesses)
     alignments = requested_alignments(func)
-    func, private = verify_concurrency(func, accesses)
+    func, private, partial_results = verify_concurrency(func, accesses, allows_reductions=True)
     yield "verify_concurrency", func
+    func, accumulators = isolate_reductions(func, partial_results)
+    yield "isolate_reductions", func
     passes: dict[str, Pass] = {
         "structure_continues": structure_continues,
         "fuse_multiply_add": partial(fuse_multiply_add, target=target),
@@ -59,6 +63,7 @@ def stages(
         ),
         "flatten": flatten,
         "insert_prefetches": insert_prefetches,
+        "split_reductions": partial(split_reductions, accumulators=accumulators, target=target),
         "settle_loop_kinds": partial(settle_loop_kinds, vector_bits=target.vector_bits),
         "split_tails": split_tails,
         "simplify": simplify,
