@@ -21,7 +21,14 @@ from tensorir.analysis.reductions import Reduction, reduction_of
 from tensorir.analysis.regions import Span
 from tensorir.ir import Block, Call, Expr, For, Let, Load, Stmt, Store, structural_equal
 from tensorir.ir.rewrite import map_expr, substitute
-from tensorir.ir.traverse import defined_buffers, defined_variables, subexprs, substmts, variables
+from tensorir.ir.traverse import (
+    defined_buffers,
+    defined_variables,
+    subexprs,
+    substmts,
+    variables,
+    view_variables,
+)
 
 
 class PartialResult(NamedTuple):
@@ -47,7 +54,7 @@ def partial_results(
     shared = [a for a in inside if a.memory not in private]
     shared = [a for a in shared if a.memory.born <= a.site.time.index(var)]
     memories = {a.memory for a in shared if isinstance(a.node, Store) and not _moves(a, loop)}
-    shared = _with_reductions([a for a in shared if a.memory in memories])
+    shared = with_reductions([a for a in shared if a.memory in memories])
     groups, written = by_memory(shared), {a.memory for a in inside if a.is_write}
     stores: dict[Store, list[Access]] = {}
     for access in shared:
@@ -93,7 +100,7 @@ def _commute(a: Access, b: Access) -> bool:
     return a.buffer is b.buffer and a.commutes_with(b)
 
 
-def _with_reductions(accesses: Sequence[Access]) -> list[Access]:
+def with_reductions(accesses: Sequence[Access]) -> list[Access]:
     """Also mark the accumulations whose terms read their own buffer, as in a factorization."""
     plain = (a.node for a in accesses if isinstance(a.node, Store) and not a.reduction)
     found: dict[Stmt, Reduction | None] = {store: _self_accumulation(store) for store in plain}
@@ -124,15 +131,16 @@ def _box(
     store: Store, write: Access, loop: For, written: Set[Memory]
 ) -> tuple[Expr | Span, ...] | None:
     site, buffer = write.site, store.buffer
-    is_declared_inside = any(buffer in defined_buffers(stmt) for stmt in substmts(loop.body))
-    if write.lanes or buffer.dtype.lanes > 1 or is_declared_inside or _moves(write, loop):
+    declared = {own for stmt in substmts(loop.body) for own in defined_buffers(stmt)}
+    if write.lanes or buffer.dtype.lanes > 1 or buffer in declared or _moves(write, loop):
         return None
-    own = {loop.loop_var, *defined_variables(loop.body)}
+    own = {loop.loop_var, *defined_variables(loop.body), *view_variables(loop.body)}
     free = set(write.free(site.time.index(loop.loop_var)))
 
     def is_fixed(node: Expr) -> bool:
         if isinstance(node, Load):
-            return all(place.memory not in written for place in site.placements(node.buffer))
+            memories = {place.memory for place in site.placements(node.buffer)}
+            return node.buffer not in declared and memories.isdisjoint(written)
         return not isinstance(node, Call | Let) and node not in own
 
     box: list[Expr | Span] = []
