@@ -109,3 +109,17 @@ def test_the_native_entry_owns_each_plan_only_while_it_reads_it(kernel):
     unshared = bytes(len(plan))
     counts = sys.getrefcount(plan), sys.getrefcount(unshared)
     assert again == cached and counts[0] == counts[1]
+
+
+def test_apply_solves_an_axis_that_is_affine_in_one_size():
+    text = """
+@T.prim_func
+def main(P: T.Buffer(("2 * m + 1",), "int32"), Y: T.Buffer(("m",), "int32")):
+    for i in range(len(Y)):
+        Y[i] = P[2 * i + 2]
+"""
+    kernel = tensorir.build(tensorir.parse(text))
+    assert kernel.apply(np.arange(7, dtype="int32")).tolist() == [2, 4, 6]
+    assert kernel.apply(np.zeros(1, "int32")).shape == (0,)
+    with pytest.raises(tensorir.ArgumentError, match=r"for some size m, but got \(4,\)"):
+        kernel.apply(np.zeros(4, "int32"))

@@ -7,12 +7,12 @@ from typing import Any
 
 from tensorir.errors import ArgumentError
 from tensorir.interpreter.scalars import numpy_type
-from tensorir.ir import HANDLE, VOID, Buffer, Var
+from tensorir.ir import HANDLE, VOID, Binary, Buffer, Cast, Expr, Var
 from tensorir.ir.arrays import Layout, declared_layout, layout_of, zeros
 from tensorir.ir.integers import evaluate
-from tensorir.ir.traverse import variables
+from tensorir.ir.traverse import fold_expr, variables
 from tensorir.runtime.call import torch_tensors
-from tensorir.runtime.call.signature import Signature, as_array, as_scalar
+from tensorir.runtime.call.signature import Signature, as_array, as_scalar, mismatch, show_sizes
 
 Describe = Callable[[Buffer, object], Layout]
 
@@ -103,9 +103,46 @@ class OutputAllocator:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             sizes = self.signature.check_layouts(known)
+            arrays = ((self.signature.params[position], x) for position, x in known.items())
+            _solve_sizes([(x, y) for x, y in arrays if isinstance(x, Buffer)], sizes)
             missing = {i: buffer for i, buffer in self._outputs.items() if i not in given}
             plan = self._plans[key] = {i: _layout(x, sizes) for i, x in missing.items()}
         return plan
+
+
+def _solve_sizes(arrays: Sequence[tuple[Buffer, Any]], sizes: dict[Var, int]) -> None:
+    """Add each size that is the only unknown of an axis that is affine in it, as in `m + 1`."""
+    axes = [
+        (buffer, array, size, actual)
+        for buffer, array in arrays
+        for size, actual in zip(buffer.shape, array.shape, strict=False)
+    ]
+    count = -1
+    while count < (count := len(sizes)):
+        for buffer, array, size, actual in axes:
+            unknowns = [var for var in variables(size) if var not in sizes]
+            if len(unknowns) != 1 or _degree(size, var := unknowns[0]) != 1:
+                continue
+            first, second = (evaluate(size, {**sizes, var: value}) for value in (0, 1))
+            if first == second:
+                continue
+            value, remainder = divmod(actual - first, second - first)
+            if remainder or value < 0:
+                shape = f"shape {show_sizes(buffer.shape)} for some size {var.name}"
+                raise mismatch(buffer, shape, array.shape)
+            sizes[var] = value
+
+
+def _degree(size: Expr, var: Var) -> int:
+    """The degree of a polynomial in `var`. It is at least 2 for anything else that uses `var`."""
+
+    def combine(node: Expr, degrees: Sequence[int]) -> int:
+        op = node.op if isinstance(node, Binary) else "+" if isinstance(node, Cast) else ""
+        if op in ("+", "-", "*"):
+            return sum(degrees) if op == "*" else max(degrees)
+        return 1 if node is var else 2 * any(degrees)
+
+    return fold_expr(size, combine)
 
 
 def _layout(buffer: Buffer, sizes: dict[Var, int]) -> Layout:
