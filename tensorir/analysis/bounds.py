@@ -69,4 +69,7 @@ def overrun(access: Access) -> str:
     what = f"{'writes' if access.is_write else 'reads'} {buffer.name}[{cell}]"
     when = f" at {run}" if run.loops else ""
     shape = ", ".join(map(str, buffer.shape)) + "," * (len(buffer.shape) == 1)
-    return f"{races.actor(access)} {what}{when}, out of bounds for its shape ({shape})"
+    cause = f"{races.actor(access)} {what}{when}, out of bounds for its shape ({shape})"
+    if any((index.value or 0) < 0 for index in access.indices or ()):
+        cause += ".\n  An index does not wrap around: the last element of an axis of n is n - 1."
+    return cause

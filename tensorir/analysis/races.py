@@ -97,6 +97,8 @@ def describe_effects(access: Access) -> str:
     node = access.node
     if not isinstance(node, Call):
         return f"uses {node.buffer.name}, which may be anywhere in memory"
+    if node.op == calls.PRINT:
+        return "prints, and the output must stay in order"
     name = calls.name_of(node)
     return f"calls {name}, which may have effects (T.call_pure_extern declares that it has none)"
 

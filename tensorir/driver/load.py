@@ -20,6 +20,7 @@ from tensorir.runtime.call.kernel import NO_COMPILER, Kernel
 from tensorir.runtime.call.torch_tensors import uncompiled
 from tensorir.runtime.cpu.abi import MESSAGE_BYTES, Library, Status, entry_digest
 from tensorir.runtime.cpu.interface import Interface
+from tensorir.runtime.cpu.printing import print_through_python
 from tensorir.runtime.cpu.thread_pool import ThreadPool
 from tensorir.runtime.cuda.binary import Binary
 from tensorir.runtime.gpu_kernel import GpuKernel
@@ -96,6 +97,7 @@ def open_library(data: bytes, contents: Mapping[str, Any]) -> tuple[Library, Thr
             _libraries[digest] = _open(data, contents)
         library, pool = _libraries[digest], None
         _require_features(library)
+        print_through_python(library.addresses)
         if chosen := library.addresses.get("tensorir_chosen_pool"):
             _pools[:] = _pools or [library.addresses]
             ctypes.c_void_p.from_address(chosen).value = _pools[0]["tensorir1_parallel"]

@@ -10,9 +10,10 @@ from typing import Any
 from tensorir import ir
 from tensorir.interpreter import scalars
 from tensorir.interpreter.memory import Pointer, Poison, known, loader
+from tensorir.interpreter.printing import formatted
 from tensorir.interpreter.scalars import Function, Value
 from tensorir.interpreter.scope import Closure, Frame, Scope
-from tensorir.ir import INT64, Expr, Var, calls
+from tensorir.ir import INT64, Expr, Var, calls, templates
 from tensorir.ir.rewrite import map_expr
 from tensorir.ir.traverse import fold_expr, subexprs
 
@@ -328,6 +329,20 @@ class Expressions:
             lanes = [_strict(operator.itemgetter(k), every) for k in range(len(checks))]
         return _Code([_wrapped(lane, node.dtype.scalar) for lane in lanes], lanes)
 
+    def _print(self, node: ir.Call, _: _Code, *args: _Code) -> _Code:
+        pieces = list(templates.pieces(node))
+        operands = [known(arg.data[0], "is printed") for arg in args]
+
+        def run(frame: Frame) -> Value:
+            values = iter([operand(frame) for operand in operands])
+            texts = (
+                x if isinstance(x, str) else formatted(next(values), x.value.dtype, x.spec)
+                for x in pieces
+            )
+            print("".join(texts), end="", flush=True)
+
+        return _Code([run])
+
     def _call_func(self, node: ir.Call, _: _Code, *args: _Code) -> _Code:
         name = node.args[0]
         assert isinstance(name, ir.StringImm)
@@ -360,6 +375,7 @@ _CALLS: dict[str, Callable[..., _Code]] = {
     "tvm_access_ptr": Expressions._access_ptr,
     calls.CHECK_BOUNDS: Expressions._check_bounds,
     "call_func": Expressions._call_func,
+    calls.PRINT: Expressions._print,
 }
 
 # The calls that can be evaluated without native code.

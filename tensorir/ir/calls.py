@@ -43,11 +43,15 @@ PURE = LANEWISE | {
     "call_llvm_pure_intrin",  # (name, *arguments)
 }
 
+# (template, *scalars): writes text to the standard output. `templates` reads the template.
+PRINT = "print_format"
+
 EFFECTFUL = frozenset(
     {
         "call_extern",  # (name, *arguments): a C function
         "call_llvm_intrin",  # (name, *arguments)
         "call_func",  # (name, *arguments): a function of the module; buffers pass as pointers
+        PRINT,
     }
 )
 
@@ -85,6 +89,7 @@ class Effects(NamedTuple):
 
 
 _BUILTINS = {
+    PRINT: Effects(touches_world=True),
     **dict.fromkeys((*PURE, *HINTS, CHECK_BOUNDS, TABLE_ELEMENT), Effects()),
     **dict.fromkeys(("call_pure_extern", "call_llvm_pure_intrin"), Effects((READ,))),
     **dict.fromkeys(  # Copies on a GPU.
@@ -120,6 +125,8 @@ def fixed_point_misuse(call: Call) -> str:
 
 
 def name_of(call: Call) -> str:
+    if call.op == PRINT:
+        return "print"
     return call.args[0].value if call.args and isinstance(call.args[0], StringImm) else call.op
 
 

@@ -12,9 +12,9 @@ from functools import cached_property
 from tensorir.errors import ScriptError
 from tensorir.ir import HANDLE, Call, DType, Expr, FloatImm, IntImm, Load, Var
 from tensorir.ir.traverse import subexprs
-from tensorir.script import budget, forms, python, values
+from tensorir.script import budget, forms, numeric, python, values
 from tensorir.script import syntax as s
-from tensorir.script.buffers import Region, store
+from tensorir.script.buffers import Region, Row, store
 from tensorir.script.evaluate import name_of, unpacked
 from tensorir.script.frames import Cell, Frames
 from tensorir.script.scalars import Scalars, Variable
@@ -76,6 +76,7 @@ class Assignments(Frames):
         self.callers: tuple[s.Node, ...] = ()  # the statements that called the open macros
         self.open_loops: list[tuple[Occurrences, s.Node]] = []
         self.tested: list[str] = []  # the names in the conditions of the open while loops
+        self.unset: set[Variable] = set()  # those that the branches of an open `if` define
         self.infers_types = False  # whether a type so far may be narrower than it will be
 
     def assign(self, node: s.Assign) -> None:
@@ -116,6 +117,8 @@ class Assignments(Frames):
             dtype = values.data_type(kind)
         if node.value is None:
             self.scope.bind(name, self.cell(name, dtype))
+        elif _is_number(value) and self.scope.variable(name) in self.unset:
+            self._assign_one(node.target, values.converted(value, dtype))
         elif _is_number(value) or isinstance(value, str):
             self.define(name, value, dtype)
         else:
@@ -131,6 +134,8 @@ class Assignments(Frames):
             return tuple(self._evaluated(item, name) for item in value)
         if type(value) is dict:
             return {key: self._evaluated(item, name) for key, item in value.items()}
+        if isinstance(value, Row):
+            return Row(value.array, [self._evaluated(index, name) for index in value.indices])
         value = value.as_expr() if isinstance(value, Region) else value
         nodes = subexprs(values.walked(value)) if isinstance(value, Expr) else ()
         if isinstance(value, Expr) and any(isinstance(node, Load | Call) for node in nodes):
@@ -182,9 +187,12 @@ class Assignments(Frames):
             if dtype is not place.buffer.dtype:  # This pass is void, but can still find others.
                 place.buffer = replace(place.buffer, dtype=dtype)
         place = place.as_expr() if isinstance(place, Region) else place
+        if isinstance(place, Row):
+            raise self.scope.source.locate(place.misuse(), target)
         if not isinstance(place, Load):
             cause = "only a name or an element of a buffer can be assigned"
-            raise self.scope.source.error(target, cause)
+            hint = numeric.ALLOCATION * isinstance(target, s.Subscript)
+            raise self.scope.source.error(target, cause, hint)
         self.emit(store(place, value))
 
     def _mutable(self, variable: Variable, value: object, declared: DType | None) -> Cell:

@@ -11,6 +11,7 @@ from tensorir.errors import ScriptError
 from tensorir.ir import (
     BOOL,
     HANDLE,
+    INT64,
     ONE,
     ZERO,
     Address,
@@ -33,6 +34,8 @@ from tensorir.ir.expr import ARITHMETIC, Foreign, within_limit
 from tensorir.script import budget, helpers, values
 from tensorir.script.syntax import record
 from tensorir.script.values import Value, counted
+
+ELEMENTS = "A kernel has no operations on whole arrays. Write a loop over the elements."
 
 
 @record
@@ -74,6 +77,10 @@ class Region(Value, Foreign):
         if not all(build.equals(span.range.extent, 1) for span in leading):
             raise ScriptError("only a slice of the last axis can be a vector")
         start, extent = last.range.min, last.range.extent
+        if not isinstance(extent, IntImm):
+            cause = "the length of a vector must be a constant integer, but got "
+            cause += values.describe(extent)
+            raise ScriptError(cause, hint=ELEMENTS)
         length = values.whole(extent, "the length of a vector", 1, MAX_LANES * last.step)
         lanes = -(-length // last.step)
         index = start if lanes == 1 else Ramp(start, build.const(last.step, start.dtype), lanes)
@@ -121,6 +128,8 @@ def _region(value: object) -> BufferRegion:
         if any(span.step != 1 for span in value.spans):
             raise ScriptError("a region cannot have a step")
         return BufferRegion(value.buffer, tuple(span.range for span in value.spans))
+    if isinstance(value, Row):
+        raise value.misuse()
     if not isinstance(value, Load):
         raise ScriptError(f"expected a buffer region, but got {values.describe(value)}")
     return BufferRegion(value.buffer, tuple(map(_range_of, value.indices)))
@@ -154,7 +163,7 @@ class Array(Value):
 
     buffer: Buffer
     members = frozenset(
-        {"name", "shape", "dtype", "data", "strides", "elem_offset", "scope"}
+        {"name", "shape", "dtype", "data", "strides", "elem_offset", "scope", "size", "ndim"}
         | {"access_ptr", "vload", "vstore", "view", "offset_of", "ptr_to"}
     )
 
@@ -162,13 +171,15 @@ class Array(Value):
     def noun(self) -> str:  # type: ignore[override]
         return f"the whole buffer {self.buffer.name}"
 
+    def as_expr(self) -> Expr:
+        cause = f"expected a number or an expression, but got {self.noun}"
+        raise ScriptError(cause, hint=ELEMENTS)
+
     def __getitem__(self, key: object) -> Load | Region:
         keys = key if isinstance(key, tuple | list) else (key,)
         buffer = self.buffer
         if len(keys) != len(buffer.shape):
-            axes, given = counted(len(buffer.shape), "axis", "axes"), len(keys)
-            cause = f"{buffer.name} has {axes}, but is given {counted(given, 'index', 'indices')}"
-            raise ScriptError(cause)
+            raise _wrong_count(buffer, len(keys))
         if any(isinstance(key, slice | Span) for key in keys):
             return Region(buffer, [*map(_span, keys, buffer.shape)])
         leading = (values.integer(key, "an index before the last") for key in keys[:-1])
@@ -180,6 +191,8 @@ class Array(Value):
 
     name = property(lambda self: self.buffer.name)
     shape = property(lambda self: self.buffer.shape)
+    size = property(lambda self: _element_count(self.buffer.shape))
+    ndim = property(lambda self: len(self.buffer.shape))
     dtype = property(lambda self: self.buffer.dtype)
     data = property(lambda self: self.buffer.data)
     strides = property(lambda self: self.buffer.strides)
@@ -271,6 +284,56 @@ class Array(Value):
             rest = math.prod(self.shape, start=ONE) // math.prod(known, start=ONE)
             shape = tuple(rest if size == -1 else size for size in shape)
         return BufferSpec("declare", shape, dtype, self.data, None, offset, self.scope())
+
+
+@record
+class Row(Value):
+    """A buffer with only its leading indices, as `A[i]` is in `A[i][j]` and in `len(A[i])`."""
+
+    array: Array
+    indices: Sequence[object]
+    members = frozenset({"shape", "size", "ndim", "dtype"})
+
+    @property
+    def noun(self) -> str:  # type: ignore[override]
+        return f"a row of {self.array.name}"
+
+    shape = property(lambda self: self.array.shape[len(self.indices) :])
+    size = property(lambda self: _element_count(self.shape))
+    ndim = property(lambda self: len(self.shape))
+    dtype = property(lambda self: self.array.dtype)
+
+    def __getitem__(self, key: object) -> Load | Region | Row:
+        return subscripted(self.array, [*self.indices, *values.one_or_more(key)])
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self.array[(*self.indices, *values.one_or_more(key))] = value
+
+    def misuse(self) -> ScriptError:
+        return _wrong_count(self.array.buffer, len(self.indices))
+
+    def as_expr(self) -> Expr:
+        raise self.misuse()
+
+
+def subscripted(array: Array, key: object) -> Load | Region | Row:
+    keys = key if isinstance(key, tuple | list) else (key,)
+    if 0 < len(keys) < len(array.shape) and not any(isinstance(x, slice | Span) for x in keys):
+        return Row(array, [values.integer(x, "an index before the last") for x in keys])
+    return array[keys]
+
+
+def _wrong_count(buffer: Buffer, given: int) -> ScriptError:
+    axes, indices = counted(len(buffer.shape), "axis", "axes"), counted(given, "index", "indices")
+    return ScriptError(f"{buffer.name} has {axes}, but is given {indices}")
+
+
+def _element_count(shape: Sequence[Expr]) -> Expr:
+    """In 64 bits, unless it is one of the sizes or a constant that needs no more."""
+    if len(shape) == 1:
+        return shape[0]
+    count = math.prod(shape, start=build.const(1, INT64))
+    return build.index(count.value) if isinstance(count, IntImm) else count
 
 
 def store(place: Load, value: object) -> Store:

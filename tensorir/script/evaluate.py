@@ -13,11 +13,12 @@ from typing import Any, TypeAlias
 
 from tensorir.errors import LimitError, ScriptError, did_you_mean
 from tensorir.ir import Assert, DeclBuffer, Expr, FloatImm, IntImm, Range, Stmt, Store, Var, build
+from tensorir.ir.templates import Field
 from tensorir.ir.tracing import tracing
 from tensorir.ir.traverse import defined_buffers, own_exprs, substmts
-from tensorir.script import budget, expressions, python, values
+from tensorir.script import budget, expressions, numeric, printing, python, values
 from tensorir.script import syntax as s
-from tensorir.script.buffers import Array, Region, Span
+from tensorir.script.buffers import ELEMENTS, Array, Region, Row, Span, subscripted
 from tensorir.script.helpers import called, current_builder
 from tensorir.script.limits import MAX_NESTING
 from tensorir.script.namespaces import Namespace, Vendor
@@ -92,6 +93,24 @@ class Evaluator:
         budget.spend_on_values(parts)
         return "".join(parts)
 
+    def _printed(self, node: s.Template) -> printing.Text:
+        parts: list[str | Field] = []
+        for part in node.parts:
+            if isinstance(part, str):
+                parts.append(part)
+                continue
+            source, conversion, spec = part
+            parts += [source] * source.rstrip().endswith("=")
+            with self.scope.source.at(node):
+                value = self.embedded(source.rstrip().removesuffix("="))
+                if isinstance(value, Expr | Region):
+                    parts.append(Field(values.expression(value), spec))
+                elif spec or conversion:
+                    parts.append(python.formatted(value, conversion, spec))
+                else:
+                    parts += printing.shown(value)
+        return printing.Text(parts)
+
     def _comprehension(self, node: s.Comprehension) -> tuple[object, ...]:
         inner = self.within(self.scope.child())
 
@@ -165,7 +184,8 @@ class Evaluator:
             if hasattr(owner, name):
                 return adopted(getattr(owner, name))
             known = [other for other in dir(owner) if other[0] != "_"]
-        raise ScriptError(f'{describe(owner)} has no "{name}"', hint=did_you_mean(name, known))
+        hint = did_you_mean(name, known) or ELEMENTS * isinstance(owner, Array | Row)
+        raise ScriptError(f'{describe(owner)} has no "{name}"', hint=hint)
 
     def _subscript(self, node: s.Subscript) -> Steps:
         owner = values.plain((yield node.value))
@@ -180,7 +200,7 @@ class Evaluator:
                 found += yield from self._items([index])
             else:
                 found.append((yield index))
-        return owner[values.plain(found[0]) if len(found) == 1 else found]
+        return subscripted(owner, values.plain(found[0]) if len(found) == 1 else found)
 
     def _written_extent(self, node: s.Slice) -> s.Node | None:
         """The `n` of `start:start + n`."""
@@ -196,7 +216,8 @@ class Evaluator:
         return slice(*parts)
 
     def _call(self, node: s.Call) -> Steps:
-        function = values.plain((yield node.function))
+        builtin = isinstance(node.function, s.Name) and self.scope.builtin(node.function.name)
+        function = builtin or values.plain((yield node.function))
         positional: list[s.Node] = []
         named: list[s.Keyword | s.Starred] = []
         for argument in node.arguments:
@@ -213,6 +234,13 @@ class Evaluator:
             for operand in positional[1:]:
                 steps = self._conditionally(s.Display(operand.start, operand.end, [operand]))
                 arguments += yield from steps
+        elif function is printing.print_:
+            arguments = ()
+            for operand in positional:
+                if isinstance(operand, s.Template):
+                    arguments += (self._printed(operand),)
+                else:
+                    arguments += yield from self._items([operand])
         else:
             arguments = yield from self._items(positional)
         keywords: dict[str, object] = {}
@@ -262,6 +290,7 @@ class Evaluator:
     ) -> object:
         if not callable(function):
             raise self.scope.source.error(node.function, f"{describe(function)} cannot be called")
+        function = numeric.counterpart(function, [*map(values.plain, arguments)])
         is_ours = str(getattr(function, "__module__", "")).startswith("tensorir.script.")
         arguments = [self._exported(argument, is_ours) for argument in arguments]
         keywords = {name: self._exported(value, is_ours) for name, value in keywords.items()}
@@ -277,7 +306,8 @@ class Evaluator:
         except Exception as error:  # The user's own helpers may raise anything.
             self._check_signature(node, function, arguments, keywords)
             title = self.scope.source[node.function][:80]
-            raise ScriptError(f"{title} failed: {type(error).__name__}: {error}") from error
+            cause = f"{title} failed: {type(error).__name__}: {error}"
+            raise ScriptError(cause, hint=numeric.hint_for_call(function)) from error
 
     def _exported(self, value: object, to_ours: bool) -> object:
         """Convert a script value for passing to a Python function."""

@@ -62,10 +62,10 @@ def call_intrin(dtype: object, func_name: object, *args: object) -> object:
     """Build any call from its name in the IR."""
     op = values.text(func_name, "the name of the intrinsic")
     op = op.partition(".")[2] if op.startswith(("tir.", "tirx.")) else op
+    if op in ("comm_reducer", "reducer_operand", "keyword", "list", calls.PRINT):
+        raise ScriptError(f"{op} cannot be called by name")
     if op in calls.EFFECTFUL or op in ("call_pure_extern", "call_llvm_pure_intrin"):
         return named_call(op, s_tir=True)(dtype, *args)
-    if op in ("comm_reducer", "reducer_operand", "keyword", "list"):
-        raise ScriptError(f"{op} cannot be called by name")
     if op in ("reinterpret", "type_annotation"):
         return expressions.FUNCTIONS[op](dtype, *args)
     if op in calls.PURE | calls.HINTS | {calls.CHECK_BOUNDS, "if_then_else", "tvm_storage_sync"}:

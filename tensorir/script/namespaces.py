@@ -12,7 +12,7 @@ from tensorir.errors import ScriptError, did_you_mean
 from tensorir.ir import BOOL, HANDLE, DType, calls
 from tensorir.ir.dtype import SCALAR_NAMES
 from tensorir.ir.printer.spelling import S_TIR_CALLS
-from tensorir.script import expressions, foreign, forms, values
+from tensorir.script import expressions, foreign, forms, numeric, printing, values
 from tensorir.script.syntax import Import, record
 from tensorir.script.values import Pointer, Type, Value
 
@@ -23,10 +23,6 @@ _SHORT_TYPES = {
     **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
-PRINTING = (
-    "Store the value in an output buffer and print that, or show fixed text with "
-    'T.call_extern("int32", "puts", "text").'
-)
 _ATOMICS = (
     "Write a plain update, such as H[b] += 1, in a serial loop. To run it in parallel, give each "
     "thread its own partial result and add those up, as sch.rfactor does for a reduction."
@@ -50,8 +46,10 @@ class Namespace(Value):
         if found is None and self is T and name.lower().startswith("atomic"):
             raise ScriptError(f'T has no "{name}", or any atomic operation', hint=_ATOMICS)
         if found is None and self is T and name in ("print", "printf"):
-            raise ScriptError(f'T has no "{name}"', hint=PRINTING)
+            raise ScriptError(f'T has no "{name}"', hint="Call print, as in Python.")
         if found is None:
+            if hint := numeric.hint_for(self.name, name):
+                raise ScriptError(f"a kernel cannot use {self.name}.{name}", hint=hint)
             raise ScriptError(f'{self.name} has no "{name}"', hint=did_you_mean(name, self.entries))
         return found
 
@@ -99,6 +97,7 @@ T = Namespace(
         **forms.FORMS,
         "axis": Namespace("T.axis", forms.AXES),
         **{op: foreign.named_call(op) for op in ("call_extern", "call_pure_extern", *_LLVM_CALLS)},
+        calls.PRINT: printing.print_format,
         "comm_reducer": foreign.comm_reducer,
         "call_intrin": foreign.call_intrin,
         "llvm_lookup_intrinsic_id": lambda name: values.text(name, "an intrinsic's name"),
@@ -130,13 +129,16 @@ PREDEFINED: dict[str, object] = {
     },
 }
 
+_LIBRARIES = {name: Namespace(name, entries) for name, entries in numeric.MODULES.items()}
+
 
 def imported(node: Import) -> dict[str, object]:
-    """The names that an import binds to `T`, `I` or their members. Other imports are ignored."""
+    """The names that an import binds to `T`, `I`, the libraries of `numeric`, or their members.
+    Other imports are ignored."""
     found = {}
     for name, path in node.names.items():
         package, *parts = path.split(".")
-        value = PREDEFINED.get(package)
+        value = PREDEFINED.get(package) or _LIBRARIES.get(package)
         for part in parts:
             value = value.entries.get(part) if isinstance(value, Namespace) else None
         if value is not None:

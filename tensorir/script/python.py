@@ -10,12 +10,13 @@ import numbers
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 from tensorir.errors import ScriptError
 from tensorir.ir import COMPARISONS, INT64, Expr, IntImm, Operator, Var, build
-from tensorir.script import budget, expressions, forms, values
-from tensorir.script.buffers import Array, Region
+from tensorir.script import budget, expressions, forms, numeric, printing, values
+from tensorir.script.buffers import Array, Region, Row
 from tensorir.script.values import Value, describe, operand
 
 _OPERATORS: dict[str, Callable[[Any, Any], object]] = {
@@ -26,6 +27,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], object]] = {
     ">=": operator.ge, "is": operator.is_, "is not": operator.is_not,
     "in": lambda a, b: a in b, "not in": lambda a, b: a not in b,
 }  # fmt: skip
+BY_INDEX = "Loop over its indices instead, as in: for i in range(len(A))."
 _TESTS = COMPARISONS | {"in", "not in"}
 
 
@@ -44,7 +46,7 @@ def binary(op: str, a: object, b: object) -> object:
         budget.spend(_cost_of_result(op, a, b, cost))
         return _on_python_values(op, a, b)
     if op == "**":
-        return build.power(operand(a), operand(b))
+        return numeric.power(a, b)
     result = build.binary(cast(Operator, op), operand(a), operand(b))
     if op == "/":
         build.require_float_division(result)
@@ -197,6 +199,8 @@ def _range(
 
 def sequence(value: object, what: str = "this argument") -> tuple[object, ...]:
     """The items of a list, or of a range whose bounds are constant expressions."""
+    if isinstance(value, Array | Row):
+        raise ScriptError(f"{what} must be a list or a tuple, but got {value.noun}", hint=BY_INDEX)
     if isinstance(value, forms.Loops) and len(value.ranges) == 1:
         span = value.ranges[0]
         start, step = value.stepping or (span.min, IntImm(1))
@@ -215,7 +219,7 @@ def _terms(value: object, what: str = "this argument") -> tuple[object, ...]:
 
 
 def length(obj: object) -> object:
-    if isinstance(obj, Array) and obj.shape:
+    if isinstance(obj, Array | Row) and obj.shape:
         return obj.shape[0]
     return len(obj if isinstance(obj, tuple | list | dict | str) else sequence(obj))
 
@@ -233,6 +237,10 @@ def _reversed(seq: object) -> object:
         return forms.loop(
             seq.kind, span.min + span.extent - 1, span.min - 1, -1, seq.thread, seq.annotations
         )
+    if isinstance(seq, forms.Loops) and seq.stepping is not None:
+        (first, step), count = seq.stepping, seq.ranges[0].extent
+        if not all(isinstance(x, IntImm) for x in (first, step, count)):
+            return replace(seq, stepping=(first + (count - 1) * step, -step))
     return (seq if isinstance(seq, range) else sequence(seq))[::-1]
 
 
@@ -265,18 +273,26 @@ def _sum(iterable: object, start: object = 0) -> object:
     return functools.reduce(functools.partial(binary, "+"), parts, start)
 
 
-def _number(kind: Callable[[Any], object]) -> Callable[[object], object]:
+def _number(
+    kind: Callable[[Any], object], at_run_time: Callable[[object], Expr]
+) -> Callable[[object], object]:
     def function(x: object) -> object:
         value = x.value if isinstance(x, IntImm) else x
         if not isinstance(value, int | float | str):
-            hint = 'To convert a run-time value, use a cast such as T.cast(x, "float32").'
-            raise ScriptError(f"expected a constant, but got {describe(value)}", hint=hint)
+            return at_run_time(value)
         try:
             return kind(value)
         except (TypeError, ValueError, OverflowError):
             raise ScriptError(f"this function does not apply to {describe(value)}") from None
 
     return function
+
+
+def _bool(x: object) -> object:
+    if not is_dynamic(x) or isinstance(x, IntImm):
+        return holds(x)
+    value = values.expression(x)
+    return build.binary("!=", value, 0) if value.dtype.is_float else values.truth(value)
 
 
 BUILTINS: dict[str, Callable[..., object]] = {
@@ -290,10 +306,11 @@ BUILTINS: dict[str, Callable[..., object]] = {
     "abs": lambda x: abs(x) if isinstance(x, int | float) else expressions.absolute(x),
     "pow": lambda base, exp: binary("**", base, exp),
     "divmod": lambda a, b: (binary("//", a, b), binary("%", a, b)),
-    "int": _number(int),
-    "float": _number(float),
-    "round": _number(round),
-    "bool": holds,
+    "prange": numeric.prange,
+    "int": _number(int, numeric.to_integer),
+    "float": _number(float, numeric.to_float),
+    "round": _number(round, lambda x: numeric.to_integer(x, "nearbyint")),
+    "bool": _bool,
     "str": lambda x: formatted(x),
     "tuple": lambda iterable=(): sequence(iterable),
     "list": lambda iterable=(): sequence(iterable),
@@ -302,4 +319,5 @@ BUILTINS: dict[str, Callable[..., object]] = {
     "TypeVar": lambda name, bound=None: Var("", INT64),
     "enumerate": lambda iterable: tuple(enumerate(_terms(iterable))),
     "zip": _zip,
+    "print": printing.print_,
 }

@@ -34,6 +34,7 @@ class Variable:
 class Scalars:
     def __init__(self) -> None:
         self._variables: dict[Hashable, Variable] = {}
+        self._joined: dict[Hashable, dict[str, Variable]] = {}
         self.begin_pass()
 
     def begin_pass(self) -> None:
@@ -54,6 +55,11 @@ class Scalars:
         """`fresh`, or its counterpart from an earlier pass. An unrolled loop repeats a place."""
         self._counts[place] += 1
         return self._variables.setdefault((place, self._counts[place]), fresh)
+
+    def joined(self, place: Hashable) -> dict[str, Variable]:
+        """The variables that the branches of the `if` at this place set for later statements."""
+        self._counts[place] += 1
+        return self._joined.setdefault((place, self._counts[place]), {})
 
     def make_mutable(self, variable: Variable) -> None:
         self._has_changed |= not variable.is_mutable

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tensorir.errors import LimitError, ScriptError, did_you_mean
 from tensorir.ir import INT64, Buffer, PrimFunc, Stmt, Var
@@ -39,6 +39,13 @@ def adopted(value: object) -> object:
     return Array(value) if isinstance(value, Buffer) else values.plain(value)
 
 
+class Branched(NamedTuple):
+    """A variable that the branches of an earlier `if` define."""
+
+    values: tuple[object, ...]  # its value at the end of each; none unless all of them set it
+    use: Callable[[object], object]  # gives its value, given that of the name outside the function
+
+
 class Scope:
     """The names in scope, and the source text that uses them.
 
@@ -55,6 +62,7 @@ class Scope:
         self.variables: dict[str, Variable | None] = {}  # what an update of a name would change
         self.borrowed: set[str] = set()  # a macro's parameters, and lets that shadow others
         self.assigned: set[str] = set()  # the variables of the function, for a hint
+        self.branched: dict[str, Branched] = {}
         self.undefined: Callable[[str], object] | None = None  # defines a missing name on demand
 
     def child(self, source: Source | None = None) -> Scope:
@@ -78,6 +86,18 @@ class Scope:
             scope = scope.parent
         return scope.variables.get(name)
 
+    def after_branches(self, name: str) -> Branched | None:
+        scope = self
+        while name not in scope.branched and scope.parent is not None:
+            scope = scope.parent
+        return scope.branched.get(name)
+
+    def builtin(self, name: str) -> object:
+        """The built-in function that a call of `name` means, or None. A variable such as `sum` that
+        only the branches of an `if` define does not hide it."""
+        is_hidden = name in self.outside or any(name in names for names in self.levels)
+        return None if is_hidden else python.BUILTINS.get(name)
+
     def own(self, name: str) -> object:
         """Look up `name` among the function's own names and outer symbolic sizes, or give None."""
         for names in self.levels:
@@ -90,6 +110,8 @@ class Scope:
         for names in self.levels:
             if name in names:
                 return names[name]
+        if name not in namespaces.PREDEFINED and (branched := self.after_branches(name)):
+            return branched.use(adopted(self.outside.get(name)))
         if name in self.outside:
             return adopted(self.outside[name])
         for fallback in python.BUILTINS, namespaces.PREDEFINED:
@@ -97,13 +119,13 @@ class Scope:
                 return fallback[name]
         if self.undefined is not None and (made := self.undefined(name)) is not None:
             return made
-        if name == "print":
-            raise ScriptError("a kernel cannot call print", hint=namespaces.PRINTING)
         if name in namespaces.T.entries and len(name) > 2:
             raise ScriptError(f'"{name}" is not defined', hint=f'Did you mean "T.{name}"?')
         own = [known for names in self.levels for known in names]
         if name in ("np", "numpy", "math", "torch"):
-            raise ScriptError(f'"{name}" is not defined', hint="Use T.sqrt, T.exp and so on.")
+            raise ScriptError(
+                f'"{name}" is not defined', hint="Import it, or use T.sqrt and so on."
+            )
         if name in self.assigned:
             hint = "It is defined only in an inner body. Give it a first value before that body."
             raise ScriptError(f'"{name}" is not defined', hint=hint)

@@ -10,9 +10,10 @@ from tensorir.errors import LimitError, ScriptError
 from tensorir.ir import Assert, Block, Body, DeclBuffer, Expr, For, If, Jump, Range, Var, While
 from tensorir.script import budget, forms, python, values
 from tensorir.script import syntax as s
-from tensorir.script.assignments import Assignments, Occurrences
+from tensorir.script.assignments import Occurrences
 from tensorir.script.blocks import Header
-from tensorir.script.buffers import BufferSpec
+from tensorir.script.branches import Branches
+from tensorir.script.buffers import Array, BufferSpec, Row
 from tensorir.script.decorations import decoration
 from tensorir.script.evaluate import Evaluator, name_of, unpacked
 from tensorir.script.frames import Frame
@@ -26,7 +27,7 @@ class _Return(Exception):
     """Ends a macro, with its value."""
 
 
-class StatementBuilder(Assignments):
+class StatementBuilder(Branches):
     def __init__(self, session: Session, scope: Scope, node: s.Def, scalars: Scalars) -> None:
         super().__init__(session, scope, node, scalars)
         self.macro_frame: Frame | None = None  # the frame from which the current macro was called
@@ -59,10 +60,14 @@ class StatementBuilder(Assignments):
             self.scope_end, self.open_loops = outer
 
     def _suite(self, body: Sequence[s.Node], is_loop: bool = False) -> Body:
+        return self._scoped(body, is_loop)[0]
+
+    def _scoped(self, body: Sequence[s.Node], is_loop: bool = False) -> tuple[Body, Scope]:
         with self.opened() as stmts:
+            scope = self.scope
             if body:
                 self._run_scope(body, is_loop)
-        return tuple(stmts)
+        return tuple(stmts), scope
 
     def _condition(self, node: s.Node, value: object) -> Expr:
         with self.scope.source.at(node):
@@ -112,7 +117,10 @@ class StatementBuilder(Assignments):
         value = values.plain(self.value(node.condition))
         if python.is_dynamic(value):
             condition = self._condition(node.condition, value)
-            self.emit(If(condition, self._suite(node.body), self._suite(node.otherwise)))
+            joined = self.declare_joined(node)
+            yes, no = self._scoped(node.body), self._scoped(node.otherwise)
+            self.emit(If(condition, yes[0], no[0]))
+            self.note_branches(node, joined, (yes, no))
         else:
             with self.session.nested():
                 self.run(node.body if python.holds(value) else node.otherwise)
@@ -134,6 +142,7 @@ class StatementBuilder(Assignments):
                 source = forms.loop("serial", source.start, source.stop, source.step)
             if not isinstance(source, forms.Loops | tuple | list):
                 hint = "Use range(n), T.grid(...), T.serial(n) or a list of constants."
+                hint = python.BY_INDEX if isinstance(source, Array | Row) else hint
                 raise ScriptError(f"cannot loop over {values.describe(source)}", hint=hint)
         if isinstance(source, forms.Loops):
             self._loops(node, source)

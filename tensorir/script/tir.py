@@ -256,4 +256,4 @@ if TYPE_CHECKING:
     call_extern = call_pure_extern = call_llvm_intrin = call_llvm_pure_intrin = _function
     call_intrin = llvm_lookup_intrinsic_id = comm_reducer = env_thread = launch_thread = _function
     tvm_storage_sync = iter_var = attr = target = func_name = evaluate = assume = _function
-    check_bounds = Assert = ret = break_loop = continue_loop = _function
+    check_bounds = print_format = Assert = ret = break_loop = continue_loop = _function

@@ -129,9 +129,9 @@ def test_a_classic_let_that_is_read_still_shadows():
 
 
 @BOTH
-def test_a_variable_of_two_branches_needs_a_first_value(s_tir):
+def test_a_variable_of_a_loop_needs_a_first_value(s_tir):
     with pytest.raises(ScriptError, match="first value before that body"):
-        kernel("if A[0] > 0:\n  y = A[1]\nelse:\n  y = A[2]\nOut[0] = y", "float32", s_tir)
+        kernel("for i in range(2):\n  y = A[i]\nOut[0] = y", "float32", s_tir)
 
 
 def test_a_classic_let_that_looks_like_an_update_keeps_its_meaning():

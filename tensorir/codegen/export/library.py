@@ -20,6 +20,7 @@ from tensorir.codegen.llvm.writer import Module, escape
 from tensorir.errors import BuildError, TensorIRError
 from tensorir.runtime import Signature, support_source
 from tensorir.runtime.cpu.abi import entry_digest
+from tensorir.runtime.cpu.printing import SET_WRITER
 from tensorir.runtime.cuda.compilers import chosen_compiler
 from tensorir.target import Target
 from tensorir.target.target import baseline
@@ -132,6 +133,9 @@ class _Unit:
             output.declare("tensorir1_parallel", "i32", "ptr, ptr, i64")
             output.declare("tensorir1_set_threads", "void", "i64")
             output.definitions.append("@tensorir_chosen_pool = external global ptr")
+        if "print" in output.support:
+            symbols.append(SET_WRITER)
+            output.declare(SET_WRITER, "void", "ptr")
         if for_python:
             # Weak, because a C program lacks Python's symbols. It never calls this entry.
             entry = support_source("entry", self._target.arch)

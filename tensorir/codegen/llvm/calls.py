@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from tensorir.analysis.effects import callee_of
 from tensorir.codegen.llvm import arithmetic, mathlib, memory, tiles
 from tensorir.codegen.llvm.frame import Frame
+from tensorir.codegen.llvm.printing import emit_print
 from tensorir.codegen.llvm.writer import Function, Value, llvm_type, vector_of
 from tensorir.errors import BuildError, did_you_mean
 from tensorir.ir import (
@@ -235,6 +236,7 @@ _OTHERS: dict[str, Callable[[Frame, Call, Sequence[Value]], Value]] = {
     calls.CHECK_BOUNDS: _check_bounds,
     calls.TABLE_ELEMENT: _table_element,
     calls.CALL_LINKED: _call_linked,
+    calls.PRINT: emit_print,
     "call_extern": _call_extern,
     "call_pure_extern": _call_extern,
     "call_llvm_intrin": _call_intrinsic,

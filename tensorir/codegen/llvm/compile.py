@@ -19,6 +19,7 @@ from tensorir.ir import Block, IRModule, StringImm
 from tensorir.ir.traverse import body_exprs, substmts
 from tensorir.runtime import Kernel, Library, Signature, ThreadPool, always_raises, is_brief
 from tensorir.runtime.cpu.interface import Interface, Public
+from tensorir.runtime.cpu.printing import print_through_python
 from tensorir.runtime.cpu.thread_pool import start_pool
 from tensorir.target import Target
 from tensorir.target.llvm_probe import LlvmMachine, first_failure
@@ -147,6 +148,7 @@ def _support(part: str) -> Mapping[str, int]:
     addresses = jit.load_support(part)
     if start := addresses.get(f"tensorir_start_{part}"):
         ctypes.PYFUNCTYPE(None)(start)()
+    print_through_python(addresses)
     return addresses
 
 

@@ -50,7 +50,9 @@ MARK_START, MARK_END = "\x02", "\x03"
 
 _TYPE_FIRST = frozenset({"reinterpret", "type_annotation", "call_extern", "call_pure_extern"})
 _LLVM = frozenset({"call_llvm_intrin", "call_llvm_pure_intrin"})
-_PLAIN = frozenset({*calls.LANEWISE, *calls.HINTS, calls.CHECK_BOUNDS, "tvm_access_ptr"})
+_PLAIN = frozenset(
+    {*calls.LANEWISE, *calls.HINTS, calls.CHECK_BOUNDS, calls.PRINT, "tvm_access_ptr"}
+)
 
 # For each operator, the left and right constant operands that TVM folds away or rejects.
 _FOLDED_BY_TVM: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {

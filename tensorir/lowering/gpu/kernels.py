@@ -116,6 +116,9 @@ def refuse_calls(func: PrimFunc, module: IRModule) -> None:
                     cause = f'{func.name} calls the function "{name}", which a GPU cannot do'
                     hint = "Make it a @T.macro, or call both functions from Python."
                     refuse(func, cause, node, hint=hint)
+            case Call("print_format"):
+                hint = 'To see its output, use tensorir.interpret, or build for "llvm".'
+                refuse(func, f"{func.name} calls print, which a GPU cannot do", node, hint=hint)
 
 
 def drop_final_returns(func: PrimFunc) -> PrimFunc:
