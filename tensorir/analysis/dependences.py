@@ -229,15 +229,27 @@ def carried_by(a: Access, b: Access, loop: Var, lockstep: bool = False) -> Confl
     With `lockstep`, only if `b` would run first when all iterations advance together.
     """
     depth = a.site.time.index(loop)
-    if a.memory.born > depth or loop in forced_equal(a, b, depth):
+    if a.memory.born > depth:
         return None
-    if not lockstep:
-        return search(a, b, depth, lambda later: (earlier([loop], later),))
-    inner = shared_loops(a, b, depth + 1)
-    ties = is_written_before(b, a)
-    return search(
-        a, b, depth, lambda later: (earlier([loop], later), earlier(inner, later, ties, sign=-1))
-    )
+    # Digits seldom decide loops with clipped bounds, and take longer there than isl does.
+    is_clipped = _has_clipped_loops(a) or _has_clipped_loops(b)
+    if not is_clipped and loop in forced_equal(a, b, depth):
+        return None
+    inner, ties = shared_loops(a, b, depth + 1), is_written_before(b, a)
+
+    def order(later: Callable[[Poly], Poly]) -> Guard:
+        in_step = (earlier(inner, later, ties, sign=-1),) if lockstep else ()
+        return earlier([loop], later), *in_step
+
+    found = search(a, b, depth, order)
+    if found and not found.cell and is_clipped and loop in forced_equal(a, b, depth):
+        return None
+    return found
+
+
+def _has_clipped_loops(access: Access) -> bool:
+    starts = (access.site.facts.ranges[var][0] for var in access.site.loops)
+    return any(atom.kind == "max" for start in starts for atom in start.atoms)
 
 
 def may_meet(a: Access, b: Access, depth: int, differing: Var | None = None) -> Conflict | None:

@@ -100,6 +100,17 @@ def guard_polys(guard: Guard) -> Iterator[Poly | None]:
             yield clause
 
 
+def conjuncts(clause: Poly) -> Iterator[Poly]:
+    """Clauses that are together equivalent to one, as `a` and `b` are to `min(a, b)`."""
+    for monomial, weight in clause.terms.items():
+        if len(monomial) == 1 and monomial[0].kind == ("min" if weight > 0 else "max"):
+            rest = clause - Poly({monomial: weight})
+            for arg in monomial[0].args:
+                yield from conjuncts(rest + arg * weight)
+            return
+    yield clause
+
+
 def assume(facts: Facts, guard: Iterable[Clause]) -> Facts:
     constraints: list[Poly] = []
     for clause in guard:

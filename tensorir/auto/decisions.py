@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 from tensorir.auto.choices import Choices
 from tensorir.auto.memo import Memo, MemoizedSchedule
 from tensorir.auto.space import Space
-from tensorir.ir import Block, IRModule
+from tensorir.ir import Block, For, IRModule
 from tensorir.ir.traverse import substmts
 from tensorir.schedule import ExprRV, LoopRV, Schedule
 from tensorir.schedule.handles import INLINE
@@ -26,8 +26,10 @@ _TIE = 1 + 1e-6  # a tie-breaker: just above 1, and not an estimate of time
 
 
 def schedulable(mod: IRModule) -> list[str]:
-    """The functions that have blocks: a schedule finds loops only through blocks."""
-    return [name for name in mod if any(isinstance(x, Block) for x in substmts(mod[name].body))]
+    """The functions that have loops or blocks."""
+    return [
+        name for name in mod if any(isinstance(x, For | Block) for x in substmts(mod[name].body))
+    ]
 
 
 def apply_space(

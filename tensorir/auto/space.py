@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tensorir.auto import accelerator
+from tensorir.auto.affine import plain_nests
 from tensorir.auto.choices import Choices
 from tensorir.auto.cost.machine import Machine
 from tensorir.auto.cpu import scopes
@@ -39,7 +40,12 @@ class Space:
             self.function(sch)
             return sch
         sketch = Sketch(sch, self.machine, choices, self.intrinsics)
-        target, names = self.machine.target, self._blocks_left(sketch)
+        raised = plain_nests.raise_loops(sketch)
+        target, left = self.machine.target, self._blocks_left(sketch)
+        if not (target.gpu or target.accelerator):
+            done = plain_nests.schedule_for_cpu(sketch, [x for x in raised if x in left])
+            left = {block: name for block, name in left.items() if block not in done}
+        names = {block: name for block, name in left.items() if sketch.is_open(block)}
         if target.gpu or target.accelerator:
             names = accumulators.widen(sketch, inlining.skip_inserted_zeros(sketch, names))
             (gpu_rules.schedule_kernels if target.gpu else accelerator.schedule_stages)(
@@ -55,7 +61,7 @@ class Space:
         for position, block in enumerate(sketch.blocks()):
             if not any(sketch.attempt(_is_taken, sketch, rule, block) for rule in self.rules):
                 names[block] = f"{position}:{block.name}"
-        return {block: name for block, name in names.items() if sketch.is_open(block)}
+        return names
 
 
 def _is_taken(sketch: Sketch, rule: Rule, block: BlockRV) -> bool:

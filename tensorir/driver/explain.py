@@ -22,6 +22,7 @@ from tensorir.ir import (
     StringImm,
     calls,
 )
+from tensorir.ir.stmt import REMARKS
 from tensorir.ir.traverse import body_exprs, substmts
 from tensorir.lowering.common import remarks
 from tensorir.lowering.cpu import lower_function
@@ -40,10 +41,19 @@ def explain(module: IRModule, name: str, target: Target, check_bounds: bool) -> 
         "Temporaries": [*_temporaries(lowered)],
         "Checks at run time": [*_checks(lowered)],
     }
+    if said := [*_nests(source)]:
+        sections = {"Nests": said, **sections}
     lines = [f'{name}, for "{target}"']
     for title, items in sections.items():
         lines += f"{title}:", *(f"  {item}" for item in dict.fromkeys(items or ["none"]))
     return "\n".join(lines)
+
+
+def _nests(source: PrimFunc) -> Iterator[str]:
+    """What `auto_schedule` did with each plain loop nest."""
+    for root in (stmt for stmt in source.body if isinstance(stmt, Block)):
+        said = root.annotations.get(REMARKS)
+        yield from map(str, said if isinstance(said, tuple) else ())
 
 
 def _intrinsics(source: PrimFunc) -> Iterator[str]:

@@ -26,6 +26,7 @@ IterKind: TypeAlias = Literal["spatial", "reduce", "scan", "opaque"]
 
 MAX_NESTING = 64  # of statements, whose walks are recursive
 ONE_THREAD = "one_thread"  # the key of an Attr whose body a GPU runs as a kernel of one thread
+REMARKS = "tir.remarks"  # the root block's annotation in which auto_schedule says what it did
 
 _NO_ATTRIBUTES: Attributes = MappingProxyType({})
 

@@ -164,3 +164,13 @@ def inside_spans(block: Block, spans: Iterable[Span]) -> Guard:
 
 def poly_values(values: Mapping[Var, Poly]) -> dict[Var, Expr]:
     return {var: arith.to_expr(value, var.dtype) for var, value in values.items()}
+
+
+def unused(name: str, taken: set[str]) -> str:
+    """A name, with a number if it is taken. It is added to `taken`."""
+    found, count = name, 0
+    while found in taken:
+        count += 1
+        found = f"{name}_{count}"
+    taken.add(found)
+    return found

@@ -68,7 +68,8 @@ class PackedLoops:
         self.conditions = [x for x in self.predicate if self.reusing.isdisjoint(variables(x))]
 
     def _require_box(self) -> None:
-        sizes = set(queries.sizes(self.program))
+        around = self.program.all_loops(self.program.scope(self.loop))
+        sizes = {*queries.sizes(self.program), *(x.loop_var for x in around)}
         for loop in self.indexing:
             if loop not in self.inside or self.indexing.count(loop) > 1:
                 cause = f"{name_of(loop)} must be listed once, and be {name_of(self.loop)}"

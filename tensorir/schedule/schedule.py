@@ -19,6 +19,7 @@ from tensorir.schedule.arguments import BufferKey
 from tensorir.schedule.handles import BlockRV, ExprRV, LoopRV
 from tensorir.schedule.index_map import IndexMap
 from tensorir.schedule.primitives import (
+    affine_schedule,
     annotate,
     blockize,
     cache_read_write,
@@ -26,12 +27,14 @@ from tensorir.schedule.primitives import (
     decompose_dilation,
     decompose_reduction,
     factor_out,
+    full_tiles,
     inline,
     merge,
     multiversion,
     online_reduction,
     pack,
     queries,
+    raise_loops,
     reindex,
     reverse_inline,
     rfactor,
@@ -84,6 +87,20 @@ class Schedule(ScheduleState):
         """Return the child blocks that write a buffer which outlives `scope_block`."""
         return self._step(queries.get_output_blocks, scope_block)
 
+    # Plain loop nests
+
+    def raise_loops(self, func_name: str | None = None) -> list[BlockRV]:
+        """Give each statement of the nests that have no blocks a block, and loops of its own where
+        the dependences allow. Returns the new blocks."""
+        return self._step(raise_loops.raise_loops, func_name)
+
+    def apply_affine_schedule(
+        self, outer_loops: Sequence[LoopRV], schedule: str, parallel: Sequence[str] = ()
+    ) -> list[BlockRV]:
+        """Replace adjacent nests with loops that run their blocks in the order of a map in isl's
+        notation, such as `{ B[i, j] -> [i + j, j] }`. Returns the blocks."""
+        return self._step(affine_schedule.apply_affine_schedule, outer_loops, schedule, parallel)
+
     # Loops
 
     def split(
@@ -125,11 +142,23 @@ class Schedule(ScheduleState):
         """Copy a block's body for each range of a symbolic size: up to each limit, and above."""
         return self._step(multiversion.multiversion, block, size, limits)
 
+    def separate_full_tiles(self, loop: LoopRV) -> BlockRV:
+        """Copy a perfect nest for the tiles that are whole boxes. Returns the copy of its block."""
+        return self._step(full_tiles.separate_full_tiles, loop)
+
     def parallel(self, loop: LoopRV) -> None:
         self._step(annotate.parallel, loop)
 
     def vectorize(self, loop: LoopRV) -> None:
         self._step(annotate.vectorize, loop)
+
+    def parallel_reduction(self, loop: LoopRV) -> None:
+        """Like `parallel`, but the loop may carry reductions, which get partial results."""
+        self._step(annotate.parallel_reduction, loop)
+
+    def vectorize_reduction(self, loop: LoopRV) -> None:
+        """Like `vectorize`, but the loop may carry reductions, which get partial results."""
+        self._step(annotate.vectorize_reduction, loop)
 
     def unroll(self, loop: LoopRV) -> None:
         self._step(annotate.unroll, loop)

@@ -31,6 +31,7 @@ from tensorir.ir import (
 )
 from tensorir.ir.traverse import body_exprs, substmts, variables
 from tensorir.schedule import nests
+from tensorir.schedule.primitives.full_tiles import FULL_TILE
 from tensorir.schedule.program import Program
 from tensorir.schedule.rebinding import visible_loops
 
@@ -163,6 +164,7 @@ class Nest:
         self.facts, outer = site.inside(block).facts, len(site.inside(block).guard)
         self.sizes = assumed_sizes(program, block)
         shared = frozenset(x.loop_var for x in program.all_loops(block) if x not in self.loops)
+        self.is_full_tile = FULL_TILE in program.scope(block).annotations
         accesses = block_accesses(block, site)
         self.is_scalar = all(_is_element(access) for access in accesses)
         self.commutes = all(
@@ -177,7 +179,7 @@ class Nest:
             offset = flat_index(access.buffer, access.indices, site.facts)
             guard = () if access.stmt in block.init else access.site.guard[outer:]
             conditions = tuple(poly for poly in guard_polys(guard) if poly is not None)
-            keys = _keys(access, self.facts, program.all_loops(block))
+            keys = data_keys(access)
             operand = Operand(
                 access.node, access.indices, offset, conditions, shared, keys, self.sizes
             )
@@ -191,12 +193,13 @@ class Nest:
         guarded = set(variables(block.predicate))
         scans = variables(*(it.binding for it in block.iter_vars if it.kind == "scan"))
         axes = []
-        self._visible = visible_loops(program, block)
+        self._visible = self.around if self.is_full_tile else visible_loops(program, block)
         for loop in self._visible:
             var, extent = loop.loop_var, arith.index_poly(loop.extent, site.facts)
             moves = any(i.varies({var}) for x in self.outputs for i in x.indices)
             if extent != 1:
-                size = max(estimate(extent, self.sizes), 1)
+                varies = self.is_full_tile and extent.varies(shared)
+                size = SYMBOLIC_SIZE if varies else max(estimate(extent, self.sizes), 1)
                 axes.append(Axis(loop, extent, size, not moves, var in guarded, var in scans))
         self.axes = [axis for axis in axes if axis.loop in self.loops]
         self.shared = [axis for axis in axes if axis.loop not in self.loops]
@@ -259,23 +262,23 @@ class Nest:
         return min(volume(filter(operand.uses, axes)), whole) * operand.buffer.dtype.bytes
 
 
-def _keys(access: Access, facts: Facts, loops: Sequence[For]) -> frozenset[Var]:
-    """An index that is in a let, or that goes through a view, may depend on any loop."""
-    assert isinstance(access.node, Load | Store) and access.indices is not None
-    if not any(index.is_data for index in access.indices):
+def data_keys(access: Access) -> frozenset[Var]:
+    """The loops on which a loaded index depends. One that is in a let, or that goes through a view,
+    may depend on any."""
+    if isinstance(access.node, Call) or not any(x.is_data for x in access.indices or ()):
         return frozenset()
     used = variables(*(index for index in access.node.indices if not index.is_index))
     if access.named not in (None, access.buffer) or not used or not all(x.is_index for x in used):
-        return frozenset(loop.loop_var for loop in loops)
-    return variables_in(arith.index_poly(var, facts) for var in used)
+        return frozenset(x.loop_var for x in access.site.path if isinstance(x, For))
+    return variables_in(access.site.polys(used))
 
 
 def assumed_sizes(program: Program, stmt: Block | For) -> dict[Var, int]:
     """The symbolic sizes that have an estimate of their own at a statement."""
-    return _limited_sizes(program, stmt) | _expected_sizes(program.func)
+    return _limited_sizes(program, stmt) | expected_sizes(program.func)
 
 
-def _expected_sizes(func: PrimFunc) -> dict[Var, int]:
+def expected_sizes(func: PrimFunc) -> dict[Var, int]:
     """The values that the function's attribute gives to its sizes, by name."""
     given = func.attrs.get(EXPECTED_SIZES)
     if not isinstance(given, Mapping):

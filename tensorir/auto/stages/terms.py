@@ -68,7 +68,7 @@ class Update:
         loads = [load for child in below for load in child.loads]
         is_running = any(child.is_running for child in below)
         is_running |= isinstance(node, Var) and node in self._lets
-        if isinstance(node, Load) and node.buffer in self._written:
+        if isinstance(node, Load) and self._is_accumulator(node):
             is_running = True
         elif isinstance(node, Load):
             indices = tuple(arith.index_poly(index, self.nest.facts) for index in node.indices)
@@ -77,6 +77,13 @@ class Update:
         counters = frozenset().union(*(child.counters for child in below))
         self._nodes[id(node)] = _Node(counters, tuple(dict.fromkeys(loads)), is_running)
         return self._nodes[id(node)]
+
+    def _is_accumulator(self, load: Load) -> bool:
+        """In a full tile of an update in place, the other elements of the output are inputs."""
+        if load.buffer not in self._written or not self.nest.is_full_tile:
+            return load.buffer in self._written
+        indices = tuple(arith.index_poly(index, self.nest.facts) for index in load.indices)
+        return self._operands.get((load.buffer, indices)) not in self.nest.inputs
 
     def split(self, rows: Sequence[Axis], columns: Sequence[Axis]) -> Terms:
         """The inputs are the largest subexpressions that do not use both rows and columns, and the

@@ -81,6 +81,10 @@ class Statements:
             for piece in pieces
         ]
         for place, value, mask in computed:
+            if mask is None and _is_blend(stmt):
+                value = (
+                    value.frozen()
+                )  # Or LLVM makes it a masked store, which some CPUs run slowly.
             memory.store(place, value, mask)
 
     def _bind(self, stmt: ir.Bind) -> None:
@@ -203,6 +207,13 @@ class Statements:
 
     def _block(self, block: ir.Block) -> None:
         raise BuildError(f'block "{block.name_hint}" must be lowered before code is generated')
+
+
+def _is_blend(store: ir.Store) -> bool:
+    """Whether a vector store selects between new values and those that it overwrites."""
+    arms = store.value.children[1:] if isinstance(store.value, ir.Select) else ()
+    is_kept = any(isinstance(arm, ir.Load) and arm.buffer is store.buffer for arm in arms)
+    return is_kept and store.value.dtype.lanes > 1
 
 
 def _write_task(loop: Function, layout: str, fields: list[Value]) -> str:

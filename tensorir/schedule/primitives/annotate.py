@@ -10,7 +10,7 @@ from tensorir.ir import Attribute, Block, For, IntImm, LoopKind
 from tensorir.ir.attributes import as_key
 from tensorir.schedule import preconditions
 from tensorir.schedule.program import Edit, Program, name_of
-from tensorir.schedule.verify.reordered import Concurrent, Independent
+from tensorir.schedule.verify.reordered import Concurrent, ConcurrentReduction, Independent
 
 MAX_UNROLL = 4096
 _THREADS = (
@@ -34,6 +34,18 @@ def parallel(program: Program, loop: For) -> Edit:
 
 def vectorize(program: Program, loop: For) -> Edit:
     return _with_kind(program, loop, "vectorized")
+
+
+def parallel_reduction(program: Program, loop: For) -> Edit:
+    return _with_partial_results(_with_kind(program, loop, "parallel"), loop)
+
+
+def vectorize_reduction(program: Program, loop: For) -> Edit:
+    return _with_partial_results(_with_kind(program, loop, "vectorized"), loop)
+
+
+def _with_partial_results(edit: Edit, loop: For) -> Edit:
+    return edit._replace(changes=[ConcurrentReduction(loop)])
 
 
 def unroll(program: Program, loop: For) -> Edit:

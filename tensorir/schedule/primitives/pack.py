@@ -174,12 +174,10 @@ def _require_one_output(loops: PackedLoops) -> Load:
         program.refuse(f"{name_of(block)} must store to exactly one buffer", loops.block)
     element = Load(stores[0].buffer, stores[0].indices)
     name = element.buffer.name
-    loads = [x for x in body_exprs(stmts) if isinstance(x, Load) and x.buffer is element.buffer]
-    uses: list[Store | Load] = [*stores, *loads]
-    for use in uses:
+    for use in stores:  # The gate proves that a load at other indices is of another element.
         is_plain = use.predicate is None and all(index.is_index for index in use.indices)
         if not is_plain or not structural_equal(use.indices, element.indices):
-            cause = f"{name_of(block)} does not use just one element of {name}"
+            cause = f"{name_of(block)} does not store to just one element of {name}"
             program.refuse(cause, loops.block)
     if not loops.is_visible_outside(element):
         program.refuse(f"{name} is declared inside {name_of(loops.loop)}", loops.loop)

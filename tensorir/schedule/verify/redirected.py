@@ -155,6 +155,18 @@ class Packed(Redirected):
                 program.refuse(cause + (write.named or write.buffer).name, write.node)
 
 
+class Privatized(Redirected):
+    """Each iteration of a loop gets its own copy of a temporary, so it must write what it reads."""
+
+    inside: Sequence[Access]
+    loop: For
+
+    def check(self, before: Program, after: Program) -> None:
+        depth = self.inside[0].site.time.index(self.loop.loop_var) + 1
+        if gap := reads_unwritten(self.inside, depth):
+            before.refuse(f"{describe_gap(gap)} might come from another iteration", self.loop)
+
+
 class Realigned(Redirected):
     """The stride of one axis of a buffer is padded. No call may expect that axis to be dense."""
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NoReturn
+from functools import cached_property
+from typing import TYPE_CHECKING, NoReturn
 
 from tensorir.analysis import races
 from tensorir.analysis.accesses import Access, by_memory
 from tensorir.analysis.allocation import is_private
 from tensorir.analysis.dependences import (
     Conflict,
+    carried_by,
     common_depth,
     conflicting_pairs,
     distinct,
@@ -20,6 +22,7 @@ from tensorir.analysis.dependences import (
     reversed_by,
 )
 from tensorir.analysis.memory import WORLD
+from tensorir.analysis.partial_results import remaining_races
 from tensorir.arith import Poly
 from tensorir.ir import Block, Buffer, For, Load, Stmt, Store, Var
 from tensorir.schedule.program import Change, Program
@@ -29,6 +32,10 @@ from tensorir.schedule.verify.conflicts import (
     require_distinct_elements,
 )
 from tensorir.schedule.verify.stability import read_settled_values
+
+if TYPE_CHECKING:
+    from tensorir.analysis.polyhedra.model import Model
+    from tensorir.analysis.polyhedra.schedules import Part
 
 
 class Reordered(Change):
@@ -113,6 +120,61 @@ class Interleaved(Reordered):
                 refuse_reversal(after, conflict, a.node)
 
 
+class Distributed(Reordered):
+    """A loop runs all its iterations for some statements first, and then for the later ones."""
+
+    loop: For
+    first: Sequence[Access]
+    later: Sequence[Access]
+
+    @cached_property
+    def conflict(self) -> Conflict | None:
+        var = self.loop.loop_var
+        pairs = (
+            pair for pair in conflicting_pairs(self.later, self.first) if var in pair[0].site.time
+        )
+        return next(filter(None, (carried_by(a, b, var) for a, b in pairs)), None)
+
+    def check(self, before: Program, after: Program) -> None:
+        if self.conflict is not None:
+            refuse_reversal(before, self.conflict, self.loop)
+
+
+class Postponed(Reordered):
+    """Some accesses run later, after or among others, of which none may use the same memory."""
+
+    moved: Sequence[Access]
+    passed: Sequence[Access]
+
+    @cached_property
+    def conflict(self) -> tuple[Access, Access] | None:
+        own = [access for access in self.moved if not access.is_write]
+        return next(conflicting_pairs(self.moved, [*self.passed, *own]), None)
+
+    def check(self, before: Program, after: Program) -> None:
+        if self.conflict is not None:
+            before.refuse(f"{self.conflict[0].buffer.name} would be used in a different order")
+
+
+class Rescheduled(Reordered):
+    """The instances of some nests run in the order of the times that an affine schedule gives."""
+
+    model: Model
+    parts: Sequence[Part]
+    parallel: Sequence[str]  # the names of some loops
+
+    def check(self, before: Program, after: Program) -> None:
+        from tensorir.analysis.polyhedra.schedules import race, reversed_dependence
+
+        if conflict := reversed_dependence(self.model, self.parts):
+            refuse_reversal(before, conflict, conflict.second.access.node)
+        for name in self.parallel:
+            if conflict := race(self.model, self.parts, name):
+                what = conflict.cell or conflict.first.access.buffer.name
+                cause = f"the iterations of parallel loop {name} would share {what}."
+                before.refuse(f"{cause}\n  {races.describe(conflict)}", conflict.second.access.node)
+
+
 class Unordered(Reordered):
     """A block's accesses may run in any order, except those to the same intrinsic operand."""
 
@@ -150,6 +212,19 @@ class Concurrent(Reordered):
             conflict = next((x for x in _races(after, loop) if _parties(x) not in known), None)
         if conflict is not None:
             _refuse_race(after, loop, conflict)
+
+
+class ConcurrentReduction(Reordered):
+    """As `Concurrent`, but the build keeps partial results for the loop's accumulations."""
+
+    loop: For
+
+    def check(self, before: Program, after: Program) -> None:
+        loop = after.now(self.loop)
+        inside = after.accesses_in(loop)
+        private = races.private_memories(loop, inside, after.memories)
+        if conflict := next(remaining_races(loop, inside, private), None):
+            after.refuse(races.describe_race(loop, conflict), loop)
 
 
 class Independent(Reordered):

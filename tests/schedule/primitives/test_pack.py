@@ -291,7 +291,7 @@ def test_a_vector_store():
         """)
     )
     (i,) = sch.get_loops("C")
-    with refused(sch, "does not use just one element of C"):
+    with refused(sch, "does not store to just one element of C"):
         sch.pack_write("C", i, [[i]])
     with refused(sch, "no expression of A alone"):
         sch.pack_read("C", ["A"], i, [[i]])

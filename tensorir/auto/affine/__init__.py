@@ -1,0 +1,1 @@
+"""Scheduling plain loop nests: raise them to blocks, and plan what the other rules cannot."""

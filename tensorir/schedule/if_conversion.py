@@ -1,0 +1,87 @@
+"""If-conversion in plain loops: a branch on data that sets one element, or only
+scalars, becomes stores of selected values."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tensorir import arith
+from tensorir.analysis.accumulations import sums_onto_cell
+from tensorir.analysis.sites import is_exact
+from tensorir.ir import (
+    BOOL,
+    Binary,
+    Bind,
+    Body,
+    Expr,
+    If,
+    Load,
+    Stmt,
+    Store,
+    Var,
+    build,
+    calls,
+    structural_equal,
+)
+from tensorir.ir.rewrite import map_stmts
+from tensorir.schedule.scalar_expansion import has_loops, is_plain
+
+
+def tests_indices(condition: Expr) -> bool:
+    return is_exact(arith.read_guard(condition, arith.Facts())) and not calls.has_effects(condition)
+
+
+def without_branches(stmt: Stmt) -> Body:
+    return map_stmts((stmt,), _converted) if is_plain(stmt) and has_loops([stmt]) else (stmt,)
+
+
+def _converted(stmt: Stmt) -> Body:
+    if not isinstance(stmt, If) or tests_indices(stmt.condition):
+        return (stmt,)
+    if len(stmt.then_case) > 1 and not stmt.else_case and all(map(_sets_scalar, stmt.then_case)):
+        let = Bind(Var("is_taken", BOOL, is_data=True), stmt.condition)
+        return let, *(_unless(x, let.var) for x in stmt.then_case if isinstance(x, Store))
+    stores = [x for body in stmt.bodies for x in body if len(body) == 1 and _is_simple(x)]
+    if len(stores) != sum(map(len, stmt.bodies)) or not stmt.then_case:
+        return (stmt,)
+    yes, *others = (x for x in stores if isinstance(x, Store))
+    if not others:
+        value = _extreme(stmt.condition, yes)
+    elif others[0].buffer is yes.buffer and structural_equal(others[0].indices, yes.indices):
+        value = build.select(stmt.condition, yes.value, others[0].value, "if_then_else")
+    else:
+        value = None
+    return (stmt,) if value is None else (replace(yes, value=value),)
+
+
+def _is_simple(stmt: Stmt) -> bool:
+    """An accumulation is left alone, since its multiply and add are fused only at the top."""
+    if not isinstance(stmt, Store) or stmt.predicate is not None or stmt.value.dtype.lanes > 1:
+        return False
+    return all(index.is_index for index in stmt.indices) and not sums_onto_cell(stmt)
+
+
+def _sets_scalar(stmt: Stmt) -> bool:
+    if not (isinstance(stmt, Store) and _is_simple(stmt) and stmt.buffer.scope == "local"):
+        return False
+    return all(build.equals(size, 1) for size in stmt.buffer.shape)
+
+
+def _unless(store: Store, is_taken: Expr) -> Store:
+    old = Load(store.buffer, store.indices)
+    return replace(store, value=build.select(is_taken, store.value, old, "if_then_else"))
+
+
+def _extreme(condition: Expr, store: Store) -> Expr | None:
+    """The new value of the element in `if x < A[i]: A[i] = x`, and its like."""
+    if not isinstance(condition, Binary) or condition.op not in ("<", "<=", ">", ">="):
+        return None
+    if calls.has_effects(condition):
+        return None
+    cell = Load(store.buffer, store.indices)
+    for (old, new), smaller in (condition.children, ">"), (condition.children[::-1], "<"):
+        if structural_equal(old, cell) and structural_equal(new, store.value):
+            if cell.dtype.is_integer:  # Floats would differ at NaN, and at the sign of zero.
+                return Binary("min" if condition.op[0] == smaller else "max", old, new)
+            return build.select(condition, new, old, "if_then_else")
+    return None

@@ -1,0 +1,243 @@
+"""Completing the blocks of `raise_loops`: rectangular loops, inits, iterators and names."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tensorir import arith
+from tensorir.analysis.accesses import Access, block_accesses, nested_accesses
+from tensorir.analysis.dependences import conflicting_pairs, may_meet
+from tensorir.analysis.reductions import reduction_of
+from tensorir.analysis.rewriter import SiteRewriter
+from tensorir.analysis.sites import Site
+from tensorir.arith import Poly, variable
+from tensorir.arith.guards import conjuncts, guard_expr
+from tensorir.ir import TRUE, Block, Body, For, IterKind, IterVar, Range, Stmt, Store, Var, build
+from tensorir.ir.rewrite import Substitution
+from tensorir.ir.traverse import substmts
+from tensorir.schedule import nests
+from tensorir.schedule.program import Change, Program
+from tensorir.schedule.signatures import with_signature
+from tensorir.schedule.verify.reordered import Postponed
+
+
+def completed(program: Program, old: Container[int]) -> tuple[Program, list[Change]]:
+    """`old` has the ids of the blocks that are not new."""
+    boxes = _Boxes(old)
+    program = program.with_func(boxes.function(program.func, program.context))
+    names = {x.name_hint for x in substmts(program.func.body) if isinstance(x, Block)}
+    func = _Iterators(old, names).function(program.func, program.context)
+    return program.with_func(func), boxes.changes
+
+
+class _Nest(NamedTuple):
+    loops: list[For]
+    block: Block
+
+
+def _new_nest(stmt: Stmt, old: Container[int]) -> _Nest | None:
+    """The loops of a perfect nest around one new block."""
+    loops = nests.chain_from(stmt) if isinstance(stmt, For) else []
+    match loops[-1].body if loops else (stmt,):
+        case (Block() as block,) if block.id not in old:
+            return _Nest(loops, block)
+    return None
+
+
+class _Structure(SiteRewriter):
+    """Rewrites the statements outside the blocks, and no expressions."""
+
+    def __init__(self, old: Container[int]) -> None:
+        super().__init__()
+        self.old = old
+
+    def stmt(self, stmt: Stmt) -> Body:
+        if not any(isinstance(x, Block) and x.id not in self.old for x in substmts((stmt,))):
+            return (stmt,)
+        return (stmt.with_bodies([self.nested(stmt, slot) for slot in range(len(stmt.bodies))]),)
+
+
+# Loops and inits
+
+
+class _Boxes(_Structure):
+    def __init__(self, old: Container[int]) -> None:
+        super().__init__(old)
+        self.changes: list[Change] = []
+
+    def stmt(self, stmt: Stmt) -> Body:
+        nest = _new_nest(stmt, self.old)
+        return super().stmt(stmt) if nest is None else _rectangular(nest, self.site)
+
+    def body(self, body: Body) -> Body:
+        placed = list(self.site.statements(super().body(body)))
+        result: list[Stmt | None] = [stmt for stmt, _ in placed]
+        accesses: dict[int, list[Access]] = {}
+
+        def of(position: int) -> list[Access]:
+            if position not in accesses:
+                accesses[position] = nested_accesses(*placed[position])
+            return accesses[position]
+
+        for position, (stmt, site) in enumerate(placed):
+            nest = _new_nest(stmt, self.old)
+            if nest is None or not _is_reduction(nest, site):
+                continue
+            write = next(access for access in of(position) if access.is_write)
+            users = (
+                n for n in range(position)[::-1] if any(a.memory == write.memory for a in of(n))
+            )
+            if (first := next(users, None)) is None or result[first] is not placed[first][0]:
+                continue
+            others = [a for n in range(first + 1, position + 1) for a in of(n)]
+            others = [a for a in others if not (a.reduction and a.under(nest.block))]
+            change, start = Postponed(of(first), others), _new_nest(placed[first][0], self.old)
+            init = start and not change.conflict and _as_init(start, nest, site)
+            if init and not site.scope.has_jumps:
+                (result[position],) = nests.nest(nest.loops, (replace(nest.block, init=(init,)),))
+                result[first] = None
+                self.changes.append(change)
+        return tuple(stmt for stmt in result if stmt is not None)
+
+
+def _rectangular(nest: _Nest, site: Site) -> Body:
+    """Bounds that depend on other loops of the nest become a predicate, so that the loops can be
+    reordered. Lowering turns it back into bounds."""
+    own = {loop.loop_var for loop in nest.loops}
+    if not all(loop.min.is_index and loop.extent.is_index for loop in nest.loops):
+        return nests.nest(nest.loops, (nest.block,))
+    loops, limits, shifts = [], list[Poly](), Substitution({})
+    for loop in nest.loops:
+        var = loop.loop_var
+        low, extent = site.polys(map(shifts.expr, (loop.min, loop.extent)))
+        if low.varies(own) or extent.varies(own):
+            first, _ = arith.bounds(low, own, site.facts)
+            _, stop = arith.bounds(low + extent, own, site.facts)
+            _, most = arith.bounds(extent, own, site.facts)
+            if first is None or stop is None or most is None:
+                return nests.nest(nest.loops, (nest.block,))
+            count = variable(var) - low
+            box = (stop - first).value
+            if not extent.varies(own) or (not most.terms and (box is None or box > 2 * most.const)):
+                # The range is a band, which a loop over the offset from its start fits better.
+                shifts.values[var] = arith.to_expr(low + variable(var), var.dtype)
+                count, first, stop = variable(var), Poly.of(0), most
+            start, size = (arith.to_expr(bound, var.dtype) for bound in (first, stop - first))
+            loop = replace(loop, min=start, extent=size)
+            limits += *conjuncts(count), *conjuncts(extent - count - 1)
+        else:
+            loop = replace(loop, min=shifts.expr(loop.min), extent=shifts.expr(loop.extent))
+        loops.append(loop)
+        site = site.inside(loop)
+    block = shifts.parts(nest.block)
+    needed = guard_expr(tuple(limit for limit in limits if not site.facts.nonnegative(limit)))
+    return nests.nest(loops, (replace(block, predicate=build.all_of([needed, block.predicate])),))
+
+
+def _is_reduction(nest: _Nest, site: Site) -> bool:
+    """Whether it accumulates into distinct elements, each of which gets at least one term."""
+    store = nest.block.body[0]
+    if len(nest.block.body) > 1 or nest.block.predicate != TRUE or not isinstance(store, Store):
+        return False
+    if not all(loop.min.is_index and loop.extent.is_index for loop in nest.loops):
+        return False
+    spatial = _indexing(store, nest.loops, site)
+    reducing = [loop for loop in nest.loops if spatial is not None and loop not in spatial.values()]
+    is_filled = all(site.facts.nonnegative(site.poly(loop.extent) - 1) for loop in reducing)
+    return bool(reducing) and is_filled and reduction_of(store) is not None
+
+
+def _indexing(store: Store, loops: Sequence[For], site: Site) -> dict[int, For] | None:
+    """The loop that moves each axis of a store, if no axis has two and no loop moves two."""
+    found, own = dict[int, For](), {loop.loop_var: loop for loop in loops}
+    for axis, index in enumerate(site.polys(store.indices)):
+        varying = index.split(own.keys())[0]
+        if varying.terms and (varying.atom is None or varying.atom.var not in own):
+            return None
+        for var in varying.variables:
+            found[axis] = own[var]
+    return found if len(set(found.values())) == len(found) else None
+
+
+def _as_init(start: _Nest, nest: _Nest, site: Site) -> Store | None:
+    """The store of `start` in the loops of a reduction, if it sets exactly that one's results."""
+    first, store = start.block.body[0], nest.block.body[0]
+    assert isinstance(store, Store)
+    if len(start.block.body) > 1 or start.block.predicate != TRUE or start.block.init:
+        return None
+    if not isinstance(first, Store) or first.buffer is not store.buffer or first.predicate:
+        return None
+    mine, theirs = _indexing(first, start.loops, site), _indexing(store, nest.loops, site)
+    if mine is None or not theirs or mine.keys() != theirs.keys() or len(mine) != len(start.loops):
+        is_scalar = not start.loops and theirs == {}
+        if not is_scalar:
+            return None
+    pairs = [(loop, (theirs or {})[axis]) for axis, loop in (mine or {}).items()]
+    for a, b in pairs:
+        is_alike = site.polys((a.min, a.extent)) == site.polys((b.min, b.extent))
+        if not is_alike or a.loop_var.dtype is not b.loop_var.dtype:
+            return None
+    init = Substitution({a.loop_var: b.loop_var for a, b in pairs}).parts(first)
+    if site.polys(init.indices) != site.polys(store.indices):
+        return None
+    return replace(init, indices=store.indices)
+
+
+# Iterators
+
+
+class _Iterators(_Structure):
+    def __init__(self, old: Container[int], names: set[str]) -> None:
+        super().__init__(old)
+        self.names = names
+
+    def stmt(self, stmt: Stmt) -> Body:
+        if not isinstance(stmt, Block) or stmt.id in self.old:
+            return super().stmt(stmt)
+        loops = [x for x in self.site.path if isinstance(x, For)]
+        accesses = block_accesses(replace(stmt, init=()), self.site)
+        own = nests.own_loops(loops) if stmt.init else []
+        iterators, taken = [], set[str]()
+        for loop in loops:
+            kind = _kind(loop.loop_var, accesses)
+            if stmt.init:  # Exactly the loops of the reduction decide when the init runs.
+                (store,) = (x for x in stmt.init if isinstance(x, Store))
+                is_term = (
+                    loop in own
+                    and loop not in (_indexing(store, own, self.outer(own)) or {}).values()
+                )
+                kind = "reduce" if is_term else "scan" if kind == "reduce" else kind
+            var = Var(nests.unused(f"v{loop.loop_var.name}", taken), loop.loop_var.dtype)
+            iterators.append(IterVar(var, self.domain(loop, own), kind, loop.loop_var))
+        init, body = (nests.in_iterators(part, iterators) for part in stmt.bodies)
+        stores = (x.buffer.name for x in substmts(body[::-1]) if isinstance(x, Store))
+        name = nests.unused(next(stores, "call"), self.names)
+        block = replace(stmt, name_hint=name, iter_vars=tuple(iterators), init=init, body=body)
+        return (with_signature(block),)
+
+    def outer(self, loops: Sequence[For]) -> Site:
+        """A site at which the variables of unit loops are still variables."""
+        return self.site._replace(facts=arith.Facts())
+
+    def domain(self, loop: For, own: Sequence[For]) -> Range:
+        """A loop's range, or the box around it if that depends on other loops."""
+        var, free = loop.loop_var, set(self.site.loops)
+        bounds = self.site.polys((loop.min, loop.extent))
+        if loop in own or not any(bound.varies(free) for bound in bounds):
+            return Range(loop.min, loop.extent)
+        low, high = arith.bounds(self.site.poly(var), free, self.site.facts)
+        if low is None or high is None:
+            low, high = Poly.of(0), Poly.of(2**31 - 2)
+        return Range(arith.to_expr(low, var.dtype), arith.to_expr(high - low + 1, var.dtype))
+
+
+def _kind(var: Var, accesses: Sequence[Access]) -> IterKind:
+    kind: IterKind = "spatial"
+    for a, b in conflicting_pairs(accesses, accesses):
+        if (kind == "spatial" or not a.commutes_with(b)) and may_meet(a, b, 0, var):
+            if not a.commutes_with(b):
+                return "scan"
+            kind = "reduce"
+    return kind
