@@ -4,7 +4,14 @@ import textwrap
 
 import numpy as np
 import pytest
-from schedule.checks import accepted, assert_interpreted_alike, blocks, refused, temporaries
+from schedule.checks import (
+    accepted,
+    assert_interpreted_alike,
+    blocks,
+    refused,
+    refused_unless,
+    temporaries,
+)
 from support import random_arguments, results
 
 import tensorir
@@ -353,3 +360,22 @@ def test_an_extra_step_does_not_run_the_init():
     i, k = sch.get_loops("C")
     with refused(sch, "might run its init"):
         sch.pack_write("C", i, [[i]], padded=[k])
+
+
+@pytest.mark.parametrize(("first", "is_legal"), [("k + 1", True), ("k", False)])
+def test_pack_write_of_a_block_that_reads_other_elements_of_its_output(first, is_legal):
+    original = tensorir.parse(f"""
+@T.prim_func
+def main(A: T.Buffer((8,), "int32")):
+    for k in range(4):
+        for t, j in T.grid(2, 3):
+            with T.block("A"):
+                vk = T.axis.scan(4, k)
+                vt = T.axis.scan(2, t)
+                vj = T.axis.scan(8, {first} + j)
+                A[vj] = A[vj] - A[vk] * vt
+""")
+    with accepted(original) as sch:
+        _, t, j = sch.get_loops("A")
+        with refused_unless(is_legal, sch, "A"):
+            sch.pack_write("A", t, [[j]])

@@ -239,6 +239,11 @@ class Chooser:
         loop = self.loop(lambda loop: loop.extent and (not loop.is_reduce or self.chance(0.3)))
         yield step("vectorize", loop.code)
 
+    @weight(1)
+    def concurrent_reduction(self):
+        primitive = self.rng.choice(["parallel_reduction", "vectorize_reduction"])
+        yield step(primitive, self.loop(lambda loop: loop.is_reduce).code)
+
     @weight(2)
     def unroll(self):
         yield step("unroll", self.loop(lambda loop: (loop.extent or 99) <= 8).code)
@@ -246,6 +251,33 @@ class Chooser:
     @weight(0.4)
     def bind(self):
         yield step("bind", self.loop().code, self.rng.choice(["blockIdx.x", "threadIdx.x"]))
+
+    # Plain loop nests
+
+    @weight(0.5)
+    def raise_loops(self):
+        yield step("raise_loops")
+
+    @weight(2)
+    def apply_affine_schedule(self):
+        """The loops that only one block is in, permuted, and perhaps reversed, skewed or tiled."""
+        block = self.block(lambda block: block.loops)
+        shared = {x.node for other in self.blocks if other is not block for x in other.loops}
+        loops = [loop for loop in block.loops if loop.node not in shared][-3:]
+        if not loops:
+            raise NoCandidate
+        names = [f"i{k}" for k in range(len(loops))]
+        first, *rest = order = self.rng.sample(names, len(names))
+        outer = self.rng.choice([first, f"-{first}", " + ".join(order), f"floor({first}/3)"])
+        times = ", ".join([f"outer = {outer}", *rest, first])
+        text = f"{{ {block.node.name_hint}[{', '.join(names)}] -> [{times}] }}"
+        options = self.options(parallel=["outer"])
+        yield step("apply_affine_schedule", [loops[0].code], text, **options)
+
+    @weight(1.5)
+    def separate_full_tiles(self):
+        block = self.block(lambda block: block.loops and block.node.predicate != ir.TRUE)
+        yield step("separate_full_tiles", self.pick(block.loops[-2:]).code)
 
     # Moving blocks
 
