@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+import re
+from collections.abc import Container, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from tensorir import arith
@@ -11,7 +12,11 @@ from tensorir.analysis.partial_results import with_reductions
 from tensorir.analysis.sites import Site, leaves
 from tensorir.arith import Guard, Poly, variable
 from tensorir.arith.guards import guard_polys
-from tensorir.ir import Block, Expr, For, If, Stmt, Var, build
+from tensorir.ir import Allocate, Assert, Bind, Block, Expr, For, If, Jump, Stmt, Var, While, build
+
+_KEYWORDS = {"and", "or", "not", "implies", "exists", "true", "false", "min", "max", "mod", "rat"}
+_KEYWORDS |= {"floor", "ceil", "floord", "ceild", "infty", "infinity", "nan"}
+_OBSTACLES = {While: "a while loop around other loops", Jump: "a jump", Assert: "an assert"}
 
 
 class NotAffine(Exception):
@@ -28,6 +33,17 @@ class Statement:
     residue: Expr  # the part of its predicate that is not affine
     site: Site
     accesses: tuple[Access, ...]  # to the memory that outlives an instance
+
+
+def identifier(name: str, taken: Container[str]) -> str:
+    """A name that isl can read, and that is not taken."""
+    stem = re.sub(r"[^A-Za-z0-9_]", "_", name)
+    stem = stem if stem[:1].isalpha() and stem.lower() not in _KEYWORDS else f"x{stem}"
+    found, count = stem, 0
+    while found in taken:
+        count += 1
+        found = f"{stem}_{count}"
+    return found
 
 
 def is_affine(poly: Poly, free: Set[Var]) -> bool:
@@ -64,8 +80,12 @@ def _statements(stmt: Stmt, site: Site, loops: Sequence[Var], domain: Guard) -> 
     elif isinstance(stmt, If):
         guards = [arith.read_guard(stmt.condition, site.facts, holds) for holds in (True, False)]
         what = f"the condition {stmt.condition} is"
+    elif isinstance(stmt, Bind | Allocate):
+        name = stmt.var.name if isinstance(stmt, Bind) else stmt.buffer.name
+        raise NotAffine(f"{name} is defined between its statements", stmt)
     else:
-        raise NotAffine("it has a statement that is not a loop, a branch or a block", stmt)
+        what = _OBSTACLES.get(type(stmt), "a statement outside any block")
+        raise NotAffine(f"it has {what}", stmt)
     for slot, (body, guard) in enumerate(zip(stmt.bodies, guards, strict=True)):
         if not is_affine_guard(guard, set(loops)):
             raise NotAffine(f"{what} not affine", stmt)

@@ -38,7 +38,18 @@ def spans_of(shape: Iterable[Expr], facts: Facts) -> list[Span]:
 def enclosing(ends: Sequence[tuple[Poly | None, Poly | None]], limit: Span, facts: Facts) -> Span:
     """A span that contains some ranges, narrowed to `limit`. It is `limit` if an end is unknown."""
     low, high = arith.hull(ends, facts)
+    if low is None or high is None:
+        wider = [(_unclamped(a, "max", facts), _unclamped(b, "min", facts)) for a, b in ends]
+        low, high = arith.hull(wider, facts)
     return limit if low is None or high is None else Span(low, high).narrowed(limit, facts)
+
+
+def _unclamped(end: Poly | None, kind: str, facts: Facts) -> Poly | None:
+    """`i + 1` for `min(i + 1, n - 1)`. Unlike the minimum, it can be compared with `i`."""
+    if end is None or end.atom is None or end.atom.kind != kind:
+        return end
+    moving = [arg for arg in end.atom.args if arg.varies(facts.ranges.keys())]
+    return moving[0] if len(moving) == 1 else end
 
 
 def in_spans(spans: Iterable[tuple[Var, Span]]) -> Guard:

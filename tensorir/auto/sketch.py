@@ -102,15 +102,17 @@ class Sketch:
 
     def shared_loops(self, block: BlockRV, nest: Nest) -> dict[Axis, LoopRV]:
         """The loops around a block's own, including those outside a block without iterators."""
-        name = self.func.name
-        return {x: LoopRV(x.loop.id, name, x.var.name, weakref.ref(self.sch)) for x in nest.shared}
+        return {axis: self.handle(axis.loop) for axis in nest.shared}
+
+    def handle(self, loop: For) -> LoopRV:
+        return LoopRV(loop.id, self.func.name, loop.loop_var.name, weakref.ref(self.sch))
 
     def outermost(self, loop: LoopRV) -> LoopRV:
         """The top of the nest that a loop is in, whose loops may have one iteration."""
         path = self.program.paths[loop.id]
         *_, top = itertools.takewhile(lambda stmt: isinstance(stmt, For), reversed(path))
         assert isinstance(top, For)
-        return LoopRV(top.id, loop.function, top.loop_var.name, weakref.ref(self.sch))
+        return self.handle(top)
 
     def unit_loops(self, block: BlockRV) -> list[LoopRV]:
         """The block's loops of extent 1. They are not axes, but steps must account for them."""

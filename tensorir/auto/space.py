@@ -42,10 +42,8 @@ class Space:
         sketch = Sketch(sch, self.machine, choices, self.intrinsics)
         raised = plain_nests.raise_loops(sketch)
         target, left = self.machine.target, self._blocks_left(sketch)
-        if not (target.gpu or target.accelerator):
-            done = plain_nests.schedule_for_cpu(sketch, [x for x in raised if x in left])
-            left = {block: name for block, name in left.items() if block not in done}
-        names = {block: name for block, name in left.items() if sketch.is_open(block)}
+        done = plain_nests.schedule_raised(sketch, [block for block in raised if block in left])
+        names = {x: name for x, name in left.items() if x not in done and sketch.is_open(x)}
         if target.gpu or target.accelerator:
             names = accumulators.widen(sketch, inlining.skip_inserted_zeros(sketch, names))
             (gpu_rules.schedule_kernels if target.gpu else accelerator.schedule_stages)(

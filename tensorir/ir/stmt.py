@@ -128,6 +128,11 @@ class For(_OneBody):
     def is_unit(self) -> bool:
         return isinstance(self.extent, IntImm) and self.extent.value == 1
 
+    @property
+    def is_ragged(self) -> bool:
+        """Whether its bounds depend on data, as those of a sparse matrix's row do."""
+        return not (self.min.is_index and self.extent.is_index)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class While(_OneBody):

@@ -3,17 +3,21 @@ scalars, becomes stores of selected values."""
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 
 from tensorir import arith
 from tensorir.analysis.accumulations import sums_onto_cell
+from tensorir.analysis.plain_nests import loads_in
 from tensorir.analysis.sites import is_exact
 from tensorir.ir import (
     BOOL,
     Binary,
     Bind,
     Body,
+    Buffer,
     Expr,
+    For,
     If,
     Load,
     Stmt,
@@ -24,6 +28,8 @@ from tensorir.ir import (
     structural_equal,
 )
 from tensorir.ir.rewrite import map_stmts
+from tensorir.ir.traverse import used_buffers
+from tensorir.schedule import nests
 from tensorir.schedule.scalar_expansion import has_loops, is_plain
 
 
@@ -31,12 +37,27 @@ def tests_indices(condition: Expr) -> bool:
     return is_exact(arith.read_guard(condition, arith.Facts())) and not calls.has_effects(condition)
 
 
-def without_branches(stmt: Stmt) -> Body:
-    return map_stmts((stmt,), _converted) if is_plain(stmt) and has_loops([stmt]) else (stmt,)
+def without_branches(stmt: Stmt, parameters: Container[Buffer]) -> Body:
+    """A branch on indices is better as two nests, unless it is all of a stage in a pipeline: only a
+    temporary with one writer can be fused."""
+    if not (is_plain(stmt) and has_loops([stmt])):
+        return (stmt,)
+    chain = nests.chain_from(stmt) if isinstance(stmt, For) else []
+    if chain and not all(buffer in parameters for buffer in used_buffers((stmt,))):
+        match map_stmts(chain[-1].body, _converted):
+            case (Store() as store,) if not any(
+                x.buffer is store.buffer for x in loads_in(store.value)
+            ):
+                return nests.nest(chain, (store,))
+    return map_stmts((stmt,), lambda x: (x,) if _is_on_indices(x) else _converted(x))
+
+
+def _is_on_indices(stmt: Stmt) -> bool:
+    return isinstance(stmt, If) and tests_indices(stmt.condition)
 
 
 def _converted(stmt: Stmt) -> Body:
-    if not isinstance(stmt, If) or tests_indices(stmt.condition):
+    if not isinstance(stmt, If):
         return (stmt,)
     if len(stmt.then_case) > 1 and not stmt.else_case and all(map(_sets_scalar, stmt.then_case)):
         let = Bind(Var("is_taken", BOOL, is_data=True), stmt.condition)

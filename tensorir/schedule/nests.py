@@ -174,3 +174,9 @@ def unused(name: str, taken: set[str]) -> str:
         found = f"{name}_{count}"
     taken.add(found)
     return found
+
+
+def any_index(loop: For) -> Range:
+    """The domain of an iterator whose loop's bounds are loaded, and must not be loaded again."""
+    dtype = loop.loop_var.dtype
+    return Range(IntImm(0, dtype), IntImm(dtype.limits[1], dtype))

@@ -76,6 +76,8 @@ class PackedLoops:
                 self.program.refuse(f"{cause} or a loop inside it", loop)
         for loop in self.inside:
             bounds = loop.min, loop.extent
+            if loop.is_ragged and loop in self.others and not self.block.init:
+                continue  # It only repeats the uses of the cache.
             if not (all(x.is_index for x in bounds) and sizes.issuperset(variables(*bounds))):
                 self.program.refuse(f"the bounds of {name_of(loop)} are not fixed", loop)
 

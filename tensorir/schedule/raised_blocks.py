@@ -229,7 +229,7 @@ class _Iterators(_Structure):
             return Range(loop.min, loop.extent)
         low, high = arith.bounds(self.site.poly(var), free, self.site.facts)
         if low is None or high is None:
-            low, high = Poly.of(0), Poly.of(2**31 - 2)
+            return nests.any_index(loop)
         return Range(arith.to_expr(low, var.dtype), arith.to_expr(high - low + 1, var.dtype))
 
 

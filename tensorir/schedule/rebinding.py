@@ -37,7 +37,7 @@ class LoopView:
         if not all(it.binding.is_index for it in block.iter_vars):
             program.refuse(f"an iterator of {name_of(block)} is bound to data", block)
         self.loops = visible_loops(program, block)
-        for loop in (x for x in self.loops if not x.min.is_index):
+        for loop in (x for x in self.loops if block.init and not x.min.is_index):
             program.refuse(f"the start of {name_of(loop)} depends on data", loop)
         self.kinds: dict[Var, IterKind] = {}
         for it in sorted(block.iter_vars, key=lambda it: it.kind != "spatial"):
@@ -65,6 +65,8 @@ class LoopView:
         """A block whose bodies use loop variables, with an iterator for each of `loops`."""
         kinds = {} if is_spatial else self.kinds
         iterators = [nests.iterator_for(x, kind=kinds.get(x.loop_var, "spatial")) for x in loops]
+        for position in (n for n, loop in enumerate(loops) if not loop.min.is_index):
+            iterators[position] = replace(iterators[position], dom=nests.any_index(loops[position]))
         init, body = (nests.in_iterators(part, iterators) for part in block.bodies)
         return with_signature(replace(block, iter_vars=tuple(iterators), init=init, body=body))
 

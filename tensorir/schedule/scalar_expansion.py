@@ -44,12 +44,15 @@ from tensorir.ir import (
     calls,
 )
 from tensorir.ir.rewrite import Rewriter, as_data, updated
-from tensorir.ir.traverse import own_exprs, subexprs, substmts, variables
+from tensorir.ir.traverse import defined_variables, own_exprs, subexprs, substmts, variables
 from tensorir.schedule.primitives import queries
 from tensorir.schedule.program import Change, Program
 from tensorir.schedule.verify.redirected import Privatized
 
 _LARGEST_LET = 64  # nodes
+_MOST_PADDING = (
+    16  # An axis starts at 0 if its loop nearly does, so that its index is the variable.
+)
 
 
 def is_plain(stmt: Stmt) -> bool:
@@ -66,11 +69,16 @@ def has_loops(body: Sequence[Stmt]) -> bool:
 
 
 def is_divisible(loop: For) -> bool:
-    """Whether the loop may be distributed. One around a loop whose bounds are loaded stays whole,
-    since a second pass over such rows costs more than it could gain."""
+    """Whether the loop may be distributed. One over the rows of a sparse matrix stays whole, since
+    a second pass over the rows costs more than it could gain."""
     stmts = list(substmts((loop,)))
-    is_regular = all(x.min.is_index and x.extent.is_index for x in stmts if isinstance(x, For))
-    return is_regular and not jumps_out(loop.body) and not any(type(x) is Assert for x in stmts)
+    keys = variables(
+        *(y for x in stmts if isinstance(x, For) and x.is_ragged for y in own_exprs(x))
+    )
+    own = set(defined_variables((loop,)))
+    if loop.is_ragged or any(var is loop.loop_var or (var.is_data and var in own) for var in keys):
+        return False
+    return not jumps_out(loop.body) and not any(type(x) is Assert for x in stmts)
 
 
 def live_range(body: Body, position: int) -> range:
@@ -263,9 +271,11 @@ def _expanded(program: Program) -> Program:
                 axes = _axes(definition, accesses, site.inside(stmt), sizes)
                 # An outer loop that gets no axis stays parallel only if it keeps the allocation.
                 loops = [x for x in (*site.path, stmt) if isinstance(x, For) and not x.is_unit]
-                shared = (x for x in reversed(loops) if x.loop_var not in axes)
+                shared = (
+                    x for x in reversed(loops) if x.loop_var not in axes or not is_divisible(x)
+                )
                 home = next((x for x in shared if _is_parallel(program, x)), None)
-                inner = [x.loop_var for x in loops[loops.index(home) if home else 0 :]]
+                inner = [x.loop_var for x in loops[loops.index(home) + 1 if home else 0 :]]
                 if home is not stmt:
                     expander.add(definition, {x: axes[x] for x in inner if x in axes}, home)
     body = expander.body(root.body)
@@ -309,7 +319,8 @@ def _axes(
         low, high = arith.bounds(variable(var), set(site.loops), site.facts)
         if low is None or high is None or not sizes >= low.variables | high.variables:
             return {}
-        axes[var] = Span(low, high)
+        is_near = low.value is not None and 0 < low.const <= _MOST_PADDING
+        axes[var] = Span(Poly.of(0) if is_near else low, high)
     return axes
 
 

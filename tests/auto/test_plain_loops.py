@@ -53,7 +53,7 @@ def test_an_example_keeps_its_result(name):
 @pytest.mark.parametrize("quota", [1, 5_000])
 def test_a_nest_that_exceeds_the_quota_stays_right(quota, monkeypatch):
     monkeypatch.setattr(notation, "QUOTA", quota)
-    assert "keeps its place, as isl" in checked_remarks("jacobi_2d")
+    assert "keeps its place, as isl needs more than its quota" in checked_remarks("jacobi_2d")
 
 
 @pytest.mark.parametrize(

@@ -156,8 +156,8 @@ class DependenceGraph:
         request = isl.ScheduleConstraints.on_domain(domain).set_validity(validity)
         try:
             node = request.compute_schedule().get_root().child(0)
-        except isl.Error as error:
-            if is_out_of_quota(error):
+        except isl.Error:
+            if is_out_of_quota():
                 raise
             return []  # No schedule keeps the larger set of dependences that isl was given.
         if node.get_type() != isl.schedule_node_type.band:  # type: ignore[comparison-overlap]

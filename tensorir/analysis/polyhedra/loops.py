@@ -10,13 +10,14 @@ from typing import Any
 import islpy as isl
 
 from tensorir import arith
-from tensorir.analysis.affine_nests import NotAffine, Statement
+from tensorir.analysis.affine_nests import NotAffine, Statement, identifier
 from tensorir.analysis.polyhedra.model import Kinds, Model
-from tensorir.analysis.polyhedra.notation import context, identifier
+from tensorir.analysis.polyhedra.notation import context
 from tensorir.analysis.polyhedra.schedules import Part
 from tensorir.analysis.races import INDEPENDENT
 from tensorir.arith import Facts, Poly, variable
 from tensorir.arith.guards import compare
+from tensorir.arith.magnitudes import fits_64_bits
 from tensorir.ir import INT32, INT64, Block, Body, Expr, For, If, Operator, Stmt, Var, build
 
 Place = Callable[[Statement, Mapping[Var, Poly]], Block]
@@ -70,6 +71,7 @@ class _Reader:
         known = [*(x.variables for x in self.values.values()), *(x.loops for x in model.statements)]
         self.dtype = INT64 if any(var.dtype.bits > 32 for x in known for var in x) else INT32
         self.open: list[str] = []
+        self.facts = model.outside.facts
 
     def body(self, node: isl.AstNode) -> Body:
         kind = node.get_type()
@@ -108,26 +110,38 @@ class _Reader:
             high = self.poly(test.get_op_arg(1)) - int(test.get_op_type() == _Op.lt)
         extent = arith.floordiv(high - low, step, Facts()) + 1
         self.values[counter] = variable(var) if step == 1 else low + variable(var) * step
-        bounds = (arith.to_expr(x, self.dtype) for x in (low if step == 1 else Poly.of(0), extent))
+        start, outside = low if step == 1 else Poly.of(0), self.facts
+        self.facts = outside.with_range(var, start, self.fitting(start + extent) - 1)
         self.open.append(var.name)
         body = self.body(node.for_get_body())
         self.open.pop()
+        self.facts = outside
+        bounds = (arith.to_expr(self.fitting(x), self.dtype) for x in (start, extent))
         loop = For(var, next(bounds), next(bounds), body)
         if name in self.parallel and set(names) == {name}:
             return replace(loop, kind="parallel", annotations={INDEPENDENT: True})
         return loop
 
+    def fitting(self, poly: Poly) -> Poly:
+        has_type = self.dtype is INT64 or arith.natural_type(poly) is INT32
+        if not (has_type and fits_64_bits(poly, self.facts)):
+            raise NotAffine("the schedule's numbers are so large that its loops could overflow")
+        return poly
+
     def poly(self, expr: isl.AstExpr) -> Poly:
+        return self.fitting(self._poly(expr))
+
+    def _poly(self, expr: isl.AstExpr) -> Poly:
         if expr.get_type() == _Expr.int:
             return Poly.of(expr.get_val().to_python())
         if expr.get_type() == _Expr.id:
             return self.values[expr.get_id().get_name()]
         op = expr.get_op_type()
         if op == _Op.minus:
-            return -self.poly(expr.get_op_arg(0))
+            return -self._poly(expr.get_op_arg(0))
         if op not in _ARITHMETIC:
             raise NotAffine("a loop of the schedule needs a conditional bound")
-        operands = map(self.poly, _operands(expr))
+        operands = map(self._poly, _operands(expr))
         return functools.reduce(lambda a, b: _ARITHMETIC[op](a, b, Facts()), operands)
 
     def condition(self, expr: isl.AstExpr) -> Expr:

@@ -10,10 +10,16 @@ from typing import NamedTuple
 import islpy as isl
 
 from tensorir.analysis.accesses import Access, by_memory
-from tensorir.analysis.affine_nests import Statement, is_affine, is_affine_guard, statements_of
+from tensorir.analysis.affine_nests import (
+    Statement,
+    identifier,
+    is_affine,
+    is_affine_guard,
+    statements_of,
+)
 from tensorir.analysis.dependences import Conflict, Execution
 from tensorir.analysis.memory import Memory
-from tensorir.analysis.polyhedra.notation import Notation, context, identifier
+from tensorir.analysis.polyhedra.notation import Notation, context
 from tensorir.analysis.sites import Site
 from tensorir.arith import Guard, Poly, variable
 from tensorir.arith.guards import all_zero, guard_polys

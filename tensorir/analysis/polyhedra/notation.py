@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import re
 import threading
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 
 import islpy as isl
 
 from tensorir import arith
-from tensorir.analysis.affine_nests import NotAffine, is_affine
+from tensorir.analysis.affine_nests import NotAffine, identifier, is_affine
 from tensorir.arith import Either, Facts, Guard, Poly, variable
 from tensorir.arith.guards import conjuncts
 from tensorir.arith.poly import Monomial
 from tensorir.ir import Var
 
 QUOTA = 4_000_000  # of isl's operations for one nest, which take a few seconds at most
-_KEYWORDS = {"and", "or", "not", "implies", "exists", "true", "false", "min", "max", "mod", "rat"}
-_KEYWORDS |= {"floor", "ceil", "floord", "ceild", "infty", "infinity", "nan"}
 
 _per_thread = threading.local()
 
@@ -43,22 +40,16 @@ def quota() -> Iterator[None]:
         yield
     except isl.Error as error:
         cause = f"isl needs more than its quota of {QUOTA:,} operations"
-        raise NotAffine(cause if is_out_of_quota(error) else f"isl failed: {error}") from None
+        raise NotAffine(cause if is_out_of_quota() else f"isl failed: {error}") from None
 
 
-def is_out_of_quota(error: isl.Error) -> bool:
-    return "maximal number of operations" in str(error)
-
-
-def identifier(name: str, taken: Container[str]) -> str:
-    """A name that isl can read, and that is not taken."""
-    stem = re.sub(r"[^A-Za-z0-9_]", "_", name)
-    stem = stem if stem[:1].isalpha() and stem.lower() not in _KEYWORDS else f"x{stem}"
-    found, count = stem, 0
-    while found in taken:
-        count += 1
-        found = f"{stem}_{count}"
-    return found
+def is_out_of_quota() -> bool:
+    """isl's parser reports this as a syntax error, so ask for one more operation."""
+    try:
+        isl.Val.zero(context())
+    except isl.Error:
+        return True
+    return False
 
 
 class Notation:

@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import islpy as isl
 
-from tensorir.analysis.affine_nests import Statement
+from tensorir.analysis.affine_nests import Statement, identifier
 from tensorir.analysis.dependences import Conflict
 from tensorir.analysis.polyhedra.model import Kinds, Model
-from tensorir.analysis.polyhedra.notation import context, identifier
+from tensorir.analysis.polyhedra.notation import context, is_out_of_quota
 from tensorir.arith import Guard, Poly
 from tensorir.errors import ScheduleError
 from tensorir.ir import Var
 
 _MOST_DIMENSIONS = 48
-_LARGEST = 2**31  # A schedule with larger numbers could overflow the bounds of its loops.
-_FORM = re.compile(r"\s*(\[[^\]]*\]\s*->)?\s*\{(.*)\}\s*", re.DOTALL)
+_LARGEST = 2**31  # isl's quota counts operations, whatever the size of their numbers.
+_FORM = re.compile(r"\s*(\[[^\]]*\]\s*->)?\s*\{([^{}]*)\}\s*")
 
 
 class Part(NamedTuple):
@@ -57,6 +57,8 @@ def read_schedule(model: Model, text: str) -> list[Part]:
         raise ScheduleError("the schedule is not a map in isl's notation", hint=hint)
     if any(len(x) > 10 or int(x) >= _LARGEST for x in re.findall(r"\b[0-9]+", text)):
         raise ScheduleError(f"the schedule has a number that is not under {_LARGEST}")
+    if unusual := re.search(r"['^#]", text):  # isl's primed names, powers and comments
+        raise ScheduleError(f"a schedule cannot contain {unusual[0]}", hint=hint)
     lines = [line.strip() for line in form[2].split(";") if line.strip()]
     parts = [_part(model, form[1] or "", line, hint) for line in lines]
     for statement in model.statements:
@@ -69,6 +71,8 @@ def _part(model: Model, parameters: str, line: str, hint: str) -> Part:
     try:
         times = isl.Map(f"{parameters} {{ {line} }}", context=context())
     except isl.Error:
+        if is_out_of_quota():
+            raise
         raise ScheduleError(f'isl cannot read "{line}"', hint=hint) from None
     name = times.get_tuple_name(Kinds.in_) if times.has_tuple_name(Kinds.in_) else None
     found = (x for x, own in model.names.items() if own == name)
@@ -80,6 +84,8 @@ def _part(model: Model, parameters: str, line: str, hint: str) -> Part:
     if (rank := times.dim(Kinds.out)) > _MOST_DIMENSIONS:
         raise ScheduleError(f"a time has more than {_MOST_DIMENSIONS} dimensions")
     names = tuple(times.get_dim_name(Kinds.out, n) or "" for n in range(rank))
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise ScheduleError(f'"{line}" has two dimensions named {repeated[0]}')
     times = times.flatten().reset_tuple_id(Kinds.in_).reset_tuple_id(Kinds.out)
     return Part(statement, times.intersect_domain(model.domains[statement]), names)
 

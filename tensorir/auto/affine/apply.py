@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -62,7 +61,7 @@ class _Finisher:
         self.loops: dict[str, dict[LoopRV, None]] = {}
         for block in blocks:
             for loop in sketch.program.all_loops(self.sch.get(block))[outer:]:
-                handle = LoopRV(loop.id, block.function, loop.loop_var.name, weakref.ref(self.sch))
+                handle = sketch.handle(loop)
                 self.loops.setdefault(handle.name, {})[handle] = None
 
     def finish(self, actions: Sequence[tuple[str, Action]]) -> Iterator[str]:

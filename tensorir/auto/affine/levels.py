@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from tensorir import arith
+from tensorir.analysis.affine_nests import identifier
 from tensorir.analysis.polyhedra.graph import DependenceGraph, Dimension, Piece
-from tensorir.analysis.polyhedra.notation import identifier
 from tensorir.arith import Facts, Guard, Poly, variable
 from tensorir.auto.affine.slices import Slice, footprint
 from tensorir.auto.choices import Choices

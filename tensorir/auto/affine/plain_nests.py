@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tensorir import arith
-from tensorir.auto.affine import streaming
+from tensorir.auto.affine import ragged, streaming
+from tensorir.auto.affine.pipelines import fuse_pipelines
 from tensorir.auto.choices import log
 from tensorir.auto.cpu.stages import scalar_work
+from tensorir.auto.gpu.loop_nests import bind_nest
 from tensorir.auto.sketch import Sketch
 from tensorir.auto.stages.nest import expected_sizes
 from tensorir.errors import ScheduleError
@@ -21,6 +22,8 @@ from tensorir.schedule.handles import BlockRV, LoopRV
 from tensorir.schedule.primitives import queries
 from tensorir.schedule.primitives.raise_loops import plain_nests
 
+_Outcome = tuple[tuple[Stmt, ...], list[str]]  # some nests, and what was done to them, in words
+
 _AS_STAGE = "rectangular, so planned like blocks that are written by hand"
 _LARGE_ARRAY = 2**22  # elements: what an array of symbolic sizes is assumed to have
 _USUAL_COUNT = 64  # the assumed value of any other scalar, such as a number of time steps
@@ -30,29 +33,43 @@ def raise_loops(sketch: Sketch) -> list[BlockRV]:
     return (sketch.attempt(sketch.sch.raise_loops) if plain_nests(sketch.program) else None) or []
 
 
-def schedule_for_cpu(sketch: Sketch, raised: Sequence[BlockRV]) -> set[BlockRV]:
-    """Schedule the nests of some blocks, except the boxes, which are left to the planner of stages.
+def schedule_raised(sketch: Sketch, raised: Sequence[BlockRV]) -> set[BlockRV]:
+    """Schedule the nests of some blocks, except the boxes, which are left to the rules for stages.
     Returns the blocks that it has dealt with. The root block gets a remark on each nest."""
     members: dict[Stmt, list[BlockRV]] = {}
     for block in filter(sketch.has, raised):
         members.setdefault(sketch.program.paths[block.id][1], []).append(block)
     tops = [x for x in members if not isinstance(x, Block) and _is_untouched(x, members[x])]
-    remarks, stages, done = [], list[Stmt](), set[BlockRV]()
+    if not tops or sketch.machine.target.accelerator:
+        return set()
+    done = dict((_for_gpu if sketch.machine.target.gpu else _for_cpu)(sketch, tops))
+    taken = {top for group in done for top in group}
+    boxes = {members[top][0]: top for top in tops if top not in taken and _is_box(top)}
+    names = {block: f"{position}:{block.name}" for position, block in enumerate(boxes)}
+    for blocks, said in () if sketch.machine.target.gpu else fuse_pipelines(sketch, names):
+        group = tuple(map(boxes.pop, blocks))
+        done[group] = [said]
+        taken.update(group)
+    if stages := tuple(boxes.values()):
+        done[stages] = [_AS_STAGE]
+    sketch.sch.annotate(sketch.root, REMARKS, [_remark(*item) for item in done.items()])
+    return {block for top in taken for block in members[top]}
+
+
+def _for_gpu(sketch: Sketch, tops: Sequence[Stmt]) -> Iterator[_Outcome]:
+    for top in tops:
+        if isinstance(top, For) and not _is_box(top):
+            yield (top,), bind_nest(sketch, top)
+
+
+def _for_cpu(sketch: Sketch, tops: Sequence[Stmt]) -> Iterator[_Outcome]:
     for position, group in enumerate(streaming.groups(sketch, tops)):
         name = f"nest {position}"
-        said = sketch.attempt(_in_one_pass, sketch, group, name) if len(group) > 1 else None
-        remarks += [_remark(group, said)] if said else []
-        for n, top in enumerate(group):
-            if not said and _is_box(top):
-                stages.append(top)
-                continue
-            if not said:
-                remarks.append(_remark([top], _schedule(sketch, top, f"{name}/{n}")))
-            done.update(members[top])
-    if tops:
-        remarks += [_remark(stages, [_AS_STAGE])] if stages else []
-        sketch.sch.annotate(sketch.root, REMARKS, remarks)
-    return done
+        if len(group) > 1 and (said := sketch.attempt(_in_one_pass, sketch, group, name)):
+            yield tuple(group), said
+        else:
+            others = (x for x in enumerate(group) if not _is_box(x[1]))
+            yield from (((top,), _schedule(sketch, top, f"{name}/{n}")) for n, top in others)
 
 
 def _is_untouched(top: Stmt, blocks: Sequence[BlockRV]) -> bool:
@@ -70,7 +87,7 @@ def _remark(tops: Sequence[Stmt], said: Sequence[str]) -> str:
 def _in_one_pass(sketch: Sketch, tops: Sequence[Stmt], name: str) -> list[str]:
     from tensorir.auto.affine.apply import schedule_nests
 
-    loops = [_handle(sketch, top) for top in tops if isinstance(top, For)]
+    loops = [sketch.handle(top) for top in tops if isinstance(top, For)]
     said = schedule_nests(sketch, loops, name, _assumed_sizes(sketch, sketch.sch.get(loops[0])))
     if not any(remark.startswith("fused") for remark in said):
         raise ScheduleError("the nests cannot be fused")
@@ -95,31 +112,45 @@ def _is_box(top: Stmt) -> bool:
     return False
 
 
-def _handle(sketch: Sketch, loop: For) -> LoopRV:
-    return LoopRV(loop.id, sketch.func.name, loop.loop_var.name, weakref.ref(sketch.sch))
-
-
 def _schedule(sketch: Sketch, stmt: Stmt, name: str) -> list[str]:
+    """An affine nest is planned whole. Any other keeps its outer loop, or branch."""
     if not isinstance(stmt, For):
         return _schedule_inside(sketch, stmt, name)
+    if said := sketch.attempt(ragged.over_dense_axis, sketch, stmt):
+        return said
     from tensorir.auto.affine.apply import schedule_nests  # It imports isl, which is slow.
 
-    loop = _handle(sketch, stmt)
+    sch, loop = sketch.sch, sketch.handle(stmt)
     try:
-        with sketch.sch._atomically():
+        with sch._atomically():
             return schedule_nests(sketch, [loop], name, _assumed_sizes(sketch, stmt))
     except ScheduleError as error:
         log.debug("a nest has no affine schedule: %s", error)
         remarks = [f"{loop.name} keeps its place, as {error.cause}"]
-    with sketch.sch._atomically(keep=False):
-        is_parallel = sketch.wants_threads(scalar_work(stmt)) and sketch.succeeds(
-            sketch.sch.parallel, loop
-        )
-    inner = replace(sketch, machine=replace(sketch.machine, cores=1)) if is_parallel else sketch
+    step = None
+    if sketch.wants_threads(scalar_work(stmt)):
+        step, obstacle = _threading_step(sketch, loop)
+        remarks += [f"{loop.name} stays serial, as {obstacle}"] if obstacle else []
+    inner = replace(sketch, machine=replace(sketch.machine, cores=1)) if step else sketch
     remarks += _schedule_inside(inner, stmt, name)
-    if is_parallel and sketch.succeeds(sketch.sch.parallel, loop):
+    if step and loop.id in sketch.program.paths and sketch.succeeds(step, loop):
         remarks.append(f"threads share {loop.name}")
     return remarks
+
+
+def _threading_step(sketch: Sketch, loop: LoopRV) -> tuple[Callable[[LoopRV], None] | None, str]:
+    """The step that gives a loop to the threads, or else why none does."""
+    obstacle = ""
+    for step in sketch.sch.parallel, sketch.sch.parallel_reduction:
+        try:
+            with sketch.sch._atomically(keep=False):
+                step(loop)
+            return step, ""
+        except ScheduleError as error:
+            obstacle = (
+                error.cause.partition(": ")[2].replace("\n ", "").replace("parallel loop ", "")
+            )
+    return None, obstacle.removesuffix(".")
 
 
 def _schedule_inside(sketch: Sketch, stmt: Stmt, name: str) -> list[str]:

@@ -63,7 +63,9 @@ def plan_map(nest: Nest, machine: Machine, purpose: Purpose) -> MapPlan | None:
     # A long dependence chain is latency-bound, unless several vectors are interleaved.
     width, size = lanes * machine.registers // 8, pieces[0] if pieces else vector.size
     is_even = not vector.is_symbolic and size > 8 * lanes and size % width == 0
-    if nest.has_loops:
+    if nest.has_sparse_rows:  # Each vector makes its own pass over the row.
+        pieces = [2 * lanes if vector.is_symbolic else _even_part(vector, 4 * width)]
+    elif nest.has_loops:
         pieces = [pieces[0] // lanes, lanes] if pieces else [lanes]
     elif nest.arithmetic >= _LONG_CHAIN and is_even:
         pieces = [pieces[0] // width, width] if pieces else [width]

@@ -53,7 +53,7 @@ def _has_plan(nest: Nest) -> bool:
     if not nest.spatial and is_known and volume(nest.axes) <= _FEW_TERMS:
         return False
     is_test = [type(stmt) for stmt in body] == [If] and nest.has_loops and not nest.reducing
-    return is_test or not any(stmt.bodies for stmt in body)
+    return is_test or nest.has_sparse_rows or not any(stmt.bodies for stmt in body)
 
 
 def _in_parts(sketch: Sketch, stage: AnchorStage) -> bool:

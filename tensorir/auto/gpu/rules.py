@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tensorir.analysis import threads
-from tensorir.auto.gpu import binding, maps, matmul, reductions
+from tensorir.auto.gpu import loop_nests, maps, matmul, reductions
 from tensorir.auto.sketch import AnchorStage, Sketch
 from tensorir.auto.stages import accumulators, grouping, inlining
 from tensorir.auto.stages.matching import is_product
-from tensorir.auto.stages.nest import Nest, covering
-from tensorir.errors import ScheduleError
+from tensorir.auto.stages.nest import Nest
 from tensorir.ir import Block, For, While
 from tensorir.ir.traverse import substmts
-from tensorir.schedule.handles import BlockRV, LoopRV
+from tensorir.schedule.handles import BlockRV
 
 _LONGEST_CHAIN = 6  # of reductions in one kernel
 
@@ -97,32 +96,10 @@ def _bind_the_rest(sketch: Sketch) -> None:
             _alone(sketch, AnchorStage(block, f"rest/{position}"))
         if not _is_launched(sketch, block):
             loops = sketch.sch.get_loops(block)
-            free = [loop for loop in loops if _is_parallel(sketch, loop)]
-            options = free, free[:1], free[-1:]
-            if not any(sketch.succeeds(_spread, sketch, loops, x) for x in options if x):
-                sketch.attempt(_on_one_thread, sketch, loops[0] if loops else block)
+            if not loop_nests.spread_free_loops(sketch, loops):
+                sketch.attempt(loop_nests.on_one_thread, sketch, loops[0] if loops else block)
 
 
 def _is_launched(sketch: Sketch, block: BlockRV) -> bool:
     path = sketch.program.paths.get(block.id)
     return path is None or any(map(threads.is_bound, substmts(path[1:2])))
-
-
-def _is_parallel(sketch: Sketch, loop: LoopRV) -> bool:
-    try:
-        sketch.sch.copy().parallel(loop)
-    except ScheduleError:
-        return False
-    return True
-
-
-def _spread(sketch: Sketch, loops: Sequence[LoopRV], outer: Sequence[LoopRV]) -> None:
-    around = loops[: loops.index(outer[-1])]
-    sketch.reorder(*outer, *(loop for loop in around if loop not in outer))
-    loop = sketch.fused(outer)
-    count = covering(sketch.size(loop), min(binding.most_threads(sketch), 128))
-    binding.to_blocks(sketch, binding.split_among(sketch, loop, {"threadIdx.x": count}))
-
-
-def _on_one_thread(sketch: Sketch, top: BlockRV | LoopRV) -> None:
-    sketch.sch.bind(sketch.sch.add_unit_loop(top), "blockIdx.x")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -64,6 +64,11 @@ class Graph:
         """Whether a block's first output is a temporary that nothing else writes."""
         users = self._users.get(self.nests[block].outputs[0].buffer, [])
         return {user for user, is_write in users if is_write} == {block.id}
+
+    def is_only_used_by(self, block: BlockRV, others: Iterable[BlockRV]) -> bool:
+        """Whether no other block, and no statement outside a block, uses a block's temporary."""
+        users = self._users.get(self.nests[block].outputs[0].buffer, [])
+        return {user for user, _ in users} <= {block.id, *(other.id for other in others)}
 
     def is_written_between(self, first: BlockRV, last: BlockRV) -> bool:
         """Whether a block between these two writes an input of the last."""

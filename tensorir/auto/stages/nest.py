@@ -243,6 +243,22 @@ class Nest:
         return any(isinstance(stmt, For | While) for stmt in substmts(self.block.body))
 
     @cached_property
+    def has_sparse_rows(self) -> bool:
+        """Whether its own loops are all the same along its last axis, which is contiguous, and have
+        loaded bounds. A product of a sparse matrix and a dense one is like that."""
+        stmts = list(substmts(self.block.body))
+        loops = [stmt for stmt in stmts if isinstance(stmt, For)]
+        if not (loops and self.axes) or self.reducing or any(type(x) is While for x in stmts):
+            return False
+        keys, last = (
+            variables(*(x for loop in loops for x in (loop.min, loop.extent))),
+            self.axes[-1],
+        )
+        is_alike = not any(arith.index_poly(var, self.facts).varies({last.var}) for var in keys)
+        is_dense = all(output.stride(last) == 1 for output in self.outputs)
+        return is_alike and is_dense and all(loop.is_ragged for loop in loops)
+
+    @cached_property
     def dtype(self) -> DType:
         """Its widest type, which decides how many lanes fill a register."""
         return max((operand.buffer.dtype for operand in self.operands), key=lambda t: t.bytes)

@@ -2,6 +2,7 @@
 
 A tile is a nest of unrolled and vectorized loops. A condition on their variables is tested once
 per tile, hoisted as far as the other loops allow. `simplify` then removes it from the full tile.
+A vector's index that is clamped, or wraps around at a border, counts as a condition.
 
 A tail is *static* if all partial tiles have the same size. It gets a version of its own, whose
 conditions compare the tile's variables with constants. `trim_tiles` turns those into loop bounds.
@@ -17,7 +18,7 @@ from tensorir import arith
 from tensorir.analysis.rewriter import SiteRewriter
 from tensorir.analysis.sites import Site
 from tensorir.arith import Facts, Poly
-from tensorir.arith.guards import guard_expr
+from tensorir.arith.guards import compare, guard_expr
 from tensorir.ir import (
     INT64,
     Allocate,
@@ -48,6 +49,7 @@ from tensorir.lowering.common.unroll import require_small
 
 TILE_KINDS = ("unroll", "vectorized")
 _MOST_STATIC_TESTS = 2  # at one place; more are the borders of a stencil, which share one version
+_BORDER = 16  # the most elements by which the index of a periodic stencil passes an end
 _REGISTER_TILE = 2 << 10  # bytes
 _MOST_VECTORS = 16  # in a row of a tile that is expanded, to give each vector its own width
 
@@ -175,11 +177,31 @@ def _conditions(stmt: Stmt, in_tile: bool) -> Iterator[Expr]:
                 yield Not(part)
 
 
+def _interior(stmt: Stmt, lanes: Set[Var], facts: Facts) -> Iterator[Expr]:
+    """The comparisons under which `min(x + 1, n - 1)` or `(x + 1) % n` is linear in the lanes."""
+    loads = (x for x in subexprs(*own_exprs(stmt)) if isinstance(x, Load)) if lanes else ()
+    for node in subexprs(*(index for load in loads for index in load.indices)):
+        if not isinstance(node, Binary) or node.op not in ("min", "max", "%") or not node.is_index:
+            continue
+        atom = arith.index_poly(node, facts).atom
+        if atom is None or atom.kind != node.op or sum(x.varies(lanes) for x in atom.args) != 1:
+            continue
+        moving, limit = sorted(atom.args, key=lambda x: not x.varies(lanes))
+        if node.op != "%":
+            yield compare("<=" if node.op == "min" else ">=", moving, limit)
+        elif moving is atom.args[0] and (limit.terms or limit.const > 4 * _BORDER):
+            for turns in range(3):  # The remainder of a constant is canonical, so -1 may be n - 1.
+                if facts.within(moving - limit * turns + _BORDER, limit + 2 * _BORDER):
+                    yield compare(">=", moving, limit * turns)
+                    yield compare("<", moving, limit * (turns + 1))
+
+
 def _full_tile_tests(
     stmt: Stmt, facts: Facts, tile: dict[Var, str], other: set[Var]
 ) -> Iterator[tuple[Poly, _Tail]]:
     """For each condition on tile loops and no other inner loop, a test that covers the tile."""
-    for part in _conditions(stmt, bool(tile)):
+    lanes = {var for var, kind in tile.items() if kind == "vectorized"}
+    for part in *_conditions(stmt, bool(tile)), *_interior(stmt, lanes, facts):
         comparison = part.value if isinstance(part, Not) else part
         if not is_index_comparison(comparison) or len(guard := arith.read_guard(part, facts)) != 1:
             continue
@@ -187,7 +209,7 @@ def _full_tile_tests(
         if isinstance(clause, Poly) and clause.varies(tile.keys()) and not clause.varies(other):
             test, most = arith.bounds(clause, tile.keys(), facts)
             if test is not None and not test.varies(other) and arith.decide((test,), facts) is None:
-                is_on_lanes = any(tile.get(var) == "vectorized" for var in clause.variables)
+                is_on_lanes = not lanes.isdisjoint(clause.variables)
                 yield test, _Tail(None if most is None else (most - test).value, is_on_lanes)
     if isinstance(stmt, For):
         low, extent = (arith.index_poly(bound, facts) for bound in (stmt.min, stmt.extent))

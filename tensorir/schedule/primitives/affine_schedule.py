@@ -15,6 +15,7 @@ from tensorir.ir import Block, For, Stmt, Var
 from tensorir.ir.rewrite import Substitution
 from tensorir.ir.traverse import substmts
 from tensorir.schedule import nests
+from tensorir.schedule.primitives.raise_loops import plain_nests
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.verify import checked
 from tensorir.schedule.verify.reordered import Rescheduled
@@ -76,7 +77,7 @@ def modelled(program: Program, loops: Sequence[For]) -> Iterator[Model]:
             yield Model([(loop, program.site(loop)) for loop in loops])
     except NotAffine as obstacle:
         cause, *places = obstacle.args
-        is_loose = bool(places) and not places[0].bodies
+        is_loose = bool(places) and not places[0].bodies and bool(plain_nests(program))
         program.refuse(cause, *places, hint="Apply raise_loops first." * is_loose)
 
 

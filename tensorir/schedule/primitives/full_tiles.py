@@ -11,7 +11,9 @@ from tensorir.analysis.regions import Span
 from tensorir.analysis.sites import Site, is_exact, jumps_out
 from tensorir.arith import Facts, Guard, Poly, variable
 from tensorir.arith.guards import conjuncts, guard_expr
-from tensorir.ir import TRUE, Block, For, If, Stmt, Var, build
+from tensorir.ir import TRUE, Block, For, If, IntImm, Stmt, Var, build
+from tensorir.ir.rewrite import Substitution
+from tensorir.ir.traverse import variables
 from tensorir.schedule import nests
 from tensorir.schedule.program import Edit, Program, name_of
 from tensorir.schedule.signatures import with_signature
@@ -21,10 +23,15 @@ FULL_TILE = "tir.full_tile"  # the annotation of the block that holds the copy
 
 def separate_full_tiles(program: Program, loop: For) -> Edit:
     """Exactly one version runs, with the same instances in the same order."""
-    loops, block = _perfect_nest(program, loop)
+    every, block = _perfect_nest(program, loop)
     outside, inside = program.site(loop), program.site(block).given(block.predicate)
-    own = [x.loop_var for x in loops]
-    guard = inside.guard[len(outside.guard) :]
+    loops = [x for x in every if not x.is_ragged]  # The others keep their bounds.
+    own, guard = [x.loop_var for x in loops], inside.guard[len(outside.guard) :]
+    for ragged in (x for x in every if x.is_ragged):
+        if not set(own).isdisjoint(variables(ragged.min, ragged.extent)):
+            program.refuse(f"the bounds of {name_of(ragged)} are loaded in the tile", ragged)
+        start = len(program.site(ragged).guard) - len(outside.guard)
+        guard = (*guard[:start], *[Poly.of(0)] * 2, *guard[start + 2 :])
     if not is_exact(guard) or not all(isinstance(clause, Poly) for clause in guard):
         program.refuse(f"the bounds and conditions of {name_of(block)} are not all affine", block)
     limits = [x for clause in guard if isinstance(clause, Poly) for x in conjuncts(clause)]
@@ -35,14 +42,17 @@ def separate_full_tiles(program: Program, loop: For) -> Edit:
     if arith.decide(condition, outside.facts) is False:
         program.refuse(f"no tile of {name_of(loop)} is full", loop)
 
-    new = [nests.loop(replace(x.loop_var), arith.to_expr(box[x.loop_var].extent)) for x in loops]
-    new = [replace(x, kind=old.kind, thread=old.thread) for x, old in zip(new, loops, strict=True)]
-    values = {var: box[var].low + variable(x.loop_var) for var, x in zip(own, new, strict=True)}
-    (copy,) = program.copy_of((replace(block, predicate=TRUE),), block, nests.poly_values(values))
-    assert isinstance(copy, Block)
-    copy = replace(copy, name_hint=f"{block.name_hint}_full")
-    is_full = guard_expr(condition)
-    body, marks = nests.nest(new, (copy,)), {FULL_TILE: True}
+    def boxed(old: For) -> For:
+        if old.is_ragged:
+            return old
+        extent = arith.to_expr(box[old.loop_var].extent, old.loop_var.dtype)
+        return replace(old, min=IntImm(0, extent.dtype), extent=extent)
+
+    values = nests.poly_values({var: box[var].low + variable(var) for var in own})
+    moved = replace(block, predicate=TRUE, name_hint=f"{block.name_hint}_full")
+    moved = Substitution(values).parts(moved)
+    body = program.copy_of(nests.nest([*map(boxed, every)], (moved,)), block, {})
+    copy, is_full, marks = nests.first_block(body), guard_expr(condition), {FULL_TILE: True}
     full = with_signature(Block(f"{copy.name_hint}_tile", (), body, annotations=marks))
     versions: list[Stmt] = [If(is_full, (full,), (loop,)) if condition else full]
     return Edit(program.replace(loop, *versions), copy, may_reorder=False, keeps_calls=False)

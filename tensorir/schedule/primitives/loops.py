@@ -31,7 +31,7 @@ from tensorir.ir.traverse import body_exprs, subexprs, substmts, variables
 from tensorir.schedule import nests, preconditions
 from tensorir.schedule.bindings import tidy_bindings
 from tensorir.schedule.program import Edit, Program, name_of
-from tensorir.schedule.verify.recomputed import reevaluated
+from tensorir.schedule.verify.recomputed import BoundsHoisted, reevaluated
 from tensorir.schedule.verify.reordered import Permuted
 
 
@@ -195,8 +195,10 @@ def reorder(program: Program, ordered_loops: list[For]) -> Edit:
         chain, order = chain[:-1], order[:-1]
     swaps = [(a, b) for a, b in itertools.combinations(chain, 2) if order.index(b) < order.index(a)]
     for outer, inner in swaps:
-        _require_independent_bounds(program, inner, outer)
-    changes = reevaluated(program, *dict.fromkeys(outer for outer, _ in swaps))
+        _require_independent_bounds(program, inner, outer, may_load=True)
+    swapped = [loop for loop in chain if any(loop in pair for pair in swaps)]
+    changes = reevaluated(program, *swapped)
+    changes += [BoundsHoisted(x) for x in swapped if x.is_ragged and any(x is b for _, b in swaps)]
     running = program.inside(chain[-1]).loops
     old, new = ([x.loop_var for x in loops if x.loop_var in running] for loops in (chain, order))
     if old != new:
@@ -230,11 +232,14 @@ def _require_reshapeable(program: Program, *loops: For) -> None:
             program.refuse(f"{name_of(loop)} is bound to {loop.thread}", loop)
 
 
-def _require_independent_bounds(program: Program, inner: For, outer: For) -> None:
+def _require_independent_bounds(
+    program: Program, inner: For, outer: For, may_load: bool = False
+) -> None:
     if outer.loop_var in variables(inner.min, inner.extent):
         cause = f"the bounds of {name_of(inner)} depend on {outer.loop_var.name}"
         program.refuse(cause, outer, inner, hint="Use constant bounds and T.where(...) instead.")
-    if any(isinstance(node, Load | Call) for node in subexprs(inner.min, inner.extent)):
+    refused = (Call,) if may_load else (Load, Call)
+    if any(isinstance(node, refused) for node in subexprs(inner.min, inner.extent)):
         program.refuse(f"the bounds of {name_of(inner)} are read from memory", inner)
 
 

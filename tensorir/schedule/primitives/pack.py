@@ -194,7 +194,7 @@ def _is_stored_first(loops: PackedLoops, element: Load) -> bool:
     steps = {var for var, kind in loops.view.kinds.items() if kind == "reduce" and block.init}
     fixed = [x for x in (*loops.outside, *loops.indexing) if not x.is_unit]
     return (
-        not reads
+        not (reads or any(loop.is_ragged for loop in loops.others))
         and any(isinstance(stmt, Store) for stmt in first)
         and steps.isdisjoint(x.loop_var for x in fixed)
         and loops.runs_first_step

@@ -45,7 +45,7 @@ def raise_loops(program: Program, func_name: str | None) -> Edit:
     if not plain_nests(program):
         return Edit(program, [])
     old = {stmt.id for stmt in substmts((root,)) if isinstance(stmt, Block)}
-    body = tuple(x for stmt in root.body for x in without_branches(stmt))
+    body = tuple(x for stmt in root.body for x in without_branches(stmt, program.func.buffers))
     program, changes = without_scalars(program.with_body((replace(root, body=body),)))
     root = program.now(root)
     program = program.update(root, body=_in_blocks(root.body))

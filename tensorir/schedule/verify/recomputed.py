@@ -103,6 +103,19 @@ class Reevaluated(Recomputed):
                 program.refuse(cause, access.node, other.node)
 
 
+class BoundsHoisted(Recomputed):
+    """A loop has moved out of another, so its bounds are loaded even if that one is empty."""
+
+    loop: For
+
+    def check(self, before: Program, after: Program) -> None:
+        loop = after.now(self.loop)
+        own = [access for access in after.accesses_in(loop) if access.stmt is loop]
+        for access in (*bounds.doubtful(own), *(a for a in own if a.memory.is_temporary)):
+            cause = f"the bounds of {name_of(loop)} are read from memory, and {access.buffer.name} "
+            before.refuse(cause + "might not be readable when the outer loop is empty", self.loop)
+
+
 class OnDemand(Recomputed):
     """A producer computes elements just before its consumers read them. `new` is either a copy of
     the block, whose original instances are `instances`, or the loads of its inlined expression."""

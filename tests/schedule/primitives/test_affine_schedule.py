@@ -164,6 +164,10 @@ def test_names_that_isl_cannot_read_are_changed():
         ("{ B[i, j] -> [0] : i <= j; B[i, j] -> [1] : i >= j }", "several times"),
         ("{ B[i, j] -> [i, t] : t >= j }", "several times"),
         ("{ B[i, j] -> [i + 2147483648, j] }", "not under 2147483648"),
+        ("{ B[i, j] -> [i + 2^70, j] }", "cannot contain ^"),
+        ("{ B[i, j] -> [p = i, p' = j] }", "cannot contain '"),
+        ("{ B[i, j] -> [i, j] } { B[i, j] -> [j, i] }", "not a map"),
+        ("{ B[i, j] -> [2000000000*i + 2000000001*j, i, j] }", "could overflow"),
         (f"{{ B[i, j] -> [{'0, ' * 48}i] }}", "more than 48 dimensions"),
     ],
     ids=lambda value: value[:40],
@@ -228,6 +232,7 @@ def test_the_loops_must_be_adjacent_and_unbound():
         sch.apply_affine_schedule([first], "{ X[i] -> [i] }")
 
 
-def test_isl_has_a_quota(monkeypatch):
-    monkeypatch.setattr(notation, "QUOTA", 10)
-    assert_refused(WAVE, "{ A[i, j] -> [i + j, j] }", "isl ")
+@pytest.mark.parametrize("quota", [1, 10, 300])
+def test_isl_has_a_quota(quota, monkeypatch):
+    monkeypatch.setattr(notation, "QUOTA", quota)
+    assert_refused(WAVE, "{ A[i, j] -> [i + j, j] }", "more than its quota")
