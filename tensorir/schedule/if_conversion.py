@@ -3,12 +3,14 @@ scalars, becomes stores of selected values."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 from dataclasses import replace
 
 from tensorir import arith
 from tensorir.analysis.accumulations import sums_onto_cell
 from tensorir.analysis.plain_nests import loads_in
+from tensorir.analysis.reductions import reduction_of
 from tensorir.analysis.sites import is_exact
 from tensorir.ir import (
     BOOL,
@@ -31,6 +33,7 @@ from tensorir.ir.rewrite import map_stmts
 from tensorir.ir.traverse import used_buffers
 from tensorir.schedule import nests
 from tensorir.schedule.scalar_expansion import has_loops, is_plain
+from tensorir.schedule.scalar_forwarding import forward_scalars
 
 
 def tests_indices(condition: Expr) -> bool:
@@ -42,6 +45,7 @@ def without_branches(stmt: Stmt, parameters: Container[Buffer]) -> Body:
     temporary with one writer can be fused."""
     if not (is_plain(stmt) and has_loops([stmt])):
         return (stmt,)
+    (stmt,) = map_stmts((stmt,), forward_scalars)
     chain = nests.chain_from(stmt) if isinstance(stmt, For) else []
     if chain and not all(buffer in parameters for buffer in used_buffers((stmt,))):
         match map_stmts(chain[-1].body, _converted):
@@ -106,3 +110,29 @@ def _extreme(condition: Expr, store: Store) -> Expr | None:
                 return Binary("min" if condition.op[0] == smaller else "max", old, new)
             return build.select(condition, new, old, "if_then_else")
     return None
+
+
+def with_masked_term(store: Store, condition: Expr) -> Store | None:
+    """A step of a reduction that leaves its element as it is, to the bit, unless `condition`."""
+    reduction, value = reduction_of(store), store.value
+    if reduction is None or not isinstance(value, Binary) or calls.has_effects(value):
+        return None
+    cell, term = value.children
+    if cell not in reduction.running or value.op not in ("+", "min", "max"):
+        return None
+    dtype = value.dtype
+
+    def masked(part: Expr, neutral: float) -> Expr:
+        return build.select(condition, part, build.const(neutral, dtype), "if_then_else")
+
+    if not dtype.is_float:
+        term = build.select(condition, term, reduction.identity, "if_then_else")
+    elif dtype.bits < 32:
+        return None
+    elif value.op != "+":
+        term = masked(term, math.inf if value.op == "min" else -math.inf)
+    elif isinstance(term, Binary) and term.op == "*":  # It stays a product, which may be fused.
+        term = term.with_children((masked(term.a, -0.0), masked(term.b, 0.0)))
+    else:
+        term = masked(term, -0.0)
+    return replace(store, value=value.with_children((cell, term)))

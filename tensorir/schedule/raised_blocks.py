@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,13 +15,29 @@ from tensorir.analysis.rewriter import SiteRewriter
 from tensorir.analysis.sites import Site
 from tensorir.arith import Poly, variable
 from tensorir.arith.guards import conjuncts, guard_expr
-from tensorir.ir import TRUE, Block, Body, For, IterKind, IterVar, Range, Stmt, Store, Var, build
+from tensorir.ir import (
+    TRUE,
+    Block,
+    Body,
+    Expr,
+    For,
+    IterKind,
+    IterVar,
+    Range,
+    Stmt,
+    Store,
+    Var,
+    build,
+)
 from tensorir.ir.rewrite import Substitution
-from tensorir.ir.traverse import substmts
+from tensorir.ir.traverse import substmts, variables
 from tensorir.schedule import nests
+from tensorir.schedule.if_conversion import tests_indices, with_masked_term
 from tensorir.schedule.program import Change, Program
 from tensorir.schedule.signatures import with_signature
 from tensorir.schedule.verify.reordered import Postponed
+
+_MOST_TAPS = 256
 
 
 def completed(program: Program, old: Container[int]) -> tuple[Program, list[Change]]:
@@ -69,7 +86,10 @@ class _Boxes(_Structure):
 
     def stmt(self, stmt: Stmt) -> Body:
         nest = _new_nest(stmt, self.old)
-        return super().stmt(stmt) if nest is None else _rectangular(nest, self.site)
+        if nest is None:
+            return super().stmt(stmt)
+        (box,) = _rectangular(nest, self.site)
+        return _padded(_new_nest(box, self.old) or nest, self.site)
 
     def body(self, body: Body) -> Body:
         placed = list(self.site.statements(super().body(body)))
@@ -115,18 +135,18 @@ def _rectangular(nest: _Nest, site: Site) -> Body:
         if low.varies(own) or extent.varies(own):
             first, _ = arith.bounds(low, own, site.facts)
             _, stop = arith.bounds(low + extent, own, site.facts)
-            _, most = arith.bounds(extent, own, site.facts)
-            if first is None or stop is None or most is None:
+            if first is None or stop is None:
                 return nests.nest(nest.loops, (nest.block,))
-            count = variable(var) - low
-            box = (stop - first).value
-            if not extent.varies(own) or (not most.terms and (box is None or box > 2 * most.const)):
-                # The range is a band, which a loop over the offset from its start fits better.
-                shifts.values[var] = arith.to_expr(low + variable(var), var.dtype)
-                count, first, stop = variable(var), Poly.of(0), most
-            start, size = (arith.to_expr(bound, var.dtype) for bound in (first, stop - first))
-            loop = replace(loop, min=start, extent=size)
-            limits += *conjuncts(count), *conjuncts(extent - count - 1)
+            value, box = variable(var), (stop - first).value
+            start, width = _band(low, extent, var, own, site)
+            if width is not None and (width.terms or box is None or box > 2 * width.const or width == extent):
+                # A loop over the offset from the band's start fits it better than a box does.
+                value = start + variable(var)
+                shifts.values[var] = arith.to_expr(value, var.dtype)
+                first, stop = Poly.of(0), width
+            bounds = [arith.to_expr(bound, var.dtype) for bound in (first, stop - first)]
+            loop = replace(loop, min=bounds[0], extent=bounds[1])
+            limits += *conjuncts(value - low), *conjuncts(low + extent - value - 1)
         else:
             loop = replace(loop, min=shifts.expr(loop.min), extent=shifts.expr(loop.extent))
         loops.append(loop)
@@ -134,6 +154,54 @@ def _rectangular(nest: _Nest, site: Site) -> Body:
     block = shifts.parts(nest.block)
     needed = guard_expr(tuple(limit for limit in limits if not site.facts.nonnegative(limit)))
     return nests.nest(loops, (replace(block, predicate=build.all_of([needed, block.predicate])),))
+
+
+def _band(low: Poly, extent: Poly, var: Var, own: set[Var], site: Site) -> tuple[Poly, Poly | None]:
+    """The start and the width of a band around a range, whose width no loop of `own` changes."""
+    if not extent.varies(own):
+        return low, extent
+    value = variable(var)
+    for above in conjuncts(value - low):
+        for below in conjuncts(low + extent - value - 1):
+            if not (above + below).terms and (value - above).varies(own):
+                return value - above, above + below + 1
+    _, most = arith.bounds(extent, own, site.facts)
+    return low, None if most is None or most.terms else most
+
+
+def _padded(nest: _Nest, site: Site) -> Body:
+    """A small window that the border of an image cuts gets neutral terms beyond that border. Then
+    every element has the same terms, as in a padded convolution."""
+    unchanged, block = nests.nest(nest.loops, (nest.block,)), nest.block
+    store = block.body[0]
+    if block.predicate == TRUE or len(block.body) > 1 or not isinstance(store, Store):
+        return unchanged
+    spatial = _indexing(store, nest.loops, site)
+    window = [loop for loop in nest.loops if spatial and loop not in spatial.values()]
+    sizes = [site.poly(loop.extent).value or 0 for loop in window]
+    if not window or min(sizes) < 1 or math.prod(sizes) > _MOST_TAPS:
+        return unchanged
+    for loop in nest.loops:
+        site = site.inside(loop)
+    parts, taps = build.conjuncts(block.predicate), {loop.loop_var for loop in window}
+    border = [x for x in parts if not taps.isdisjoint(variables(x)) and tests_indices(x)]
+    shape = site.polys(store.buffer.shape)
+    is_inside = all(map(site.facts.within, site.polys(store.indices), shape))
+    if len(border) < len(parts) or not is_inside or not _holds_mostly(block.predicate, taps, site):
+        return unchanged
+    if (masked := with_masked_term(store, block.predicate)) is None:
+        return unchanged
+    return nests.nest(nest.loops, (replace(block, predicate=TRUE, body=(masked,)),))
+
+
+def _holds_mostly(condition: Expr, taps: set[Var], site: Site) -> bool:
+    """Whether each of its clauses can fail only within a window's length of an end of a loop."""
+    for clause in arith.read_guard(condition, site.facts):
+        if not isinstance(clause, Poly) or not clause.varies({*site.loops} - taps):
+            return False
+        if not site.facts.nonnegative(clause + _MOST_TAPS):
+            return False
+    return True
 
 
 def _is_reduction(nest: _Nest, site: Site) -> bool:

@@ -37,13 +37,14 @@ from tensorir.ir import (
     For,
     Let,
     Load,
+    Select,
     Stmt,
     Store,
     Var,
     build,
     calls,
 )
-from tensorir.ir.rewrite import Rewriter, as_data, updated
+from tensorir.ir.rewrite import Rewriter, as_data, is_index_comparison, updated
 from tensorir.ir.traverse import defined_variables, own_exprs, subexprs, substmts, variables
 from tensorir.schedule.primitives import queries
 from tensorir.schedule.program import Change, Program
@@ -136,7 +137,23 @@ class _Lets(SiteRewriter):
             a = node.a.value
             if a.dtype is node.a.dtype and self._is_exact(a) and self._is_exact(node.b):
                 return node.with_children((a, node.b))
+        if isinstance(node, Select) and all(map(self._is_exact, node.children[1:])):
+            return self._as_extreme(node)
         return self.values.get(node, node) if isinstance(node, Var) else node
+
+    def _as_extreme(self, select: Select) -> Expr:
+        """`max(x - 1, 0)` for `x - 1 if x > 0 else 0`: index arithmetic, which can be analysed."""
+        condition, yes, no = select.children
+        if not is_index_comparison(condition) or len(self.site.path) < 2:
+            return select
+        if not is_plain(self.site.path[1]):
+            return select
+        lead = self.site.poly(yes) - self.site.poly(no)
+        holds, fails = (self.site.given(condition, side).facts for side in (True, False))
+        for sign in 1, -1:
+            if holds.nonnegative(lead * sign) and fails.nonnegative(lead * -sign):
+                return Binary("max" if sign > 0 else "min", yes, no)
+        return select
 
     def data_index(self, index: Expr) -> Expr:
         return index if self._is_exact(index) else as_data(index)

@@ -9,7 +9,7 @@ from tensorir.analysis.polyhedra.graph import Carries, DependenceGraph, Dimensio
 from tensorir.auto.affine.levels import Action, Level, tiles_of
 from tensorir.auto.affine.slices import Slice
 from tensorir.auto.cost.machine import LINE, Machine
-from tensorir.ir import Var
+from tensorir.ir import Store, Var
 
 _FAR_ACCESS = 3  # cycles for an element on a cache line of its own
 _LOOP_START, _FINAL_SUM = 8, 12  # cycles to enter a vector loop, and to add up its lanes
@@ -108,7 +108,8 @@ def is_for_planner(level: Level) -> bool:
     part, graph = level.heaviest, level.graph
     spatial = part.spatial
     least = _PLANNED_INSTANCES * level.plan.machine.l1 / LINE / 4
-    if level.keeps_sums or not (part.reducing and spatial) or part.instances < least:
+    is_update = [type(stmt) for stmt in part.piece.statement.block.body] == [Store]
+    if not is_update or level.keeps_sums or not (part.reducing and spatial) or part.instances < least:
         return False
     if any(graph.carries(part.dimension(var)) > Carries.REDUCTIONS for var in part.reducing):
         return False

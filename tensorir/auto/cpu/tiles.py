@@ -112,11 +112,18 @@ def _spatial_groups(nest: Nest, free: Sequence[Axis]) -> list[FusedAxes]:
         if axis.size > 1:
             kinds.setdefault(tuple(x.uses(axis) for x in nest.inputs), []).insert(0, axis)
     groups = [group for axes in kinds.values() for group in _suffixes(axes)]
+    groups = [x for x in groups if len(x) == 1 or not _is_uneven_row(nest, x[-1])]
     # The parts of one axis, where an input packs several of its elements in a word.
     last = tuple(ordered[-2:])
     if len(last) > 1 and last not in groups and (_is_packed(nest, *last) or _is_run(nest, *last)):
         groups.append(last)
     return groups
+
+
+def _is_uneven_row(nest: Nest, axis: Axis) -> bool:
+    """Whether an index that is clamped or wraps runs along a symbolic axis. Lowering finds the
+    interior of such a row, but not once it is fused."""
+    return axis.is_symbolic and any(x.step(axis) is None and not x.keys for x in nest.inputs)
 
 
 def _is_run(nest: Nest, outer: Axis, inner: Axis) -> bool:

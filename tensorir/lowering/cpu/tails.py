@@ -184,12 +184,15 @@ def _interior(stmt: Stmt, lanes: Set[Var], facts: Facts) -> Iterator[Expr]:
         if not isinstance(node, Binary) or node.op not in ("min", "max", "%") or not node.is_index:
             continue
         atom = arith.index_poly(node, facts).atom
-        if atom is None or atom.kind != node.op or sum(x.varies(lanes) for x in atom.args) != 1:
+        if atom is None or atom.kind != node.op or not atom.varies(lanes):
             continue
-        moving, limit = sorted(atom.args, key=lambda x: not x.varies(lanes))
+        # Of a reflection's two operands, the interior has the one that grows with the lanes.
+        moving, limit = sorted(
+            atom.args, key=lambda x: (not x.varies(lanes), -sum(map(x.weight, lanes)))
+        )
         if node.op != "%":
             yield compare("<=" if node.op == "min" else ">=", moving, limit)
-        elif moving is atom.args[0] and (limit.terms or limit.const > 4 * _BORDER):
+        elif not atom.args[1].varies(lanes) and (limit.terms or limit.const > 4 * _BORDER):
             for turns in range(3):  # The remainder of a constant is canonical, so -1 may be n - 1.
                 if facts.within(moving - limit * turns + _BORDER, limit + 2 * _BORDER):
                     yield compare(">=", moving, limit * turns)
