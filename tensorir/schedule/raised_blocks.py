@@ -139,7 +139,9 @@ def _rectangular(nest: _Nest, site: Site) -> Body:
                 return nests.nest(nest.loops, (nest.block,))
             value, box = variable(var), (stop - first).value
             start, width = _band(low, extent, var, own, site)
-            if width is not None and (width.terms or box is None or box > 2 * width.const or width == extent):
+            if width is not None and (
+                width.terms or box is None or box > 2 * width.const or width == extent
+            ):
                 # A loop over the offset from the band's start fits it better than a box does.
                 value = start + variable(var)
                 shifts.values[var] = arith.to_expr(value, var.dtype)

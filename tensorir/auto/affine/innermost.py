@@ -109,7 +109,12 @@ def is_for_planner(level: Level) -> bool:
     spatial = part.spatial
     least = _PLANNED_INSTANCES * level.plan.machine.l1 / LINE / 4
     is_update = [type(stmt) for stmt in part.piece.statement.block.body] == [Store]
-    if not is_update or level.keeps_sums or not (part.reducing and spatial) or part.instances < least:
+    if (
+        not is_update
+        or level.keeps_sums
+        or not (part.reducing and spatial)
+        or part.instances < least
+    ):
         return False
     if any(graph.carries(part.dimension(var)) > Carries.REDUCTIONS for var in part.reducing):
         return False

@@ -116,7 +116,7 @@ def _schedule(sketch: Sketch, stmt: Stmt, name: str) -> list[str]:
     """An affine nest is planned whole. Any other keeps its outer loop, or branch."""
     if not isinstance(stmt, For):
         return _schedule_inside(sketch, stmt, name)
-    if said := sketch.attempt(ragged.over_dense_axis, sketch, stmt):
+    if said := sketch.attempt(ragged.schedule_row, sketch, stmt):
         return said
     from tensorir.auto.affine.apply import schedule_nests  # It imports isl, which is slow.
 

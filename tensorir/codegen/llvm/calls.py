@@ -16,6 +16,7 @@ from tensorir.ir import (
     VOID,
     Buffer,
     Call,
+    Cast,
     DType,
     Evaluate,
     PrimFunc,
@@ -89,7 +90,12 @@ def _prefetch(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
 def _check_bounds(frame: Frame, call: Call, args: Sequence[Value]) -> Value:
     index = args[0]
     wide, extent = (arithmetic.cast(INT64, value) for value in (index, args[1]))
-    inside = wide.view("uint64") < extent.intrinsic("smax", 0).view("uint64")
+    limit = extent.intrinsic("smax", 0)
+    if isinstance(cast := call.args[0], Cast) and (cast.dtype, cast.value.dtype) == (INT64, INT32):
+        # Zero extension is part of a load, and makes a negative index too large.
+        index = arithmetic.cast(INT64, arithmetic.cast(INT32, index).view("uint32"))
+        limit = limit.intrinsic("smin", 2**31)
+    inside = arithmetic.cast(INT64, index).view("uint64") < limit.view("uint64")
     frame.require(inside, Failure.BOUNDS, _text(call, 2), wide, extent)
     return index
 

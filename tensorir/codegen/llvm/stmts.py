@@ -19,6 +19,7 @@ from tensorir.runtime.cpu.abi import Failure
 # LLVM may still unroll a short loop fully, which lets a local buffer live in registers.
 # Partial unrolling gains little on an out-of-order CPU, and doubles the compile time.
 _LOOP_HINTS = ('!"llvm.loop.unroll.runtime.disable"',)
+_LIKELY = ', !prof !{!"branch_weights", i32 2000, i32 1}'
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,8 @@ class Statements:
     def _if(self, stmt: ir.If) -> None:
         code = self.code
         blocks, done = (code.name("then"), code.name("else")), code.name("endif")
-        code.branch(self._condition(stmt.condition), *blocks)
+        is_likely = isinstance(stmt.condition, ir.Call) and stmt.condition.op == "likely"
+        code.branch(self._condition(stmt.condition), *blocks, _LIKELY * is_likely)
         for block, body in zip(blocks, stmt.bodies, strict=True):
             code.start(block)
             self.body(body)

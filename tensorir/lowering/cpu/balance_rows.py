@@ -33,8 +33,9 @@ from tensorir.ir.traverse import defined_buffers, subexprs, substmts
 from tensorir.lowering.common.remarks import remark
 from tensorir.lowering.cpu.range_checks import is_ragged
 
-_CHUNKS = 256  # at most
-_LEAST_ROWS = 16  # in a chunk, on average, so that the searches take little of the time
+# The searches run on one thread, so a small matrix gets few chunks.
+_FEW_CHUNKS, _CHUNKS = 24, 256
+_LEAST_ROWS, _ENTRIES = 16, 2**16  # in a chunk, on average
 
 
 def balance_rows(func: PrimFunc) -> PrimFunc:
@@ -56,11 +57,11 @@ class _Balancer(SiteRewriter):
 def _row_starts(loop: For, site: Site) -> Load | None:
     """The load `P[i]`, if an inner loop runs from there to `P[i + 1]` and no row can fail at it."""
     stmts, facts = list(substmts(loop.body)), site.inside(loop).facts
-    lets: dict[Expr, Expr] = {x.var: x.value for x in loop.body if isinstance(x, Bind)}
+    lets: dict[Expr, Expr] = {x.var: x.value for x in stmts if isinstance(x, Bind)}
     local = {buffer.data for stmt in stmts for buffer in defined_buffers(stmt)}
     for inner in (x for x in stmts if isinstance(x, For) and is_ragged(x)):
         roots = [inner.min, inner.extent]
-        for _ in range(2):
+        for _ in range(3):
             roots += [lets[node] for node in subexprs(*roots) if node in lets]
         loads = (x for x in subexprs(*roots) if isinstance(x, Load) and x.indices[0].is_index)
         found = {(x.buffer, arith.index_poly(x.indices[0], facts)): x for x in loads}
@@ -80,10 +81,10 @@ def _balanced(loop: For, starts: Load) -> Body:
         return build.cast(INT64, substitute(starts, {loop.loop_var: loop.min + row})) + row
 
     zero, one = IntImm(0, INT64), IntImm(1, INT64)
-    count = build.binary("min", loop.extent // _LEAST_ROWS + 1, _CHUNKS)
     cuts = build.new_buffer("cuts", INT64, [IntImm(_CHUNKS + 1, INT64)], "local")
     end = build.new_buffer("end", INT64, [one], "local")
-    first, share, middle = (Var(name, INT64, is_data=True) for name in ("first", "share", "middle"))
+    names = "first", "total", "chunks", "share", "middle"
+    first, total, count, share, middle = (Var(name, INT64, is_data=True) for name in names)
     cut, chunk = Var("cut", INT64), Var(f"{loop.loop_var.name}_chunk", INT64)
     low, high = Load(cuts, (cut,)), Load(end, (zero,))
     is_before = work_before(middle) < first + share * cut
@@ -94,14 +95,17 @@ def _balanced(loop: For, starts: Load) -> Body:
         While(low < high, (Bind(middle, (low + high) >> 1), step)),
     )
     # The share is clamped so that the targets cannot overflow, and so never decrease.
-    total = build.binary("min", work_before(loop.extent - 1) - first, 2**48)
+    work = build.binary("max", build.binary("min", work_before(loop.extent - 1) - first, 2**48), 0)
+    wanted = build.binary("min", total // _ENTRIES + _FEW_CHUNKS, _CHUNKS)
     begin, stop = Load(cuts, (chunk,)), Load(cuts, (chunk + 1,))
     rows = replace(loop, min=loop.min + begin, extent=stop - begin, kind="serial")
     return (
         Allocate(cuts),
         Allocate(end),
         Bind(first, build.binary("max", build.binary("min", work_before(zero), 2**48), -(2**48))),
-        Bind(share, build.binary("max", total, 0) // count + 1),
+        Bind(total, work),
+        Bind(count, build.binary("min", loop.extent // _LEAST_ROWS + 1, wanted)),
+        Bind(share, total // count + 1),
         Store(cuts, (zero,), zero),
         For(cut, one, count - 1, search),
         Store(cuts, (count,), loop.extent),

@@ -50,6 +50,7 @@ from tensorir.lowering.common.remarks import remark
 
 MOST_UNROLLED_CELLS = 16
 _ZERO = IntImm(0, INT64)
+_CONCURRENT = "parallel", "vectorized"
 
 
 class Accumulator(NamedTuple):
@@ -93,6 +94,7 @@ class _Isolator:
     def __init__(self, results: Mapping[int, Sequence[PartialResult]]) -> None:
         self.results = results
         self.accumulators: Accumulators = {}
+        self.scalars: set[Buffer] = set()  # the variables that no other thread can see
 
     def body(self, body: Body, targets: Targets, in_parallel: bool) -> Body:
         return tuple(new for stmt in body for new in self.stmt(stmt, targets, in_parallel))
@@ -100,13 +102,21 @@ class _Isolator:
     def stmt(self, stmt: Stmt, targets: Targets, in_parallel: bool) -> Body:
         if isinstance(stmt, Store | Bind):
             return (_redirected(stmt, targets),)
+        if isinstance(stmt, Allocate) and all(build.equals(x, 1) for x in stmt.buffer.shape):
+            self.scalars.add(stmt.buffer)
         if isinstance(stmt, For) and stmt.id in self.results:
             if not (reason := _why_serial(stmt, in_parallel)):
                 return self.loop(stmt, targets, in_parallel)
             remark(stmt, reason)
             stmt = replace(stmt, kind="serial")
-        in_parallel |= isinstance(stmt, For) and stmt.kind == "parallel"
-        return (map_bodies(stmt, lambda body: self.body(body, targets, in_parallel)),)
+        return (self.nested(stmt, targets, in_parallel),)
+
+    def nested(self, stmt: Stmt, targets: Targets, in_parallel: bool) -> Stmt:
+        outer, is_parallel = self.scalars, isinstance(stmt, For) and stmt.kind == "parallel"
+        self.scalars = set() if isinstance(stmt, For) and stmt.kind in _CONCURRENT else outer
+        stmt = map_bodies(stmt, lambda body: self.body(body, targets, in_parallel or is_parallel))
+        self.scalars = outer
+        return stmt
 
     def loop(self, loop: For, targets: Targets, in_parallel: bool) -> Body:
         made: list[_Temporary] = []
@@ -123,9 +133,11 @@ class _Isolator:
             own = Accumulator(buffer.data, _operator(result), _identity(result))
             self.accumulators.setdefault(loop.id, []).append(own)
             before += Allocate(buffer), _filled(buffer, own.identity)
-            after.append(_combined(buffer, own, result, targets.get(result.store)))
-        body = self.body(loop.body, inner, in_parallel or loop.kind == "parallel")
-        return *before, replace(loop, body=body), *after
+            is_safe = result.store.buffer in self.scalars and all(
+                build.equals(index, 0) for index in result.store.indices
+            )
+            after.append(_combined(buffer, own, result, targets.get(result.store), is_safe))
+        return *before, self.nested(loop, inner, in_parallel), *after
 
 
 def _outer(result: PartialResult, targets: Targets) -> Buffer:
@@ -138,7 +150,7 @@ def _why_serial(loop: For, in_parallel: bool) -> str:
     if loop.kind == "parallel":
         return "runs serially, as it is inside another parallel loop" * in_parallel
     kinds = {stmt.kind for stmt in substmts(loop.body) if isinstance(stmt, For)}
-    is_outer = not kinds.isdisjoint(("vectorized", "parallel"))
+    is_outer = not kinds.isdisjoint(_CONCURRENT)
     return "stays a loop, as it contains a vectorized or parallel one" * is_outer
 
 
@@ -194,9 +206,10 @@ def _filled(buffer: Buffer, value: Expr) -> Stmt:
 
 
 def _combined(
-    buffer: Buffer, own: Accumulator, result: PartialResult, outer: _Temporary | None
+    buffer: Buffer, own: Accumulator, result: PartialResult, outer: _Temporary | None, is_safe: bool
 ) -> Stmt:
-    """Combine a temporary into the original buffer, or into the temporary of an outer loop."""
+    """Combine a temporary into the original buffer, or into the temporary of an outer loop.
+    A cell that `is_safe` to access is updated without the test."""
 
     def update(cell: tuple[Expr, ...]) -> Stmt:
         offsets = iter(cell)
@@ -207,7 +220,7 @@ def _combined(
         total = outer.at(indices) if outer else Load(result.store.buffer, indices)
         part = Load(buffer, cell)
         store = Store(total.buffer, total.indices, Binary(own.op, total, part))
-        return If(_differs(part, own), (store,))
+        return store if is_safe else If(_differs(part, own), (store,))
 
     return _for_each_cell(buffer, update)
 

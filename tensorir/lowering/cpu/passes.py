@@ -23,10 +23,12 @@ from tensorir.lowering.common.sized_calls import passing_sizes
 from tensorir.lowering.common.storage_checks import verify_storage
 from tensorir.lowering.common.unroll import unroll
 from tensorir.lowering.cpu.balance_rows import balance_rows
+from tensorir.lowering.cpu.empty_tiles import skip_empty_tiles
 from tensorir.lowering.cpu.hoist_checks import hoist_checks
 from tensorir.lowering.cpu.interleave import interleave_stores
 from tensorir.lowering.cpu.isolate_reductions import isolate_reductions
 from tensorir.lowering.cpu.prefetch import insert_prefetches
+from tensorir.lowering.cpu.prefetch_rows import prefetch_rows
 from tensorir.lowering.cpu.range_checks import version_range_checks
 from tensorir.lowering.cpu.shuffles import shuffle_accesses
 from tensorir.lowering.cpu.split_reductions import split_reductions
@@ -65,8 +67,10 @@ def stages(
         ),
         "flatten": flatten,
         "insert_prefetches": insert_prefetches,
-        "split_reductions": partial(split_reductions, accumulators=accumulators, target=target),
+        "skip_empty_tiles": skip_empty_tiles,
+        "prefetch_rows": prefetch_rows,
         "version_range_checks": version_range_checks,
+        "split_reductions": partial(split_reductions, accumulators=accumulators, target=target),
         "settle_loop_kinds": partial(settle_loop_kinds, vector_bits=target.vector_bits),
         "split_tails": split_tails,
         "simplify": simplify,

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tensorir.ir import (
+    BOOL,
     INT64,
     Bind,
     Body,
@@ -16,18 +17,14 @@ from tensorir.ir import (
     Expr,
     For,
     If,
-    IntImm,
     PrimFunc,
     Stmt,
-    Store,
     Var,
     build,
     calls,
 )
 from tensorir.ir.rewrite import Rewriter, fresh_copy, map_stmts, updated
 from tensorir.ir.traverse import body_exprs, defined_variables, substmts, variables
-
-_UNROLL = 4
 
 
 def version_range_checks(func: PrimFunc) -> PrimFunc:
@@ -46,27 +43,18 @@ def _versioned(loop: Stmt) -> Body:
     checks = [
         x for x in checks if x.children[1].is_index and own.isdisjoint(variables(x.children[1]))
     ]
-    if not checks or loop.loop_var.dtype is not INT64:
+    if not checks or loop.loop_var.dtype is not INT64 or loop.kind == "parallel":
         return (loop,)
     start, count = (Var(name, INT64, is_data=True) for name in ("start", "count"))
     lets = Bind(start, loop.min), Bind(count, loop.extent)
     loop = replace(loop, min=start, extent=count)
-    fits = [start >= 0, *(count <= check.children[1] - start for check in checks)]
+    sizes = dict.fromkeys(check.children[1] for check in checks)
+    fits = [start >= 0, *(count <= size - start for size in sizes)]
     unchecked = replace(loop, body=_Unchecked(set(checks)).body(loop.body))
-    return *lets, If(build.all_of(fits), fresh_copy(_unrolled(unchecked)), (loop,))
-
-
-def _unrolled(loop: For) -> Body:
-    """A short scalar body is repeated, so that more of its loads can wait for memory at once."""
-    is_scalar = all(isinstance(stmt, Store | Bind) for stmt in loop.body) and len(loop.body) <= 4
-    if loop.kind != "serial" or not is_scalar:
-        return (loop,)
-    step, var = Var("step", INT64), loop.loop_var
-    steps = build.binary("max", loop.extent, 0) // _UNROLL
-    values = (loop.min + (step * _UNROLL + n) for n in range(_UNROLL))
-    body = tuple(stmt for value in values for stmt in fresh_copy(loop.body, {var: value}))
-    rest = replace(loop, min=loop.min + steps * _UNROLL, extent=loop.extent - steps * _UNROLL)
-    return For(step, IntImm(0, INT64), steps, body), rest
+    # The fast copy keeps the id, by which `split_reductions` finds the loop.
+    slow = replace(loop, kind="serial") if loop.kind == "vectorized" else loop
+    is_inside = Call("likely", (build.all_of(fits),), BOOL)
+    return *lets, If(is_inside, (unchecked,), fresh_copy((slow,)))
 
 
 def _checks(node: Expr, var: Var) -> bool:

@@ -32,16 +32,18 @@ from tensorir.ir import (
     build,
 )
 from tensorir.ir.rewrite import Rewriter, fresh_copy, map_stmts, updated
-from tensorir.ir.traverse import used_buffers
+from tensorir.ir.traverse import body_exprs, subexprs, used_buffers
 from tensorir.lowering.common.loop_kinds import natural_lanes, with_unroll_pragma
 from tensorir.lowering.common.open_blocks import as_let, named
 from tensorir.lowering.common.remarks import LANE_SUFFIX, remark
 from tensorir.lowering.cpu.isolate_reductions import MOST_UNROLLED_CELLS, Accumulator, Accumulators
+from tensorir.lowering.cpu.vectorize import SHORT_GATHER
 from tensorir.target import Target
 
 _CHUNKS, _ARRAY_CHUNKS = 64, 8  # An array costs more to fill and to combine.
 _PADDING = 128  # bytes between the arrays of two chunks, so that they share no cache line
 _VECTORS = 4  # independent accumulators, which hide the latency of an addition
+_LONG_ROW = 12  # entries. A shorter sparse row is not worth vectors.
 _ZERO, _ONE = IntImm(0, INT64), IntImm(1, INT64)
 
 Owned = Mapping[Buffer, Accumulator]
@@ -59,6 +61,8 @@ def split_reductions(func: PrimFunc, accumulators: Accumulators, target: Target)
         loop = replace(loop, min=start, extent=extent)
         if loop.kind == "parallel":
             return *lets, *_among_chunks(loop, owned)
+        if stmt.is_ragged and _has_gather(loop):
+            return *lets, *_in_short_steps(loop, owned)
         return *lets, *_among_lanes(loop, owned, target.vector_bits)
 
     return updated(func, body=map_stmts(func.body, visit)) if accumulators else func
@@ -170,6 +174,31 @@ def _among_lanes(loop: For, owned: Owned, vector_bits: int) -> Body:
     has_tail = build.all_of([extent > _ZERO, extent % lanes > _ZERO])
     body.append(If(has_tail, (sums.step(extent - extent % lanes, extent % lanes),)))
     return *body, *sums.folded(lambda buffer, cell: Load(buffer, (cell,)), 1)
+
+
+def _has_gather(loop: For) -> bool:
+    return any(
+        isinstance(x, Load) and _is_loaded(x.indices[0], loop) for x in body_exprs(loop.body)
+    )
+
+
+def _is_loaded(index: Expr, loop: For) -> bool:
+    """Whether an index is loaded in the loop, directly or through a let."""
+    lets = {stmt.var for stmt in loop.body if isinstance(stmt, Bind)}
+    return any(isinstance(x, Load) or x in lets for x in subexprs(index))
+
+
+def _in_short_steps(loop: For, owned: Owned) -> Body:
+    """For a row of a sparse matrix. Rows are often short, and gathers limit the speed whatever the
+    width of the vectors. So those are narrow, and the last entries are taken one by one."""
+    remark(loop, f"each lane has a partial result for {_names(owned)}")
+    sums, is_long = _Lanes(loop, owned, SHORT_GATHER), loop.extent >= _LONG_ROW
+    total = sums.folded(lambda buffer, cell: Load(buffer, (cell,)), 1)
+    rest = replace(loop, kind="serial")
+    done = loop.extent - loop.extent % SHORT_GATHER
+    tail = replace(rest, min=loop.min + done, extent=loop.extent % SHORT_GATHER)
+    steps = *sums.started(), sums.steps(_ZERO, loop.extent // SHORT_GATHER), *total, tail
+    return (If(is_long, steps, fresh_copy((rest,))),)
 
 
 class _Lanes:

@@ -39,6 +39,7 @@ from tensorir.ir import (
     PrimFunc,
     Ramp,
     Select,
+    Shuffle,
     Stmt,
     Store,
     Var,
@@ -47,7 +48,7 @@ from tensorir.ir import (
     calls,
 )
 from tensorir.ir.integers import OPERATORS
-from tensorir.ir.rewrite import is_index_comparison, rebuilt
+from tensorir.ir.rewrite import is_index_comparison, rebuilt, substitute
 from tensorir.ir.traverse import fold_expr, subexprs, substmts, variables
 from tensorir.lowering.common.remarks import remark
 from tensorir.lowering.cpu.dead_lanes import stores_with_dead_lanes
@@ -63,6 +64,7 @@ from tensorir.lowering.cpu.lanes import (
 from tensorir.lowering.cpu.vector_costs import access_notes, has_too_many_branches
 from tensorir.target import Target
 
+SHORT_GATHER = 4  # lanes, up to which each loads its own index and element
 _MAX_MASK_DEPTH = 40
 _OBSTACLES = {
     For: "the bounds of an inner loop differ between lanes",
@@ -166,9 +168,15 @@ class _Lanes:
         if constant_lanes(condition) is None:
             lets.append(Bind(Var("mask", condition.dtype, is_data=True), condition))
             condition = lets[0].var
+        if mask is None and self.holds_in_first_lane(branch.condition, site):
+            self.nonempty.add(condition)
         yes = self.masked(branch.then_case, site, both(mask, condition))
         no = self.masked(branch.else_case, site, both(mask, inverted(condition)))
         return *lets, *yes, *no
+
+    def holds_in_first_lane(self, condition: Expr, site: Site) -> bool:
+        guard = arith.read_guard(substitute(condition, {self.var: self.start}), site.facts)
+        return arith.decide(guard, site.facts) is True
 
     def masked(self, body: Body, site: Site, mask: Expr) -> Body:
         """A body that contains a loop is skipped when no lane is active."""
@@ -284,12 +292,25 @@ class _Lanes:
     def load(self, load: Load, site: Site, mask: Expr | None) -> Expr:
         if load.predicate is not None:
             raise _NoVectorForm("it already contains a masked load")
+        if mask is None and self.is_short_gather(load):
+            lanes = (substitute(load, {self.var: self.start + n}) for n in range(self.lanes))
+            return Shuffle(tuple(lanes), tuple(range(self.lanes)))
         buffer, index = self.element(load.buffer, load.indices[0], site, mask)
         if mask is None or _is_inside(load, site):
             return Load(buffer, (index,))
         if index.dtype.lanes > 1:
             return Load(buffer, (index,), mask)
         return zero_unless(self.is_reached(mask), Load(buffer, (index,)))
+
+    def is_short_gather(self, load: Load) -> bool:
+        nodes = list(subexprs(load)) if self.lanes <= SHORT_GATHER else []
+        loads = [x for x in nodes if isinstance(x, Load)]
+        is_scalar = not any(
+            x in self.lets or isinstance(x, Let) or x.dtype.lanes > 1 for x in nodes
+        )
+        is_gather = any(x is not load and self.var in variables(x) for x in loads)
+        is_shared = all(x.buffer not in self.private for x in loads)
+        return is_gather and is_scalar and is_shared and not calls.has_effects(load)
 
     def lazy(self, node: Select | Binary, site: Site, mask: Expr | None) -> Expr:
         source, *arms = node.children
