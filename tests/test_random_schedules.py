@@ -135,7 +135,8 @@ def test_every_node_type_and_operator_is_generated(nodes):
 
 def test_every_call_is_generated(nodes):
     made = {node.op for node in nodes if isinstance(node, ir.Call)}
-    assert {*ir.calls._BUILTINS, *ir.calls.EFFECTFUL} - made == GPU_CALLS | {ir.calls.TABLE_ELEMENT}
+    left_out = GPU_CALLS | {ir.calls.TABLE_ELEMENT, ir.calls.PRINT}
+    assert {*ir.calls._BUILTINS, *ir.calls.EFFECTFUL} - made == left_out
 
 
 def test_every_primitive_is_chosen():

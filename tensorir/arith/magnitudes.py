@@ -38,7 +38,7 @@ def _of_product(monomial: Monomial, facts: Facts) -> float:
         bound = _of_atom(atom, facts)
         if bound >= _SIZE // 2**12 and _is_symbolic(atom, facts):
             if large:
-                is_power = atom in large and not (atom.var is not None and _is_size(atom, facts))
+                is_power = atom in large and not _is_size(atom, facts)
                 bound = max(bound / _SIZE, 1) * (_FURTHER_POWER if is_power else _FURTHER_SIZE)
                 bound = max(bound, _start(atom, facts))
             large.append(atom)
@@ -72,8 +72,11 @@ def _start(atom: Atom, facts: Facts) -> float:
 
 
 def _is_size(atom: Atom, facts: Facts) -> bool:
-    """Whether a variable is a size or a scalar parameter, which only its type bounds."""
-    assert atom.var is not None
+    """Whether a variable is a size or a scalar parameter, which only its type bounds, or
+    an atom is such a size's number of tiles."""
+    if atom.var is None:
+        is_tiles = atom.kind == "//" and not atom.args[1].terms
+        return is_tiles and all(_is_size(inner, facts) for inner in atom.args[0].atoms)
     span = facts.ranges.get(atom.var)
     return span is None or span[1].const >= atom.var.dtype.limits[1]
 

@@ -16,8 +16,8 @@ from tensorir.auto.stages.matching import ROLES, A, B, C, Contraction, MicroKern
 from tensorir.auto.stages.nest import Axis, ceildiv, estimate, inner_axes, volume
 from tensorir.auto.stages.reindexing import Reindexer, is_plain, split_groups
 from tensorir.errors import BuildError, ScheduleError, TensorIRError
-from tensorir.ir import Block, Body, PrimFunc
-from tensorir.ir.traverse import used_buffers
+from tensorir.ir import Allocate, Bind, Block, Body, DeclBuffer, PrimFunc
+from tensorir.ir.traverse import body_exprs, used_buffers
 from tensorir.lowering.accelerator import require_runnable
 from tensorir.lowering.accelerator.instructions import is_copy
 from tensorir.schedule.handles import BlockRV, LoopRV
@@ -141,8 +141,18 @@ class Stage:
 @lru_cache(maxsize=4)
 def _obstacle(func: PrimFunc, nests: Body, machine: Accelerator) -> str:
     """Why the machine cannot run these statements of a function's root, or ""."""
-    root, used = func.body[0], used_buffers(nests)
+    root = func.body[0]
     assert isinstance(root, Block)
+    # A loaded let makes one instruction of everything up to its last use.
+    lets = {x.var for x in root.body if isinstance(x, Bind)}
+    nests = tuple(
+        stmt
+        for stmt in root.body
+        if stmt in nests
+        or isinstance(stmt, Bind | Allocate | DeclBuffer)
+        or (lets and not lets.isdisjoint(body_exprs((stmt,))))
+    )
+    used = used_buffers(nests)
     # The statements left out use the temporaries in global memory too, so those must not shrink.
     passed = [x for x in root.alloc_buffers if x in used and x.scope == GLOBAL]
     own = tuple(x for x in root.alloc_buffers if x in used and x.scope != GLOBAL)

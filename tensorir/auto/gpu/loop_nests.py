@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 from tensorir.analysis import threads
@@ -10,11 +11,13 @@ from tensorir.auto.gpu import binding
 from tensorir.auto.sketch import Sketch
 from tensorir.auto.stages.nest import covering
 from tensorir.errors import ScheduleError
-from tensorir.ir import Block, Body, For, If, Stmt
+from tensorir.ir import Allocate, Block, Body, For, If, Stmt
 from tensorir.ir.traverse import substmts
 from tensorir.schedule import nests
 from tensorir.schedule.handles import BlockRV, LoopRV
 from tensorir.schedule.if_conversion import tests_indices
+
+_PRIVATE_ELEMENTS = 4096
 
 
 def bind_nest(sketch: Sketch, loop: For) -> list[str]:
@@ -52,7 +55,10 @@ def _inner_loops(body: Body) -> Iterator[For]:
             yield stmt
         elif isinstance(stmt, If) and tests_indices(stmt.condition):
             yield from _inner_loops((*stmt.then_case, *stmt.else_case))
-        elif not isinstance(stmt, Block):
+        elif not (
+            isinstance(stmt, Block)
+            or (isinstance(stmt, Allocate) and stmt.buffer.scope == "global")
+        ):
             raise ScheduleError("the host cannot run a statement of the loop")
 
 
@@ -80,12 +86,26 @@ def _is_parallel(sketch: Sketch, loop: LoopRV) -> bool:
         sketch.sch.copy().parallel(loop)
     except ScheduleError:
         return False
-    return True
+    return not _needs_large_private_array(sketch, sketch.sch.get(loop))
+
+
+def _needs_large_private_array(sketch: Sketch, loop: For) -> bool:
+    """Whether all iterations write the same part of a temporary that does not fit in a thread."""
+    for access in sketch.program.accesses_in(loop):
+        if access.is_write and access.memory.is_temporary and not loop.is_unit:
+            buffer, indices = access.buffer, access.indices or ()
+            sizes = [x.value for x in access.site.polys(buffer.shape)]
+            is_small = None not in sizes and math.prod(filter(None, sizes)) <= _PRIVATE_ELEMENTS
+            if not is_small and not any(x.varies({loop.loop_var}) for x in indices):
+                return True
+    return False
 
 
 def _spread(sketch: Sketch, loops: Sequence[LoopRV], outer: Sequence[LoopRV]) -> None:
     around = loops[: loops.index(outer[-1])]
     sketch.reorder(*outer, *(loop for loop in around if loop not in outer))
+    if any(x not in outer for x in around) and not all(_is_parallel(sketch, x) for x in outer):
+        raise ScheduleError("outside the serial loops it carries a reduction")
     loop = sketch.fused(outer)
     count = covering(sketch.size(loop), min(binding.most_threads(sketch), 128))
     binding.to_blocks(sketch, binding.split_among(sketch, loop, {"threadIdx.x": count}))

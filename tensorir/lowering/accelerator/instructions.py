@@ -13,6 +13,7 @@ from tensorir import arith
 from tensorir.errors import BuildError
 from tensorir.ir import (
     HANDLE,
+    Allocate,
     Attr,
     Bind,
     Block,
@@ -31,8 +32,9 @@ from tensorir.ir import (
     Stmt,
     Store,
     StringImm,
+    build,
 )
-from tensorir.ir.rewrite import map_bodies, map_stmts, updated
+from tensorir.ir.rewrite import Substitution, map_bodies, map_stmts, updated
 from tensorir.ir.traverse import (
     body_exprs,
     defined_buffers,
@@ -87,7 +89,7 @@ def assign_units(func: PrimFunc, machine: Accelerator) -> PrimFunc:
         return Attr(0, UNIT, _unit_for(body, machine, named).name, map_stmts(body, _plain))
 
     def sequenced(body: Body) -> Iterator[Stmt]:
-        end = 0
+        end, body = 0, _with_scalars_in_memory(body)
         for position, stmt in enumerate(body):
             if position < end:
                 continue
@@ -102,6 +104,13 @@ def assign_units(func: PrimFunc, machine: Accelerator) -> PrimFunc:
                 yield assigned((stmt,))
 
     return replace(func, body=tuple(sequenced(func.body)))
+
+
+def _with_scalars_in_memory(body: Body) -> Body:
+    """A scalar variable that outlives an instruction cannot be one of a unit's registers."""
+    own = [x.buffer for x in body if isinstance(x, Allocate) and x.buffer.scope == "local"]
+    moved = {x: replace(x, scope=GLOBAL) for x in own if all(build.equals(n, 1) for n in x.shape)}
+    return Substitution({}, moved).body(body) if moved else body
 
 
 def _end_of_uses(body: Body, start: int) -> int:

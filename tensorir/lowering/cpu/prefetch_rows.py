@@ -99,7 +99,7 @@ def _later_dense_rows(loop: For) -> Iterator[Stmt]:
         last, step = lanes.extent.value - 1, max(_LINE // load.dtype.bytes, 1)
         fetches = []
         for lane in [*range(0, last, step), last][:_MOST_LINES]:
-            values = {loop.loop_var: later, lanes.loop_var: lanes.min + lane}
+            values: dict[Expr, Expr] = {loop.loop_var: later, lanes.loop_var: lanes.min + lane}
             index = fold_expr(
                 load.indices[0], lambda x, parts: _unchecked(rebuilt(x, parts)), values.get
             )

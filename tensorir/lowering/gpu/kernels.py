@@ -224,7 +224,7 @@ def _require_host_can_run(func: PrimFunc, stmt: Stmt, path: Body) -> None:
 
 def _how_to_launch(path: Body) -> str:
     """How to get the last statement of a path into a kernel. It names `auto_schedule` only where
-    that would do it: for a block, in a nest that has no kernel."""
+    that would do it: for a block or a loop, in a nest that has no kernel."""
     nest = path[1:] if isinstance(path[0], Block) else path
     by_hand = 'for _ in T.thread_binding(1, "blockIdx.x")'
     is_while = any(isinstance(stmt, While) for stmt in nest[:1])
@@ -234,6 +234,8 @@ def _how_to_launch(path: Body) -> str:
         return f"Put it in a loop that is bound in the script, such as `{by_hand}`."
     if any(isinstance(stmt, Block) for stmt in (*nest, *substmts(path[-1:]))):
         return 'Bind a loop around it, as in sch.bind(i, "threadIdx.x"), or use auto_schedule.'
+    if any(isinstance(stmt, For) for stmt in nest):
+        return "Use auto_schedule, or sch.raise_loops() and then sch.bind."
     return (
         "Only a block can be scheduled. Put it in a T.block, or in a loop that is bound in the "
         f"script, such as `{by_hand}`."

@@ -83,7 +83,7 @@ REFUSED = {
     "a write by other threads": ([LET, block("L", "L[vi] = pos + 1", i=2)], "L may be written", ""),
     "a let in a condition": ([LET, under("if pos > 0", APPEND)], "pos is computed", "parameter"),
     "a load in a condition": ([under("if L[0] > 0", COPY)], "outside any loop", "parameter"),
-    "no block": (["for i in range(8):\n C[i] = New[i]"], "outside any loop", "in a T.block"),
+    "no loop": (["C[0] = New[0]"], "outside any loop", "in a T.block"),
     "a while": ([LET, under("while L[0] < 9", ADVANCE)], "outside any loop", BY_HAND),
 }
 

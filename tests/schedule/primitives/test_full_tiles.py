@@ -63,7 +63,7 @@ def test_a_tile_that_is_larger_than_its_loop():
         (AWKWARD["a carried scalar"], "not a perfect nest"),
         ("for i in range(n):\n    for j in range(X[i] % 3):\n        Y[i] += j", "bounds"),
         ("for i in range(n):\n    if i % 2 == 0:\n        X[i] = 1", "not linear"),
-        ("for i in range(4):\n    for j in range(i):\n        S[i] += j", "no tile of"),
+        ("for i in range(4):\n    for j in range(i):\n        S[i] = j", "no tile of"),
     ],
     ids=["imperfect", "loaded bound", "modulo", "triangle"],
 )
