@@ -11,7 +11,7 @@ from tensorir.auto.stages import accumulators, grouping, inlining
 from tensorir.auto.stages.matching import is_product
 from tensorir.auto.stages.nest import Nest
 from tensorir.ir import Block, For, While
-from tensorir.ir.traverse import substmts
+from tensorir.ir.traverse import substmts, variables
 from tensorir.schedule.handles import BlockRV
 
 _LONGEST_CHAIN = 6  # of reductions in one kernel
@@ -44,7 +44,10 @@ def _over_rows(sketch: Sketch, stages: Sequence[AnchorStage]) -> int:
 
 def _is_flat(nest: Nest) -> bool:
     has_loops = any(isinstance(s, For | While | Block) for s in substmts(nest.block.body))
-    is_scattered = any(output.offset.is_data for output in nest.outputs)
+    summed = variables(*(it.binding for it in nest.block.iter_vars if it.kind == "reduce"))
+    is_scattered = any(x.offset.is_data for x in nest.outputs) or any(
+        axis.var in summed for axis in nest.spatial
+    )
     return nest.is_scalar and bool(nest.outputs) and not has_loops and not is_scattered
 
 

@@ -195,11 +195,16 @@ class KernelWriter:
                 self._line("#pragma unroll")
             self._line(f"for ({kind} {name} = {start.text}; {name} < {stop.at(SUM)}; ++{name}) {{")
             self._rest(loop.body)
+        # PoCL 3.1 miscompiles the conditions after a loop with a barrier, if that may be skipped.
+        if extent.low < 1 and self._waits(loop.body):
+            self._stmt(threads.barrier())
+
+    def _waits(self, body: Body) -> bool:
+        return self.dialect is not CUDA and any(map(threads.is_barrier, substmts(body)))
 
     def _arm(self, body: Body) -> None:
         """PoCL 3.1 can hang in a loop whose branch has a barrier, unless the branch ends in one."""
-        waits = self.dialect is not CUDA and any(map(threads.is_barrier, substmts(body)))
-        if waits and not threads.is_barrier(body[-1]):
+        if self._waits(body) and not threads.is_barrier(body[-1]):
             body = (*body, threads.barrier())
         self._rest(body)
 
