@@ -44,16 +44,22 @@ from tensorir.ir import (
     build,
     calls,
 )
-from tensorir.ir.rewrite import Rewriter, as_data, is_index_comparison, updated
-from tensorir.ir.traverse import defined_variables, own_exprs, subexprs, substmts, variables
+from tensorir.ir.rewrite import Rewriter, as_data, is_index_comparison, map_stmts, updated
+from tensorir.ir.traverse import (
+    defined_variables,
+    own_exprs,
+    subexprs,
+    substmts,
+    used_buffers,
+    variables,
+)
 from tensorir.schedule.primitives import queries
 from tensorir.schedule.program import Change, Program
 from tensorir.schedule.verify.redirected import Privatized
 
 _LARGEST_LET = 64  # nodes
-_MOST_PADDING = (
-    16  # An axis starts at 0 if its loop nearly does, so that its index is the variable.
-)
+# An axis starts at 0 if its loop nearly does, so that its index is the variable.
+_MOST_PADDING = 16
 
 
 def is_plain(stmt: Stmt) -> bool:
@@ -222,7 +228,11 @@ def _privatized(program: Program) -> tuple[Program, list[Change]]:
         for loop in _fresh_in(accesses):
             homes.setdefault(loop.id, []).append(accesses[0].memory.owner)
             changes.append(Privatized([a for a in accesses if a.under(loop)], loop))
-    return program.with_body(_Privatizer(homes).body(program.func.body)), changes
+    privatizer = _Privatizer(homes)
+    body = privatizer.body(program.func.body)
+    dead = privatizer.moved.difference(used_buffers(body))
+    body = map_stmts(body, lambda x: () if isinstance(x, Allocate) and x.buffer in dead else (x,))
+    return program.with_body(body), changes
 
 
 def _fresh_in(accesses: Sequence[Access]) -> list[For]:
