@@ -124,10 +124,21 @@ def by_memory(accesses: Iterable[Access]) -> dict[Memory, list[Access]]:
     return groups
 
 
+def _skips_failing_terms(reduction: Reduction, stmt: Stmt, site: Site) -> bool:
+    """In another order, `found or A[I[i]]` would evaluate terms that may be out of bounds."""
+    nodes = _evaluated(stmt, site) if reduction.op in ("and", "or") else ()
+    return not all(
+        all(map(here.facts.within, here.polys(node.indices), here.polys(node.buffer.shape)))
+        for node, here in nodes
+        if isinstance(node, Load) and node not in reduction.running
+    )
+
+
 def own_accesses(stmt: Stmt, site: Site) -> Iterator[Access]:
     """A statement's own accesses. Its reads precede its writes and its nested bodies."""
     reduction = reduction_of(stmt, site.path[-1] if site.path else None)
-    reduction = reduction if reduction and reduction.commutes else None
+    if reduction and (not reduction.commutes or _skips_failing_terms(reduction, stmt, site)):
+        reduction = None
     for node, here in _evaluated(stmt, site):
         if isinstance(node, Load):
             is_running = reduction and node in reduction.running

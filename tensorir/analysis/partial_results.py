@@ -124,7 +124,8 @@ def _self_accumulation(store: Store) -> Reduction | None:
         return node
 
     found = reduction_of(replace(store, value=map_expr(store.value, renamed)))
-    return found and replace(found, body=(store,), terms=())
+    is_strict = found is not None and found.op not in ("and", "or")  # Those skip some terms.
+    return replace(found, body=(store,), terms=()) if found and is_strict else None
 
 
 def _box(

@@ -170,6 +170,10 @@ def view_variables(body: Body) -> list[Var]:
     return [part for view in views for part in view.buffer.layout if isinstance(part, Var)]
 
 
+def ragged_loops(body: Body) -> list[For]:
+    return [stmt for stmt in substmts(body) if isinstance(stmt, For) and stmt.is_ragged]
+
+
 def used_buffers(body: Body) -> list[Buffer]:
     """The buffers that a body loads, stores, points into or matches."""
     found: list[Buffer] = []

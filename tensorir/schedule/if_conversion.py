@@ -33,7 +33,7 @@ from tensorir.ir.rewrite import map_stmts
 from tensorir.ir.traverse import used_buffers
 from tensorir.schedule import nests
 from tensorir.schedule.scalar_expansion import has_loops, is_plain
-from tensorir.schedule.scalar_forwarding import forward_scalars
+from tensorir.schedule.scalar_forwarding import forward_scalars, is_at_zero
 
 
 def tests_indices(condition: Expr) -> bool:
@@ -65,13 +65,13 @@ def _converted(stmt: Stmt) -> Body:
         return (stmt,)
     if len(stmt.then_case) > 1 and not stmt.else_case and all(map(_sets_scalar, stmt.then_case)):
         let = Bind(Var("is_taken", BOOL, is_data=True), stmt.condition)
-        return let, *(_unless(x, let.var) for x in stmt.then_case if isinstance(x, Store))
+        return let, *(_predicated_store(x, let.var) for x in stmt.then_case if isinstance(x, Store))
     stores = [x for body in stmt.bodies for x in body if len(body) == 1 and _is_simple(x)]
     if len(stores) != sum(map(len, stmt.bodies)) or not stmt.then_case:
         return (stmt,)
     yes, *others = (x for x in stores if isinstance(x, Store))
     if not others:
-        value = _extreme(stmt.condition, yes)
+        value = _as_min_max(stmt.condition, yes)
     elif others[0].buffer is yes.buffer and structural_equal(others[0].indices, yes.indices):
         value = build.select(stmt.condition, yes.value, others[0].value, "if_then_else")
     else:
@@ -89,15 +89,15 @@ def _is_simple(stmt: Stmt) -> bool:
 def _sets_scalar(stmt: Stmt) -> bool:
     if not (isinstance(stmt, Store) and _is_simple(stmt) and stmt.buffer.scope == "local"):
         return False
-    return all(build.equals(size, 1) for size in stmt.buffer.shape)
+    return is_at_zero(stmt) and all(build.equals(size, 1) for size in stmt.buffer.shape)
 
 
-def _unless(store: Store, is_taken: Expr) -> Store:
+def _predicated_store(store: Store, is_taken: Expr) -> Store:
     old = Load(store.buffer, store.indices)
     return replace(store, value=build.select(is_taken, store.value, old, "if_then_else"))
 
 
-def _extreme(condition: Expr, store: Store) -> Expr | None:
+def _as_min_max(condition: Expr, store: Store) -> Expr | None:
     """The new value of the element in `if x < A[i]: A[i] = x`, and its like."""
     if not isinstance(condition, Binary) or condition.op not in ("<", "<=", ">", ">="):
         return None

@@ -45,7 +45,7 @@ def completed(program: Program, old: Container[int]) -> tuple[Program, list[Chan
     boxes = _Boxes(old)
     program = program.with_func(boxes.function(program.func, program.context))
     names = {x.name_hint for x in substmts(program.func.body) if isinstance(x, Block)}
-    func = _Iterators(old, names).function(program.func, program.context)
+    func = _Iterators(old, names, boxes.terms).function(program.func, program.context)
     return program.with_func(func), boxes.changes
 
 
@@ -83,6 +83,7 @@ class _Boxes(_Structure):
     def __init__(self, old: Container[int]) -> None:
         super().__init__(old)
         self.changes: list[Change] = []
+        self.terms: set[int] = set()  # the ids of the loops that an init starts
 
     def stmt(self, stmt: Stmt) -> Body:
         nest = _new_nest(stmt, self.old)
@@ -118,6 +119,7 @@ class _Boxes(_Structure):
             if init and not site.scope.has_jumps:
                 (result[position],) = nests.nest(nest.loops, (replace(nest.block, init=(init,)),))
                 result[first] = None
+                self.terms.update(loop.id for loop in _reducing(nest, site))
                 self.changes.append(change)
         return tuple(stmt for stmt in result if stmt is not None)
 
@@ -139,9 +141,8 @@ def _rectangular(nest: _Nest, site: Site) -> Body:
                 return nests.nest(nest.loops, (nest.block,))
             value, box = variable(var), (stop - first).value
             start, width = _band(low, extent, var, own, site)
-            if width is not None and (
-                width.terms or box is None or box > 2 * width.const or width == extent
-            ):
+            is_narrow = width is not None and (width.terms or box is None or box > 2 * width.const)
+            if width is not None and (is_narrow or width == extent):
                 # A loop over the offset from the band's start fits it better than a box does.
                 value = start + variable(var)
                 shifts.values[var] = arith.to_expr(value, var.dtype)
@@ -213,10 +214,16 @@ def _is_reduction(nest: _Nest, site: Site) -> bool:
         return False
     if not all(loop.min.is_index and loop.extent.is_index for loop in nest.loops):
         return False
-    spatial = _indexing(store, nest.loops, site)
-    reducing = [loop for loop in nest.loops if spatial is not None and loop not in spatial.values()]
+    reducing = _reducing(nest, site)
     is_filled = all(site.facts.nonnegative(site.poly(loop.extent) - 1) for loop in reducing)
     return bool(reducing) and is_filled and reduction_of(store) is not None
+
+
+def _reducing(nest: _Nest, site: Site) -> list[For]:
+    """The loops that do not move the block's one store, if the others give distinct elements."""
+    (store,) = nest.block.body
+    spatial = _indexing(store, nest.loops, site) if isinstance(store, Store) else None
+    return [loop for loop in nest.loops if spatial is not None and loop not in spatial.values()]
 
 
 def _indexing(store: Store, loops: Sequence[For], site: Site) -> dict[int, For] | None:
@@ -240,11 +247,11 @@ def _as_init(start: _Nest, nest: _Nest, site: Site) -> Store | None:
     if not isinstance(first, Store) or first.buffer is not store.buffer or first.predicate:
         return None
     mine, theirs = _indexing(first, start.loops, site), _indexing(store, nest.loops, site)
-    if mine is None or not theirs or mine.keys() != theirs.keys() or len(mine) != len(start.loops):
-        is_scalar = not start.loops and theirs == {}
-        if not is_scalar:
-            return None
-    pairs = [(loop, (theirs or {})[axis]) for axis, loop in (mine or {}).items()]
+    if mine is None or theirs is None or mine.keys() != theirs.keys():
+        return None
+    if len(mine) != len(start.loops):
+        return None
+    pairs = [(loop, theirs[axis]) for axis, loop in mine.items()]
     for a, b in pairs:
         is_alike = site.polys((a.min, a.extent)) == site.polys((b.min, b.extent))
         if not is_alike or a.loop_var.dtype is not b.loop_var.dtype:
@@ -259,43 +266,33 @@ def _as_init(start: _Nest, nest: _Nest, site: Site) -> Store | None:
 
 
 class _Iterators(_Structure):
-    def __init__(self, old: Container[int], names: set[str]) -> None:
+    def __init__(self, old: Container[int], names: set[str], terms: Container[int]) -> None:
         super().__init__(old)
-        self.names = names
+        self.names, self.terms = names, terms
 
     def stmt(self, stmt: Stmt) -> Body:
         if not isinstance(stmt, Block) or stmt.id in self.old:
             return super().stmt(stmt)
         loops = [x for x in self.site.path if isinstance(x, For)]
         accesses = block_accesses(replace(stmt, init=()), self.site)
-        own = nests.own_loops(loops) if stmt.init else []
         iterators, taken = [], set[str]()
         for loop in loops:
             kind = _kind(loop.loop_var, accesses)
             if stmt.init:  # Exactly the loops of the reduction decide when the init runs.
-                (store,) = (x for x in stmt.init if isinstance(x, Store))
-                is_term = (
-                    loop in own
-                    and loop not in (_indexing(store, own, self.outer(own)) or {}).values()
-                )
-                kind = "reduce" if is_term else "scan" if kind == "reduce" else kind
+                kind = "reduce" if loop.id in self.terms else "scan" if kind == "reduce" else kind
             var = Var(nests.unused(f"v{loop.loop_var.name}", taken), loop.loop_var.dtype)
-            iterators.append(IterVar(var, self.domain(loop, own), kind, loop.loop_var))
+            iterators.append(IterVar(var, self.domain(loop), kind, loop.loop_var))
         init, body = (nests.in_iterators(part, iterators) for part in stmt.bodies)
         stores = (x.buffer.name for x in substmts(body[::-1]) if isinstance(x, Store))
         name = nests.unused(next(stores, "call"), self.names)
         block = replace(stmt, name_hint=name, iter_vars=tuple(iterators), init=init, body=body)
         return (with_signature(block),)
 
-    def outer(self, loops: Sequence[For]) -> Site:
-        """A site at which the variables of unit loops are still variables."""
-        return self.site._replace(facts=arith.Facts())
-
-    def domain(self, loop: For, own: Sequence[For]) -> Range:
+    def domain(self, loop: For) -> Range:
         """A loop's range, or the box around it if that depends on other loops."""
         var, free = loop.loop_var, set(self.site.loops)
         bounds = self.site.polys((loop.min, loop.extent))
-        if loop in own or not any(bound.varies(free) for bound in bounds):
+        if loop.id in self.terms or not any(bound.varies(free) for bound in bounds):
             return Range(loop.min, loop.extent)
         low, high = arith.bounds(self.site.poly(var), free, self.site.facts)
         if low is None or high is None:

@@ -11,7 +11,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tensorir import arith
-from tensorir.analysis import races
+from tensorir.analysis import bounds, races
 from tensorir.analysis.accesses import Access, by_memory, collect
 from tensorir.analysis.accumulations import fusable, with_rounded_products
 from tensorir.analysis.allocation import is_movable
@@ -21,7 +21,6 @@ from tensorir.analysis.regions import Span
 from tensorir.analysis.rewriter import SiteRewriter
 from tensorir.analysis.sites import Site, jumps_out, walk
 from tensorir.arith import Poly, variable
-from tensorir.arith.poly import variables_in
 from tensorir.ir import (
     COMPARISONS,
     Allocate,
@@ -93,7 +92,8 @@ def live_range(body: Body, position: int) -> range:
     stmt = body[position]
     name = stmt.var if isinstance(stmt, Bind) else getattr(stmt, "buffer").data  # noqa: B009
     uses = [n for n in range(position + 1, len(body)) if name in names_used(body[n])]
-    start = uses[0] if uses and isinstance(stmt, Allocate) else position
+    can_move = isinstance(stmt, Allocate) and all(x.is_index for x in stmt.buffer.layout)
+    start = uses[0] if uses and can_move else position
     return range(start, max(uses, default=position) + 1)
 
 
@@ -217,6 +217,9 @@ def _temporaries(program: Program) -> Iterator[Sequence[Access]]:
             continue
         is_own = all(a.named is owner and not a.lanes for a in accesses) and not owner.strides
         is_usual = owner.scope in ("global", "local") and build.equals(owner.elem_offset, 0)
+        # An expanded scalar loses its index, and with that its bounds check.
+        if all(build.equals(size, 1) for size in owner.shape) and any(bounds.doubtful(accesses)):
+            continue
         if is_own and is_usual and all(_is_in_plain_nest(a.site, a.stmt) for a in accesses):
             yield accesses
 
@@ -337,7 +340,8 @@ def _axes(
     own = () if isinstance(definition, Bind) else definition.buffer.shape
     rank, best = sum(not build.equals(size, 1) for size in own), list[Var]()
     for indices in (a.indices for a in accesses if a.indices and site.loops):
-        loops = [var for var in site.loops if var in variables_in(indices)]
+        apart = [x for x in indices if len(x.variables & {*site.loops}) == 1 or _is_flattened(x)]
+        loops = [var for var in site.loops if any(_is_linear_in(x, var) for x in apart)]
         flat = sum(len(x.variables & {*loops}) - 1 for x in indices if _is_flattened(x))
         if site.loops[-1] in loops and len(best) < len(loops) <= len(indices) + flat - rank:
             best = loops
@@ -349,6 +353,10 @@ def _axes(
         is_near = low.value is not None and 0 < low.const <= _MOST_PADDING
         axes[var] = Span(Poly.of(0) if is_near else low, high)
     return axes
+
+
+def _is_linear_in(index: Poly, var: Var) -> bool:
+    return any(atom.var is var for monomial in index.terms for atom in monomial)
 
 
 def _is_flattened(index: Poly) -> bool:

@@ -24,7 +24,7 @@ from tensorir.ir import (
     build,
     calls,
 )
-from tensorir.ir.rewrite import Rewriter, map_expr
+from tensorir.ir.rewrite import Rewriter, as_data
 from tensorir.ir.traverse import body_exprs, substmts
 
 Values = Mapping[Buffer, Expr]
@@ -58,8 +58,10 @@ def _forwarded(body: Body, scalars: set[Buffer]) -> Body | set[Buffer]:
             continue
         stored = {x.buffer for x in substmts((stmt,)) if isinstance(x, Store)} & scalars
         nodes = [x for x in body_exprs((stmt,)) if isinstance(x, Load) and x.buffer in scalars]
-        if odd := {x.buffer for x in nodes if x.buffer not in values or not _is_at_zero(x)}:
-            return odd
+        if unforwardable := {
+            x.buffer for x in nodes if x.buffer not in values or not is_at_zero(x)
+        }:
+            return unforwardable
         if stored:
             if (after := _assigned((stmt,), values, scalars)) is None:
                 return stored
@@ -72,11 +74,13 @@ def _forwarded(body: Body, scalars: set[Buffer]) -> Body | set[Buffer]:
             result += _Loads(values).stmt(stmt)
     used = set().union(*map(names_used, result))
     addressed = (x for x in body_exprs(body) if getattr(x, "op", "") == "address_of")
-    odd = {y.buffer for x in addressed for y in x.children if isinstance(y, Load)} & scalars
-    return odd | {x for x in scalars if x.data in used} or tuple(result)
+    unforwardable = {
+        y.buffer for x in addressed for y in x.children if isinstance(y, Load)
+    } & scalars
+    return unforwardable | {x for x in scalars if x.data in used} or tuple(result)
 
 
-def _is_at_zero(access: Load | Store) -> bool:
+def is_at_zero(access: Load | Store) -> bool:
     return access.predicate is None and all(build.equals(index, 0) for index in access.indices)
 
 
@@ -84,10 +88,10 @@ def _assigned(body: Body, values: Values, scalars: set[Buffer]) -> Values | None
     """The values after some statements, if those do nothing but assign the scalars."""
 
     def read(root: Expr) -> Expr:
-        return map_expr(root, lambda x: values.get(x.buffer, x) if isinstance(x, Load) else x)
+        return _Loads(values).expr(root)
 
     for stmt in body:
-        if isinstance(stmt, Store) and stmt.buffer in scalars and _is_at_zero(stmt):
+        if isinstance(stmt, Store) and stmt.buffer in scalars and is_at_zero(stmt):
             values = {**values, stmt.buffer: read(stmt.value)}
         elif isinstance(stmt, If):
             yes, no = (_assigned(arm, values, scalars) for arm in stmt.bodies)
@@ -113,4 +117,5 @@ class _Loads(Rewriter):
         self.values = values
 
     def node(self, node: Expr) -> Expr:
-        return self.values.get(node.buffer, node) if isinstance(node, Load) else node
+        is_known = isinstance(node, Load) and node.buffer in self.values
+        return as_data(self.values[node.buffer]) if is_known and isinstance(node, Load) else node

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -232,9 +231,9 @@ class Assignments(Frames):
         place = self.scope.source.error(self.statement, "")
         message = (
             f"this defines a new {name}, and {reader} the outer one. "
-            f'To keep the value, write "{name} += ..." or use @T.prim_func(s_tir=True).'
+            f'To keep the value, as Python does, use @T.prim_func(s_tir=True) or "{name} += ...".'
         )
-        warnings.warn_explicit(message, UserWarning, place.filename, place.line)
+        self.scalars.shadowings.append((message, place.filename, place.line))
 
     def _is_carried(self, name: str, variable: Variable | None) -> bool:
         """Whether, in Python, a later iteration of an open loop would read the new value."""

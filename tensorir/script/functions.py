@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 
 from tensorir.errors import LimitError, ScriptError
@@ -43,6 +44,8 @@ def build_function(
                 break
             scalars.begin_pass()
             budget.spend(s.end_of(node.body) - node.start)
+        for message, filename, line in scalars.shadowings:
+            warnings.warn_explicit(message, UserWarning, filename, line)
         if builder.error is not None:
             raise builder.error
         body = builder.finished_body(node)

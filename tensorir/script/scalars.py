@@ -40,6 +40,7 @@ class Scalars:
     def begin_pass(self) -> None:
         self._counts: Counter[Hashable] = Counter()
         self._has_changed = False
+        self.shadowings: list[tuple[str, str, int]] = []  # a warning, its file and its line
         self._inexact: list[Variable] = []
 
     def needs_another_pass(self) -> bool:

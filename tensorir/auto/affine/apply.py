@@ -48,7 +48,10 @@ def _without_inits(sketch: Sketch, top: LoopRV) -> list[LoopRV]:
     has_init = any(isinstance(x, Block) and x.init for x in substmts((sch.get(top),)))
     for block in sch.get_child_blocks(top) if has_init else ():
         if sch.get(block).init:
-            loop = sch.get_loops(block)[-len(sketch.nest(block).loops)]
+            scans = {it.binding for it in sch.get(block).iter_vars if it.kind == "scan"}
+            own = sketch.nest(block).loops
+            repeating = [n for n, x in enumerate(own) if x.loop_var in scans]
+            loop = sketch.handle(own[max(repeating, default=-1) + 1])
             init = sch.decompose_reduction(block, loop)
             made += sch.get_loops(init)[len(sketch.program.loops(sch.get(top))) :][: loop == top]
     return [*made, top]

@@ -9,7 +9,8 @@ from tensorir.analysis.polyhedra.graph import Carries, DependenceGraph, Dimensio
 from tensorir.auto.affine.levels import Action, Level, tiles_of
 from tensorir.auto.affine.slices import Slice
 from tensorir.auto.cost.machine import LINE, Machine
-from tensorir.ir import Store, Var
+from tensorir.ir import Binary, Call, Store, Var
+from tensorir.ir.traverse import body_exprs
 
 _FAR_ACCESS = 3  # cycles for an element on a cache line of its own
 _LOOP_START, _FINAL_SUM = 8, 12  # cycles to enter a vector loop, and to add up its lanes
@@ -72,7 +73,7 @@ def _costed(level: Level, axes: tuple[Var, ...], machine: Machine) -> Order | No
     carries = _innermost_carries(level.graph, [part.dimension(var) for var in axes])
     if carries is Carries.REVERSES:
         return None
-    if carries is Carries.REDUCTIONS and inner not in part.reducing:
+    if carries is Carries.REDUCTIONS and not part.sums_along(inner):
         carries = Carries.DEPENDENCES
     if carries is Carries.DEPENDENCES or part.has_loops:
         start, lanes = 2, 1
@@ -93,7 +94,12 @@ def _innermost_carries(graph: DependenceGraph, dimensions: Sequence[Dimension]) 
 
 
 def _interleaved_rows(part: Slice) -> int:
-    """Enough to hide the latency of a recurrence. More would compete for the sets of the cache."""
+    """Enough to hide the latency of a recurrence. More would compete for the sets of the cache.
+    Integer additions and comparisons have none to hide."""
+    nodes = body_exprs(part.piece.statement.block.body)
+    data = [x for x in nodes if isinstance(x, Binary | Call) and not x.is_index]
+    if not any(x.dtype.is_float or x.op in ("*", "//", "%") for x in data):
+        return 1
     return 8 if len(part.footprint(part.axes)) <= 2 else 4
 
 
@@ -151,7 +157,7 @@ def _interleave(level: Level, outer: Var, inner: Var, rows: int) -> bool:
     graph = level.graph.inside(tiles)
     for skew in range(_MOST_SKEW + 1):
         column = part.axes[inner].value + part.axes[outer].value * skew
-        if _innermost_carries(graph, [{part.piece: column}, row]) is Carries.NOTHING:
+        if _innermost_carries(graph, [{part.piece: column}, row]) <= Carries.REDUCTIONS:
             part = part.at(level.new_name(f"{outer.name}_rows"), tiles[part.piece])
             part = part.at(level.new_name(inner.name), column)
             level.plan.slices.append(

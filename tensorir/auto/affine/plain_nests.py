@@ -14,7 +14,7 @@ from tensorir.auto.gpu.loop_nests import bind_nest
 from tensorir.auto.sketch import Sketch
 from tensorir.auto.stages.nest import expected_sizes
 from tensorir.errors import ScheduleError
-from tensorir.ir import TRUE, Block, For, Stmt, Var
+from tensorir.ir import TRUE, Block, For, Stmt, Store, Var
 from tensorir.ir.stmt import REMARKS
 from tensorir.ir.traverse import substmts, variables
 from tensorir.schedule import nests
@@ -102,7 +102,7 @@ def _is_box(top: Stmt) -> bool:
             own = {loop.loop_var for loop in chain}
             bounds = [x for loop in chain for x in (loop.min, loop.extent)]
             is_fixed = all(x.is_index for x in bounds) and own.isdisjoint(variables(*bounds))
-            is_free = all(it.kind != "scan" for it in block.iter_vars)
+            is_free = all(it.kind != "scan" for it in block.iter_vars) and not _is_mixed(block)
             return (
                 is_fixed
                 and is_free
@@ -110,6 +110,13 @@ def _is_box(top: Stmt) -> bool:
                 and not any(x.bodies for x in block.body)
             )
     return False
+
+
+def _is_mixed(block: Block) -> bool:
+    """Whether it reduces along a loop in which it also stores elements, as in a residual."""
+    reducing = {it.var for it in block.iter_vars if it.kind == "reduce"}
+    indices = (x for stmt in block.body if isinstance(stmt, Store) for x in stmt.indices)
+    return len(block.body) > 1 and not reducing.isdisjoint(variables(*indices))
 
 
 def _schedule(sketch: Sketch, stmt: Stmt, name: str) -> list[str]:

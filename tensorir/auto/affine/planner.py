@@ -181,7 +181,7 @@ def _with_threads(level: Level, order: innermost.Order) -> Level:
             size = innermost.rows_together(level, order) if is_row else size
             return _in_parallel(level, dimension, size)
     first = dimensions[order.axes[0]]
-    if level.graph.carries(first) is Carries.REDUCTIONS and order.axes[0] in part.reducing:
+    if level.graph.carries(first) is Carries.REDUCTIONS and part.sums_along(order.axes[0]):
         size = _strip_size(level, first) if len(order.axes) == 1 else 1
         return replace(_in_parallel(level, first, size, "parallel_reduction"), keeps_sums=True)
     _remark_on_dependence(level, first)

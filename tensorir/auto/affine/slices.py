@@ -178,6 +178,12 @@ class Slice:
         is_sum = bool(writes) and all(a.reduction and a.reduction.op for a in writes)
         return [var for var in self.axes if is_sum and var not in self.spatial]
 
+    def sums_along(self, var: Var) -> bool:
+        """Whether some accumulation keeps its cell along an axis, whatever else is written."""
+        writes = [x for x in self.piece.statement.accesses if x.is_write and x.reduction]
+        cells = {(x.buffer, x.indices) for x in writes}
+        return any((a.buffer, a.indices) in cells and not x[var] for a, x in self.strides.items())
+
     # Work
 
     @cached_property

@@ -43,7 +43,10 @@ def _in_tiles(level: Level, band: Sequence[Dimension], sizes: Sequence[int]) -> 
         first, second = longest[:2]
         wave = {piece: value + tiles[second][piece] for piece, value in tiles[first].items()}
         loops = [loop for n, loop in enumerate(loops) if n not in longest[:2]]
-        loops += (wave, "wave", []), (tiles[second], f"{labels[second]}_tile", ["parallel"])
+        has_sums = level.graph.inside(wave).carries(tiles[second]) is Carries.REDUCTIONS
+        action: Action = "parallel_reduction" if has_sums else "parallel"
+        loops += (wave, "wave", []), (tiles[second], f"{labels[second]}_tile", [action])
+        level = replace(level, keeps_sums=level.keeps_sums or has_sums)
         remarks.append(f"the tiles run as a wavefront over {labels[first]} and {labels[second]}")
     is_threaded = level.is_threaded or any(actions for *_, actions in loops)
     for dimension, name, actions in loops:
@@ -133,7 +136,7 @@ def _across_time(level: Level) -> Level | None:
     sizes = _space_tile(step, space)
     if len(space) == 1 and level.wants_threads:  # A wavefront needs several tiles of each.
         steps = min(steps, max(part.span(time) // (2 * machine.cores), 4))
-        most = max(part.span(space[0]) // machine.enough_tasks, machine.l1 // 256, 2)
+        most = max(part.span(space[0]) // (2 * machine.cores), machine.l1 // 256, 2)
         sizes = [min(sizes[0], 1 << most.bit_length() - 1)]
     sizes = [_scaled(level, "steps", _even(part.span(time), steps)), *sizes]
     level.plan.remarks.append(_describe(level, band, sizes))

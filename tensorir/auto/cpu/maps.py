@@ -75,9 +75,7 @@ def plan_map(nest: Nest, machine: Machine, purpose: Purpose) -> MapPlan | None:
         for x in outer
         if x.size <= 8 and not x.is_symbolic and not any(y.uses(x) for y in nest.inputs)
     ]
-    if (
-        is_ordered and parts
-    ):  # They are the parts of a word, and unrolling makes the shifts constant.
+    if is_ordered and parts:  # They are parts of a word, and unrolling makes the shifts constant.
         return MapPlan([x for x in outer if x is not parts[0]], vector, pieces, parts[0])
     last = nest.axes[-1]
     if last is not vector and last.size <= 4 and not (last.is_symbolic or last.is_scan):
@@ -124,7 +122,9 @@ def schedule(sketch: Sketch, block: BlockRV, purpose: Purpose = "map") -> None:
     sketch.reorder(*outer, *scans, *pieces[1:], *rows, lanes)
     if rows:
         sch.unroll(rows[-1])
-    sch.vectorize(lanes)
+    is_scatter = any(x.offset.is_data and x.stride(plan.vector) is None for x in nest.outputs)
+    if not is_scatter or nest.arithmetic >= _LONG_CHAIN:  # It would store one lane at a time.
+        sch.vectorize(lanes)
     if nest.is_whole and not nest.shared:
         sketch.parallelize(
             outer if is_ordered or pieces[1:] else outer + rows[:-1], sketch.work(nest)

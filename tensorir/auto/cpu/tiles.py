@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tensorir.auto.cost.machine import Machine
@@ -37,8 +38,9 @@ def vector_kernels(update: Update, free: Sequence[Axis], machine: Machine) -> It
         rest: list[FusedAxes] = [(x,) for x in reversed(free) if x not in group]
         return reusing or apart[:1] or rest[:1] or [()]
 
-    for columns in spatial:
-        for rows in partners(columns):
+    is_stencil = _is_stencil(nest)
+    for columns in spatial[:1] if is_stencil else spatial:
+        for rows in [()] if is_stencil else partners(columns):
             terms = update.split(rows, columns)
             for vectors in (n for n in (1, 2, 3, 4, 8) if n <= ceildiv(volume(columns), lanes)):
                 width = _at_most(vectors * lanes, columns)
@@ -70,6 +72,13 @@ def vector_kernels(update: Update, free: Sequence[Axis], machine: Machine) -> It
                     axes = _positions(nest, columns, rows, depth)
                     step = _at_most(vectors * lanes, depth)
                     yield TiledNest(nest, Tile("depth", *axes, "", width, height, step), terms)
+
+
+def _is_stencil(nest: Nest) -> bool:
+    """Whether each term reads several neighbours in one array. It streams so many rows already that
+    a tile of more would defeat the prefetcher."""
+    whole = Counter(x.buffer for x in nest.inputs if all(map(x.uses, nest.axes)))
+    return len(nest.spatial) > 1 and max(whole.values(), default=0) >= 4
 
 
 def _heights(

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeGuard
 
-from tensorir.ir import INT64, Binary, Cast, Expr, PrimFunc, Ramp, Var, build
+from tensorir import arith
+from tensorir.analysis.rewriter import SiteRewriter
+from tensorir.ir import INT32, INT64, Binary, Cast, Expr, IntImm, PrimFunc, Ramp, Var, build
 from tensorir.ir.rewrite import IndexRewriter, map_expr
-from tensorir.ir.traverse import fold_expr, variables
+from tensorir.ir.traverse import body_exprs, fold_expr, subexprs, variables
 
 
 class Widener(IndexRewriter):
@@ -43,3 +45,27 @@ class Widener(IndexRewriter):
     def is_undefined(self, part: Expr) -> TypeGuard[Var]:
         """Whether a part of a view's layout is a variable that the view defines."""
         return isinstance(part, Var) and part not in self.given and part not in self.values
+
+
+def remove_narrowing(func: PrimFunc) -> PrimFunc:
+    """An int32 iterator of an int64 loop is a cast, which is not index arithmetic. Where it
+    provably does not wrap, the indices that use it become exact again."""
+    nodes = (x for x in body_exprs(func.body) if isinstance(x, Cast) and x.dtype is INT32)
+    is_needed = any(x.value.is_index and x.value.dtype is INT64 for x in nodes)
+    return _Exact().function(func) if is_needed else func
+
+
+class _Exact(SiteRewriter):
+    def node(self, node: Expr) -> Expr:
+        if not isinstance(node, Cast) or (node.dtype, node.value.dtype) != (INT64, INT32):
+            return node
+        if node.is_index or not all(
+            isinstance(x, Binary | Cast | Var | IntImm) for x in subexprs(node)
+        ):
+            return node
+        poly = arith.data_poly(node.value, self.site.facts)
+        return node if poly.is_data else arith.to_expr(poly, INT64)
+
+    def data_index(self, index: Expr) -> Expr:
+        is_exact = index.is_index and not arith.data_poly(index, self.site.facts).is_data
+        return index if is_exact else super().data_index(index)

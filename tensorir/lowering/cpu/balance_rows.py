@@ -29,9 +29,8 @@ from tensorir.ir import (
     build,
 )
 from tensorir.ir.rewrite import substitute
-from tensorir.ir.traverse import defined_buffers, subexprs, substmts
+from tensorir.ir.traverse import defined_buffers, ragged_loops, subexprs, substmts
 from tensorir.lowering.common.remarks import remark
-from tensorir.lowering.cpu.range_checks import is_ragged
 
 # The searches run on one thread, so a small matrix gets few chunks.
 _FEW_CHUNKS, _CHUNKS = 24, 256
@@ -39,15 +38,14 @@ _LEAST_ROWS, _ENTRIES = 16, 2**16  # in a chunk, on average
 
 
 def balance_rows(func: PrimFunc) -> PrimFunc:
-    has_ragged = any(map(is_ragged, substmts(func.body)))
-    return _Balancer().function(func) if has_ragged else func
+    return _Balancer().function(func) if ragged_loops(func.body) else func
 
 
 class _Balancer(SiteRewriter):
     def stmt(self, stmt: Stmt) -> Body:
         if not isinstance(stmt, For) or stmt.kind != "parallel":
             return (stmt.with_bodies([self.nested(stmt, n) for n in range(len(stmt.bodies))]),)
-        starts = None if is_ragged(stmt) or jumps_out(stmt.body) else _row_starts(stmt, self.site)
+        starts = None if stmt.is_ragged or jumps_out(stmt.body) else _row_starts(stmt, self.site)
         if starts is None:
             return (stmt,)
         remark(stmt, f"the threads get equal shares of the entries, by {starts.buffer.name}")
@@ -59,7 +57,7 @@ def _row_starts(loop: For, site: Site) -> Load | None:
     stmts, facts = list(substmts(loop.body)), site.inside(loop).facts
     lets: dict[Expr, Expr] = {x.var: x.value for x in stmts if isinstance(x, Bind)}
     local = {buffer.data for stmt in stmts for buffer in defined_buffers(stmt)}
-    for inner in (x for x in stmts if isinstance(x, For) and is_ragged(x)):
+    for inner in ragged_loops(loop.body):
         roots = [inner.min, inner.extent]
         for _ in range(3):
             roots += [lets[node] for node in subexprs(*roots) if node in lets]

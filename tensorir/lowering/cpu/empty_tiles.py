@@ -14,23 +14,26 @@ from tensorir.arith import Facts, Poly
 from tensorir.arith.guards import guard_expr
 from tensorir.ir import Allocate, Bind, Body, For, If, PrimFunc, Stmt, build, calls
 from tensorir.ir.rewrite import is_index_comparison, map_stmts, updated
-from tensorir.ir.traverse import defined_variables, own_exprs, substmts
-from tensorir.lowering.cpu.range_checks import is_ragged
+from tensorir.ir.traverse import defined_variables, own_exprs, ragged_loops
 
 _Clauses = list[Poly] | None  # None for code that never does anything
 
 
 def skip_empty_tiles(func: PrimFunc) -> PrimFunc:
     def visit(loop: Stmt) -> Body:
-        if not isinstance(loop, For) or not any(map(is_ragged, substmts(loop.body))):
+        if not isinstance(loop, For) or not _has_vector_rows(loop.body):
             return (loop,)
         own, clauses = set(defined_variables(loop.body)), _of_body(loop.body) or ()
         guard = tuple(x for x in clauses if own.isdisjoint(x.variables) and not x.is_data)
         is_cut = loop.kind == "serial" and any(x.varies({loop.loop_var}) for x in guard)
         return (replace(loop, body=(If(guard_expr(guard), loop.body),)) if is_cut else loop,)
 
-    has_ragged = any(map(is_ragged, substmts(func.body)))
-    return updated(func, body=map_stmts(func.body, visit)) if has_ragged else func
+    return updated(func, body=map_stmts(func.body, visit)) if _has_vector_rows(func.body) else func
+
+
+def _has_vector_rows(body: Body) -> bool:
+    rows = ragged_loops(body)
+    return any(isinstance(x, For) and x.kind == "vectorized" for row in rows for x in row.body)
 
 
 def _of_body(body: Body) -> _Clauses:

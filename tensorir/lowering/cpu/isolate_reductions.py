@@ -133,10 +133,12 @@ class _Isolator:
             own = Accumulator(buffer.data, _operator(result), _identity(result))
             self.accumulators.setdefault(loop.id, []).append(own)
             before += Allocate(buffer), _filled(buffer, own.identity)
-            is_safe = result.store.buffer in self.scalars and all(
+            is_private_scalar = result.store.buffer in self.scalars and all(
                 build.equals(index, 0) for index in result.store.indices
             )
-            after.append(_combined(buffer, own, result, targets.get(result.store), is_safe))
+            after.append(
+                _combined(buffer, own, result, targets.get(result.store), is_private_scalar)
+            )
         return *before, self.nested(loop, inner, in_parallel), *after
 
 
@@ -206,10 +208,14 @@ def _filled(buffer: Buffer, value: Expr) -> Stmt:
 
 
 def _combined(
-    buffer: Buffer, own: Accumulator, result: PartialResult, outer: _Temporary | None, is_safe: bool
+    buffer: Buffer,
+    own: Accumulator,
+    result: PartialResult,
+    outer: _Temporary | None,
+    is_private_scalar: bool,
 ) -> Stmt:
     """Combine a temporary into the original buffer, or into the temporary of an outer loop.
-    A cell that `is_safe` to access is updated without the test."""
+    A private scalar is updated without the test."""
 
     def update(cell: tuple[Expr, ...]) -> Stmt:
         offsets = iter(cell)
@@ -220,7 +226,7 @@ def _combined(
         total = outer.at(indices) if outer else Load(result.store.buffer, indices)
         part = Load(buffer, cell)
         store = Store(total.buffer, total.indices, Binary(own.op, total, part))
-        return store if is_safe else If(_differs(part, own), (store,))
+        return store if is_private_scalar else If(_differs(part, own), (store,))
 
     return _for_each_cell(buffer, update)
 

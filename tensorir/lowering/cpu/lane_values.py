@@ -9,6 +9,7 @@ from tensorir.arith import Facts
 from tensorir.ir import (
     BOOL,
     COMPARISONS,
+    INT32,
     INT64,
     Binary,
     Call,
@@ -75,6 +76,7 @@ def known_lanes(node: Expr, loop: For, lets: Mapping[Var, Var], facts: Facts) ->
 
 def checked_lanes(index: Expr, extent: Expr, message: Expr, mask: Expr | None) -> Expr:
     """A vector index, checked in its active lanes. For a pattern, testing its ends is enough."""
+    index = _unwrapped(index, extent)
     arguments = (index, extent, message, *([] if mask is None else [mask]))
     checked = Call(calls.CHECK_BOUNDS, arguments, index.dtype)
     pattern = pattern_of(index)
@@ -86,6 +88,17 @@ def checked_lanes(index: Expr, extent: Expr, message: Expr, mask: Expr | None) -
     is_inside = build.all_of([lowest >= 0, lowest < extent - (high - low)])
     first = Select(is_inside, pattern.at(pattern.offsets[0]), Shuffle((checked,), (0,)))
     return _simplest(Pattern(first, tuple(steps)), INT64)
+
+
+def _unwrapped(index: Expr, extent: Expr) -> Expr:
+    """A lane of an int32 ramp that wraps is out of bounds either way, so the ramp can be int64."""
+    if not (isinstance(index, Cast) and isinstance(ramp := index.value, Ramp)):
+        return index
+    size = extent.value if isinstance(extent, Cast) else extent
+    fits = INT32.holds(size.value) if isinstance(size, IntImm) else size.dtype is INT32
+    if not (fits and ramp.base.dtype is INT32 and build.equals(ramp.stride, 1)):
+        return index
+    return Ramp(build.cast(INT64, as_data(ramp.base)), IntImm(1, INT64), ramp.lanes)
 
 
 def _simplest(pattern: Pattern, dtype: DType) -> Expr:

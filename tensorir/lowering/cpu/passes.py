@@ -22,15 +22,18 @@ from tensorir.lowering.common.simplify import simplify
 from tensorir.lowering.common.sized_calls import passing_sizes
 from tensorir.lowering.common.storage_checks import verify_storage
 from tensorir.lowering.common.unroll import unroll
+from tensorir.lowering.common.widen import remove_narrowing
 from tensorir.lowering.cpu.balance_rows import balance_rows
 from tensorir.lowering.cpu.empty_tiles import skip_empty_tiles
 from tensorir.lowering.cpu.hoist_checks import hoist_checks
 from tensorir.lowering.cpu.interleave import interleave_stores
 from tensorir.lowering.cpu.isolate_reductions import isolate_reductions
+from tensorir.lowering.cpu.narrow_integers import narrow_integers
 from tensorir.lowering.cpu.prefetch import insert_prefetches
 from tensorir.lowering.cpu.prefetch_rows import prefetch_rows
 from tensorir.lowering.cpu.range_checks import version_range_checks
 from tensorir.lowering.cpu.shuffles import shuffle_accesses
+from tensorir.lowering.cpu.speculation import speculate_loads
 from tensorir.lowering.cpu.split_reductions import split_reductions
 from tensorir.lowering.cpu.tails import split_tails
 from tensorir.lowering.cpu.transposes import transpose_loads
@@ -61,6 +64,8 @@ def stages(
         "fuse_multiply_add": partial(fuse_multiply_add, target=target),
         "expand_operations": expand_operations,
         "open_blocks": open_blocks,
+        "remove_narrowing": remove_narrowing,
+        "speculate_loads": speculate_loads,
         "insert_bounds_checks": partial(insert_bounds_checks, context=context),
         "place_allocations": partial(
             place_allocations, context=context, alignments=alignments, private=private
@@ -77,6 +82,7 @@ def stages(
         "trim_tiles": trim_tiles,
         "hoist_checks": partial(hoist_checks, context=context),
         "vectorize": partial(vectorize, target=target),
+        "narrow_integers": narrow_integers,
         "balance_rows": balance_rows,
         "allocate_conditionally": allocate_conditionally,
         "reuse_memory": reuse_memory,

@@ -24,19 +24,15 @@ from tensorir.ir import (
     calls,
 )
 from tensorir.ir.rewrite import Rewriter, fresh_copy, map_stmts, updated
-from tensorir.ir.traverse import body_exprs, defined_variables, substmts, variables
+from tensorir.ir.traverse import body_exprs, defined_variables, ragged_loops, variables
 
 
 def version_range_checks(func: PrimFunc) -> PrimFunc:
     return updated(func, body=map_stmts(func.body, _versioned))
 
 
-def is_ragged(stmt: Stmt) -> bool:
-    return isinstance(stmt, For) and stmt.is_ragged
-
-
 def _versioned(loop: Stmt) -> Body:
-    if not (isinstance(loop, For) and is_ragged(loop)) or any(map(is_ragged, substmts(loop.body))):
+    if not (isinstance(loop, For) and loop.is_ragged) or ragged_loops(loop.body):
         return (loop,)
     own = {loop.loop_var, *defined_variables(loop.body)}
     checks = [x for x in body_exprs(loop.body) if _checks(x, loop.loop_var)]
@@ -51,10 +47,15 @@ def _versioned(loop: Stmt) -> Body:
     sizes = dict.fromkeys(check.children[1] for check in checks)
     fits = [start >= 0, *(count <= size - start for size in sizes)]
     unchecked = replace(loop, body=_Unchecked(set(checks)).body(loop.body))
-    # The fast copy keeps the id, by which `split_reductions` finds the loop.
-    slow = replace(loop, kind="serial") if loop.kind == "vectorized" else loop
+    # Only the fast copy keeps the ids, by which `split_reductions` finds the loops with sums.
+    slow = map_stmts(fresh_copy((loop,)), _serial)
     is_inside = Call("likely", (build.all_of(fits),), BOOL)
-    return *lets, If(is_inside, (unchecked,), fresh_copy((slow,)))
+    return *lets, If(is_inside, (unchecked,), slow)
+
+
+def _serial(stmt: Stmt) -> Body:
+    is_concurrent = isinstance(stmt, For) and stmt.kind in ("parallel", "vectorized")
+    return (replace(stmt, kind="serial") if is_concurrent and isinstance(stmt, For) else stmt,)
 
 
 def _checks(node: Expr, var: Var) -> bool:
