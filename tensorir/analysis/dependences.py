@@ -231,7 +231,7 @@ def carried_by(a: Access, b: Access, loop: Var, lockstep: bool = False) -> Confl
     depth = a.site.time.index(loop)
     if a.memory.born > depth:
         return None
-    # Digits seldom decide loops with clipped bounds, and take longer there than isl does.
+    # The mixed-radix test rarely succeeds when a bound is a min or a max, and is slower than isl.
     is_clipped = _has_clipped_loops(a) or _has_clipped_loops(b)
     if not is_clipped and loop in forced_equal(a, b, depth):
         return None

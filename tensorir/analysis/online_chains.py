@@ -15,15 +15,15 @@ from tensorir.analysis.exponentials import (
     read_exponential,
     same_scores,
 )
-from tensorir.analysis.plain_nests import (
-    PlainNest,
+from tensorir.analysis.reductions import reduction_of
+from tensorir.analysis.simple_nests import (
     Siblings,
+    SimpleNest,
     loads_in,
     names_used,
-    plain_nest,
+    simple_nest,
     unit_values,
 )
-from tensorir.analysis.reductions import reduction_of
 from tensorir.ir import Block, Body, Buffer, Expr, For, IterVar, Load, PrimFunc, Stmt, Var, build
 from tensorir.ir.rewrite import substitute
 from tensorir.ir.traverse import substmts, variables
@@ -40,9 +40,9 @@ class WeightedSum(NamedTuple):
     """The sum over the column of the exponential times `weight`, if any. If there is a `divisor`,
     which is the sum without a weight, each term is divided by it."""
 
-    nest: PlainNest
+    nest: SimpleNest
     weight: Expr | None
-    divisor: PlainNest | None
+    divisor: SimpleNest | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +50,14 @@ class OnlineChain:
     """What `online_reduction` would merge. All nests and expressions use the maximum's iterators
     for the rows and the column, except `elementwise`, whose nests are as written."""
 
-    maximum: PlainNest
+    maximum: SimpleNest
     scores: Expr  # what the maximum is taken of, with the removed producers inlined
     mask: Mask | None
     exponential: Exponential
-    producers: tuple[PlainNest, ...]  # reductions that only `scores` reads, computed per tile
-    elementwise: tuple[PlainNest, ...]  # between the producers and the sums, removed or not
+    producers: tuple[SimpleNest, ...]  # reductions that only `scores` reads, computed per tile
+    elementwise: tuple[SimpleNest, ...]  # between the producers and the sums, removed or not
     sums: tuple[WeightedSum, ...]
-    epilogue: tuple[PlainNest, ...]  # elementwise readers of the results, computed per row tile
+    epilogue: tuple[SimpleNest, ...]  # elementwise readers of the results, computed per row tile
     private: frozenset[Buffer]  # temporaries that no longer get their old values
     body: Body  # the statements that the chain is among
     before: Body  # those that stay, and run before the merged loops
@@ -72,7 +72,7 @@ class OnlineChain:
         return self.maximum.reducing[0]
 
     @property
-    def results(self) -> list[PlainNest]:
+    def results(self) -> list[SimpleNest]:
         return [self.maximum, *(total.nest for total in self.sums)]
 
 
@@ -82,7 +82,7 @@ def find_online_chain(func: PrimFunc, block: Block) -> OnlineChain | Mismatch:
     if _term(block.body[-1] if block.body else block, block, "max") is None:
         return Mismatch(f"{_name(block)} is not a maximum, M[i] = T.max(M[i], x)", block)
     body, top = _enclosing_body(func.body, block) or ((), block)
-    maximum = plain_nest(top)
+    maximum = simple_nest(top)
     if isinstance(maximum, str):
         return Mismatch(f"{_name(block)} {maximum}", block)
     dtype = maximum.buffer.dtype
@@ -124,7 +124,7 @@ def _enclosing_body(body: Body, block: Block) -> tuple[Body, Stmt] | None:
 
 
 class _Finder:
-    def __init__(self, func: PrimFunc, siblings: Siblings, maximum: PlainNest, term: Expr) -> None:
+    def __init__(self, func: PrimFunc, siblings: Siblings, maximum: SimpleNest, term: Expr) -> None:
         self.func, self.siblings, self.maximum, self.term = func, siblings, maximum, term
         self.start = siblings.position[maximum.top]
         self.rows, self.column = maximum.spatial, maximum.reducing[0]
@@ -172,9 +172,9 @@ class _Finder:
             tuple(siblings.body[at] for at in others if at not in early),
         )
 
-    def _nest(self, at: int) -> PlainNest:
+    def _nest(self, at: int) -> SimpleNest:
         nest = self.siblings.nest(at)
-        assert isinstance(nest, PlainNest)
+        assert isinstance(nest, SimpleNest)
         return nest
 
     def _obstacle(self, at: int, reason: str) -> Mismatch:
@@ -184,16 +184,16 @@ class _Finder:
         names = ", ".join(sorted(var.name for var in self.siblings.writes[at])) or "nothing"
         return Mismatch(f"a statement that writes {names} is not in a block", stmt)
 
-    def _in_place(self, nest: PlainNest) -> str:
+    def _in_place(self, nest: SimpleNest) -> str:
         return "" if nest.is_elementwise else f"updates {nest.buffer.name} in place"
 
-    def _is_score(self, producer: PlainNest, load: Load) -> bool:
+    def _is_score(self, producer: SimpleNest, load: Load) -> bool:
         """Whether a producer is as large as a matrix of scores, or depends only on indices."""
         used = set(variables(*load.indices))
         has_row = not self.rows or any(it.var in used for it in self.rows)
         return self.column.var in used and (has_row or not loads_in(producer.store.value))
 
-    def _add_sum(self, written: PlainNest) -> str:
+    def _add_sum(self, written: SimpleNest) -> str:
         """Record a sum, or return the reason why it cannot be merged."""
         siblings, maximum, at = self.siblings, self.maximum, self.siblings.position[written.top]
         term = _term(written.store, None, "+")
@@ -207,7 +207,7 @@ class _Finder:
             loaded = (load.buffer.data for load in loads_in(node))
             return not changed.isdisjoint([*loaded, *variables(node)])
 
-        def is_on_chain(producer: PlainNest, _: Load) -> bool:
+        def is_on_chain(producer: SimpleNest, _: Load) -> bool:
             return siblings.position[producer.top] in self.dependents
 
         inlined: set[int] = set()
@@ -244,7 +244,7 @@ class _Finder:
         self.inlined |= inlined
         return ""
 
-    def _total(self, node: Expr) -> PlainNest | None:
+    def _total(self, node: Expr) -> SimpleNest | None:
         """The sum of the exponentials alone, if an expression loads it for the current row."""
         for nest, weight, divisor in self.sums.values():
             values = nest.instance_for(node) if isinstance(node, Load) else None
@@ -259,7 +259,7 @@ class _Finder:
         return {*indices, *self.units}.issuperset(it.var for it in self.maximum.axes)
 
     def _row_roles(
-        self, loads: Iterable[Load], writers: Mapping[Buffer, PlainNest]
+        self, loads: Iterable[Load], writers: Mapping[Buffer, SimpleNest]
     ) -> dict[Var, IterVar] | None:
         """The row that each variable stands for, if all loads of the results are of one row."""
         rows: dict[Expr, IterVar] = {it.var: it for it in self.rows}
@@ -273,7 +273,7 @@ class _Finder:
                     return None
         return roles
 
-    def _unused(self, results: set[int]) -> tuple[set[int], dict[int, PlainNest], set[Buffer]]:
+    def _unused(self, results: set[int]) -> tuple[set[int], dict[int, SimpleNest], set[Buffer]]:
         """The elementwise nests to remove, the producers to move, and the buffers that only the
         merged loops use."""
         siblings = self.siblings
@@ -304,7 +304,7 @@ class _Finder:
         private = [*removed, *producers, *filter(is_private, results)]
         return removed, producers, {self._nest(at).buffer for at in private}
 
-    def _per_tile(self, producer: PlainNest, loads: Sequence[Load]) -> PlainNest | None:
+    def _per_tile(self, producer: SimpleNest, loads: Sequence[Load]) -> SimpleNest | None:
         """A reduction in the maximum's iterators, if each score reads an element of its own."""
         axes: dict[Expr, IterVar] = {it.var: it for it in self.maximum.axes}
         values = producer.instance_for(loads[0])
@@ -317,7 +317,7 @@ class _Finder:
             return None
         return producer.renamed({var: axes[index] for var, index in values.items()})
 
-    def _epilogue(self, merged: set[int]) -> dict[int, PlainNest]:
+    def _epilogue(self, merged: set[int]) -> dict[int, SimpleNest]:
         """The elementwise nests that read only the scores and one row of the results."""
         siblings, found = self.siblings, {}
         finished = {x.buffer: x for x in (self.maximum, *(s.nest for s in self.sums.values()))}
@@ -325,7 +325,7 @@ class _Finder:
         changed: set[Var] = set()
         for at in sorted(self.dependents - merged):
             nest = siblings.nest(at)
-            if isinstance(nest, PlainNest) and nest.is_elementwise:
+            if isinstance(nest, SimpleNest) and nest.is_elementwise:
                 loads = loads_in(nest.store.value)
                 own = [load for load in loads if load.buffer in finished]
                 is_closed = all(load.buffer in inputs for load in loads if load not in own)

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from tensorir import arith
 from tensorir.analysis import dependences, races
 from tensorir.analysis.accesses import Access, block_accesses
+from tensorir.analysis.allocation import is_private
 from tensorir.analysis.coverage import uncovered
+from tensorir.analysis.memory import Memory
 from tensorir.analysis.polyhedra import find_point
 from tensorir.analysis.sites import Site
 from tensorir.arith import Guard, variable
 from tensorir.ir import INT64, Block, BufferRegion, Call, Var
 
+Memories = Mapping[Memory, Sequence[Access]]  # all the accesses of the function
 
-def false_claims(block: Block, site: Site) -> Iterator[tuple[str, object]]:
+
+def false_claims(block: Block, site: Site, memories: Memories) -> Iterator[tuple[str, object]]:
     """Each provable error in the signature, with the node to show. `site` is the block's."""
     yield from _domains(block, site.given(block.predicate))
     accesses = [access for access in block_accesses(block, site) if access.memory.has_size]
@@ -22,7 +26,7 @@ def false_claims(block: Block, site: Site) -> Iterator[tuple[str, object]]:
     writes, depth = [access for access in accesses if access.is_write], len(site.time)
     outward = [a for a in accesses if a.is_write or not writes or uncovered([a], writes, depth)]
     yield from _regions(block, site.inside(block), outward)
-    yield from _kinds(block, site, accesses)
+    yield from _kinds(block, site, accesses, memories)
 
 
 def _domains(block: Block, site: Site) -> Iterator[tuple[str, object]]:
@@ -76,7 +80,14 @@ def _box(region: BufferRegion, access: Access, inside: Site) -> Guard:
     return tuple(side for side in sides if not side.is_data)
 
 
-def _kinds(block: Block, site: Site, in_loops: Sequence[Access]) -> Iterator[tuple[str, object]]:
+def _is_private_to(accesses: Sequence[Access], loops: Set[Var]) -> bool:
+    """Whether each iteration of these loops has its own copy, as of a packed tile."""
+    return bool(accesses and loops) and all(is_private(accesses, loop) for loop in loops)
+
+
+def _kinds(
+    block: Block, site: Site, in_loops: Sequence[Access], memories: Memories
+) -> Iterator[tuple[str, object]]:
     """Find candidate conflicts in terms of the iterators, then confirm them in the real loops."""
     framed, depth = block_accesses(block, site.framing(block)), len(site.time) + 1
     accesses = [access for access in framed if access.memory.has_size]
@@ -96,6 +107,9 @@ def _kinds(block: Block, site: Site, in_loops: Sequence[Access]) -> Iterator[tup
         conflicts = (
             dependences.meet_with_different(as_run[a], as_run[b], value)
             for a, b in suspects
+            if not _is_private_to(
+                memories.get(as_run[a].memory, ()), value.variables & {*site.loops}
+            )
             if (found := dependences.may_meet(a, b, depth, it.var)) and found.cell
         )
         if conflict := next((found for found in conflicts if found and found.cell), None):

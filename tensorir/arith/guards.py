@@ -100,13 +100,13 @@ def guard_polys(guard: Guard) -> Iterator[Poly | None]:
             yield clause
 
 
-def conjuncts(clause: Poly) -> Iterator[Poly]:
+def split_min_max(clause: Poly) -> Iterator[Poly]:
     """Clauses that are together equivalent to one, as `a` and `b` are to `min(a, b)`."""
     for monomial, weight in clause.terms.items():
         if len(monomial) == 1 and monomial[0].kind == ("min" if weight > 0 else "max"):
             rest = clause - Poly({monomial: weight})
             for arg in monomial[0].args:
-                yield from conjuncts(rest + arg * weight)
+                yield from split_min_max(rest + arg * weight)
             return
     yield clause
 

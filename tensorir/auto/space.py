@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from tensorir.auto import accelerator
-from tensorir.auto.affine import plain_nests
+from tensorir.auto import accelerator, plain_loops
 from tensorir.auto.choices import Choices
 from tensorir.auto.cost.machine import Machine
 from tensorir.auto.cpu import scopes
@@ -40,9 +39,9 @@ class Space:
             self.function(sch)
             return sch
         sketch = Sketch(sch, self.machine, choices, self.intrinsics)
-        raised = plain_nests.raise_loops(sketch)
+        raised = plain_loops.raise_loops(sketch)
         target, left = self.machine.target, self._blocks_left(sketch)
-        done = plain_nests.schedule_raised(sketch, [block for block in raised if block in left])
+        done = plain_loops.schedule_raised(sketch, [block for block in raised if block in left])
         names = {x: name for x, name in left.items() if x not in done and sketch.is_open(x)}
         if target.gpu or target.accelerator:
             names = accumulators.widen(sketch, inlining.skip_inserted_zeros(sketch, names))

@@ -54,13 +54,13 @@ def check(mod: IRModule | PrimFunc) -> list[Problem]:
 
 
 def _faults(func: PrimFunc, context: Context) -> Iterator[tuple[Kind, str, object]]:
+    accesses = accesses_of(func, context)
+    memories = by_memory(accesses)
     for stmt, site in walk(func.body, Site.of(func, context=context)):
         is_bare_root = not site.path and isinstance(stmt, Block) and not stmt.reads + stmt.writes
         if isinstance(stmt, Block) and not is_bare_root:
-            for message, node in false_claims(stmt, site):
+            for message, node in false_claims(stmt, site, memories):
                 yield "signature", f'block "{stmt.name_hint}": {message}', node
-    accesses = accesses_of(func, context)
-    memories = by_memory(accesses)
     for access in bounds.doubtful(accesses):
         if message := bounds.overrun(access):
             yield "bounds", message, access.node
@@ -73,7 +73,8 @@ def _faults(func: PrimFunc, context: Context) -> Iterator[tuple[Kind, str, objec
     nonempty = tuple(variable(size) - 1 for size in shape_variables(func))
     for memory, uses in memories.items():
         uses = [a if a.is_write else replace(a, site=a.site.assuming(nonempty)) for a in uses]
-        if memory.is_temporary and (gap := reads_unwritten(uses, 0)) and gap.cell:
+        is_known = not any(x.is_data for a in uses if a.is_write for x in a.indices or ())
+        if memory.is_temporary and is_known and (gap := reads_unwritten(uses, 0)) and gap.cell:
             when = f" at {gap.at}" if gap.at.loops else ""
             message = f"{races.actor(gap.at.access)} reads {gap.cell}{when} before it is written"
             yield "unwritten", message + gap.when, gap.at.access.node

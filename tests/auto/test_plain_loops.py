@@ -1,5 +1,7 @@
 """`auto_schedule` on loops without blocks. scripts/fuzz_loops.py runs the fuzzer long."""
 
+import textwrap
+
 import loop_nests
 import numpy as np
 import pytest
@@ -53,7 +55,9 @@ def test_an_example_keeps_its_result(name):
 @pytest.mark.parametrize("quota", [1, 5_000])
 def test_a_nest_that_exceeds_the_quota_stays_right(quota, monkeypatch):
     monkeypatch.setattr(notation, "QUOTA", quota)
-    assert "keeps its place, as isl needs more than its quota" in checked_remarks("jacobi_2d")
+    assert "not reordered or tiled, as isl needs more than its quota" in checked_remarks(
+        "jacobi_2d"
+    )
 
 
 @pytest.mark.parametrize(
@@ -67,6 +71,9 @@ def test_a_nest_that_exceeds_the_quota_stays_right(quota, monkeypatch):
         "an alias",
         "return",
         "odd names",
+        "a sum that starts again in each iteration",
+        "a sum that starts again in a shared cell",
+        "a dynamic program with a running maximum",
     ],
 )
 def test_an_awkward_program_keeps_its_result(title):
@@ -80,3 +87,77 @@ def test_an_awkward_program_keeps_its_result(title):
 def test_a_random_nest_keeps_its_result(seed):
     if failure := fuzz_loops(seed).failure:
         pytest.fail(f"{failure.cause}\n{failure.report}", pytrace=False)
+
+
+def kernel_of(parameters, body):
+    text = f"@T.prim_func(s_tir=True)\ndef main({parameters}):{textwrap.indent(body, '    ')}"
+    func = tensorir.parse(text)["main"]
+    return func, tensorir.build(tensorir.auto_schedule(func, "llvm -num-cores=4").mod)
+
+
+def test_terms_that_a_short_circuit_skips_are_not_checked():
+    _, kernel = kernel_of(
+        'At: T.Buffer(("n",), "int32"), B: T.Buffer((4,), "int32")',
+        """
+found = False
+for i in range(len(At)):
+    found = found or B[At[i]] > 0
+return found""",
+    )
+    assert kernel(np.int32([0] + [99] * 63), np.ones(4, "int32"))
+
+
+def test_int64_steps_leave_int32_rows_contiguous():
+    func, kernel = kernel_of(
+        'U: T.Buffer((2, "m", "n"), "int32"), steps: T.int64',
+        """
+for t in range(steps):
+    for i in range(1, U.shape[1] - 1):
+        for j in range(1, U.shape[2] - 1):
+            U[(t + 1) % 2, i, j] = U[t % 2, i - 1, j + 1] + U[t % 2, i + 1, j - 1]""",
+    )
+    assert "skewed" in kernel.explain()
+    assert "indexed by lane" not in kernel.explain()
+    arguments = [np.random.default_rng(0).integers(0, 9, (2, 40, 50), "int32"), 30]
+    np.testing.assert_array_equal(
+        *(results(x, arguments)[0] for x in (kernel, tensorir.build(func)))
+    )
+
+
+def test_a_loaded_offset_is_contiguous_and_checked():
+    _, kernel = kernel_of(
+        'W: T.Buffer((1,), "int32"), A: T.Buffer(("n",), "int32"), B: T.Buffer(("n",), "int32")',
+        """
+for c in range(len(A)):
+    B[c] = A[c - W[0]] if W[0] <= c else -1""",
+    )
+    assert "indexed by lane" not in kernel.explain()
+    a = np.arange(70, dtype="int32")
+    np.testing.assert_array_equal(kernel.apply(np.int32([11]), a), [-1] * 11 + [*range(59)])
+    for offset in -1, -(2**31) + 3:
+        with pytest.raises(tensorir.KernelError, match="out of bounds"):
+            kernel.apply(np.int32([offset]), a)
+
+
+@pytest.mark.parametrize(
+    ("value", "narrow"),
+    [
+        ("(a + 2 * b + a) // 4", "int16"),
+        ("max(a - b, b - a) * 3 >> 2", "int16"),
+        ("(a - b - 300) // 7 + (a if a > b else -b)", "int16"),
+        ("(a * 299 + b * 587 + a * 114) // 1000", "int32"),
+        ("(a * b * 33026 + a + b) >> 15", None),
+    ],
+)
+def test_arithmetic_on_bytes_is_narrowed(value, narrow):
+    func, kernel = kernel_of(
+        'A: T.Buffer((2, 65536), "uint8"), B: T.Buffer((65536,), "int64")',
+        f"""
+for i in range(65536):
+    a, b = int(A[0, i]), int(A[1, i])
+    B[i] = {value}""",
+    )
+    lowered = tensorir.lower(tensorir.auto_schedule(func).mod).script()
+    assert narrow is None or f'T.Cast("{narrow}x' in lowered
+    pairs = np.uint8(np.divmod(np.arange(65536), 256))
+    np.testing.assert_array_equal(kernel.apply(pairs), tensorir.build(func).apply(pairs))

@@ -32,6 +32,8 @@ for i in range(n):
     for j in range(n):
         A[i, j] = W[n - 1 - j]"""
 
+EARLY_EXIT = SCRATCH_ROW + "\n    if A[i, 0] > 3:\n        break"
+
 
 def checked(body, target):
     original = program(body)
@@ -61,10 +63,14 @@ def test_an_example_in_the_emulator(name):
 @needs_cxx
 @pytest.mark.parametrize(
     ("body", "words"),
-    [(WAVEFRONT, "skewed into a wavefront"), (SCRATCH_ROW, "threadIdx.x")],
-    ids=["wavefront", "scratch row"],
+    [
+        (WAVEFRONT, "skewed into a wavefront"),
+        (SCRATCH_ROW, "threadIdx.x"),
+        (EARLY_EXIT, "one thread"),
+    ],
+    ids=["wavefront", "scratch row", "early exit"],
 )
-def test_a_nest_gets_threads(body, words):
+def test_a_nest_on_a_gpu(body, words):
     assert words in checked(body, "cuda")
 
 

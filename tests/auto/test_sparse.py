@@ -77,3 +77,16 @@ def test_a_bad_index_is_reported(width, array, position, value, named):
     arrays[array][position] = value
     with pytest.raises(tensorir.KernelError, match=f"({named}).* out of bounds"):
         run(arrays)
+
+
+def test_the_checked_copy_of_a_row_keeps_its_inner_sums():
+    func = tensorir.parse("""
+@T.prim_func
+def main(P: T.Buffer((2,), "int32"), V: T.Buffer((4,)), X: T.Buffer((8,)), Y: T.Buffer((1,))):
+    for p in range(P[0], P[1]):
+        if X[0] * T.float32(p) < 4.0:
+            for j in T.vectorized(8):
+                Y[0] += V[p] * X[j]
+""")
+    ones = np.ones(8, "float32")
+    assert tensorir.build(func).apply(np.int32([0, 6]), ones[:4], ones) == [32]

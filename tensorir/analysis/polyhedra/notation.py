@@ -11,7 +11,7 @@ import islpy as isl
 from tensorir import arith
 from tensorir.analysis.affine_nests import NotAffine, identifier, is_affine
 from tensorir.arith import Either, Facts, Guard, Poly, variable
-from tensorir.arith.guards import conjuncts
+from tensorir.arith.guards import split_min_max
 from tensorir.arith.poly import Monomial
 from tensorir.ir import Var
 
@@ -98,7 +98,7 @@ class Notation:
                 options = (f"({self.guard(option, names)})" for option in clause.options)
                 parts.append(f"({' or '.join(options) or 'false'})")
             elif clause is not None:
-                known = (x for x in conjuncts(clause) if is_affine(x, self.free))
+                known = (x for x in split_min_max(clause) if is_affine(x, self.free))
                 parts += (f"{self.poly(x, names)} >= 0" for x in known)
         return " and ".join(parts) or "true"
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence, Set
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorir.arith import Atom, Either, Guard, Poly
-from tensorir.arith.guards import conjuncts, guard_polys
+from tensorir.arith.guards import guard_polys, split_min_max
 from tensorir.arith.poly import Monomial
 from tensorir.ir import Var
 from tensorir.target import system
@@ -118,7 +118,7 @@ class _Writer:
                 options = [f"({self.guard(option, hidden)})" for option in clause.options]
                 parts.append(f"({' or '.join(options) or 'false'})")
             else:
-                parts += [f"{self.poly(x, hidden or {})} >= 0" for x in conjuncts(clause)]
+                parts += [f"{self.poly(x, hidden or {})} >= 0" for x in split_min_max(clause)]
         return " and ".join(parts) or "true"
 
     def poly(self, poly: Poly, hidden: Mapping[Var, str]) -> str:

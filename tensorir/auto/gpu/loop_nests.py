@@ -15,7 +15,7 @@ from tensorir.ir import Allocate, Block, Body, For, If, Stmt
 from tensorir.ir.traverse import substmts
 from tensorir.schedule import nests
 from tensorir.schedule.handles import BlockRV, LoopRV
-from tensorir.schedule.if_conversion import tests_indices
+from tensorir.schedule.raising.nests import is_index_condition
 
 _PRIVATE_ELEMENTS = 4096
 
@@ -53,7 +53,7 @@ def _inner_loops(body: Body) -> Iterator[For]:
     for stmt in body:
         if isinstance(stmt, For):
             yield stmt
-        elif isinstance(stmt, If) and tests_indices(stmt.condition):
+        elif isinstance(stmt, If) and is_index_condition(stmt.condition):
             yield from _inner_loops((*stmt.then_case, *stmt.else_case))
         elif not (
             isinstance(stmt, Block)

@@ -21,6 +21,7 @@ from tensorir.ir import (
     ONE,
     VOID,
     ZERO,
+    Allocate,
     Attr,
     Bind,
     Block,
@@ -153,7 +154,8 @@ def enclose_continues(func: PrimFunc) -> PrimFunc:
 def mark_kernels(func: PrimFunc, accesses: Sequence[Access], target: Target) -> PrimFunc:
     """Each outermost bound loop is a kernel. The host runs the loops and conditions around them."""
     if func.ret_type is not VOID:
-        raise BuildError(f"{func.name} returns a value, which a GPU function cannot do")
+        cause = f"{func.name} returns a value, which a GPU function cannot do"
+        raise BuildError(cause, hint="Store it in a parameter of shape (1,).")
     for param in func.params:
         if isinstance(param, Var) and not _is_number(param):
             cause = f"parameter {param.name} of {func.name} is a {param.dtype}"
@@ -172,7 +174,9 @@ def mark_kernels(func: PrimFunc, accesses: Sequence[Access], target: Target) -> 
                 stmt = For(Var("only"), ZERO, ONE, stmt.body, "thread_binding", "blockIdx.x")
             if threads.is_bound(stmt):
                 launch_extents(func, (stmt,), target)
-                result.append(Attr(0, _KERNEL, _uses_simt_features(stmt, accesses), (stmt,)))
+                is_simt = _uses_simt_features(stmt, accesses)
+                *allocations, stmt = _with_host_allocations(stmt)
+                result += *allocations, Attr(0, _KERNEL, is_simt, (stmt,))
             else:
                 _require_host_can_run(func, stmt, path)
                 inside = partial(host, path=(*path, stmt))
@@ -181,6 +185,21 @@ def mark_kernels(func: PrimFunc, accesses: Sequence[Access], target: Target) -> 
         return tuple(result)
 
     return updated(func, body=host(func.body, ()))
+
+
+def _with_host_allocations(kernel: For) -> Body:
+    """A kernel of one thread can share its temporaries of symbolic size with the host."""
+    stmts, own = list(substmts((kernel,))), set(defined_variables((kernel,)))
+    if not all(stmt.is_unit for stmt in stmts if threads.is_bound(stmt)):
+        return (kernel,)
+    moved = [
+        stmt
+        for stmt in stmts
+        if isinstance(stmt, Allocate) and stmt.buffer.scope == "global"
+        if (sizes := variables(*stmt.buffer.layout)) and own.isdisjoint(sizes)
+        if all(part.is_index for part in stmt.buffer.layout)
+    ]
+    return *moved, *map_stmts((kernel,), lambda stmt: () if stmt in moved else (stmt,))
 
 
 def _uses_simt_features(kernel: For, accesses: Sequence[Access]) -> bool:

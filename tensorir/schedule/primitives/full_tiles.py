@@ -10,7 +10,7 @@ from tensorir.analysis.domains import unproved
 from tensorir.analysis.regions import Span
 from tensorir.analysis.sites import Site, is_exact, jumps_out
 from tensorir.arith import Facts, Guard, Poly, variable
-from tensorir.arith.guards import conjuncts, guard_expr
+from tensorir.arith.guards import guard_expr, split_min_max
 from tensorir.arith.poly import variables_in
 from tensorir.ir import TRUE, Block, For, If, IntImm, Stmt, Var, build
 from tensorir.ir.rewrite import Substitution
@@ -35,7 +35,7 @@ def separate_full_tiles(program: Program, loop: For) -> Edit:
         guard = (*guard[:start], *[Poly.of(0)] * 2, *guard[start + 2 :])
     if not is_exact(guard) or not all(isinstance(clause, Poly) for clause in guard):
         program.refuse(f"the bounds and conditions of {name_of(block)} are not all affine", block)
-    limits = [x for clause in guard if isinstance(clause, Poly) for x in conjuncts(clause)]
+    limits = [x for clause in guard if isinstance(clause, Poly) for x in split_min_max(clause)]
     if not {x.loop_var for x in every if x.is_ragged}.isdisjoint(variables_in(limits)):
         program.refuse(
             f"a condition of {name_of(block)} uses a loop whose bounds are loaded", block

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tensorir.analysis.exponentials import Mask, constant_value, scaled
 from tensorir.analysis.online_chains import Mismatch, OnlineChain, WeightedSum, find_online_chain
-from tensorir.analysis.plain_nests import PlainNest, unit_values
+from tensorir.analysis.simple_nests import SimpleNest, unit_values
 from tensorir.ir import (
     BOOL,
     TRUE,
@@ -247,7 +247,7 @@ class _Builder:
     def _results(self) -> Body:
         """Store the results that anything reads. As in the original, an empty row stores none."""
         chain, length = self.chain, self.chain.column.dom.extent
-        values: dict[PlainNest, Expr] = {chain.maximum: self.maximum}
+        values: dict[SimpleNest, Expr] = {chain.maximum: self.maximum}
         values |= {total.nest: self._final(total) for total in chain.sums}
         where = build.binary("<", 0, length)
         body: Body = ()
@@ -269,9 +269,9 @@ class _Builder:
         return value
 
 
-def _named(nest: PlainNest, suffix: str) -> str:
+def _named(nest: SimpleNest, suffix: str) -> str:
     return f"{nest.block.name_hint}_{suffix}"
 
 
-def _spatial(nest: PlainNest) -> list[IterVar]:
+def _spatial(nest: SimpleNest) -> list[IterVar]:
     return [it for it in nest.axes if it.kind == "spatial"]

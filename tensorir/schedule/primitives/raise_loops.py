@@ -26,16 +26,19 @@ from tensorir.ir.expr import next_serial
 from tensorir.ir.rewrite import Substitution
 from tensorir.ir.traverse import substmts
 from tensorir.schedule import nests
-from tensorir.schedule.if_conversion import tests_indices, without_branches
 from tensorir.schedule.program import Change, Edit, Program
-from tensorir.schedule.raised_blocks import completed
-from tensorir.schedule.scalar_expansion import (
+from tensorir.schedule.raising.blocks import completed
+from tensorir.schedule.raising.if_conversion import without_branches
+from tensorir.schedule.raising.lets import substitute_lets
+from tensorir.schedule.raising.nests import (
+    can_distribute,
     has_loops,
-    is_divisible,
+    is_index_condition,
     is_plain,
     live_range,
-    without_scalars,
 )
+from tensorir.schedule.raising.privatization import privatized
+from tensorir.schedule.raising.scalar_expansion import expanded
 from tensorir.schedule.verify.reordered import Distributed
 
 
@@ -46,7 +49,8 @@ def raise_loops(program: Program, func_name: str | None) -> Edit:
         return Edit(program, [])
     old = {stmt.id for stmt in substmts((root,)) if isinstance(stmt, Block)}
     body = tuple(x for stmt in root.body for x in without_branches(stmt, program.func.buffers))
-    program, changes = without_scalars(program.with_body((replace(root, body=body),)))
+    program, changes = privatized(substitute_lets(program.with_body((replace(root, body=body),))))
+    program = expanded(program)
     root = program.now(root)
     program = program.update(root, body=_in_blocks(root.body))
     root, distribution = program.now(root), _Distribution(old)
@@ -103,14 +107,14 @@ def _is_simple(stmt: Stmt) -> bool:
 def _raised(stmt: Stmt) -> Body:
     if not (is_plain(stmt) and has_loops([stmt])):
         return (stmt,)
-    if isinstance(stmt, If) and tests_indices(stmt.condition):
+    if isinstance(stmt, If) and is_index_condition(stmt.condition):
         return _predicated(stmt)
     new = stmt.with_bodies([_in_blocks(body) for body in stmt.bodies])
     return (replace(new, kind="serial") if isinstance(new, For) else new,)
 
 
 def _as_blocks(run: Body) -> Body:
-    if len(run) == 1 and isinstance(run[0], If) and tests_indices(run[0].condition):
+    if len(run) == 1 and isinstance(run[0], If) and is_index_condition(run[0].condition):
         return _predicated(run[0])
     if not any(isinstance(stmt, Store | Evaluate) for stmt in substmts(run)):
         return run
@@ -149,7 +153,7 @@ class _Distribution:
             yield _Unit(stmt, nested_accesses(stmt, site) if len(site.path) > 1 else ())
             return
         bodies = [self.body(body, site.inside(stmt, n)) for n, body in enumerate(stmt.bodies)]
-        if isinstance(stmt, For) and is_divisible(stmt):
+        if isinstance(stmt, For) and can_distribute(stmt):
             for position, group in enumerate(self.groups(stmt, bodies[0])):
                 loop = replace(stmt, body=_merged([unit.stmt for unit in group]))
                 if position:

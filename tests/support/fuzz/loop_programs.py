@@ -72,6 +72,8 @@ class _Nests(LoopWriter):
         for _ in range(self.weighted({1: 6, 2: 4, 3: 1})):
             if len(self.lines) < 14:
                 self.nest()
+        if self.chance(0.25):
+            self.rng.choice([self.restarted_sum, self.monitored_sweep])()
         parameters = [(array, self.dtype) for array in self.parameters]
         parameters += [(keys, "int32") for keys in self.keys.values()]
         symbolic = [size for size in self.sizes if size.value is None]
@@ -294,6 +296,26 @@ class _Nests(LoopWriter):
             with self.loops([span] if self.chance(0.4) else []):
                 self.store(total)
 
+    def restarted_sum(self):
+        """A sum into an element that starts again, inside loops that need not index it."""
+        with self.loops(self.spans(self.room - 1), 0.3):
+            array = self.array(is_written=True)
+            self.line(f"{(cell := array[self.subscripts(array)])} = {self.constant()}")
+            with self.loop(self.span(), 0.1):
+                self.accumulate(cell, self.value(avoid=(array,)), self.operator())
+
+    def monitored_sweep(self):
+        """A stencil or a dynamic program, with a running reduction of the values that it stores."""
+        spans = [Span(span.size) for span in self.spans(2)]
+        source, target, total = self.covering(spans), self.covering(spans), self.scalar()
+        with self.loops([span.inset(1, 1) for span in spans]) as indices:
+            first, second = (self.mix(self.neighbours(source, indices)) for _ in range(2))
+            choice = f"({first}) if {self.condition(on_data=1)} else ({second})"
+            self.line(f"{(name := self.name('x'))} = {self.rng.choice([first, choice])}")
+            self.line(f"{target[[index.text for index in indices]]} = {name}")
+            self.accumulate(total, name, self.operator())
+        self.store(total)
+
     def reused_row(self):
         """A temporary that each iteration fills and then reads."""
         span = self.span()
@@ -371,12 +393,7 @@ class _Nests(LoopWriter):
                     if is_right_looking and self.chance(0.5):
                         scale(second, first)
                     with self.loop(span, irregular) as third:
-                        update(
-                            *(
-                                (second, third, first)
-                                if is_right_looking
-                                else (first, second, third)
-                            )
-                        )
+                        order = [first, second, third]
+                        update(*(order[1:] + order[:1] if is_right_looking else order))
                     if not is_right_looking and self.chance(0.5):
                         scale(first, second)

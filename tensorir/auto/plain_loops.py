@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tensorir import arith
-from tensorir.auto.affine import ragged, streaming
-from tensorir.auto.affine.pipelines import fuse_pipelines
 from tensorir.auto.choices import log
+from tensorir.auto.cpu import sparse_rows, streaming
+from tensorir.auto.cpu.pipelines import fuse_pipelines
 from tensorir.auto.cpu.stages import scalar_work
 from tensorir.auto.gpu.loop_nests import bind_nest
 from tensorir.auto.sketch import Sketch
@@ -24,7 +25,7 @@ from tensorir.schedule.primitives.raise_loops import plain_nests
 
 _Outcome = tuple[tuple[Stmt, ...], list[str]]  # some nests, and what was done to them, in words
 
-_AS_STAGE = "rectangular, so planned like blocks that are written by hand"
+_AS_STAGE = "rectangular, so tiled, vectorized and threaded as the sections below say"
 _LARGE_ARRAY = 2**22  # elements: what an array of symbolic sizes is assumed to have
 _USUAL_COUNT = 64  # the assumed value of any other scalar, such as a number of time steps
 
@@ -52,7 +53,8 @@ def schedule_raised(sketch: Sketch, raised: Sequence[BlockRV]) -> set[BlockRV]:
         taken.update(group)
     if stages := tuple(boxes.values()):
         done[stages] = [_AS_STAGE]
-    sketch.sch.annotate(sketch.root, REMARKS, [_remark(*item) for item in done.items()])
+    in_order = sorted(done.items(), key=lambda item: min(map(tops.index, item[0])))
+    sketch.sch.annotate(sketch.root, REMARKS, [_remark(*item) for item in in_order])
     return {block for top in taken for block in members[top]}
 
 
@@ -123,7 +125,7 @@ def _schedule(sketch: Sketch, stmt: Stmt, name: str) -> list[str]:
     """An affine nest is planned whole. Any other keeps its outer loop, or branch."""
     if not isinstance(stmt, For):
         return _schedule_inside(sketch, stmt, name)
-    if said := sketch.attempt(ragged.schedule_row, sketch, stmt):
+    if said := sketch.attempt(sparse_rows.schedule_row, sketch, stmt):
         return said
     from tensorir.auto.affine.apply import schedule_nests  # It imports isl, which is slow.
 
@@ -133,11 +135,11 @@ def _schedule(sketch: Sketch, stmt: Stmt, name: str) -> list[str]:
             return schedule_nests(sketch, [loop], name, _assumed_sizes(sketch, stmt))
     except ScheduleError as error:
         log.debug("a nest has no affine schedule: %s", error)
-        remarks = [f"{loop.name} keeps its place, as {error.cause}"]
+        remarks = [f"loop {loop.name} is not reordered or tiled, as {_reason(error)}"]
     step = None
     if sketch.wants_threads(scalar_work(stmt)):
         step, obstacle = _threading_step(sketch, loop)
-        remarks += [f"{loop.name} stays serial, as {obstacle}"] if obstacle else []
+        remarks += [f"loop {loop.name} stays serial, as {obstacle}"] if obstacle else []
     inner = replace(sketch, machine=replace(sketch.machine, cores=1)) if step else sketch
     remarks += _schedule_inside(inner, stmt, name)
     if step and loop.id in sketch.program.paths and sketch.succeeds(step, loop):
@@ -154,10 +156,13 @@ def _threading_step(sketch: Sketch, loop: LoopRV) -> tuple[Callable[[LoopRV], No
                 step(loop)
             return step, ""
         except ScheduleError as error:
-            obstacle = (
-                error.cause.partition(": ")[2].replace("\n ", "").replace("parallel loop ", "")
-            )
-    return None, obstacle.removesuffix(".")
+            obstacle = _reason(error).replace("parallel loop ", "")
+    return None, obstacle
+
+
+def _reason(error: ScheduleError) -> str:
+    """A refusal's cause on one line, without the name of the step."""
+    return re.sub(r"^cannot \w+\(.*?\): |\.$", "", " ".join(error.cause.split()))
 
 
 def _schedule_inside(sketch: Sketch, stmt: Stmt, name: str) -> list[str]:

@@ -43,7 +43,7 @@ _MAX_INLINED_SIZE = 10_000
 
 
 @dataclass(frozen=True, eq=False)
-class PlainNest:
+class SimpleNest:
     """A block in its own serial loops, one for each of `axes`, which are in the loops' order.
 
     `store` is the block's body. Its lets, and the iterators that are bound to outer loops, are
@@ -87,7 +87,7 @@ class PlainNest:
                 return None
         return values
 
-    def renamed(self, names: Mapping[Var, IterVar]) -> PlainNest | None:
+    def renamed(self, names: Mapping[Var, IterVar]) -> SimpleNest | None:
         """With another nest's iterators for some axes, if they are distinct and as long."""
         pairs = [(it, names[it.var]) for it in self.axes if it.var in names]
         if len({new.var for _, new in pairs}) != len(names):
@@ -115,7 +115,7 @@ def same_index(a: Expr, b: Expr) -> bool:
     return a.is_index and b.is_index and arith.index_poly(a, facts) == arith.index_poly(b, facts)
 
 
-def plain_nest(top: Stmt) -> PlainNest | str:
+def simple_nest(top: Stmt) -> SimpleNest | str:
     """The nest that a statement is, or the reason why it is not one."""
     loops: list[For] = []
     block = top
@@ -150,7 +150,7 @@ def plain_nest(top: Stmt) -> PlainNest | str:
     spatial = {it.var for it in axes if it.kind == "spatial"}
     if len(varying) != len(spatial) or set(varying) != spatial:
         return "does not index its output by its spatial iterators"
-    return PlainNest(top, block, axes, store, init.value if init else None)
+    return SimpleNest(top, block, axes, store, init.value if init else None)
 
 
 def _same_element(a: Store, b: Store) -> bool:
@@ -203,11 +203,11 @@ class Siblings:
         self.uses = [names_used(stmt) for stmt in body]
         self.writes = [_names_written(stmt) for stmt in body]
         self.position = {stmt: at for at, stmt in enumerate(body)}
-        self._nests: dict[int, PlainNest | str] = {}
+        self._nests: dict[int, SimpleNest | str] = {}
 
-    def nest(self, at: int) -> PlainNest | str:
+    def nest(self, at: int) -> SimpleNest | str:
         if at not in self._nests:
-            self._nests[at] = plain_nest(self.body[at])
+            self._nests[at] = simple_nest(self.body[at])
         return self._nests[at]
 
     def writer(self, buffer: Buffer, before: int) -> int | None:
@@ -227,8 +227,8 @@ class Siblings:
     def inlined(
         self,
         root: Expr,
-        reader: PlainNest,
-        wanted: Callable[[PlainNest, Load], bool],
+        reader: SimpleNest,
+        wanted: Callable[[SimpleNest, Load], bool],
         found: set[int],
     ) -> Expr:
         """An expression of `reader`, with the `wanted` elementwise producers inlined at any depth.
@@ -257,7 +257,7 @@ class Siblings:
         return expand(root, self.position[reader.top])
 
 
-def _stored_value(nest: PlainNest, load: Load, facts: Facts) -> Expr | None:
+def _stored_value(nest: SimpleNest, load: Load, facts: Facts) -> Expr | None:
     """What an elementwise nest stores in the loaded element, if it certainly stores there."""
     values = nest.instance_for(load)
     if values is None:

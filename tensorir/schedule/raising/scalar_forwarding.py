@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tensorir.analysis.plain_nests import names_used
+from tensorir.analysis.simple_nests import names_used
 from tensorir.ir import (
     Allocate,
     Bind,

@@ -7,11 +7,9 @@ import math
 from collections.abc import Container
 from dataclasses import replace
 
-from tensorir import arith
 from tensorir.analysis.accumulations import sums_onto_cell
-from tensorir.analysis.plain_nests import loads_in
 from tensorir.analysis.reductions import reduction_of
-from tensorir.analysis.sites import is_exact
+from tensorir.analysis.simple_nests import loads_in
 from tensorir.ir import (
     BOOL,
     Binary,
@@ -32,16 +30,14 @@ from tensorir.ir import (
 from tensorir.ir.rewrite import map_stmts
 from tensorir.ir.traverse import used_buffers
 from tensorir.schedule import nests
-from tensorir.schedule.scalar_expansion import has_loops, is_plain
-from tensorir.schedule.scalar_forwarding import forward_scalars, is_at_zero
-
-
-def tests_indices(condition: Expr) -> bool:
-    return is_exact(arith.read_guard(condition, arith.Facts())) and not calls.has_effects(condition)
+from tensorir.schedule.raising.nests import has_loops, is_index_condition, is_plain
+from tensorir.schedule.raising.scalar_forwarding import forward_scalars, is_at_zero
 
 
 def without_branches(stmt: Stmt, parameters: Container[Buffer]) -> Body:
-    """A branch on indices is better as two nests, unless it is all of a stage in a pipeline: only a
+    """Forward a plain nest's integer variables, and turn its branches on data into selects.
+
+    A branch on indices is better as two nests, unless it is all of a stage in a pipeline: only a
     temporary with one writer can be fused."""
     if not (is_plain(stmt) and has_loops([stmt])):
         return (stmt,)
@@ -57,7 +53,7 @@ def without_branches(stmt: Stmt, parameters: Container[Buffer]) -> Body:
 
 
 def _is_on_indices(stmt: Stmt) -> bool:
-    return isinstance(stmt, If) and tests_indices(stmt.condition)
+    return isinstance(stmt, If) and is_index_condition(stmt.condition)
 
 
 def _converted(stmt: Stmt) -> Body:

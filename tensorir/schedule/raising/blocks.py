@@ -14,7 +14,7 @@ from tensorir.analysis.reductions import reduction_of
 from tensorir.analysis.rewriter import SiteRewriter
 from tensorir.analysis.sites import Site
 from tensorir.arith import Poly, variable
-from tensorir.arith.guards import conjuncts, guard_expr
+from tensorir.arith.guards import guard_expr, split_min_max
 from tensorir.ir import (
     TRUE,
     Block,
@@ -32,8 +32,9 @@ from tensorir.ir import (
 from tensorir.ir.rewrite import Substitution
 from tensorir.ir.traverse import substmts, variables
 from tensorir.schedule import nests
-from tensorir.schedule.if_conversion import tests_indices, with_masked_term
 from tensorir.schedule.program import Change, Program
+from tensorir.schedule.raising.if_conversion import with_masked_term
+from tensorir.schedule.raising.nests import is_index_condition
 from tensorir.schedule.signatures import with_signature
 from tensorir.schedule.verify.reordered import Postponed
 
@@ -149,7 +150,7 @@ def _rectangular(nest: _Nest, site: Site) -> Body:
                 first, stop = Poly.of(0), width
             bounds = [arith.to_expr(bound, var.dtype) for bound in (first, stop - first)]
             loop = replace(loop, min=bounds[0], extent=bounds[1])
-            limits += *conjuncts(value - low), *conjuncts(low + extent - value - 1)
+            limits += *split_min_max(value - low), *split_min_max(low + extent - value - 1)
         else:
             loop = replace(loop, min=shifts.expr(loop.min), extent=shifts.expr(loop.extent))
         loops.append(loop)
@@ -164,8 +165,8 @@ def _band(low: Poly, extent: Poly, var: Var, own: set[Var], site: Site) -> tuple
     if not extent.varies(own):
         return low, extent
     value = variable(var)
-    for above in conjuncts(value - low):
-        for below in conjuncts(low + extent - value - 1):
+    for above in split_min_max(value - low):
+        for below in split_min_max(low + extent - value - 1):
             if not (above + below).terms and (value - above).varies(own):
                 return value - above, above + below + 1
     _, most = arith.bounds(extent, own, site.facts)
@@ -187,7 +188,7 @@ def _padded(nest: _Nest, site: Site) -> Body:
     for loop in nest.loops:
         site = site.inside(loop)
     parts, taps = build.conjuncts(block.predicate), {loop.loop_var for loop in window}
-    border = [x for x in parts if not taps.isdisjoint(variables(x)) and tests_indices(x)]
+    border = [x for x in parts if not taps.isdisjoint(variables(x)) and is_index_condition(x)]
     shape = site.polys(store.buffer.shape)
     is_inside = all(map(site.facts.within, site.polys(store.indices), shape))
     if len(border) < len(parts) or not is_inside or not _holds_mostly(block.predicate, taps, site):

@@ -1,0 +1,1 @@
+"""The rewrites of which `raise_loops` consists."""
