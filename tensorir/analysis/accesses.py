@@ -11,7 +11,7 @@ from tensorir.analysis.call_regions import Region, regions_of
 from tensorir.analysis.effects import ALONE, Context
 from tensorir.analysis.memory import Memory, Placement
 from tensorir.analysis.reductions import Reduction, reduction_of
-from tensorir.analysis.sites import CALL_WRITES, EFFECT, OPERANDS, RETEST, Site, walk
+from tensorir.analysis.sites import CALL_WRITES, EFFECT, OPERANDS, RETEST, Site, holds, walk
 from tensorir.arith import Poly
 from tensorir.ir import (
     HANDLE,
@@ -126,12 +126,19 @@ def by_memory(accesses: Iterable[Access]) -> dict[Memory, list[Access]]:
 
 def _skips_failing_terms(reduction: Reduction, stmt: Stmt, site: Site) -> bool:
     """In another order, `found or A[I[i]]` would evaluate terms that may be out of bounds."""
-    nodes = _evaluated(stmt, site) if reduction.op in ("and", "or") else ()
-    return not all(
-        all(map(here.facts.within, here.polys(node.indices), here.polys(node.buffer.shape)))
-        for node, here in nodes
-        if isinstance(node, Load) and node not in reduction.running
-    )
+    if reduction.op not in ("and", "or"):
+        return False
+    # A framed iterator has lost the bounds that its block's predicate gives it.
+    framed = site.scope.framed, (site.scope.also_framed,)
+    is_framed = any(x.id in ids for x in site.path if isinstance(x, Block) for ids in framed)
+    for node, here in _evaluated(stmt, site):
+        if isinstance(node, Load) and node not in reduction.running:
+            for index, size in zip(
+                *map(here.polys, (node.indices, node.buffer.shape)), strict=True
+            ):
+                if (index.is_data or not is_framed) and not holds((index, size - index - 1), here):
+                    return True
+    return False
 
 
 def own_accesses(stmt: Stmt, site: Site) -> Iterator[Access]:
