@@ -15,7 +15,7 @@ from tensorir.auto.gpu.loop_nests import bind_nest
 from tensorir.auto.sketch import Sketch
 from tensorir.auto.stages.nest import expected_sizes
 from tensorir.errors import ScheduleError
-from tensorir.ir import TRUE, Block, For, Stmt, Store, Var
+from tensorir.ir import TRUE, Allocate, Block, For, Stmt, Store, Var
 from tensorir.ir.stmt import REMARKS
 from tensorir.ir.traverse import substmts, variables
 from tensorir.schedule import nests
@@ -174,7 +174,10 @@ def _assumed_sizes(sketch: Sketch, loop: For) -> dict[Var, int]:
     """Loops are worth scheduling for large arrays, and the schedule costs small ones little."""
     program = sketch.program
     sizes = dict.fromkeys(queries.sizes(program), _USUAL_COUNT)
-    for buffer in sorted(program.func.buffers, key=lambda x: len(variables(*x.shape) and x.shape)):
+    own = sketch.sch.get(sketch.root)
+    temporaries = [*own.alloc_buffers, *(x.buffer for x in own.body if isinstance(x, Allocate))]
+    buffers = [*(x for x in temporaries if all(n.is_index for n in x.shape)), *program.func.buffers]
+    for buffer in sorted(buffers, key=lambda x: len(variables(*x.shape) and x.shape)):
         polys = program.site(loop).polys(buffer.shape)
         rank = sum(max(map(len, poly.terms), default=0) for poly in polys)
         fixed = max(1, *(poly.const for poly in polys if not poly.terms), 1)

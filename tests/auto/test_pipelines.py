@@ -68,3 +68,22 @@ def test_the_interior_is_vectorized(border):
 @pytest.mark.parametrize("border", BORDERS)
 def test_symbolic_sizes(border):
     checked(two_blurs(border, ("h", "w")), [(0, 5), (2, 2), (3, 70), (41, 17), (26, 129)])
+
+
+def test_a_border_that_is_tested_for_equality_leaves_the_interior_unmasked():
+    func = tensorir.parse("""
+@T.prim_func
+def main(A: T.Buffer((45, 83), "int32"), B: T.Buffer((45, 83), "int32")):
+    M = T.alloc_buffer((45, 83), "int32")
+    for i in range(45):
+        for j in range(83):
+            if i == 0 or i == 44 or j == 0 or j == 82:
+                M[i, j] = 0
+            else:
+                M[i, j] = A[i - 1, j - 1] - A[i + 1, j + 1]
+    for i in range(45):
+        for j in range(83):
+            B[i, j] = M[i, j] * 2
+""")["main"]
+    loops = checked(func, [(45, 83)]).partition("Loops:")[2].splitlines()
+    assert any("vectors of" in line and "masked" not in line for line in loops)

@@ -17,6 +17,7 @@ from tensorir.auto.stages.nest import ceildiv
 from tensorir.ir import Var
 
 _REGISTER_TILES = 24  # a size that most register tiles divide
+_PLANE_ASPECT = 16  # of a 2-D tile. With longer rows, a wavefront has too few tiles to balance.
 _TIME_STEPS = {1: 64, 2: 24, 3: 6}  # in a tile, by its other dimensions; each step adds a halo
 
 
@@ -123,6 +124,8 @@ def _across_time(level: Level) -> Level | None:
     the cache. Tiles also give the threads work where no loop is parallel."""
     part, machine = level.heaviest, level.plan.machine
     band = [x for x in level.band if part.axis(x) is not None]
+    if band and part.span(band[0]) < 4 and level.graph.carries(band[0]) is Carries.DEPENDENCES:
+        return None  # Inside a few phases, such as the colours of a grid, loops may be parallel.
     band = [x for x in band if part.span(x) >= 4]
     if len(band) < 2 or any(level.graph.carries(x) < Carries.DEPENDENCES for x in band[:2]):
         return None
@@ -160,7 +163,8 @@ def _space_tile(step: Level, space: Sequence[Dimension]) -> list[int]:
     spans = [part.span(x) for x in space]
     sizes = [1 << (span - 1).bit_length() for span in spans]
     line = max(min(LINE, machine.l1 // 16) // part.dtype.bytes, 1)
-    weights = [PAGE // part.dtype.bytes // 16 if row else 1 for row in is_row]
+    aspect = _PLANE_ASPECT if len(space) == 2 else PAGE // part.dtype.bytes // 16
+    weights = [aspect if row else 1 for row in is_row]
     budget = machine.l2 // (4 if len(space) == 1 else 2)
 
     def held() -> int:

@@ -17,8 +17,8 @@ from typing import NamedTuple
 from tensorir import arith
 from tensorir.analysis.rewriter import SiteRewriter
 from tensorir.analysis.sites import Site
-from tensorir.arith import Facts, Poly
-from tensorir.arith.guards import compare, guard_expr
+from tensorir.arith import Either, Facts, Poly
+from tensorir.arith.guards import Clause, compare, guard_expr
 from tensorir.ir import (
     INT64,
     Allocate,
@@ -199,6 +199,15 @@ def _interior(stmt: Stmt, lanes: Set[Var], facts: Facts) -> Iterator[Expr]:
                     yield compare("<", moving, limit * (turns + 1))
 
 
+def _one_side(clause: Clause, facts: Facts) -> Poly | None:
+    """`x > 0` for `x != 0`, if `x` cannot be negative."""
+    options = clause.options if isinstance(clause, Either) else ()
+    match [option for option in options if arith.decide(option, facts) is not False]:
+        case [(Poly() as side,)]:
+            return side
+    return None
+
+
 def _full_tile_tests(
     stmt: Stmt, facts: Facts, tile: dict[Var, str], other: set[Var]
 ) -> Iterator[tuple[Poly, _Tail]]:
@@ -208,7 +217,7 @@ def _full_tile_tests(
         comparison = part.value if isinstance(part, Not) else part
         if not is_index_comparison(comparison) or len(guard := arith.read_guard(part, facts)) != 1:
             continue
-        clause = guard[0]
+        clause = guard[0] if isinstance(guard[0], Poly) else _one_side(guard[0], facts)
         if isinstance(clause, Poly) and clause.varies(tile.keys()) and not clause.varies(other):
             test, most = arith.bounds(clause, tile.keys(), facts)
             if test is not None and not test.varies(other) and arith.decide((test,), facts) is None:
