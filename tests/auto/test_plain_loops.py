@@ -71,6 +71,8 @@ def test_a_nest_that_exceeds_the_quota_stays_right(quota, monkeypatch):
         "an alias",
         "return",
         "odd names",
+        "a window in a time loop",
+        "an update with a predecessor",
         "a sum that starts again in each iteration",
         "a sum that starts again in a shared cell",
         "a dynamic program with a running maximum",

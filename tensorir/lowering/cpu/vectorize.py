@@ -88,7 +88,7 @@ class _Finder(SiteRewriter):
             bodies = [self.nested(stmt, slot) for slot in range(len(stmt.bodies))]
             return (stmt.with_bodies(bodies),)
         try:
-            lanes = _Lanes(stmt, self.unmasked)
+            lanes = _Lanes(stmt, self.unmasked, self.target)
             body = lanes.body(stmt.body, self.site.inside(stmt), None)
             if has_too_many_branches(body, self.site.path, self.target):
                 raise _NoVectorForm("its masked accesses would need too many branches")
@@ -107,7 +107,7 @@ class _Lanes:
     """Vectorizes one loop body. A uniform expression stays a scalar. A `site` does not assume the
     conditions that became masks, so what it proves holds in every lane."""
 
-    def __init__(self, loop: For, unmasked: Set[Stmt]) -> None:
+    def __init__(self, loop: For, unmasked: Set[Stmt], target: Target) -> None:
         if not isinstance(loop.extent, IntImm) or not loop.min.is_index:
             raise _NoVectorForm("its bounds are not constants")
         self.var, self.start, self.lanes = loop.loop_var, loop.min, loop.extent.value
@@ -117,6 +117,7 @@ class _Lanes:
         self.private: dict[Buffer, Buffer] = {}
         self.nonempty: set[Expr] = set()  # the masks that are known to have an active lane
         self.depth = 0
+        self.has_slow_masks = target.arch == "x86_64" and target.vector_bits < 512
 
     def wide(self, value: Expr) -> Expr:
         return value if value.dtype.lanes > 1 else Broadcast(value, self.lanes)
@@ -170,7 +171,9 @@ class _Lanes:
             condition = lets[0].var
         if mask is None and self.holds_in_first_lane(branch.condition, site):
             self.nonempty.add(condition)
-        yes = self.masked(branch.then_case, site, both(mask, condition))
+        # AVX2's masked stores are slow, and an update on a condition of its data is often rare.
+        is_rare = self.has_slow_masks and not branch.else_case and _updates_tested(branch)
+        yes = self.masked(branch.then_case, site, both(mask, condition), is_rare)
         no = self.masked(branch.else_case, site, both(mask, inverted(condition)))
         return *lets, *yes, *no
 
@@ -178,11 +181,11 @@ class _Lanes:
         guard = arith.read_guard(substitute(condition, {self.var: self.start}), site.facts)
         return arith.decide(guard, site.facts) is True
 
-    def masked(self, body: Body, site: Site, mask: Expr) -> Body:
-        """A body that contains a loop is skipped when no lane is active."""
+    def masked(self, body: Body, site: Site, mask: Expr, is_rare: bool = False) -> Body:
+        """A body that is rare, or contains a loop, is skipped when no lane is active."""
         if (is_reached := self.is_reached(mask)) is FALSE:
             return ()
-        if is_reached is TRUE or not any(isinstance(stmt, For) for stmt in substmts(body)):
+        if is_reached is TRUE or not (is_rare or any(isinstance(x, For) for x in substmts(body))):
             return self.body(body, site, mask)
         self.nonempty.add(mask)
         return (If(is_reached, self.body(body, site, mask)),)
@@ -335,6 +338,12 @@ class _Lanes:
             if a is not None and b is not None:
                 return constants([*map(OPERATORS[result.op], a, b)], BOOL)
         return result
+
+
+def _updates_tested(branch: If) -> bool:
+    tested = {x.buffer for x in subexprs(branch.condition) if isinstance(x, Load)}
+    stores = (x for x in branch.then_case if isinstance(x, Store))
+    return any(x.buffer in tested and x.buffer.scope != "local" for x in stores)
 
 
 def _moved_ramp(op: str, a: Expr, b: Expr) -> Ramp | None:

@@ -39,6 +39,7 @@ from tensorir.schedule.raising.nests import (
 )
 from tensorir.schedule.raising.privatization import privatized
 from tensorir.schedule.raising.scalar_expansion import expanded
+from tensorir.schedule.raising.windows import unroll_windows
 from tensorir.schedule.verify.reordered import Distributed
 
 
@@ -48,7 +49,8 @@ def raise_loops(program: Program, func_name: str | None) -> Edit:
     if not plain_nests(program):
         return Edit(program, [])
     old = {stmt.id for stmt in substmts((root,)) if isinstance(stmt, Block)}
-    body = tuple(x for stmt in root.body for x in without_branches(stmt, program.func.buffers))
+    tops = map(unroll_windows, root.body)
+    body = tuple(x for stmt in tops for x in without_branches(stmt, program.func.buffers))
     program, changes = privatized(substitute_lets(program.with_body((replace(root, body=body),))))
     program = expanded(program)
     root = program.now(root)

@@ -73,7 +73,7 @@ class _Nests(LoopWriter):
             if len(self.lines) < 14:
                 self.nest()
         if self.chance(0.25):
-            self.rng.choice([self.restarted_sum, self.monitored_sweep])()
+            self.rng.choice([self.restarted_sum, self.monitored_sweep, self.windowed_steps])()
         parameters = [(array, self.dtype) for array in self.parameters]
         parameters += [(keys, "int32") for keys in self.keys.values()]
         symbolic = [size for size in self.sizes if size.value is None]
@@ -315,6 +315,19 @@ class _Nests(LoopWriter):
             self.line(f"{target[[index.text for index in indices]]} = {name}")
             self.accumulate(total, name, self.operator())
         self.store(total)
+
+    def windowed_steps(self):
+        """A stencil that is written as a loop over its window, under a time loop."""
+        spans = [Span(span.size) for span in self.spans(2)]
+        source, target = self.covering(spans), self.covering(spans)
+        with self.body(f"for {self.name('t')} in range(steps)", is_loop=True):
+            with self.loops([span.inset(1, 1) for span in spans]) as indices:
+                here = target[[index.text for index in indices]]
+                window = [0] * (len(spans) - 1) + [2]
+                if self.arithmetic == "exact":
+                    self.line(f"{here} = {self.mix(self.neighbours(source, indices))}")
+                else:
+                    self.taps(here, source, indices, [x // 2 for x in window], window)
 
     def reused_row(self):
         """A temporary that each iteration fills and then reads."""
