@@ -30,6 +30,8 @@ from tensorir.ir.traverse import (
     view_variables,
 )
 
+_LARGEST_EXTENT = 200  # nodes. The whole axis stands in for a more complex span.
+
 
 class PartialResult(NamedTuple):
     """One accumulation. For each axis of the store's buffer, `box` has an index that is the same
@@ -145,7 +147,7 @@ def _box(
         return not isinstance(node, Call | Let) and node not in own
 
     box: list[Expr | Span] = []
-    for index in store.indices:
+    for index, size in zip(store.indices, site.polys(buffer.shape), strict=True):
         outer = index
         for block in (stmt for stmt in reversed(site.path) if isinstance(stmt, Block)):
             bindings = {it.var: it.binding for it in block.iter_vars if it.var in own}
@@ -157,6 +159,10 @@ def _box(
         low, high = (None, None) if poly.is_data else arith.bounds(poly, free, site.facts)
         if low is None or high is None or not all(map(arith.is_expressible, (low, high))):
             return None
+        if arith.to_expr(high - low).tree_size > _LARGEST_EXTENT:
+            if size.is_data:
+                return None
+            low, high = arith.Poly.of(0), size - 1
         box.append(Span(low, high))
     return tuple(box)
 

@@ -14,6 +14,7 @@ from tensorir.analysis.polyhedra import notation
 
 TOY_MACHINE = 1  # a seed that `schedule` plans for tiny caches
 SLOW_SEEDS = [n for n in range(6, 38) if n not in (7, 24)]  # Those two take seconds each.
+SLOW_SEEDS += 2359, 4320  # Dependences that would stall isl; a partial result with complex bounds.
 
 # What the "Nests" section of `explain` must say.
 REMARKS = {

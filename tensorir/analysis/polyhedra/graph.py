@@ -17,6 +17,10 @@ from tensorir.analysis.polyhedra.notation import context, is_out_of_quota
 from tensorir.arith import Guard, Poly
 from tensorir.ir import Var
 
+# In all the dependences. With more, isl's scheduler can spend minutes on large numbers, which its
+# quota does not count.
+_MOST_CONSTRAINTS = 300
+
 
 @dataclass(frozen=True, eq=False)
 class Piece:
@@ -147,12 +151,15 @@ class DependenceGraph:
         shifts, skews and reverses loops no more than it must."""
         names = {piece: f"_{position}" for position, piece in enumerate(self.pieces)}
         domain = isl.UnionSet("{ }", context=context())
-        validity = isl.UnionMap("{ }", context=context())
+        validity, size = isl.UnionMap("{ }", context=context()), 0
         for piece, name in names.items():
             domain = domain.union(isl.Set.universe(piece.points.get_space()).set_tuple_name(name))
         for (a, b), dependence in self.edges.items():
             pairs = _unbounded(dependence.ordered).set_tuple_name(Kinds.in_, names[a])
             validity = validity.union(pairs.set_tuple_name(Kinds.out, names[b]))
+            size += sum(len(part.get_constraints()) for part in pairs.get_basic_maps())
+        if size > _MOST_CONSTRAINTS:
+            return []
         request = isl.ScheduleConstraints.on_domain(domain).set_validity(validity)
         try:
             node = request.compute_schedule().get_root().child(0)

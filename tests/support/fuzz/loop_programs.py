@@ -1,6 +1,7 @@
 """Random programs of plain loops: imperfect nests, stencils, products and pipelines."""
 
 import random
+import re
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -62,7 +63,10 @@ def random_loop_program(seed, longest=LONGEST):
         runs.append(dict.fromkeys(["steps", *names], small))
     for small in (0, 1) if names else ():
         runs.append(runs[0] | {rng.choice(names): small})
-    return LoopProgram(seed, text, arithmetic == "sums" and writer.has_sums, runs)
+    # `x = 0.9 * (y * x)` is a reduction too, though it is not written as one.
+    has_product = re.search(r"^ *(\S.*) = [\d.]+ \* \((.* \* )?\1( \* .*)?\)$", text, re.MULTILINE)
+    is_reordered = writer.has_sums and arithmetic == "sums"
+    return LoopProgram(seed, text, is_reordered or bool(has_product and "float" in dtype), runs)
 
 
 class _Nests(LoopWriter):
@@ -320,14 +324,16 @@ class _Nests(LoopWriter):
         """A stencil that is written as a loop over its window, under a time loop."""
         spans = [Span(span.size) for span in self.spans(2)]
         source, target = self.covering(spans), self.covering(spans)
-        with self.body(f"for {self.name('t')} in range(steps)", is_loop=True):
-            with self.loops([span.inset(1, 1) for span in spans]) as indices:
-                here = target[[index.text for index in indices]]
-                window = [0] * (len(spans) - 1) + [2]
-                if self.arithmetic == "exact":
-                    self.line(f"{here} = {self.mix(self.neighbours(source, indices))}")
-                else:
-                    self.taps(here, source, indices, [x // 2 for x in window], window)
+        with (
+            self.body(f"for {self.name('t')} in range(steps)", is_loop=True),
+            self.loops([span.inset(1, 1) for span in spans]) as indices,
+        ):
+            here = target[[index.text for index in indices]]
+            window = [0] * (len(spans) - 1) + [2]
+            if self.arithmetic == "exact":
+                self.line(f"{here} = {self.mix(self.neighbours(source, indices))}")
+            else:
+                self.taps(here, source, indices, [x // 2 for x in window], window)
 
     def reused_row(self):
         """A temporary that each iteration fills and then reads."""

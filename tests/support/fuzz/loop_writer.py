@@ -136,6 +136,7 @@ class LoopWriter:
         if self.chance(irregular):
             start, stop = self._narrowed(span)
             step = self.weighted({1: 12, 2: 2, 3: 1})
+            kind = kind if step == 1 else "range"
         if self.scope.indices and self.chance(irregular / 12):  # A skewed loop.
             outer = grouped(self.rng.choice(self.scope.indices).text)
             start, stop, text = f"{start} + {outer}", f"{stop} + {outer}", f"{var} - {outer}"
