@@ -164,3 +164,17 @@ for i in range(65536):
     assert narrow is None or f'T.Cast("{narrow}x' in lowered
     pairs = np.uint8(np.divmod(np.arange(65536), 256))
     np.testing.assert_array_equal(kernel.apply(pairs), tensorir.build(func).apply(pairs))
+
+
+def test_terms_that_a_short_circuit_skips_are_not_regrouped():
+    func, _ = kernel_of(
+        'At: T.Buffer((8,), "int32"), B: T.Buffer((4,), "int32"), Y: T.Buffer((1,), "bool")',
+        """
+for i in range(8):
+    with T.block("Y"):
+        vi = T.axis.reduce(8, i)
+        Y[0] = Y[0] or B[At[vi]] > 0""",
+    )
+    sch = tensorir.Schedule(func)
+    with pytest.raises(tensorir.ScheduleError, match="not provably in bounds"):
+        sch.rfactor(*sch.get_loops("Y"), 0)

@@ -33,6 +33,10 @@ class Reassociated(Change):
         require_no_effects(program, accesses)
 
         results = {a: found for a in accesses if (found := _reduction_in(a, block))}
+        for access, found in results.items():
+            if access.is_write and found.op in ("and", "or") and access.reduction is None:
+                cause = f"{name_of(block)} may skip terms whose loads are not provably in bounds"
+                program.refuse(cause, access.node, hint="Combine them with & or | instead.")
         cells = (cell for reduction in results.values() for cell in reduction.cells)
         indexing = variables(*(index for cell in cells for index in cell.indices))
         if any(var in indexing for var in Instances(program, block).carried):
